@@ -1,0 +1,168 @@
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import paddle
+
+from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor
+
+from ._autograd import Bridge
+
+_core = paddle.base.core
+_CPU = Device("cpu")
+
+
+@functools.cache
+def _dtype(native: Any) -> DType:
+    return DType(native.name.lower(), _core.size_of_dtype(native))
+
+
+@functools.cache
+def _native(name: str) -> Any:
+    return getattr(paddle.dtype, name.upper())
+
+
+@functools.cache
+def _device(place: Any) -> Device:
+    if place.is_gpu_place():
+        return Device("cuda", place.gpu_device_id())
+    if place.is_custom_place():
+        return Device(place.custom_device_type(), place.custom_device_id())
+    if place.is_cpu_place() or place.is_cuda_pinned_place():
+        return _CPU
+    raise TypeError(f"is on {place}, which unicomm does not know")
+
+
+@functools.cache
+def _place(device: Device) -> Any:
+    if device == _CPU:
+        return paddle.CPUPlace()
+    if device.type == "cuda":
+        return paddle.CUDAPlace(device.ordinal)
+    return paddle.CustomPlace(device.type, device.ordinal)
+
+
+def _without_amp() -> contextlib.AbstractContextManager[Any]:
+    if _core._get_amp_attrs()._amp_level == _core.AmpLevel.O0:
+        return contextlib.nullcontext()
+    return paddle.amp.auto_cast(enable=False)  # type: ignore[no-any-return]
+
+
+class Paddle(Framework):
+    name = "paddle"
+    tensor_type = paddle.Tensor
+    namespace = paddle
+
+    def spec(self, tensor: Tensor) -> Spec:
+        if tensor.is_dist() or not tensor.is_dense():
+            raise TypeError("is a sparse or distributed tensor, not a plain one")
+        spec = Spec(tuple(tensor.shape), _dtype(tensor.dtype), _device(tensor.place))
+        if spec.numel and not tensor.data_ptr():
+            raise TypeError("has no data")
+        return spec
+
+    def key(self, tensor: Tensor) -> Hashable:
+        plain = tensor.is_dense() and tensor.data_ptr() != 0
+        return type(tensor), tuple(tensor.shape), tensor.dtype, tensor.place, plain
+
+    def dtype_name(self, dtype: object) -> str | None:
+        return _dtype(dtype).name if isinstance(dtype, paddle.dtype) else None
+
+    pointer = staticmethod(paddle.Tensor.data_ptr)
+    is_dense = staticmethod(paddle.Tensor.is_contiguous)
+
+    def strides(self, tensor: Tensor) -> Sequence[int]:
+        return [stride * tensor.element_size() for stride in tensor.strides]
+
+    def empty(self, spec: Spec) -> Tensor:
+        return paddle._C_ops.empty(list(spec.shape), _native(spec.dtype.name), _place(spec.device))
+
+    def zeros(self, spec: Spec) -> Tensor:
+        return paddle.zeros(spec.shape, _native(spec.dtype.name), device=_place(spec.device))
+
+    def from_ints(self, values: Sequence[int], device: Device) -> Tensor:
+        return paddle.to_tensor(list(values), "int64", _place(device))
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        if 0 in target.shape:
+            return
+        if _device(target.place) == _CPU:  # NumPy is faster here, and takes every dtype and stride
+            np.copyto(self._raw(target), self._raw(source))
+        else:
+            target.detach().copy_(source.detach(), False)
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        if 0 in shape:  # to Paddle, a 0 means "keep that dimension"
+            return self.empty(self.spec(tensor).like(shape))
+        return paddle._C_ops.reshape(tensor, list(shape))
+
+    def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
+        native = _native(dtype.name)
+        return tensor if tensor.dtype == native else paddle._C_ops.cast(tensor, native)
+
+    def transpose(self, matrix: Tensor) -> Tensor:
+        return paddle._C_ops.transpose(matrix, [1, 0])
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+        if 0 in out.shape:
+            return
+        dtype = _dtype(a.dtype)
+        if a.dtype != out.dtype or _device(a.place) == _CPU:  # the CPU has no 16-bit arithmetic
+            dtype = _wide(a, out)
+        # A transposed view would be copied; the GEMM can read its base instead.
+        flips = [not t.is_contiguous() and self.transpose(t).is_contiguous() for t in (a, b)]
+        with _without_amp():
+            a, b = (
+                self.cast(self.dense(self.transpose(t) if flip else t), dtype)
+                for t, flip in zip((a, b), flips, strict=True)
+            )
+            if bias is None and out.dtype == a.dtype:
+                paddle.matmul(a, b, *flips, out=out)
+                return
+            product = paddle.matmul(a, b, *flips)
+            if bias is not None:
+                product.add_(self.cast(bias, dtype))
+            self.copy(out, self.cast(product, _dtype(out.dtype)))
+
+    def add_to(self, target: Tensor, addend: Tensor) -> None:
+        wide = _wide(target, addend)
+        with _without_amp():
+            total = self.cast(target, wide) + self.cast(addend, wide)
+            self.copy(target, self.cast(total, _dtype(target.dtype)))
+
+    def stream(self, device: Device) -> int:
+        return int(paddle.device.current_stream(_place(device)).stream_base.cuda_stream)
+
+    def wrap(self, memory: Any, spec: Spec) -> Tensor:
+        return paddle.from_dlpack(memory).view(_native(spec.dtype.name)).view(list(spec.shape))
+
+    def mark_written(self, tensor: Tensor) -> None:
+        tensor._bump_inplace_version()
+
+    def needs_grad(self, tensors: Sequence[Tensor]) -> bool:
+        return not all(t.stop_gradient for t in tensors) and paddle.is_grad_enabled()
+
+    def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        outputs = Bridge.apply(node, *inputs)
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    def _raw(self, tensor: Tensor) -> Any:
+        size = tensor.element_size()
+        interface = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(self.strides(tensor)),
+            "typestr": f"=u{size}" if size <= 8 else f"|V{size}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _wide(*tensors: Tensor) -> DType:
+    is_double = any(tensor.dtype == paddle.float64 for tensor in tensors)
+    return _dtype(paddle.float64 if is_double else paddle.float32)

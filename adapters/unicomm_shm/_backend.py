@@ -1,0 +1,153 @@
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from unicomm import MismatchError
+from unicomm.plugin import (
+    Backend,
+    Call,
+    Connection,
+    Device,
+    Implementation,
+    Peers,
+    Runner,
+    Spec,
+    slices,
+)
+
+from . import _native
+
+# One-shot saves a barrier, but every rank reads every other's whole message.
+_ONE_SHOT_BYTES_READ = 16 << 10
+_LABEL_BYTES = 128
+
+
+class Segments(Connection):
+    def __init__(self, peers: Peers) -> None:
+        self.collectives, self.mailbox = (
+            engine(
+                peers.share_memory(engine.nbytes(peers.size)), peers.rank, peers.size, peers.watch
+            )
+            for engine in (_native.Collectives, _native.Mailbox)
+        )
+
+    def close(self) -> None:
+        del self.collectives, self.mailbox
+
+
+class Shm(Backend):
+    name = "shm"
+    device_type = "cpu"
+
+    def connect(self, peers: Peers, device: Device) -> Segments:
+        return Segments(peers)
+
+
+def _reduction(call: Call) -> tuple[Any, Any]:
+    return _native.DType[call.inputs[0].dtype.name], _native.ReduceOp[call.params["op"]]
+
+
+def _all_reduce(algorithm: str) -> Callable[[Call, Segments], Runner]:
+    def build(call: Call, segments: Segments) -> Runner:
+        reduce = getattr(segments.collectives, f"all_reduce_{algorithm}")
+        pointer, nbytes = call.framework.pointer, call.inputs[0].nbytes
+        dtype, op = _reduction(call)
+        return lambda inputs, outputs: reduce(
+            pointer(inputs[0]), pointer(outputs[0]), nbytes, dtype, op
+        )
+
+    return build
+
+
+def _reduce_scatter(call: Call, segments: Segments) -> Runner:
+    reduce, pointer = segments.collectives.reduce_scatter, call.framework.pointer
+    regions = slices(call.inputs[0], call.params["dim"], call.params["sizes"])
+    layout = _native.Layout([(0, -1, regions)])
+    dtype, op = _reduction(call)
+    return lambda inputs, outputs: reduce(
+        layout, pointer(inputs[0]), pointer(outputs[0]), dtype, op
+    )
+
+
+def _exchange(call: Call, segments: Segments) -> Runner:
+    exchange, pointer = segments.collectives.exchange, call.framework.pointer
+    routes = call.params["routes"]
+    sent = _native.Layout([(r.source, -1 if r.picks is None else r.picks, r.send) for r in routes])
+    received = _native.Layout([(route.target, -1, route.recv) for route in routes])
+
+    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        if mismatch := exchange(sent, [*map(pointer, inputs)], received, [*map(pointer, outputs)]):
+            peer, given, expected = mismatch
+            raise MismatchError(
+                f"ranks disagree on the sizes of an exchange: rank {peer} sends {given} bytes "
+                f"to rank {call.rank}, which expects {expected}",
+                [peer, call.rank],
+            )
+
+    return run
+
+
+def _labeller(spec: Spec) -> Callable[[int], bytes]:
+    """A message is led by its number and spec, so that the receiver can tell a wrong one."""
+    text = str(spec).encode()
+    if len(text) > _LABEL_BYTES - 32:
+        text = text[: _LABEL_BYTES - 56] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
+    return lambda number: (b"message %d, %s" % (number, text)).ljust(_LABEL_BYTES)
+
+
+def _send(call: Call, segments: Segments) -> Runner:
+    (spec,), peer, write = call.inputs, call.params["peer"], segments.mailbox.write
+    label, nbytes = _labeller(spec), spec.nbytes
+    buffer = ctypes.create_string_buffer(_LABEL_BYTES)
+
+    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        buffer.raw = label(inputs[1])
+        write(peer, ctypes.addressof(buffer), _LABEL_BYTES)
+        write(peer, call.framework.pointer(inputs[0]), nbytes)
+
+    return run
+
+
+def _recv(call: Call, segments: Segments) -> Runner:
+    (spec,), peer, read = call.outputs, call.params["peer"], segments.mailbox.read
+    label, nbytes = _labeller(spec), spec.nbytes
+    buffer = ctypes.create_string_buffer(_LABEL_BYTES)
+
+    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        read(peer, ctypes.addressof(buffer), _LABEL_BYTES)
+        if buffer.raw != label(inputs[0]):
+            sent, expected = (
+                t.decode(errors="replace").strip() for t in (buffer.raw, label(inputs[0]))
+            )
+            raise MismatchError(
+                f"ranks disagree on a message:\n  rank {peer}: send({sent})"
+                f"\n  rank {call.rank}: recv({expected})",
+                [peer, call.rank],
+            )
+        read(peer, call.framework.pointer(outputs[0]), nbytes)
+
+    return run
+
+
+def _quantized(call: Call) -> str | None:
+    return "it does not quantise" if call.params["quant"] else None
+
+
+def _not_small(call: Call) -> str | None:
+    limit = _ONE_SHOT_BYTES_READ // max(call.size - 1, 1)
+    if call.size > 1 and call.inputs[0].nbytes > limit:
+        return f"two-shot is faster above {limit} bytes"
+    return _quantized(call)
+
+
+IMPLEMENTATIONS = [
+    Implementation("all_reduce", "shm", "one_shot", _all_reduce("one_shot"), _not_small, 101),
+    Implementation("all_reduce", "shm", "two_shot", _all_reduce("two_shot"), _quantized, 100),
+    Implementation("reduce_scatter", "shm", "reduce_scatter", _reduce_scatter, _quantized, 100),
+    Implementation("exchange", "shm", "exchange", _exchange, priority=100),
+    Implementation("send", "shm", "send", _send, priority=100),
+    Implementation("recv", "shm", "recv", _recv, priority=100),
+]

@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import Any
+
+from unicomm.plugin import Buckets, Cell, Kernels, Spec, Tensor
+
+from . import _native
+
+
+def _dtype(spec: Spec) -> Any:
+    return _native.DType[spec.dtype.name]
+
+
+class CpuKernels(Kernels):
+    def cell(self) -> Cell:
+        value = ctypes.c_int64()
+        return Cell(value, ctypes.addressof(value))
+
+    def synchronize(self) -> None:
+        pass
+
+    def reduce(self, parts: Tensor, op: str, out: Tensor) -> None:
+        spec, (source, target) = self.framework.spec(out), self.pointers(parts, out)
+        _native.reduce(
+            _dtype(spec), _native.ReduceOp[op], source, parts.shape[0], spec.nbytes, target
+        )
+
+    def narrow_ids(self, ids: Tensor, experts: int, out: Tensor, stray: Cell) -> None:
+        spec, (source, target) = self.framework.spec(ids), self.pointers(ids, out)
+        wide = spec.dtype.itemsize == 8
+        _native.narrow_ids(source, wide, spec.numel, experts, target, stray.address)
+
+    def sort_ids(
+        self,
+        ids: Tensor,
+        buckets: Buckets,
+        counts: Tensor,
+        order: Tensor,
+        position: Tensor,
+        keys: Tensor | None,
+    ) -> None:
+        _native.sort_ids(
+            *self.pointers(ids),
+            *ids.shape,
+            _native.Buckets(*buckets),
+            *self.pointers(counts, order),
+            order.shape[0],
+            *self.pointers(position, keys),
+        )
+
+    def take_rows(self, rows: Tensor, index: Tensor, divisor: int, fill: int, out: Tensor) -> None:
+        spec, (source, picks, target) = self.framework.spec(out), self.pointers(rows, index, out)
+        if width := math.prod(rows.shape[1:]):
+            row_bytes, length = width * spec.dtype.itemsize, spec.numel // width
+            _native.take_rows(source, row_bytes, picks, length, divisor, fill, target)
+
+    def sum_rows(
+        self, rows: Tensor, index: Tensor, keys: Tensor | None, weights: Tensor | None, out: Tensor
+    ) -> None:
+        spec = self.framework.spec(out)
+        _native.sum_rows(
+            _dtype(spec),
+            *self.pointers(rows),
+            spec.shape[1],
+            *self.pointers(index, keys, weights),
+            *index.shape,
+            *self.pointers(out),
+        )
+
+    def quantize(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        spec, (source, *targets) = self.framework.spec(x), self.pointers(x, data, scales)
+        _native.quantize(_dtype(spec), source, *spec.matrix, round_up, *targets)
+
+    def dequantize(
+        self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
+    ) -> None:
+        spec, (*sources, target) = self.framework.spec(out), self.pointers(data, scales, out)
+        _native.dequantize(_dtype(spec), *sources, parts, *spec.matrix, divisor, target)
+
+    def add_rmsnorm(
+        self, total: Tensor, residual: Tensor, weight: Tensor, eps: float, normed: Tensor, h: Tensor
+    ) -> None:
+        spec = self.framework.spec(h)
+        _native.add_rmsnorm(
+            _dtype(spec),
+            *self.pointers(total, residual),
+            residual.dtype != h.dtype,
+            *self.pointers(weight),
+            weight.dtype != h.dtype,
+            *spec.matrix,
+            eps,
+            *self.pointers(normed, h),
+        )
+
+    def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
+        spec, (*sources, target) = self.framework.spec(out), self.pointers(partial, stats, out)
+        rows, width = spec.matrix
+        _native.merge_attention(_dtype(spec), *sources, rows, partial.shape[-2], width, target)

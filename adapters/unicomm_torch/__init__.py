@@ -1,0 +1,27 @@
+"""PyTorch tensors and process groups for unicomm."""
+
+from __future__ import annotations
+
+import sys
+
+from unicomm.plugin import Framework, FrameworkLoader, NativeGroup, hookimpl
+
+
+def _load() -> Framework:
+    from ._framework import Torch
+
+    return Torch()
+
+
+@hookimpl
+def unicomm_frameworks() -> list[FrameworkLoader]:
+    return [FrameworkLoader("torch", _load)]
+
+
+@hookimpl
+def unicomm_adopt(native: object) -> NativeGroup | None:
+    if "torch.distributed" not in sys.modules:
+        return None
+    from ._groups import describe
+
+    return describe(native)

@@ -1,0 +1,131 @@
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor
+
+from ._autograd import Bridge
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+@functools.cache
+def _dtype(native: Any) -> DType:
+    return DType(str(native).removeprefix("torch."), native.itemsize)
+
+
+@functools.cache
+def _device(native: Any) -> Device:
+    return Device(native.type, native.index or 0)
+
+
+@functools.cache
+def _prototype(dtype: DType, device: Device) -> Tensor:
+    """`new_empty` on this takes half as long as `torch.empty` with keywords."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=getattr(torch, dtype.name), device=str(device))
+
+
+@functools.cache
+def _cpu_has_gemm(dtype: Any) -> bool:
+    """Without hardware support, a 16-bit GEMM is many times slower than a float32 one."""
+    if dtype.itemsize > 2:
+        return True
+    check = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)())
+
+
+class Torch(Framework):
+    name = "torch"
+    tensor_type = torch.Tensor
+    namespace = torch
+
+    def spec(self, tensor: Tensor) -> Spec:
+        if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+            raise TypeError(f"is a {type(tensor).__name__}; pass its plain local tensor")
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise TypeError("is a sparse, nested or quantized tensor, not a plain one")
+        if tensor.is_meta:
+            raise TypeError("is a meta tensor, which has no data")
+        return Spec(tuple(tensor.shape), _dtype(tensor.dtype), _device(tensor.device))
+
+    def key(self, tensor: Tensor) -> Hashable:
+        return type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+    def dtype_name(self, dtype: object) -> str | None:
+        return _dtype(dtype).name if isinstance(dtype, torch.dtype) else None
+
+    pointer = staticmethod(torch.Tensor.data_ptr)
+
+    def strides(self, tensor: Tensor) -> Sequence[int]:
+        return [stride * tensor.itemsize for stride in tensor.stride()]
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        # A lazily conjugated or negated view has other values than its memory.
+        return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+    def empty(self, spec: Spec) -> Tensor:
+        return _prototype(spec.dtype, spec.device).new_empty(spec.shape)
+
+    def zeros(self, spec: Spec) -> Tensor:
+        return self.empty(spec).zero_()
+
+    def from_ints(self, values: Sequence[int], device: Device) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=str(device))
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.detach().copy_(source.detach())
+
+    def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
+        return tensor.to(getattr(torch, dtype.name))
+
+    def transpose(self, matrix: Tensor) -> Tensor:
+        return matrix.t()
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+        # Autocast leaves the out= forms alone.
+        if a.dtype == out.dtype and (not a.is_cpu or _cpu_has_gemm(a.dtype)):
+            if bias is not None and bias.dtype == out.dtype:
+                torch.addmm(bias, a, b, out=out)
+                return
+            product = torch.mm(a, b, out=out)
+        else:
+            wide = torch.float64 if 8 in (a.itemsize, out.itemsize) else torch.float32
+            product = out if out.dtype == wide else out.new_empty(out.shape, dtype=wide)
+            if a.is_cuda and a.itemsize == 2 and wide == torch.float32 and a.numel() and b.numel():
+                torch.mm(a, b, out_dtype=wide, out=product)
+            else:
+                torch.mm(a.to(wide), b.to(wide), out=product)
+        if bias is not None:
+            product.add_(bias)
+        if product is not out:
+            out.copy_(product)
+
+    def add_to(self, target: Tensor, addend: Tensor) -> None:
+        target.add_(addend)
+
+    def stream(self, device: Device) -> int:
+        return torch._C._cuda_getCurrentRawStream(device.ordinal)  # type: ignore[no-any-return]
+
+    def wrap(self, memory: Any, spec: Spec) -> Tensor:
+        return torch.from_dlpack(memory).view(getattr(torch, spec.dtype.name)).view(spec.shape)
+
+    def autocast(self, tensor: Tensor) -> Tensor:
+        if torch._C._is_any_autocast_enabled() and tensor.is_floating_point():
+            device = tensor.device.type
+            if torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
+                return tensor.to(torch.get_autocast_dtype(device))
+        return tensor
+
+    def mark_written(self, tensor: Tensor) -> None:
+        torch._C._increment_version((tensor,))
+
+    def needs_grad(self, tensors: Sequence[Tensor]) -> bool:
+        return torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()  # type: ignore[no-any-return]
+
+    def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return Bridge.apply(node, *inputs)  # type: ignore[no-any-return]

@@ -1,0 +1,266 @@
+#include "arithmetic.h"
+
+#include "lanes.h"
+
+namespace unicomm {
+namespace {
+
+constexpr size_t kBlock = 32;  // elements under one MXFP8 scale
+
+// A rank that flushes subnormals (torch.set_flush_denormal) must still get its peers' bits.
+struct KeepSubnormals {
+#if defined(__x86_64__)
+  static constexpr unsigned kFlushBits = 0x8040;
+  const unsigned mode = __builtin_ia32_stmxcsr();
+  KeepSubnormals() {
+    if (mode & kFlushBits) __builtin_ia32_ldmxcsr(mode & ~kFlushBits);
+  }
+  ~KeepSubnormals() {
+    if (mode & kFlushBits) __builtin_ia32_ldmxcsr(mode);
+  }
+#endif
+};
+
+template <class Body>
+void with_float32_math(DType dtype, Body body) {
+  [[maybe_unused]] const KeepSubnormals scope;
+  if (dtype == DType::float16) body(Float16{});
+  if (dtype == DType::bfloat16) body(BFloat16{});
+  if (dtype == DType::float32) body(Plain<float>{});
+}
+
+template <class Body>
+void with_float(DType dtype, Body body) {
+  if (dtype != DType::float64) return with_float32_math(dtype, body);
+  [[maybe_unused]] const KeepSubnormals scope;
+  body(Plain<double>{});
+}
+
+// Signed sums and products run as unsigned: the same bits, and wrapping is defined.
+template <class Body>
+void with_number(DType dtype, bool needs_sign, Body body) {
+  switch (dtype) {  // clang-format off
+    case DType::int8: if (needs_sign) return body(Plain<int8_t>{}); [[fallthrough]];
+    case DType::uint8: return body(Plain<uint8_t>{});
+    case DType::int16: if (needs_sign) return body(Plain<int16_t>{}); [[fallthrough]];
+    case DType::uint16: return body(Plain<uint16_t>{});
+    case DType::int32: if (needs_sign) return body(Plain<int32_t>{}); [[fallthrough]];
+    case DType::uint32: return body(Plain<uint32_t>{});
+    case DType::int64: if (needs_sign) return body(Plain<int64_t>{}); [[fallthrough]];
+    case DType::uint64: return body(Plain<uint64_t>{});
+    default: return with_float(dtype, body);
+  }  // clang-format on
+}
+
+template <ReduceOp kOp, class V>
+INLINE V combine(V a, V b) {
+  if constexpr (kOp == ReduceOp::max) return ((b > a) | (b != b)) ? b : a;
+  if constexpr (kOp == ReduceOp::min) return ((b < a) | (b != b)) ? b : a;
+  if constexpr (kOp == ReduceOp::prod) return a * b;
+  return a + b;
+}
+
+template <class E, ReduceOp kOp>
+void reduce_as(const char* const* sources, int parts, size_t bytes, char* out, char* copy) {
+  constexpr size_t kUnroll = 4;
+  auto finish = [&](size_t at, size_t count, Value<E> total) INLINE_LAMBDA {
+    if constexpr (kOp == ReduceOp::avg) total /= static_cast<typename E::Wide>(parts);
+    store<E>(out, at, count, total);
+    if (copy != nullptr) store<E>(copy, at, count, total);
+  };
+  const size_t length = bytes / sizeof(typename E::Stored);
+  size_t first = 0;
+  for (; first + kUnroll * kLanes<E> <= length; first += kUnroll * kLanes<E>) {
+    Value<E> totals[kUnroll];
+    for (size_t v = 0; v < kUnroll; ++v)
+      totals[v] = load<E>(sources[0], first + v * kLanes<E>, kLanes<E>);
+    for (int part = 1; part < parts; ++part)
+      for (size_t v = 0; v < kUnroll; ++v)
+        totals[v] =
+            combine<kOp>(totals[v], load<E>(sources[part], first + v * kLanes<E>, kLanes<E>));
+    for (size_t v = 0; v < kUnroll; ++v) finish(first + v * kLanes<E>, kLanes<E>, totals[v]);
+  }
+  for_vectors<E>(first, length, [&](size_t at, size_t count) INLINE_LAMBDA {
+    Value<E> total = load<E>(sources[0], at, count);
+    for (int part = 1; part < parts; ++part)
+      total = combine<kOp>(total, load<E>(sources[part], at, count));
+    finish(at, count, total);
+  });
+}
+
+void reduce(DType dtype, ReduceOp op, const char* const* sources, int parts, size_t bytes,
+            char* out, char* copy) {
+  with_number(dtype, op == ReduceOp::max || op == ReduceOp::min, [&](auto element) {
+    using E = decltype(element);
+    auto* kernel = reduce_as<E, ReduceOp::sum>;
+    if (op == ReduceOp::max) kernel = reduce_as<E, ReduceOp::max>;
+    if (op == ReduceOp::min) kernel = reduce_as<E, ReduceOp::min>;
+    if (op == ReduceOp::prod) kernel = reduce_as<E, ReduceOp::prod>;
+    if constexpr (std::is_floating_point_v<typename E::Wide>)
+      if (op == ReduceOp::avg) kernel = reduce_as<E, ReduceOp::avg>;
+    kernel(sources, parts, bytes, out, copy);
+  });
+}
+
+struct Term {
+  const char* row;
+  float weight;
+  int32_t key;
+};
+
+template <class E>
+void weighted_sum(const Term* terms, int used, size_t width, char* out) {
+  for_vectors<E>(0, width, [&](size_t at, size_t count) INLINE_LAMBDA {
+    Value<E> total{};
+    for (int term = 0; term < used; ++term)
+      total += load<E>(terms[term].row, at, count) * typename E::Wide(terms[term].weight);
+    store<E>(out, at, count, total);
+  });
+}
+
+void sum_rows(DType dtype, const char* rows, size_t width, const int32_t* index,
+              const int32_t* keys, const float* weights, size_t tokens, int slots, char* out) {
+  with_float(dtype, [&](auto element) {
+    using E = decltype(element);
+    const size_t row_bytes = width * sizeof(typename E::Stored);
+    Term terms[kMaxRowsPerToken];
+    for (size_t token = 0; token < tokens; ++token) {
+      int used = 0;
+      for (size_t slot = token * slots; slot < (token + 1) * slots; ++slot) {
+        if (index[slot] < 0) continue;
+        const Term term{rows + index[slot] * row_bytes, weights ? weights[index[slot]] : 1.0f,
+                        keys ? keys[slot] : 0};
+        int at = used++;
+        for (; at > 0 && terms[at - 1].key > term.key; --at) terms[at] = terms[at - 1];
+        terms[at] = term;
+      }
+      weighted_sum<E>(terms, used, width, out + token * row_bytes);
+    }
+  });
+}
+
+void merge_attention(DType dtype, const char* partial, const float* stats, size_t rows, int shards,
+                     size_t width, char* out) {
+  with_float(dtype, [&](auto element) {
+    using E = decltype(element);
+    const size_t row_bytes = width * sizeof(typename E::Stored);
+    Term terms[kMaxRanks];
+    for (size_t row = 0; row < rows; ++row, stats += 2 * shards) {
+      auto empty = [&](int s) {
+        return stats[2 * s + 1] == 0 || stats[2 * s] == -__builtin_inff();
+      };
+      float largest = -__builtin_inff(), total = 0;
+      for (int s = 0; s < shards; ++s)
+        if (!empty(s) && stats[2 * s] > largest) largest = stats[2 * s];
+      int used = 0;
+      for (int s = 0; s < shards; ++s) {
+        if (empty(s)) continue;
+        const float weight = stats[2 * s + 1] * __builtin_expf(stats[2 * s] - largest);
+        terms[used++] = {partial + (row * shards + s) * row_bytes, weight, 0};
+        total += weight;
+      }
+      for (int term = 0; term < used; ++term) terms[term].weight /= total;
+      weighted_sum<E>(terms, used, width, out + row * row_bytes);
+    }
+  });
+}
+
+template <class E>
+INLINE uint8_t quantize_block(const char* x, size_t first, size_t length, bool round_up,
+                              uint8_t* data) {
+  // Magnitudes order like their bits, with infinity and NaN on top.
+  Ints lanes{};
+  for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
+    const Ints magnitude = Ints(load<E>(x, first + at, count)) & 0x7FFFFFFF;
+    lanes = magnitude > lanes ? magnitude : lanes;
+  });
+  int32_t largest = 0;
+  for (size_t lane = 0; lane < kFloatLanes; ++lane)
+    largest = lanes[lane] > largest ? lanes[lane] : largest;
+  if (largest >= 0x7F800000) {
+    std::memset(data + first, 0x7F, length);
+    return 0xFF;
+  }
+  const bool would_clip = (largest & 0x7FFFFF) > 0x600000;  // the significand of 448 is 1.75
+  const int32_t exponent = (largest >> 23) - 8 + (round_up && would_clip);
+  const int32_t scale = exponent < 0 ? 0 : exponent;
+  const float inverse = bits<float>((254 - scale) << 23);
+  for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
+    store<E4M3>(data, first + at, count, load<E>(x, first + at, count) * inverse);
+  });
+  return scale;
+}
+
+void quantize(DType dtype, const char* x, size_t rows, size_t width, bool round_up, uint8_t* data,
+              uint8_t* scales) {
+  with_float32_math(dtype, [&](auto element) {
+    using E = decltype(element);
+    for (size_t row = 0; row < rows; ++row) {
+      size_t first = row * width;
+      const size_t last = first + width;
+      for (; first + kBlock <= last; first += kBlock)
+        *scales++ = quantize_block<E>(x, first, kBlock, round_up, data);
+      if (first < last) *scales++ = quantize_block<E>(x, first, last - first, round_up, data);
+    }
+  });
+}
+
+INLINE float scale_value(uint8_t scale) {
+  return bits<float>(scale == 0xFF ? 0x7FFFFFFF : scale == 0 ? 0x00400000 : scale << 23);
+}
+
+void dequantize(DType dtype, const uint8_t* data, const uint8_t* scales, int parts, size_t rows,
+                size_t width, float divisor, char* out) {
+  with_float32_math(dtype, [&](auto element) {
+    using E = decltype(element);
+    const size_t blocks = (width + kBlock - 1) / kBlock;
+    for (size_t row = 0; row < rows; ++row) {
+      for_vectors<E>(0, width, [&](size_t at, size_t count) INLINE_LAMBDA {
+        auto part = [&](size_t p) INLINE_LAMBDA {
+          return load<E4M3>(data, (p * rows + row) * width + at, count) *
+                 scale_value(scales[(p * rows + row) * blocks + at / kBlock]);
+        };
+        Floats total = part(0);
+        for (int p = 1; p < parts; ++p) total += part(p);
+        store<E>(out, row * width + at, count, divisor == 1 ? total : total / divisor);
+      });
+    }
+  });
+}
+
+void add_rmsnorm(DType dtype, const char* sum, const char* residual, bool wide_residual,
+                 const char* weight, bool wide_weight, size_t rows, size_t width, double eps,
+                 char* normed, char* h) {
+  with_float(dtype, [&](auto element) {
+    using E = decltype(element);
+    using Wide = typename E::Wide;
+    auto either = [](const char* array, bool wide, size_t at, size_t count) INLINE_LAMBDA {
+      return wide ? load<Plain<Wide>>(array, at, count) : load<E>(array, at, count);
+    };
+    auto added = [&](size_t at, size_t count) INLINE_LAMBDA {
+      return load<Plain<Wide>>(sum, at, count) + either(residual, wide_residual, at, count);
+    };
+    for (size_t first = 0; first < rows * width; first += width) {
+      Value<E> squares{};
+      for_vectors<E>(first, first + width, [&](size_t at, size_t count) INLINE_LAMBDA {
+        const Value<E> value = added(at, count);
+        squares += value * value;
+        store<E>(h, at, count, value);
+      });
+      double total = 0;
+      for (size_t lane = 0; lane < kLanes<E>; ++lane) total += squares[lane];
+      const Wide scale = 1 / __builtin_sqrt(total / width + eps);
+      for_vectors<E>(first, first + width, [&](size_t at, size_t count) INLINE_LAMBDA {
+        store<E>(normed, at, count,
+                 added(at, count) * scale * either(weight, wide_weight, at - first, count));
+      });
+    }
+  });
+}
+
+}  // namespace
+
+const Math MATH_TABLE{kInstructionSet, reduce,      sum_rows,       quantize,
+                      dequantize,      add_rmsnorm, merge_attention};
+
+}  // namespace unicomm

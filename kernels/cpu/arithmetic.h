@@ -1,0 +1,43 @@
+// The arithmetic kernels. Each instruction set fills one Math table from arithmetic.cpp.
+// unicomm.plugin.Kernels documents the operands.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace unicomm {
+
+// clang-format off
+enum class DType {
+  float16, bfloat16, float32, float64, int8, uint8, int16, uint16, int32, uint32, int64, uint64
+};
+// clang-format on
+enum class ReduceOp { sum, avg, max, min, prod };
+
+constexpr int kMaxRanks = 256;
+constexpr int kMaxRowsPerToken = 256;
+
+struct Math {
+  const char* name;
+  // Writes the result to `out` and, unless it is null, to `copy`. Either may be a source.
+  void (*reduce)(DType, ReduceOp, const char* const* sources, int parts, size_t bytes, char* out,
+                 char* copy);
+  void (*sum_rows)(DType, const char* rows, size_t width, const int32_t* index, const int32_t* keys,
+                   const float* weights, size_t tokens, int slots, char* out);
+  void (*quantize)(DType, const char* x, size_t rows, size_t width, bool round_up, uint8_t* data,
+                   uint8_t* scales);
+  void (*dequantize)(DType, const uint8_t* data, const uint8_t* scales, int parts, size_t rows,
+                     size_t width, float divisor, char* out);
+  void (*add_rmsnorm)(DType, const char* sum, const char* residual, bool wide_residual,
+                      const char* weight, bool wide_weight, size_t rows, size_t width, double eps,
+                      char* normed, char* h);
+  void (*merge_attention)(DType, const char* partial, const float* stats, size_t rows, int shards,
+                          size_t width, char* out);
+};
+
+extern const Math portable_math, avx2_math, avx512_math;
+
+// The widest table that this CPU runs, or the one that UNICOMM_SIMD names.
+const Math& math();
+
+}  // namespace unicomm

@@ -1,0 +1,60 @@
+// Collectives over shared memory.
+//
+// Ranks move in steps. In a step each writes its own slot, publishes the step's number, waits for
+// everyone's, and reads the others' slots. Two slots alternate: a rank that starts to write step
+// n + 2 has seen everyone publish n + 1, so nobody still reads step n. Messages of any size stream
+// through these two slots.
+#pragma once
+
+#include <stdexcept>
+
+#include "arithmetic.h"
+#include "regions.h"
+#include "wait.h"
+
+namespace unicomm {
+
+struct LengthMismatch : std::exception {
+  int peer;
+  uint64_t sent, expected;
+  LengthMismatch(int peer, uint64_t sent, uint64_t expected)
+      : peer(peer), sent(sent), expected(expected) {}
+};
+
+class Collectives {
+ public:
+  static size_t bytes(int size);
+
+  Collectives(char* memory, int rank, int size, Watch watch);
+
+  // Every rank reduces the whole message: one step for each slot of data.
+  void all_reduce_one_shot(const char* x, char* out, size_t bytes, DType, ReduceOp);
+  // Every rank reduces its share and the others copy it: a step more, 1/W of the arithmetic.
+  void all_reduce_two_shot(const char* x, char* out, size_t bytes, DType, ReduceOp);
+  void reduce_scatter(const Operand& x, char* out, DType, ReduceOp);
+  // Throws LengthMismatch if a peer sends more or less than `received` has room for.
+  void exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received);
+
+ private:
+  Counter& counter(int rank) const;
+  char* slot(int rank, uint32_t step) const;
+  char* outgoing() const { return slot(rank_, step_ + 1); }
+  const char* incoming(int peer) const { return slot(peer, step_); }
+  void publish() { counter(rank_).publish(++step_); }
+  void await_peers() const;
+
+  template <class Visit>
+  void for_peers(Visit visit) const {
+    for (int peer = rank_ + 1; peer < size_; ++peer) visit(peer);
+    for (int peer = 0; peer < rank_; ++peer) visit(peer);
+  }
+
+  char* memory_;
+  int rank_, size_;
+  size_t share_;  // bytes of a slot for each rank
+  uint32_t step_;
+  Waiter waiter_;
+  const Math& math_;
+};
+
+}  // namespace unicomm

@@ -1,0 +1,185 @@
+// Vector loads and stores for every element type, as wide as the compiler's flags allow.
+//
+// This header is compiled once per instruction set. Everything in it has internal linkage, or the
+// linker could hand an AVX-512 copy of a function to a CPU that lacks AVX-512.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+
+namespace unicomm {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr size_t kVectorBytes = 64;
+constexpr const char* kInstructionSet = "avx512";
+#elif defined(__AVX2__)
+constexpr size_t kVectorBytes = 32;
+constexpr const char* kInstructionSet = "avx2";
+#else
+constexpr size_t kVectorBytes = 16;
+constexpr const char* kInstructionSet = "portable";
+#endif
+
+template <class T, size_t N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, size_t N = kVectorBytes / sizeof(T)>
+using Vector = typename VectorOf<T, N>::type;
+
+constexpr size_t kFloatLanes = kVectorBytes / sizeof(float);
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+using Ints = Vector<int32_t>;
+using Halves = Vector<uint16_t, kFloatLanes>;
+using Bytes = Vector<uint8_t, kFloatLanes>;
+
+template <class To, class From>
+INLINE To bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+#if defined(__AVX512F__)
+INLINE Words extend(Halves v) { return Words(_mm512_cvtepu16_epi32(__m256i(v))); }
+INLINE Words extend(Bytes v) { return Words(_mm512_cvtepu8_epi32(__m128i(v))); }
+INLINE Halves to_halves(Words v) { return __builtin_convertvector(v, Halves); }
+INLINE Bytes to_bytes(Words v) { return __builtin_convertvector(v, Bytes); }
+INLINE Floats from_float16(Halves v) { return _mm512_cvtph_ps(__m256i(v)); }
+INLINE Halves to_float16(Floats v) { return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(__AVX2__)
+INLINE Words extend(Halves v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
+INLINE Words extend(Bytes v) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits<int64_t>(v))));
+}
+INLINE Halves to_halves(Words v) {
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
+                                 _mm256_extracti128_si256(__m256i(v), 1)));
+}
+INLINE Bytes to_bytes(Words v) {
+  const __m128i halves = __m128i(to_halves(v));
+  return bits<Bytes>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+}
+INLINE Floats from_float16(Halves v) { return _mm256_cvtph_ps(__m128i(v)); }
+INLINE Halves to_float16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+INLINE Words extend(Halves v) { return __builtin_convertvector(v, Words); }
+INLINE Words extend(Bytes v) { return extend(__builtin_convertvector(v, Halves)); }
+INLINE Halves to_halves(Words v) { return __builtin_convertvector(v, Halves); }
+INLINE Bytes to_bytes(Words v) { return __builtin_convertvector(to_halves(v), Bytes); }
+INLINE Floats from_float16(Halves v) {
+  const Words word = extend(v), shifted = (word & 0x7FFF) << 13;
+  const Words finite = Words(Floats(shifted) * 0x1p112f);
+  return Floats((word & 0x8000) << 16 | (shifted >= 0x0F800000 ? shifted | 0x7F800000 : finite));
+}
+INLINE Halves to_float16(Floats v) {
+  const Words magnitude = Words(v) & 0x7FFFFFFF;
+  const Words normal = (magnitude + 0xFFF + (magnitude >> 13 & 1) - (112 << 23)) >> 13;
+  // Adding 0.5 leaves the multiples of 2^-24 in the low bits, rounded by the hardware.
+  const Words subnormal = Words(Floats(magnitude) + 0.5f) - 0x3F000000;
+  Words half = magnitude < (113 << 23) ? subnormal : normal;
+  half = magnitude >= 0x47800000 ? 0x7C00 : half;
+  half = magnitude > 0x7F800000 ? 0x7FFF : half;
+  return to_halves(half | (Words(v) >> 16 & 0x8000));
+}
+#endif
+
+// Which NaN an operation returns varies with the compiler and the chip. Results use only this one.
+INLINE Floats one_nan(Floats v) { return v == v ? v : Floats(Words{} + 0x7FFFFFFF); }
+INLINE Vector<double> one_nan(Vector<double> v) {
+  return v == v ? v : Vector<double>(Vector<int64_t>{} + INT64_MAX);
+}
+
+// An element type: how it is stored, and the type that its arithmetic uses.
+template <class T>
+struct Plain {
+  using Stored = T;
+  using Wide = T;
+  static INLINE Vector<T> widen(Vector<T> v) { return v; }
+  static INLINE Vector<T> narrow(Vector<T> v) {
+    if constexpr (std::is_floating_point_v<T>) return one_nan(v);
+    return v;
+  }
+};
+
+struct BFloat16 {
+  using Stored = uint16_t;
+  using Wide = float;
+  static INLINE Floats widen(Halves v) { return Floats(extend(v) << 16); }
+  static INLINE Halves narrow(Floats v) {
+    const Words word = Words(v);
+    return to_halves(v == v ? (word + 0x7FFF + (word >> 16 & 1)) >> 16 : 0x7FFF);
+  }
+};
+
+struct Float16 {
+  using Stored = uint16_t;
+  using Wide = float;
+  static INLINE Floats widen(Halves v) { return from_float16(v); }
+  static INLINE Halves narrow(Floats v) { return to_float16(one_nan(v)); }
+};
+
+struct E4M3 {
+  using Stored = uint8_t;
+  using Wide = float;
+  static INLINE Floats widen(Bytes v) {
+    const Words word = extend(v);
+    const Ints code = Ints(word & 0x7F);
+    const Ints subnormal = Ints(__builtin_convertvector(code, Floats) * 0x1p-9f);
+    const Ints finite = code < 8 ? subnormal : (code + (120 << 3)) << 20;
+    return Floats(Words(code == 0x7F ? 0x7FFFFFFF : finite) | (word & 0x80) << 24);
+  }
+  // For finite values. Clamps to 448.
+  static INLINE Bytes narrow(Floats v) {
+    Ints magnitude = Ints(v) & 0x7FFFFFFF;
+    magnitude = magnitude < 0x43E00000 ? magnitude : 0x43E00000;
+    const Ints normal = ((magnitude + 0x7FFFF + (magnitude >> 20 & 1)) >> 20) - (120 << 3);
+    // Adding 2^14 leaves the multiples of 2^-9 in the low bits, rounded by the hardware.
+    const Ints subnormal = Ints(Floats(magnitude) + 0x1p14f) - 0x46800000;
+    return to_bytes(Words(magnitude < (121 << 23) ? subnormal : normal) | (Words(v) >> 24 & 0x80));
+  }
+};
+
+template <class E>
+constexpr size_t kLanes = kVectorBytes / sizeof(typename E::Wide);
+template <class E>
+using Value = Vector<typename E::Wide>;
+
+// Elements [at, at + count) of an array with any alignment; the other lanes are zero.
+template <class E>
+INLINE Value<E> load(const void* array, size_t at, size_t count) {
+  using Stored = typename E::Stored;
+  Vector<Stored, kLanes<E>> stored{};
+  std::memcpy(&stored, static_cast<const char*>(array) + at * sizeof(Stored),
+              count * sizeof(Stored));
+  return E::widen(stored);
+}
+
+template <class E>
+INLINE void store(void* array, size_t at, size_t count, Value<E> value) {
+  using Stored = typename E::Stored;
+  const auto stored = E::narrow(value);
+  std::memcpy(static_cast<char*>(array) + at * sizeof(Stored), &stored, count * sizeof(Stored));
+}
+
+// Calls body(at, count) over [first, last). In the main loop `count` is a constant.
+template <class E, class Body>
+INLINE void for_vectors(size_t first, size_t last, Body body) {
+  for (; first + kLanes<E> <= last; first += kLanes<E>) body(first, kLanes<E>);
+  if (first < last) body(first, last - first);
+}
+
+}  // namespace
+}  // namespace unicomm

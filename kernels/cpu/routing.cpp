@@ -1,0 +1,73 @@
+#include "routing.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace unicomm {
+namespace {
+
+template <class Id>
+void narrow_ids_as(const char* ids, size_t length, int64_t experts, int32_t* out, int64_t* stray) {
+  *stray = 0;
+  for (size_t slot = 0; slot < length; ++slot) {
+    Id id;
+    std::memcpy(&id, ids + slot * sizeof id, sizeof id);
+    const bool valid = id >= -1 && id < experts;
+    if (!valid) *stray = id;
+    out[slot] = valid ? id : -1;
+  }
+}
+
+}  // namespace
+
+void narrow_ids(const char* ids, bool wide, size_t length, int64_t experts, int32_t* out,
+                int64_t* stray) {
+  (wide ? narrow_ids_as<int64_t> : narrow_ids_as<int32_t>)(ids, length, experts, out, stray);
+}
+
+// A stable counting sort. `position` holds each item's bucket until the second pass.
+void sort_ids(const int32_t* ids, size_t tokens, size_t slots, const Buckets& buckets,
+              int64_t* counts, int32_t* order, size_t order_length, int32_t* position,
+              int32_t* keys) {
+  const size_t items = tokens * (buckets.by_token ? buckets.count : slots);
+  const uint32_t span = buckets.width * (buckets.segment ? 1 : buckets.count);
+  std::fill_n(position, items, -1);
+  for (size_t token = 0, slot = 0; token < tokens; ++token) {
+    for (; slot < (token + 1) * slots; ++slot) {
+      const uint32_t id = ids[slot] - buckets.first;
+      if (id >= span) continue;
+      const int32_t bucket =
+          buckets.segment ? slot / buckets.segment : id / uint32_t(buckets.width);
+      position[buckets.by_token ? token * buckets.count + bucket : slot] = bucket;
+    }
+  }
+  if (keys != nullptr) std::copy_n(position, items, keys);
+
+  std::fill_n(counts, buckets.count, 0);
+  for (size_t item = 0; item < items; ++item)
+    if (position[item] >= 0) ++counts[position[item]];
+  std::vector<int32_t> next(buckets.count);
+  for (int64_t bucket = 1; bucket < buckets.count; ++bucket)
+    next[bucket] = next[bucket - 1] + (buckets.capacity ? buckets.capacity : counts[bucket - 1]);
+
+  std::fill_n(order, order_length, -1);
+  for (size_t item = 0; item < items; ++item) {
+    if (position[item] < 0) continue;
+    position[item] = next[position[item]]++;
+    order[position[item]] = buckets.by_token ? item / buckets.count : item;
+  }
+}
+
+void take_rows(const char* rows, size_t row_bytes, const int32_t* index, size_t length,
+               int32_t divisor, uint8_t fill, char* out) {
+  if (row_bytes == 0) return;
+  for (size_t row = 0; row < length; ++row, out += row_bytes) {
+    if (index[row] < 0)
+      std::memset(out, fill, row_bytes);
+    else
+      std::memcpy(out, rows + index[row] / divisor * row_bytes, row_bytes);
+  }
+}
+
+}  // namespace unicomm

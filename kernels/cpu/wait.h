@@ -1,0 +1,108 @@
+// Counters in shared memory, and bounded waits for them.
+#pragma once
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <climits>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+namespace unicomm {
+
+// One writer, many readers. Two cache lines, because CPUs prefetch lines in pairs.
+struct alignas(128) Counter {
+  std::atomic<uint32_t> value;
+  std::atomic<uint32_t> sleepers;
+
+  // Sequentially consistent, so that either the writer sees a sleeper or the sleeper the value.
+  void publish(uint32_t next) {
+    value.store(next);
+    if (sleepers.load() != 0) syscall(SYS_futex, &value, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+
+  // Compares by signed distance, which survives wrapping.
+  bool reached(uint32_t target) const {
+    return static_cast<int32_t>(value.load(std::memory_order_acquire) - target) >= 0;
+  }
+
+  void sleep_unless_reached(uint32_t target, long nanoseconds) {
+    sleepers.fetch_add(1);
+    const uint32_t seen = value.load();
+    const timespec limit{0, nanoseconds};
+    if (static_cast<int32_t>(seen - target) < 0)
+      syscall(SYS_futex, &value, FUTEX_WAIT, seen, &limit, nullptr, 0);
+    sleepers.fetch_sub(1);
+  }
+};
+
+using Ranks = std::vector<int>;
+
+// Called on every tick of a long wait with the missing ranks, the seconds waited and its own
+// previous result. It ends the wait by throwing. See Monitor.watch.
+using Watch = std::function<Ranks(const Ranks&, double, const Ranks&)>;
+
+class Waiter {
+ public:
+  // Spinning only pays while the awaited rank has a core of its own to run on.
+  Waiter(int ranks, Watch watch) : watch_(std::move(watch)), spins_(ranks <= cores() ? 2000 : 0) {}
+
+  // Returns once counter_of(rank) has reached the target for every rank in [first, last).
+  template <class CounterOf>
+  void await(int first, int last, uint32_t target, CounterOf counter_of) const {
+    auto all_arrived = [&] {
+      while (first < last && counter_of(first).reached(target)) ++first;
+      return first == last;
+    };
+    for (int spin = 0; spin <= spins_; ++spin) {
+      if (all_arrived()) return;
+      relax();
+    }
+    const auto start = Clock::now();
+    while (Clock::now() - start < kYieldTime) {
+      sched_yield();
+      if (all_arrived()) return;
+    }
+    Ranks gone;
+    auto next_tick = start + kTick;
+    while (!all_arrived()) {
+      if (const auto now = Clock::now(); now >= next_tick) {
+        Ranks missing;
+        for (int rank = first; rank < last; ++rank)
+          if (!counter_of(rank).reached(target)) missing.push_back(rank);
+        if (missing.empty()) return;
+        gone = watch_(missing, std::chrono::duration<double>(now - start).count(), gone);
+        next_tick = now + kTick;
+      }
+      counter_of(first).sleep_unless_reached(target, std::chrono::nanoseconds(kTick).count());
+    }
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::microseconds kYieldTime{2000};
+  static constexpr std::chrono::milliseconds kTick{20};
+
+  static int cores() {
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : INT_MAX;
+  }
+
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  Watch watch_;
+  int spins_;
+};
+
+}  // namespace unicomm

@@ -1,0 +1,50 @@
+"""One API for collectives and the fused ops of large models, from PyTorch, Paddle and NumPy."""
+
+from ._errors import CommError, CommTimeoutError, MismatchError, PeerLostError, UnsupportedError
+from ._explain import Explanation, explain
+from ._group import Group
+from ._join import adopt, init
+from ._ops.attention import helix_all_to_all, helix_merge, swap_batch_vocab
+from ._ops.collectives import all_gather, all_reduce, broadcast, reduce_scatter
+from ._ops.matmul import all_gather_matmul, matmul_reduce_scatter
+from ._ops.memory import shared_like
+from ._ops.messages import recv, send
+from ._ops.moe import Dispatched, moe_combine, moe_dispatch
+from ._ops.mxfp8 import MXFP8, mxfp8_dequantize, mxfp8_quantize
+from ._ops.norm import all_reduce_rmsnorm
+from ._ops.transpose import all_to_all
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MXFP8",
+    "CommError",
+    "CommTimeoutError",
+    "Dispatched",
+    "Explanation",
+    "Group",
+    "MismatchError",
+    "PeerLostError",
+    "UnsupportedError",
+    "adopt",
+    "all_gather",
+    "all_gather_matmul",
+    "all_reduce",
+    "all_reduce_rmsnorm",
+    "all_to_all",
+    "broadcast",
+    "explain",
+    "helix_all_to_all",
+    "helix_merge",
+    "init",
+    "matmul_reduce_scatter",
+    "moe_combine",
+    "moe_dispatch",
+    "mxfp8_dequantize",
+    "mxfp8_quantize",
+    "recv",
+    "reduce_scatter",
+    "send",
+    "shared_like",
+    "swap_batch_vocab",
+]

@@ -1,0 +1,129 @@
+"""What a backend provides. It knows no framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ._errors import CommError
+from ._framework import Framework
+from ._kernels import Kernels
+from ._spec import Device, Spec
+
+if TYPE_CHECKING:
+    from ._peers import Peers
+    from ._planner import Planner
+
+#: Takes the dense input tensors and the output tensors to fill. An op whose output shapes depend
+#: on data gets an empty list to append them to.
+Runner = Callable[[Sequence[Any], list[Any]], None]
+
+
+class Region(NamedTuple):
+    """`rows` runs of `row_bytes` bytes, `pitch` bytes apart, from `offset` bytes into a tensor."""
+
+    offset: int
+    rows: int
+    row_bytes: int
+    pitch: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+class Route(NamedTuple):
+    """One tensor's part in an exchange: `send[p]` goes to rank p, whose bytes fill `recv[p]`."""
+
+    source: int
+    target: int
+    send: tuple[Region, ...]
+    recv: tuple[Region, ...]
+    #: An input that holds int32 row numbers. With it, row i of a `send` region is the source's row
+    #: `picks[offset + i]`. A negative number sends a row of unspecified bytes.
+    picks: int | None = None
+
+
+@dataclass
+class Call:
+    """A checked call, or a step of one, without its data."""
+
+    op: str
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+    params: Mapping[str, Any]
+    framework: Framework
+    device: Device
+    rank: int
+    size: int
+    deterministic: bool
+    _planner: Planner = field(repr=False)
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._planner.kernels(self)
+
+    def step(
+        self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], **params: Any
+    ) -> Runner:
+        """The best runner for a part of this call. Every rank must ask for the same steps."""
+        planner = self._planner
+        return planner.runner(planner.call(op, inputs, outputs, params, self.framework))
+
+
+class Connection:
+    """A backend's resources for one group on one device."""
+
+    #: Work continues after a runner returns, so a background thread must watch for failures.
+    asynchronous = False
+
+    def synchronize(self) -> None:
+        """Waits for queued work."""
+
+    def fault(self) -> CommError | None:
+        """An error that queued work has met. Called from any thread; must not block."""
+        return None
+
+    def abort(self) -> None:
+        """Ends queued work after the group has failed. Called from any thread, once."""
+
+    def close(self) -> None:
+        """Frees the resources."""
+
+
+class Backend(ABC):
+    """A way to move bytes between the ranks of a group."""
+
+    name: str
+    device_type: str
+
+    def unavailable(self) -> str | None:
+        """Why this process cannot use the backend, if it cannot."""
+        return None
+
+    @abstractmethod
+    def connect(self, peers: Peers, device: Device) -> Connection:
+        """Collective. To decline, raise UnsupportedError on every rank, as `Peers.agree` does."""
+
+
+def _accept(call: Call) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """One way to run an op. Of those that accept a call, the highest priority runs."""
+
+    op: str
+    backend: str
+    name: str
+    build: Callable[[Call, Any], Runner]
+    #: A reason not to run the call, or None. It may use only facts that all ranks share.
+    declines: Callable[[Call], str | None] = _accept
+    priority: int = 0
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend}.{self.name}"

@@ -1,0 +1,48 @@
+"""The errors that communication can raise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class CommError(RuntimeError):
+    """Base of unicomm's errors. `ranks` lists the ranks at fault, where they are known."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class UnsupportedError(CommError):
+    """No backend can run the call. The group stays usable."""
+
+
+class MismatchError(CommError):
+    """Ranks disagree on the op, its arguments or its place in the sequence of calls."""
+
+
+class PeerLostError(CommError):
+    """A rank has exited, closed the group or abandoned a call."""
+
+
+class CommTimeoutError(CommError):
+    """A live rank did not arrive in time."""
+
+
+_KINDS = {
+    kind.__name__: kind for kind in (MismatchError, PeerLostError, CommTimeoutError, CommError)
+}
+
+
+def encode(error: CommError) -> tuple[str, str, list[int]]:
+    """The JSON form in which an error reaches the other ranks."""
+    return type(error).__name__, str(error), error.ranks
+
+
+def decode(kind: str, message: str, ranks: list[int]) -> CommError:
+    return _KINDS.get(kind, CommError)(message, ranks)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in sorted(ranks)]
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"

@@ -1,0 +1,92 @@
+"""Says which implementation a call would get, without making the call."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ._backend import Call, Runner
+from ._join import resolve
+from ._ops.base import Intercepted, Plan, named
+from ._ops.checks import describe, require_choice
+from ._ops.messages import message_call
+from ._planner import Planner
+from ._registry import PORTABLE, registry
+from ._spec import Device
+
+
+class Explanation(str):
+    """Text for people, with the same facts as attributes."""
+
+    #: The backends that would move the call's data. Empty if none can.
+    backends: list[str]
+    #: `backend.name`, or "portable" for the op's form in terms of other ops.
+    implementation: str | None
+    #: Why each other implementation would not run.
+    declined: dict[str, str]
+
+
+def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explanation:
+    """Explains the call `unicomm.<op>(*args, group=group, **kwargs)`. It is not collective."""
+    package = sys.modules[__name__.partition(".")[0]]
+    require_choice(
+        "explain: op", op, [n for n in package.__all__ if n in (*PORTABLE, "send", "recv")]
+    )
+    if op == "moe_combine":  # it follows the routes of its dispatch
+        handle = args[1] if len(args) > 1 else kwargs["handle"]
+        return _Rehearsal(handle._group._planner).explain(handle._routing.call)
+    group = resolve(group)
+    try:
+        getattr(package, op)(*args, group=Intercepted, **kwargs)
+    except Intercepted as intercepted:
+        definition, arguments = intercepted.args
+    try:
+        if op in PORTABLE:
+            call = Plan(definition, group, *definition.bind(*arguments)).call
+        else:
+            framework, (spec,) = describe(["the tensor"], arguments[:1])
+            call = message_call(op, group._planner, framework, spec, arguments[1])
+    except (TypeError, ValueError) as error:
+        raise named(op, error) from None
+    return _Rehearsal(group._planner).explain(call)
+
+
+class _Rehearsal(Planner):
+    """Records a planner's choices for a call and its steps. It connects and builds nothing."""
+
+    def __init__(self, planner: Planner) -> None:
+        self.__dict__.update(planner.__dict__)
+        self._lines: list[str] = []
+        self._backends: list[str] = []
+        self._choices: list[tuple[str | None, dict[str, str]]] = []
+        self._depth = 0
+
+    def explain(self, call: Call) -> Explanation:
+        self.runner(self.call(call.op, call.inputs, call.outputs, call.params, call.framework))
+        explanation = Explanation("\n".join(self._lines))
+        explanation.backends = sorted(set(self._backends))
+        explanation.implementation, explanation.declined = self._choices[0]
+        return explanation
+
+    def kernels(self, call: Call) -> Any:
+        return None
+
+    def runner(self, call: Call) -> Runner:
+        chosen, reasons = self.choose(call, _unavailable_here)
+        label = chosen.label if chosen else "portable" if call.op in PORTABLE else None
+        self._choices.append((label, reasons))
+        indent, verdict = "  " * self._depth, label or "no backend can run it"
+        if chosen:
+            self._backends.append(chosen.backend)
+            verdict += "" if chosen.backend in self.connections else ", if all ranks can connect"
+        self._lines.append(f"{indent}{call.op}: {verdict}")
+        self._lines += (f"{indent}  not {other}: {reason}" for other, reason in reasons.items())
+        if label == "portable":
+            self._depth += 1
+            PORTABLE[call.op](call)
+            self._depth -= 1
+        return lambda inputs, outputs: None
+
+
+def _unavailable_here(backend: str, device: Device) -> str | None:
+    return registry().backends[backend].unavailable()

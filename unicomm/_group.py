@@ -1,0 +1,246 @@
+"""Groups of ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import secrets
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from multiprocessing import util as multiprocessing_util
+from typing import Any
+
+from ._errors import CommError
+from ._kernels import Cell
+from ._link import Link
+from ._monitor import Monitor
+from ._peers import Peers
+from ._planner import Planner, local_offer
+from ._spec import CPU, Device
+
+MAX_RANKS = 256
+
+_open_groups: dict[Group, None] = {}
+_hooked_process: int | None = None
+
+
+class Group:
+    """Ranks that communicate. Get one from `init`, `adopt` or `Group.split`.
+
+    Every rank makes the same calls in the same order. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        rank: int,
+        size: int,
+        timeout: float,
+        deterministic: bool,
+        poll: Callable[[], None] = lambda: None,
+    ) -> None:
+        if size > MAX_RANKS:
+            raise ValueError(f"a group has at most {MAX_RANKS} ranks, not {size}")
+        self._rank, self._size = rank, size
+        self._lock = threading.RLock()
+        #: Why the group takes no more calls.
+        self._ended: str | None = None
+        self._plans: dict[Hashable, Any] = {}
+        #: The device that the group serves, by device type.
+        self._devices: dict[str, Device] = {}
+        self._stray_ids: dict[tuple[Device, bool], Cell] = {}
+        #: Sends and receives so far, and their locks, by op and peer.
+        self._messages: Counter[tuple[str, int]] = Counter()
+        self._message_locks: dict[tuple[str, int], threading.Lock] = defaultdict(threading.Lock)
+        self._pairs: dict[int, Planner] = {}
+        self._links = [link := Link(key, rank, range(size), timeout, poll)]
+        with contextlib.ExitStack() as undo:
+            undo.callback(link.close)
+            self._monitor = Monitor(link)
+            undo.callback(self._monitor.close)
+            link.poll = self._monitor.check
+            keys, wishes, offers = zip(
+                *link.gather([secrets.token_hex(16), deterministic, local_offer()]), strict=True
+            )
+            self._key = keys[0]
+            peers = Peers(link, self._monitor, list(range(size)))
+            self._planner = Planner(peers, self._monitor, list(offers), any(wishes))
+            self._planner.connect_all(CPU)
+            undo.pop_all()
+        _close_at_exit(self)
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def split(self, color: int | None, key: int | None = None) -> Group | None:
+        """Collective: one new group for each color, ordered by `key` and then by rank."""
+
+        def wish() -> list[Any]:
+            return [
+                None if color is None else integer("color", color),
+                0 if key is None else integer("key", key),
+            ]
+
+        with self._turn("split", wish) as (mine, _):
+            self._monitor.barrier()
+            wishes = self._links[0].gather(wish())
+            if mine is None:
+                return None
+            members = sorted((k, rank) for rank, (c, k) in enumerate(wishes) if c == mine)
+            ranks = [rank for _, rank in members]
+            return Group(
+                f"{self._key}/{self._monitor.journal.calls(self.rank)}/{mine}",
+                ranks.index(self.rank),
+                len(ranks),
+                self._monitor.timeout,
+                self._planner.deterministic,
+                self._watcher(ranks),
+            )
+
+    def barrier(self) -> None:
+        """Returns once every rank has called it. It does not wait for device work."""
+        with self._turn("barrier"):
+            self._monitor.barrier()
+
+    def check(self) -> None:
+        """Waits for the group's queued device work and raises its error, if any."""
+        with self._lock:
+            self._require_open()
+            self._monitor.check()
+            self._synchronize()
+            self._monitor.check()
+
+    def close(self) -> None:
+        """Waits for queued work and frees the group. Ranks that still need this one get an error."""
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = "the group is closed"
+            del _open_groups[self]
+            self._plans.clear()
+            with contextlib.ExitStack() as steps:
+                for link in self._links:
+                    steps.callback(link.close)
+                for planner in (self._planner, *self._pairs.values()):
+                    steps.callback(planner.close)
+                steps.callback(self._monitor.close)
+                with contextlib.suppress(CommError):
+                    self._monitor.failure()  # aborts device work if there is one
+                    self._synchronize()
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<unicomm.Group rank {self.rank} of {self.size}>"
+
+    def __deepcopy__(self, memo: object) -> Group:
+        return self  # a copied model keeps talking to the same ranks
+
+    def _require_open(self) -> None:
+        if self._ended:
+            raise CommError(self._ended)
+
+    def _synchronize(self) -> None:
+        for planner in (self._planner, *self._pairs.values()):
+            planner.synchronize()
+
+    @contextlib.contextmanager
+    def _turn(self, op: str, check: Callable[[], Any] = lambda: None) -> Iterator[Any]:
+        with self._lock:
+            self._require_open()
+            try:
+                checked = check()
+            except TypeError as error:
+                self._monitor.refuse(op, error)
+                raise TypeError(f"{op}: {error}") from None
+            self._monitor.enter(f"{op}()")
+            try:
+                yield checked
+            except BaseException as error:
+                self._monitor.abandon(op, error)
+                raise
+
+    def _watcher(self, ranks: list[int]) -> Callable[[], None]:
+        """A poll for the set-up among some ranks of this group, which notices their exit."""
+        gone: list[int] = []
+
+        def poll() -> None:
+            gone[:] = self._monitor.watch(ranks, 0, gone)
+
+        return poll
+
+    def _pair(self, peer: int) -> Planner:
+        """A planner for this rank and one other, which connects without the rest of the group."""
+        if peer not in self._pairs:
+            ranks = sorted((self.rank, peer))
+            monitor = self._monitor
+            link = Link(
+                f"{self._key}/{ranks}",
+                ranks.index(self.rank),
+                ranks,
+                monitor.timeout,
+                self._watcher(ranks),
+            )
+            self._links.append(link)
+            peers = Peers(link, monitor, ranks)
+            self._pairs[peer] = Planner(peers, monitor, self._planner.offers, False)
+        return self._pairs[peer]
+
+    def _configure(self, timeout: float | None, deterministic: bool) -> None:
+        with self._lock:
+            if timeout is not None:
+                self._monitor.timeout = self._links[0].timeout = timeout
+            if deterministic and not self._planner.deterministic:
+                self._planner.deterministic = True
+                self._plans.clear()
+
+    def _disown(self) -> None:
+        """In a forked child, where the parent's locks may be held for ever."""
+        self._lock = threading.RLock()
+        self._ended = "the group belongs to the process that this one was forked from"
+        self._plans.clear()
+        for link in self._links:
+            link.close()
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def _close_at_exit(group: Group) -> None:
+    global _hooked_process
+    if _hooked_process is None:
+        os.register_at_fork(after_in_child=_disown_all)
+    if _hooked_process != os.getpid():
+        # Unlike atexit, this also runs in the children of multiprocessing.
+        multiprocessing_util.Finalize(None, _close_all, exitpriority=0)
+        _hooked_process = os.getpid()
+    _open_groups[group] = None
+
+
+def _close_all() -> None:
+    for group in reversed(list(_open_groups)):
+        if group._lock.acquire(blocking=False):  # a daemon thread may be inside a call
+            try:
+                group.close()
+            finally:
+                group._lock.release()
+
+
+def _disown_all() -> None:
+    while _open_groups:
+        _open_groups.popitem()[0]._disown()

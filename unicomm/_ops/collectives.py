@@ -1,0 +1,238 @@
+"""All-reduce, all-gather, reduce-scatter and broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from .._backend import Call, Runner
+from .._group import integer
+from .._registry import portable
+from .._spec import FLOATS, INTEGERS, Spec, Tensor, widened
+from . import mxfp8
+from .base import Checked, Gradients, Node, Op, Site, Tensors, run
+from .checks import dimension, keywords, lengths, require_choice, require_dtype, require_lengths
+from .checks import split as split_lengths
+from .exchange import exchange, slices, span, spans, whole
+from .mxfp8 import MXFP8
+
+
+def all_reduce(
+    x: Tensor, *, op: str = "sum", quant: str | None = None, out: Any = None, group: Any = None
+) -> Tensor:
+    """The reduction of every rank's `x`, on every rank.
+
+    `op` is "sum", "avg", "max", "min" or "prod". `quant="mxfp8"` quantises on the wire.
+    """
+    return run(_ALL_REDUCE, group, (x, op, quant), out)
+
+
+def all_gather(
+    x: Any, *, dim: int = 0, sizes: Sequence[int] | None = None, out: Any = None, group: Any = None
+) -> Any:
+    """The ranks' tensors, plain or MXFP8, joined along `dim`.
+
+    `sizes[p]` is rank p's length there, if the lengths differ.
+    """
+    return run(_ALL_GATHER, group, (x, dim, sizes), out)
+
+
+def reduce_scatter(
+    x: Tensor,
+    *,
+    dim: int = 0,
+    sizes: Sequence[int] | None = None,
+    op: str = "sum",
+    quant: str | None = None,
+    out: Any = None,
+    group: Any = None,
+) -> Tensor:
+    """This rank's slice, along `dim`, of the reduction: equal slices, or those of `sizes`."""
+    return run(_REDUCE_SCATTER, group, (x, dim, sizes, op, quant), out)
+
+
+def broadcast(x: Tensor, *, src: int = 0, out: Any = None, group: Any = None) -> Tensor:
+    """Rank `src`'s tensor. The other ranks' `x` gives only the shape and dtype."""
+    return run(_BROADCAST, group, (x, src), out)
+
+
+class _Reduction(Op):
+    def check_reduction(self, x: Spec, op: str, quant: str | None) -> None:
+        require_choice("op", op, ("sum", "avg", "max", "min", "prod"))
+        require_choice("quant", quant, (None, "mxfp8"))
+        if quant:
+            require_choice("with quant, op", op, ("sum", "avg"))
+            require_dtype("x", x, mxfp8.QUANTIZABLE, " with quant")
+        require_dtype("x", x, FLOATS if op == "avg" else FLOATS + INTEGERS, f" for op={op!r}")
+
+    def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
+        return call.params["op"] in ("sum", "avg")
+
+
+class _AllReduce(_Reduction):
+    name = "all_reduce"
+    in_place = True
+
+    def bind(self, x: Tensor, op: str, quant: str | None) -> Any:
+        return (x,), (op, quant)
+
+    def check(self, site: Site, inputs: Sequence[Spec], op: str, quant: str | None) -> Checked:
+        self.check_reduction(inputs[0], op, quant)
+        params = {"op": op, "quant": quant}
+        return Checked(inputs, params, f"{inputs[0]}{keywords(**params)}")
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        return [all_reduce(grads[0], op=node.call.params["op"], group=node.group)]
+
+
+@portable("all_reduce")
+def _scatter_then_gather(call: Call) -> Runner:
+    if call.params["quant"]:
+        return mxfp8.quantized_all_reduce(call)
+    framework, size = call.framework, call.size
+    flat = call.inputs[0].like([call.inputs[0].numel])
+    sizes = tuple((flat.numel + rank) // size for rank in range(size))
+    share = flat.like([sizes[call.rank]])
+    scatter = call.step("reduce_scatter", [flat], [share], dim=0, sizes=sizes, **call.params)
+    gather = call.step("all_gather", [share], [flat], dim=0, sizes=sizes)
+
+    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
+        reduced = [framework.empty(share)]
+        scatter([framework.reshape(inputs[0], flat.shape)], reduced)
+        gather(reduced, [framework.reshape(outputs[0], flat.shape)])
+
+    return run
+
+
+class _AllGather(Op):
+    name = "all_gather"
+
+    def bind(self, x: Any, dim: int, sizes: Any) -> tuple[Tensors, tuple[Hashable, ...]]:
+        return x if type(x) is MXFP8 else (x,), (integer("dim", dim), lengths("sizes", sizes))
+
+    def operand_names(self, count: int, *values: Any) -> Sequence[str]:
+        return mxfp8.operand_names("x", count == 2)
+
+    def check(
+        self, site: Site, inputs: Sequence[Spec], dim: int, sizes: tuple[int, ...] | None
+    ) -> Checked:
+        x = inputs[0]
+        dim = dimension("dim", dim, "x", x)
+        if sizes is None:
+            shown, joined = str(x), (x.shape[dim],) * site.size
+        else:
+            shown, joined = x.text(dim), sizes
+            require_lengths("sizes", sizes, site.size)
+            if sizes[site.rank] != x.shape[dim]:
+                raise ValueError(
+                    f"sizes={list(sizes)} gives rank {site.rank} length {sizes[site.rank]}, "
+                    f"but x {x} has length {x.shape[dim]} along dim {dim}"
+                )
+        outputs: Sequence[Spec] = [x.resized(dim, sum(joined))]
+        if len(inputs) == 2:
+            mxfp8.require_mxfp8("x", *inputs)
+            if dim == len(x.shape) - 1 and any(n % mxfp8.MXFP8_BLOCK for n in joined[:-1]):
+                raise ValueError(
+                    f"MXFP8 lengths {list(joined)} along the last dim cut through blocks of 32"
+                )
+            shown, outputs = f"MXFP8 {shown}", mxfp8.quantized_specs(outputs[0])
+        text = f"{shown}{keywords(dim=dim, sizes=sizes)}"
+        return Checked(outputs, {"dim": dim, "sizes": joined}, text)
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        return outputs[0] if len(outputs) == 1 else MXFP8(*outputs)
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        return [reduce_scatter(grads[0], **node.call.params, group=node.group)]
+
+
+@portable("all_gather")
+def _gather_by_exchange(call: Call) -> Runner:
+    dim, sizes = call.params["dim"], call.params["sizes"]
+    recvs = [slices(call.outputs[0], dim, sizes)]
+    if len(call.inputs) == 2:
+        pieces = (mxfp8.quantized_specs(call.inputs[0].resized(dim, n))[1] for n in sizes)
+        recvs.append(slices(call.outputs[1], dim, [scales.shape[dim] for scales in pieces]))
+    sends = [whole(spec, call.size) for spec in call.inputs]
+    return exchange(call, call.inputs, call.outputs, sends, recvs)
+
+
+class _ReduceScatter(_Reduction):
+    name = "reduce_scatter"
+
+    def bind(self, x: Tensor, dim: int, sizes: Any, op: str, quant: str | None) -> Any:
+        return (x,), (integer("dim", dim), lengths("sizes", sizes), op, quant)
+
+    def check(
+        self,
+        site: Site,
+        inputs: Sequence[Spec],
+        dim: int,
+        sizes: tuple[int, ...] | None,
+        op: str,
+        quant: str | None,
+    ) -> Checked:
+        (x,) = inputs
+        self.check_reduction(x, op, quant)
+        dim = dimension("dim", dim, "x", x)
+        parts = split_lengths("x", x, dim, site.size, "sizes", sizes)
+        params = {"dim": dim, "sizes": parts, "op": op, "quant": quant}
+        text = f"{x}{keywords(dim=dim, sizes=sizes, op=op, quant=quant)}"
+        return Checked([x.resized(dim, parts[site.rank])], params, text)
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        params, grad = node.call.params, grads[0]
+        if params["op"] == "avg":
+            framework, dtype = node.call.framework, node.call.inputs[0].dtype
+            grad = framework.cast(framework.cast(grad, widened(dtype)) / node.call.size, dtype)
+        return [all_gather(grad, dim=params["dim"], sizes=params["sizes"], group=node.group)]
+
+
+@portable("reduce_scatter")
+def _exchange_then_reduce(call: Call) -> Runner:
+    (x,), (share,), params = call.inputs, call.outputs, call.params
+    if params["quant"]:
+        return mxfp8.quantized_reduce_scatter(call, x, params["dim"], params["sizes"])
+    stack = share.like((call.size, *share.shape))
+    sends, recvs = slices(x, params["dim"], params["sizes"]), spans([share.nbytes] * call.size)
+    move, kernels = exchange(call, [x], [stack], [sends], [recvs]), call.kernels
+
+    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
+        parts = [call.framework.empty(stack)]
+        move(inputs, parts)
+        kernels.reduce(parts[0], params["op"], outputs[0])
+
+    return run
+
+
+class _Broadcast(Op):
+    name = "broadcast"
+    in_place = True
+
+    def bind(self, x: Tensor, src: int) -> Any:
+        return (x,), (integer("src", src),)
+
+    def check(self, site: Site, inputs: Sequence[Spec], src: int) -> Checked:
+        if not 0 <= src < site.size:
+            raise ValueError(f"src={src} is not a rank of a group of {site.size}")
+        return Checked(inputs, {"src": src}, f"{inputs[0]}, src={src}")
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        call, src = node.call, node.call.params["src"]
+        (x,), framework = call.inputs, call.framework
+        sizes = [x.numel * (rank == src) for rank in range(call.size)]
+        flat = framework.reshape(framework.dense(grads[0]), [x.numel])
+        total = reduce_scatter(flat, sizes=sizes, group=node.group)
+        return [framework.reshape(total, x.shape) if call.rank == src else framework.zeros(x)]
+
+
+@portable("broadcast")
+def _broadcast_by_exchange(call: Call) -> Runner:
+    src, nbytes = call.params["src"], call.inputs[0].nbytes
+    sends = (span(0, nbytes * (call.rank == src)),) * call.size
+    recvs = tuple(span(0, nbytes * (rank == src)) for rank in range(call.size))
+    return exchange(call, call.inputs, call.outputs, [sends], [recvs])
+
+
+_ALL_REDUCE, _ALL_GATHER = _AllReduce(), _AllGather()
+_REDUCE_SCATTER, _BROADCAST = _ReduceScatter(), _Broadcast()

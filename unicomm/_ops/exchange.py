@@ -1,0 +1,136 @@
+"""The strided exchange that every data movement comes down to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from math import prod
+
+from .._backend import Call, Region, Route, Runner
+from .._framework import Framework
+from .._registry import portable
+from .._spec import Spec, Tensor
+
+
+def span(offset: int, nbytes: int) -> Region:
+    return Region(offset if nbytes else 0, 1, nbytes, nbytes)
+
+
+def spans(lengths: Iterable[int], unit: int = 1) -> tuple[Region, ...]:
+    """Consecutive runs of so many units of bytes."""
+    nbytes = [length * unit for length in lengths]
+    return tuple(map(span, accumulate(nbytes, initial=0), nbytes))
+
+
+def whole(spec: Spec, size: int) -> tuple[Region, ...]:
+    return (span(0, spec.nbytes),) * size
+
+
+def slices(spec: Spec, dim: int, lengths: Sequence[int]) -> tuple[Region, ...]:
+    """Consecutive slices of a dense tensor along `dim`."""
+    rows, unit = prod(spec.shape[:dim]), prod(spec.shape[dim + 1 :]) * spec.dtype.itemsize
+    pitch = spec.shape[dim] * unit
+    return tuple(
+        Region(run.offset, rows, run.nbytes, pitch)
+        if rows > 1 and 0 < run.nbytes < pitch
+        else span(run.offset, rows * run.nbytes)
+        for run in spans(lengths, unit)
+    )
+
+
+def exchange(
+    call: Call,
+    sources: Sequence[Spec],
+    targets: Sequence[Spec],
+    sends: Iterable[tuple[Region, ...]],
+    recvs: Iterable[tuple[Region, ...]],
+) -> Runner:
+    """A step that moves each source to the target at its index."""
+    routes = [Route(i, i, *regions) for i, regions in enumerate(zip(sends, recvs, strict=True))]
+    return call.step("exchange", sources, targets, routes=routes)
+
+
+@portable("exchange")
+def _through_contiguous_bytes(call: Call) -> Runner:
+    """For a backend with only `exchange_bytes`: packs what is strided and unpacks it afterwards."""
+    framework = call.framework
+    sources: list[Spec] = []
+    targets: list[Spec] = []
+    routes: list[Route] = []
+    packers: list[Callable[[Sequence[Tensor]], Tensor]] = []
+    scattered: list[Route | None] = []
+    for index, route in enumerate(call.params["routes"]):
+        source, send, pack = _packing(call, route)
+        target, recv = call.outputs[route.target], route.recv
+        scattered.append(route if _is_strided(recv) else None)
+        if scattered[-1]:
+            target, recv = _packed(target, recv)
+        sources.append(source)
+        targets.append(target)
+        packers.append(pack)
+        routes.append(Route(index, index, send, recv))
+    move = call.step("exchange_bytes", sources, targets, routes=routes)
+
+    def run(inputs: Sequence[Tensor], outputs: list[Tensor]) -> None:
+        landed = [
+            framework.empty(spec) if staged else outputs[route.target]
+            for spec, staged, route in zip(targets, scattered, call.params["routes"], strict=True)
+        ]
+        move([pack(inputs) for pack in packers], landed)
+        for route, flat in zip(scattered, landed, strict=True):
+            if route:
+                for strided, packed in _views(framework, outputs[route.target], flat, route.recv):
+                    framework.copy(strided, packed)
+
+    return run
+
+
+def _packing(
+    call: Call, route: Route
+) -> tuple[Spec, tuple[Region, ...], Callable[[Sequence[Tensor]], Tensor]]:
+    """A contiguous form of a route's source: its spec, its regions, and how to make it."""
+    framework, source = call.framework, call.inputs[route.source]
+    if route.picks is not None:
+        picks, kernels = route.picks, call.kernels
+        taken = source.resized(0, max(region.offset + region.rows for region in route.send))
+
+        def take(inputs: Sequence[Tensor]) -> Tensor:
+            rows = framework.empty(taken)
+            kernels.take_rows(inputs[route.source], inputs[picks], 1, 0, rows)
+            return rows
+
+        return taken, tuple(span(r.offset * r.pitch, r.nbytes) for r in route.send), take
+    if not _is_strided(route.send):
+        return source, route.send, lambda inputs: inputs[route.source]
+    spec, regions = _packed(source, route.send)
+
+    def pack(inputs: Sequence[Tensor]) -> Tensor:
+        flat = framework.empty(spec)
+        for strided, packed in _views(framework, inputs[route.source], flat, route.send):
+            framework.copy(packed, strided)
+        return flat
+
+    return spec, regions, pack
+
+
+def _is_strided(regions: Sequence[Region]) -> bool:
+    return any(region.rows > 1 for region in regions)
+
+
+def _packed(spec: Spec, regions: Sequence[Region]) -> tuple[Spec, tuple[Region, ...]]:
+    nbytes = [region.nbytes for region in regions]
+    return spec.like([sum(nbytes) // spec.dtype.itemsize]), spans(nbytes)
+
+
+def _views(
+    framework: Framework, tensor: Tensor, flat: Tensor, regions: Sequence[Region]
+) -> Iterable[tuple[Tensor, Tensor]]:
+    """Each region of `tensor` as a matrix, with its place in `flat` in the same shape."""
+    itemsize, start = framework.spec(tensor).dtype.itemsize, 0
+    for region in regions:
+        if region.nbytes:
+            first, width = region.offset // itemsize, region.row_bytes // itemsize
+            matrix = framework.reshape(tensor, (region.rows, -1))
+            packed = flat[start : start + region.rows * width]
+            yield matrix[:, first : first + width], framework.reshape(packed, (region.rows, width))
+            start += region.rows * width

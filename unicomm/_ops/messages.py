@@ -1,0 +1,84 @@
+"""Send and receive. They involve two ranks, so they count per pair and not in the group's calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._backend import Call
+from .._errors import UnsupportedError
+from .._framework import Framework
+from .._group import Group, integer
+from .._join import resolve
+from .._planner import Planner
+from .._spec import CPU, Spec, Tensor
+from .base import Intercepted, named, remember
+from .checks import describe
+from .outputs import require_distinct_elements, require_target
+
+
+def send(x: Tensor, dst: int, *, group: Any = None) -> None:
+    """Sends `x` to rank `dst`. Messages between two ranks arrive in order."""
+    _transfer("send", "x", x, "dst", dst, group)
+
+
+def recv(out: Tensor, src: int, *, group: Any = None) -> Tensor:
+    """Fills `out` with the next message from rank `src`, and returns it."""
+    _transfer("recv", "out", out, "src", src, group)
+    return out
+
+
+def message_call(op: str, planner: Planner, framework: Framework, spec: Spec, peer: int) -> Call:
+    specs = ([spec], []) if op == "send" else ([], [spec])
+    return planner.call(op, *specs, {"peer": peer}, framework)
+
+
+def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, group: Any) -> None:
+    if group is Intercepted:
+        raise Intercepted(op, (tensor, peer))
+    group = resolve(group)
+    group._require_open()
+    try:
+        peer = integer(peer_name, peer)
+        if not 0 <= peer < group.size or peer == group.rank:
+            raise ValueError(
+                f"{peer_name}={peer} is not another rank (this is {group.rank} of {group.size})"
+            )
+    except (TypeError, ValueError) as error:
+        raise named(op, error) from None
+
+    # Not the group's lock: one thread may send while another waits to receive.
+    with group._message_locks[op, peer]:
+        group._messages[op, peer] += 1  # a refused message counts, or the next would replace it
+        try:
+            framework, (spec,) = describe([name], [tensor], group)
+            if op == "recv":
+                require_target(name, framework, tensor, spec)
+                require_distinct_elements(name, framework, tensor)
+        except (TypeError, ValueError) as error:
+            raise named(op, error) from None
+        monitor, number = group._monitor, group._messages[op, peer]
+        monitor.check()
+        try:
+            key = op, peer, framework, spec
+            runner = group._plans.get(key) or remember(group, key, _runner(group, *key))
+            if op == "send":
+                runner([framework.dense(tensor), number], [])
+                return
+            target = tensor if framework.is_dense(tensor) else framework.empty(spec)
+            runner([number], [target])
+            if target is not tensor:
+                framework.copy(tensor, target)
+            framework.mark_written(tensor)
+        except BaseException as error:
+            if not isinstance(error, UnsupportedError):
+                monitor.abandon(op, error)
+            raise
+
+
+def _runner(group: Group, op: str, peer: int, framework: Framework, spec: Spec) -> Any:
+    planner = group._planner
+    if spec.device != CPU:  # CPU backends have been connected since the group began
+        with group._lock:
+            planner = group._pair(peer)
+        peer = 1 - planner.peers.rank
+    return planner.runner(message_call(op, planner, framework, spec, peer))

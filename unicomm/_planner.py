@@ -1,0 +1,134 @@
+"""Chooses an implementation for each call, the same one on every rank."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ._backend import Call, Connection, Implementation, Runner
+from ._errors import UnsupportedError
+from ._framework import Framework
+from ._kernels import Kernels
+from ._monitor import Monitor
+from ._peers import Peers
+from ._registry import PORTABLE, kernels_for, registry
+from ._spec import Device, Spec
+
+_log = logging.getLogger("unicomm")
+
+
+def local_offer() -> dict[str, Any]:
+    """What this rank can run. The group uses only what every rank offers."""
+    setting = os.environ.get("UNICOMM_BACKENDS", "")
+    return {
+        "allowed": setting.replace(",", " ").lower().split(),
+        "implementations": [[found.op, found.label] for found in registry().implementations],
+    }
+
+
+class Planner:
+    def __init__(
+        self, peers: Peers, monitor: Monitor, offers: list[dict[str, Any]], deterministic: bool
+    ) -> None:
+        self.peers, self.monitor, self.offers = peers, monitor, offers
+        self.deterministic = deterministic
+        #: By backend: the connection and its device.
+        self.connections: dict[str, tuple[Connection, Device]] = {}
+        #: By backend: why it could not connect.
+        self._unconnectable: dict[str, str] = {}
+        #: By op: each implementation, and why the group cannot use it.
+        self._candidates: dict[str, list[tuple[Implementation, str | None]]] = {}
+        for found in registry().implementations:
+            self._candidates.setdefault(found.op, []).append((found, self._veto(found)))
+
+    def call(
+        self,
+        op: str,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        params: Mapping[str, Any],
+        framework: Framework,
+    ) -> Call:
+        device = (inputs or outputs)[0].device
+        rank, size = self.peers.rank, self.peers.size
+        return Call(
+            op, inputs, outputs, params, framework, device, rank, size, self.deterministic, self
+        )
+
+    def kernels(self, call: Call) -> Kernels:
+        return kernels_for(call.framework, call.device)
+
+    def runner(self, call: Call) -> Runner:
+        chosen, reasons = self.choose(call, self._connect)
+        if chosen is not None:
+            _log.debug("%s of %s runs on %s", call.op, call.inputs, chosen.label)
+            return chosen.build(call, self.connections[chosen.backend][0])
+        lines = [f"\n  {call.op} on {label}: {reason}" for label, reason in reasons.items()]
+        try:
+            if call.op in PORTABLE:
+                return PORTABLE[call.op](call)
+        except UnsupportedError as error:
+            lines.append(f"\n  {error}")
+        raise UnsupportedError(f"no backend can run {call.op} on {call.device}{''.join(lines)}")
+
+    def choose(
+        self, call: Call, unusable: Callable[[str, Device], str | None]
+    ) -> tuple[Implementation | None, dict[str, str]]:
+        """The implementation to run, if any, and why each other one will not."""
+        chosen, reasons = None, {}
+        for found, veto in self._candidates.get(call.op, ()):
+            backend = registry().backends.get(found.backend)
+            if backend is None:
+                reason = "its backend is not installed"
+            elif backend.device_type != call.device.type:
+                reason = f"it serves {backend.device_type} tensors"
+            else:
+                reason = veto or self._unconnectable.get(found.backend) or found.declines(call)
+            if reason is None:
+                reason = f"{chosen.label} is preferred" if chosen else None
+                reason = reason or unusable(found.backend, call.device)
+            if reason is None:
+                chosen = found
+            else:
+                reasons[found.label] = reason
+        return chosen, reasons
+
+    def connect_all(self, device: Device) -> None:
+        """Collective. Afterwards two ranks can plan a send on the device without the others."""
+        usable = {found.backend for found, veto in self._candidates.get("send", ()) if veto is None}
+        for name, backend in sorted(registry().backends.items()):
+            if name in usable and backend.device_type == device.type:
+                self._connect(name, device)
+
+    def synchronize(self) -> None:
+        for connection, _ in list(self.connections.values()):
+            connection.synchronize()
+
+    def close(self) -> None:
+        while self.connections:
+            self.connections.popitem()[1][0].close()
+
+    def _veto(self, found: Implementation) -> str | None:
+        for rank, offer in enumerate(self.offers):
+            if [found.op, found.label] not in offer["implementations"]:
+                return f"it is not installed on rank {rank}"
+            if offer["allowed"] and found.backend not in offer["allowed"]:
+                return f"UNICOMM_BACKENDS={','.join(offer['allowed'])} leaves it out (rank {rank})"
+        return None
+
+    def _connect(self, name: str, device: Device) -> str | None:
+        """Collective the first time: all ranks get here in the same call, as they choose alike."""
+        if name not in self.connections:
+            backend = registry().backends[name]
+            try:
+                self.peers.agree(backend.unavailable())
+                connection = backend.connect(self.peers, device)
+            except UnsupportedError as error:
+                _log.info("backend %s is unavailable: %s", name, error)
+                return self._unconnectable.setdefault(name, str(error))
+            self.connections[name] = connection, device
+            if connection.asynchronous:
+                self.monitor.supervise(connection.fault, connection.abort)
+        return None

@@ -1,0 +1,35 @@
+"""Everything that a plugin may import. The built-in adapters use nothing else."""
+
+from ._backend import Backend, Call, Connection, Implementation, Region, Route, Runner
+from ._framework import Framework, FrameworkLoader, GradientNode, NativeGroup
+from ._hooks import hookimpl
+from ._kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
+from ._ops.exchange import slices
+from ._peers import Peers
+from ._spec import Device, DType, Spec, Tensor
+
+__all__ = [
+    "MXFP8_BLOCK",
+    "Backend",
+    "Buckets",
+    "Call",
+    "Cell",
+    "Connection",
+    "DType",
+    "Device",
+    "Framework",
+    "FrameworkLoader",
+    "GradientNode",
+    "Implementation",
+    "Kernels",
+    "KernelsLoader",
+    "NativeGroup",
+    "Peers",
+    "Region",
+    "Route",
+    "Runner",
+    "Spec",
+    "Tensor",
+    "hookimpl",
+    "slices",
+]
