@@ -66,7 +66,7 @@ class Call:
         return self._planner.kernels(self)
 
     def step(
-        self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], **params: Any
+        self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], /, **params: Any
     ) -> Runner:
         """The best runner for a part of this call. Every rank must ask for the same steps."""
         planner = self._planner
