@@ -1,0 +1,246 @@
+"""Rank processes that stay alive between tests. Run as a script, this file is one of them."""
+
+import contextlib
+import faulthandler
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import NamedTuple
+
+import cloudpickle
+import numpy as np
+import pytest
+
+import unicomm as uc
+from tensors import TOLERANCE, kit_for, random_array
+
+WORLD = 4
+#: Bounds each wait inside unicomm. A body gets three times as long.
+TIMEOUT_SECONDS = 60
+
+
+class Team(NamedTuple):
+    framework: str
+    size: int
+
+    def __str__(self):
+        return f"{self.framework}-W{self.size}"
+
+
+def modules_of(framework):
+    """Rank r uses entry r, counting round."""
+    return ("torch", "paddle") if framework == "mixed" else (framework,)
+
+
+class RankFailure(AssertionError):
+    pass
+
+
+class Pool:
+    """Starts its processes at the first `run`, and again after a crash or a hang."""
+
+    def __init__(self, device="cpu", size=WORLD, env=None):
+        self.device, self._size, self._env = device, size, env or {}
+        self._processes, self._pipes, self._logs = [], [], []
+        self._stale = set()
+
+    def run(self, body, team, arguments=None, *, fails_group=False):
+        """Calls `body(me, **arguments)` on each rank of the team, and returns the results."""
+        __tracebackhide__ = True
+        if not self._processes:
+            self._start()
+        # By value, a body keeps the asserts that pytest has rewritten.
+        cloudpickle.register_pickle_by_value(sys.modules[body.__module__])
+        request = cloudpickle.dumps((body, tuple(team), arguments or {}, fails_group, self._stale))
+        try:
+            replies = self._ask(request)
+        except BaseException:
+            self._stop(grace=0)
+            raise
+        results, errors, used = zip(*replies, strict=True)
+        self._stale = set().union(*used) if fails_group or any(errors) else set()
+        if any(errors):
+            # A rank that only lost its peer comes after the rank that had the fault.
+            texts = [text for _, text in sorted(filter(None, errors))]
+            others = (text.splitlines()[0] for text in texts[1:])
+            raise RankFailure("\n".join([texts[0], *others]))
+        return list(results[: team.size])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._stop(grace=20)
+
+    def _start(self):
+        job = secrets.token_hex(8)
+        for rank in range(self._size):
+            env = {
+                **os.environ,
+                "UNICOMM_JOB": job,
+                "UNICOMM_RANK": str(rank),
+                "UNICOMM_SIZE": str(self._size),
+                "OMP_NUM_THREADS": "1",
+                **self._env,
+            }
+            if self.device == "cuda":  # NCCL lets ranks share a GPU only if they seem to be hosts
+                env.update(NCCL_HOSTID=f"{job}-{rank}", NCCL_SOCKET_IFNAME="lo")
+            ours, theirs = Pipe()
+            log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+            with theirs:
+                command = [sys.executable, __file__, str(theirs.fileno()), self.device]
+                process = subprocess.Popen(
+                    command, env=env, pass_fds=[theirs.fileno()], stdout=log, stderr=log
+                )
+            self._processes.append(process)
+            self._pipes.append(ours)
+            self._logs.append(log)
+
+    def _ask(self, request):
+        replies, deadline = {}, time.monotonic() + 3 * TIMEOUT_SECONDS
+        try:
+            for pipe in self._pipes:
+                pipe.send_bytes(request)
+            while pending := [pipe for pipe in self._pipes if pipe not in replies]:
+                ready = wait(pending, max(0, deadline - time.monotonic()))
+                if not ready:
+                    for process in self._processes:
+                        process.send_signal(signal.SIGUSR1)  # writes its stack to its log
+                    time.sleep(1)
+                    raise RankFailure(f"the ranks hang\n{self._output()}")
+                for pipe in ready:
+                    replies[pipe] = pipe.recv()
+        except (EOFError, OSError):
+            raise RankFailure(f"a rank has died\n{self._output()}") from None
+        print(self._output(), end="")
+        return [replies[pipe] for pipe in self._pipes]
+
+    def _output(self):
+        """What the ranks have printed since the last look."""
+        texts = []
+        for rank, log in enumerate(self._logs):
+            log.seek(0)
+            if text := log.read():
+                texts.append(f"output of rank {rank}:\n{text[-6000:]}\n")
+            log.truncate(0)
+        return "".join(texts)
+
+    def _stop(self, grace):
+        for resource in (*self._pipes, *self._logs):
+            resource.close()
+        deadline = time.monotonic() + grace
+        for process in self._processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.wait()
+        self._processes, self._pipes, self._logs, self._stale = [], [], [], set()
+
+
+class Rank:
+    """What a test body knows. `rng` gives every rank the same numbers, so each knows all inputs."""
+
+    def __init__(self, rank, team, device, groups):
+        self.rank, self.size, self.device = rank, team.size, device
+        modules = modules_of(team.framework)
+        self.framework = modules[rank % len(modules)]
+        self.kit = kit_for(self.framework, device)
+        self.tensor, self.numpy = self.kit.tensor, self.kit.numpy
+        self.rng = np.random.default_rng(team.size)
+        self._groups, self.used = groups, set()
+
+    @property
+    def group(self):
+        return self._use(False)
+
+    @property
+    def exact(self):
+        """A deterministic group, which keeps unicomm's order of summation on every backend."""
+        return self._use(True)
+
+    def random(self, shape, dtype="float32"):
+        return random_array(self.rng, shape, dtype)
+
+    def each(self, shape, dtype="float32"):
+        """A random array for each rank."""
+        return [self.random(shape, dtype) for _ in range(self.size)]
+
+    def mine(self, arrays, layout="dense", grad=False):
+        return self.tensor(arrays[self.rank], layout, grad)
+
+    def assert_same(self, tensor, expected):
+        """The framework, device, dtype, shape and every bit."""
+        __tracebackhide__ = True
+        found, expected = self.numpy(tensor), np.asarray(expected)
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape), (
+            f"got {found.dtype}{found.shape}, not {expected.dtype}{expected.shape}"
+        )
+        if found.tobytes() != expected.tobytes():
+            left, right = (
+                np.frombuffer(a.tobytes(), np.uint8).reshape(a.size, -1) for a in (found, expected)
+            )
+            wrong = np.flatnonzero((left != right).any(1))
+            raise AssertionError(
+                f"{len(wrong)} elements of {found.dtype}{found.shape} differ, from {wrong[:5]}: "
+                f"{found.ravel()[wrong[:5]]}, not {expected.ravel()[wrong[:5]]}"
+            )
+
+    def assert_close(self, tensor, expected, dtype="float32", *, precision=None, scale=None):
+        """Within a few roundings to `precision` of `scale`, by default the largest value."""
+        __tracebackhide__ = True
+        found, expected = self.numpy(tensor), np.asarray(expected, np.float64)
+        assert (found.dtype.name, found.shape) == (dtype, expected.shape), (
+            f"got {found.dtype}{found.shape}, not {dtype}{expected.shape}"
+        )
+        scale = np.abs(expected).max(initial=0) if scale is None else scale
+        bound = TOLERANCE[precision or dtype] * scale
+        np.testing.assert_allclose(found.astype(np.float64), expected, 0, bound, equal_nan=False)
+
+    def _use(self, deterministic):
+        self.used.add((self.size, deterministic))
+        return self._groups[self.size, deterministic]
+
+
+def _serve(pipe, device):
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    # Tests get only groups split from these two, so no failure reaches them.
+    roots = {False: uc.init(timeout=TIMEOUT_SECONDS).split(0), True: uc.init(deterministic=True)}
+    rank, groups = roots[True].rank, {}
+    while True:
+        try:
+            body, team, arguments, fails_group, stale = cloudpickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        team = Team(*team)
+        for key in sorted(stale):
+            if group := groups.pop(key):
+                group.close()
+        for deterministic, root in roots.items():
+            if (team.size, deterministic) not in groups:
+                groups[team.size, deterministic] = root.split(0 if rank < team.size else None)
+        if rank >= team.size:
+            pipe.send((None, None, set()))
+            continue
+        me = Rank(rank, team, device, groups)
+        try:
+            result = body(me, **arguments)
+            for key in () if fails_group else sorted(me.used):
+                groups[key].check()
+            pipe.send((result, None, me.used))
+        except (Exception, pytest.fail.Exception) as error:
+            summary = traceback.format_exception_only(error)[0].strip()
+            text = f"rank {rank} ({me.framework}): {summary}\n{traceback.format_exc()}"
+            for deterministic in roots:  # or peers would wait for this rank until they time out
+                me._use(deterministic).close()
+            pipe.send((None, (isinstance(error, uc.PeerLostError), text), me.used))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), sys.argv[2])
