@@ -1,0 +1,31 @@
+"""What the command asks its ranks to measure."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+MATMULS = ("all_gather_matmul", "matmul_reduce_scatter")
+OPS = (*COLLECTIVES, "moe", *MATMULS)
+DTYPES = ("float32", "float64", "float16", "bfloat16")
+
+
+@dataclass
+class Settings:
+    ops: list[str]
+    sizes: list[int]
+    tokens: list[int]
+    shapes: list[list[int]]
+    dtype: str
+    batches: int
+    #: Why the ranks were not started by mpiexec.
+    no_mpi: str | None = None
+
+    def save(self, folder: Path) -> None:
+        (folder / "settings.json").write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, folder: Path) -> Settings:
+        return cls(**json.loads((folder / "settings.json").read_text()))

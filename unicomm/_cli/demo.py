@@ -1,0 +1,15 @@
+"""`unicomm demo`."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from ._processes import launch
+from ._terminal import Ranks
+
+
+def demo(ranks: Ranks = 2) -> None:
+    """Run the four headline ops in each installed framework and check them against one process."""
+    raise typer.Exit(launch([sys.executable, "-m", f"{__package__}._demo_rank"], ranks))
