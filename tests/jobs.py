@@ -1,0 +1,159 @@
+"""Whole jobs for tests: real processes, bounded waits, and nothing left running."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+HANG_SECONDS = 120
+UNICOMM = (sys.executable, "-m", "unicomm")
+
+_LAUNCHER_VARIABLES = ("UNICOMM_", "PADDLE_", "OMPI_", "PMI", "SLURM_", "MASTER_", "LOCAL_")
+_PRELUDE = '''\
+import json, os, signal, sys, threading, time
+from pathlib import Path
+import numpy as np
+import unicomm as uc
+
+HERE = Path(__file__).parent
+
+def report(name, value=True):
+    """Leaves a value for the test, or for another rank."""
+    (HERE / f"{name}.part").write_text(json.dumps(value))
+    (HERE / f"{name}.part").rename(HERE / f"{name}.json")
+
+def wait_for(name):
+    deadline = time.monotonic() + 100
+    while not (HERE / f"{name}.json").exists():
+        assert time.monotonic() < deadline, f"no report {name}"
+        time.sleep(0.01)
+
+def caught(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except BaseException as error:
+        ranks = getattr(error, "ranks", None)
+        return {"type": type(error).__name__, "ranks": ranks, "text": str(error)}
+    return {"type": None}
+
+def members(group, name):
+    """The `name` of each rank, in the group's order."""
+    return uc.all_gather(np.array([name]), group=group).tolist()
+
+'''
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+class Jobs:
+    def __init__(self, folder):
+        self.folder = folder
+        self._logs = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self._logs:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)  # a launcher then stops its own ranks
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(10)
+                process.kill()
+                process.wait()
+
+    def script(self, body, name="job.py"):
+        path = self.folder / name
+        path.write_text(_PRELUDE + textwrap.dedent(body))
+        return path
+
+    def start(self, *command, **variables):
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(_LAUNCHER_VARIABLES) and name not in ("RANK", "WORLD_SIZE")
+        }
+        defaults = {"OMP_NUM_THREADS": 1, "GLOO_SOCKET_IFNAME": "lo", "UNICOMM_TIMEOUT": 90}
+        merged = inherited | defaults | variables
+        logs = [self.folder / f"{len(self._logs)}.{stream}" for stream in ("out", "err")]
+        with logs[0].open("w") as out, logs[1].open("w") as err:
+            process = subprocess.Popen(
+                [*map(str, command)],
+                env={name: str(value) for name, value in merged.items() if value is not None},
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+        self._logs[process] = logs
+        return process
+
+    def finish(self, process, status=0, seconds=HANG_SECONDS):
+        """Waits for a process. `status` is the one that it must end with, or None for any."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(seconds)
+        ended = Ended(process.returncode, *(log.read_text() for log in self._logs[process]))
+        details = f"{process.args} ended with {ended.status}:\n{ended.out}\n{ended.err}"
+        assert ended.status is not None, details
+        assert status in (None, ended.status), details
+        return ended
+
+    def run(self, *command, status=0, **variables):
+        return self.finish(self.start(*command, **variables), status)
+
+    def start_ranks(self, size, body, each=lambda rank: {}, **variables):
+        """Ranks with no launcher above them, so that one's death leaves the others alone."""
+        script = self.script(body)
+        job = {"UNICOMM_JOB": secrets.token_hex(8), "UNICOMM_SIZE": size, **variables}
+        return [
+            self.start(sys.executable, script, UNICOMM_RANK=rank, **job | each(rank))
+            for rank in range(size)
+        ]
+
+    def ranks(self, size, body, killed=(), **options):
+        """Runs the ranks to their end. Returns what each reported under its number, or None."""
+        for rank, process in enumerate(self.start_ranks(size, body, **options)):
+            self.finish(process, -signal.SIGKILL if rank in killed else 0)
+        return [
+            self.read(rank) if (self.folder / f"{rank}.json").exists() else None
+            for rank in range(size)
+        ]
+
+    def read(self, name):
+        """Waits for a rank's report."""
+        path = self.folder / f"{name}.json"
+        wait_until(path.exists)
+        return json.loads(path.read_text())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + HANG_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, f"waited in vain for {condition}"
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

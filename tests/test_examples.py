@@ -1,0 +1,34 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jobs import UNICOMM, Jobs
+
+pytestmark = pytest.mark.cpu_only
+
+TRAIN = Path(__file__).parents[1] / "examples" / "moe_transformer" / "train.py"
+
+
+def train(jobs, *options):
+    """Rows of the step, the loss on four ranks and the loss on one process."""
+    out = jobs.finish(jobs.start(*UNICOMM, "run", "-n", 4, TRAIN, *options), seconds=600).out
+    assert "The runs match." in out
+    rows = [line.split() for line in out.splitlines()]
+    return np.array([row for row in rows if row and row[0].isdigit()], float)
+
+
+def test_the_moe_transformer_learns_alike_in_every_framework(tmp_path):
+    with Jobs(tmp_path) as jobs:
+        torch, paddle = (train(jobs, "--framework", name) for name in ("torch", "paddle"))
+        mixed = train(jobs, "--framework", "mixed", "--steps", 20)
+    assert torch[-1, 0] == 200
+    assert torch[-1, 1] < torch[0, 1] / 2
+    np.testing.assert_allclose(torch[:, 1], torch[:, 2], rtol=1e-4)
+    np.testing.assert_allclose(paddle, torch, rtol=1e-4)
+    np.testing.assert_allclose(mixed, torch[:2], rtol=1e-4)
+
+
+def test_the_moe_transformer_asks_for_four_ranks(tmp_path):
+    with Jobs(tmp_path) as jobs:
+        assert "needs 4 ranks, not 1" in jobs.run(*UNICOMM, "run", "-n", 1, TRAIN, status=2).err
