@@ -48,7 +48,7 @@ class Registry:
             try:
                 self._add(name, entry.load())
                 self.plugins[name] = None
-            except Exception as error:  # one broken plugin must not take the others down
+            except (Exception, SystemExit) as error:  # one broken plugin must not stop the rest
                 if self.manager.has_plugin(name):
                     self.manager.unregister(name=name)
                 self.plugins[name] = f"{type(error).__name__}: {error}"
@@ -59,19 +59,26 @@ class Registry:
         self.manager.register(plugin, name)
         self.manager.check_pending()
 
-        def offered(hook: str) -> list[Any]:
+        def offered(hook: str, kind: type) -> list[Any]:
             results = self.manager.subset_hook_caller(hook, others)()
-            return [item for result in results for item in result]
+            items = [item for result in results for item in result]
+            for item in items:
+                if not isinstance(item, kind):
+                    raise TypeError(f"{hook} must give {kind.__name__} objects, not {item!r}")
+            return items
 
+        frameworks = offered("unicomm_frameworks", FrameworkLoader)
+        backends = offered("unicomm_backends", Backend)
+        kernels = offered("unicomm_kernels", KernelsLoader)
         additions: list[tuple[dict[str, Any], dict[str, Any]]] = [
-            (self.frameworks, {item.module: item for item in offered("unicomm_frameworks")}),
-            (self.backends, {item.name: item for item in offered("unicomm_backends")}),
-            (self.kernels, {item.device_type: item for item in offered("unicomm_kernels")}),
+            (self.frameworks, {item.module: item for item in frameworks}),
+            (self.backends, {item.name: item for item in backends}),
+            (self.kernels, {item.device_type: item for item in kernels}),
         ]
         for table, new in additions:
             if taken := table.keys() & new.keys():
                 raise ValueError(f"another plugin already provides {', '.join(sorted(taken))}")
-        self.implementations += offered("unicomm_implementations")
+        self.implementations += offered("unicomm_implementations", Implementation)
         for table, new in additions:
             table.update(new)
 
