@@ -13,6 +13,12 @@ from typing import NamedTuple
 from .._machine import cores
 
 _PROBE_SECONDS = 60
+_VENDOR = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+print(MPI.get_vendor()[0])
+"""
 # Under another library's mpiexec, each process finds itself alone.
 _PROBE = """
 import sys
@@ -42,30 +48,34 @@ class Starter(NamedTuple):
 def find(ranks: int) -> Starter:
     if importlib.util.find_spec("mpi4py") is None:
         raise Unavailable("mpi4py is not installed")
+    try:
+        vendor = _output(Starter([sys.executable], dict(os.environ)), "-c", _VENDOR).strip()
+    except Unavailable as problem:
+        raise Unavailable(f"mpi4py cannot load an MPI library: {problem}") from None
     folders = [str(Path(sys.executable).parent), *os.get_exec_path()]
     found = (shutil.which("mpiexec", path=folder) for folder in folders)
     problems = []
     for program in dict.fromkeys(filter(None, found)):
         try:
             version = _output(Starter([program], dict(os.environ)), "--version")
-            _output(_starter(program, version, 2), sys.executable, "-c", _PROBE)
+            _output(_starter(program, version, vendor, 2), sys.executable, "-c", _PROBE)
         except Unavailable as problem:
             problems.append(f"{program}: {problem}")
         else:
-            return _starter(program, version, ranks)
+            return _starter(program, version, vendor, ranks)
     raise Unavailable("; ".join(problems) or "there is no mpiexec beside Python or on PATH")
 
 
-def _starter(program: str, version: str, ranks: int) -> Starter:
+def _starter(program: str, version: str, vendor: str, ranks: int) -> Starter:
     environment = dict(os.environ)
-    if "HYDRA" in version or "Intel" in version:
+    if "Open MPI" not in vendor and ("HYDRA" in version or "Intel" in version):
         options = ["-launcher", "fork", "-hosts", "127.0.0.1"]
-    elif "Open MPI" in version or "OpenRTE" in version:
+    elif "Open MPI" in vendor and ("Open MPI" in version or "OpenRTE" in version):
         # Knowing the true number of slots, Open MPI yields when there are more ranks than cores.
         options = ["--host", f"localhost:{cores()}", "--oversubscribe", "--bind-to", "none"]
         environment = _OPEN_MPI | environment
     else:
-        raise Unavailable("it is neither MPICH's nor Open MPI's")
+        raise Unavailable(f"it is not a known launcher for mpi4py's library, {vendor}")
     return Starter([program, *options, "-n", str(ranks)], environment)
 
 
@@ -87,4 +97,4 @@ def _output(starter: Starter, *args: str) -> str:
         lines = [line for line in done.stderr.splitlines() if line.strip("-= ")]
         telling = [line for line in lines if "Error" in line or "mpi4py's" in line] or lines
         raise Unavailable(telling[0].strip() if telling else f"exit status {done.returncode}")
-    return done.stdout + done.stderr
+    return done.stdout or done.stderr
