@@ -1,0 +1,229 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from jobs import Jobs
+
+pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with Jobs(tmp_path) as jobs:
+        yield jobs
+
+
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+
+
+def blame(report):
+    return report["type"], report.get("ranks")
+
+
+@pytest.mark.parametrize(
+    ("ending", "call"),
+    [
+        (KILL, "uc.all_reduce(x)"),
+        (KILL, "world.barrier()"),
+        (KILL, "world.split(0)"),
+        (KILL, "uc.recv(x, 1)"),
+        (KILL, "uc.moe_dispatch(x, np.zeros((4, 1), int), x[:, :1], 3)"),
+        ("sys.exit()", "uc.all_gather(x)"),
+        ("os._exit(0)", "uc.all_gather_matmul(x, x)"),
+        ("world.close(), wait_for(0), wait_for(2), sys.exit()", "uc.all_reduce(x)"),
+    ],
+    ids=["kill", "kill-barrier", "kill-split", "kill-recv", "kill-moe", "exit", "_exit", "close"],
+)
+def test_every_survivor_names_a_lost_rank(jobs, ending, call):
+    body = f"""
+        world, x = uc.init(), np.ones((4, 4), np.float32)
+        uc.all_reduce(x)
+        if world.rank == 1:
+            {ending}
+        report(world.rank, caught(lambda: {call}))
+    """
+    first, _, last = jobs.ranks(3, body, killed=[1] * (ending == KILL))
+    assert blame(first) == blame(last) == ("PeerLostError", [1])
+
+
+def test_a_rank_killed_in_the_middle_of_a_transfer(jobs):
+    body = """
+        world, x = uc.init(), np.ones(8 << 20, np.float32)
+        def work():
+            while True:
+                uc.all_reduce(x, op="max", out=x)
+                report(f"busy{world.rank}")
+        report(world.rank, caught(work))
+    """
+    first, *others = jobs.start_ranks(3, body)
+    jobs.read("busy0")
+    first.kill()
+    for rank, process in enumerate(others, 1):
+        jobs.finish(process)
+        assert blame(jobs.read(rank)) == ("PeerLostError", [0])
+
+
+def test_a_rank_that_has_done_its_part_may_exit(jobs):
+    body = """
+        world = uc.init()
+        report(world.rank, float(uc.all_reduce(np.ones(1 << 20)).min()))
+        os._exit(0)
+    """
+    assert jobs.ranks(4, body) == [4.0] * 4
+
+
+def test_a_late_rank_is_named_and_the_group_stays_failed(jobs):
+    body = """
+        world, x = uc.init(), np.ones(4)
+        world.barrier()
+        if world.rank == 2:
+            wait_for(0), wait_for(1)
+        uc.init(timeout=0.5)
+        first = caught(uc.all_reduce, x)
+        uc.init(timeout=1e6)  # from here on, a wait would be a hang
+        if world.rank == 1:
+            wait_for(0)
+        later = [uc.all_gather, lambda x: uc.recv(x, (world.rank + 1) % 3)]
+        later += [lambda x: world.barrier(), lambda x: world.split(0), lambda x: world.check()]
+        report(world.rank, [first, *(caught(call, x) for call in later)])
+        wait_for(2)
+        world.close()
+    """
+    for reports in jobs.ranks(3, body):
+        assert [*map(blame, reports)] == [("CommTimeoutError", [2])] * 6
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_rank_that_never_joins_is_named(jobs, absent):
+    body = f"""
+        if (rank := int(os.environ["UNICOMM_RANK"])) != {absent}:
+            report(rank, caught(uc.init, timeout=0.5))
+    """
+    assert blame(jobs.ranks(2, body)[1 - absent]) == ("CommTimeoutError", [absent])
+
+
+def test_a_failed_subgroup_leaves_its_parent_usable(jobs):
+    body = """
+        world = uc.init()
+        part = world.split(0)
+        error = caught(uc.all_reduce, np.ones(8 - 2 * world.rank), group=part)
+        part.close()
+        closed = caught(uc.all_reduce, np.ones(1), group=part)
+        report(world.rank, [error["type"], closed["text"], members(world, world.rank)])
+    """
+    assert jobs.ranks(2, body) == [["MismatchError", "the group is closed", [0, 1]]] * 2
+
+
+def test_ctrl_c_interrupts_a_wait_and_tells_the_peers(jobs):
+    body = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        world, x = uc.init(timeout=1e6), np.ones(4)
+        uc.all_reduce(x)
+        if world.rank == 1:
+            wait_for(0)
+        report(f"calling{world.rank}")
+        report(world.rank, caught(uc.all_reduce, x))
+        wait_for(1)
+    """
+    processes = jobs.start_ranks(2, body)
+    jobs.read("calling0")
+    time.sleep(1)
+    processes[0].send_signal(signal.SIGINT)
+    for process in processes:
+        jobs.finish(process)
+    assert jobs.read(0)["type"] == "KeyboardInterrupt"
+    assert blame(jobs.read(1)) == ("PeerLostError", [0])
+    assert "KeyboardInterrupt" in jobs.read(1)["text"]
+
+
+def test_a_forked_child_cannot_use_or_harm_the_group(jobs):
+    body = """
+        world, x = uc.init(), np.ones(4)
+        uc.all_reduce(x)
+        if (child := os.fork()) == 0:
+            calls = [lambda: uc.all_reduce(x), lambda: uc.all_reduce(x, group=world), world.barrier]
+            report(f"child{world.rank}", [caught(call).get("text") for call in calls])
+            world.close()
+            sys.exit()
+        report(world.rank, [os.waitpid(child, 0)[1], members(world, world.rank)])
+    """
+    assert jobs.ranks(2, body) == [[0, [0, 1]]] * 2
+    assert ["forked" in text for text in jobs.read("child0")] == [True] * 3
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(jobs):
+    body = f"""
+        world = uc.init()
+        if world.rank == 1 and os.fork() == 0:
+            wait_for(0), os._exit(0)
+        world.barrier()
+        if world.rank == 1:
+            {KILL}
+        report(0, caught(world.barrier))
+    """
+    assert blame(jobs.ranks(2, body, killed=[1])[0]) == ("PeerLostError", [1])
+
+
+def test_two_threads_take_turns_on_one_group(jobs):
+    # Which of a peer's threads a call meets is a race, but each sum must be of two whole inputs.
+    body = """
+        world, sums = uc.init(), []
+        def work(value):
+            x = np.full(50_000, value * 10.0**world.rank)
+            for _ in range(200):
+                sums.append(np.unique(uc.all_reduce(x)).tolist())
+        threads = [threading.Thread(target=work, args=(value,)) for value in (1, 2)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        report(world.rank, sorted(sums))
+    """
+    first, second = jobs.ranks(2, body)
+    assert first == second
+    assert {tuple(values) for values in first} <= {(11,), (12,), (21,), (22,)}
+    assert sum(value for (value,) in first) == 200 * 33
+
+
+def test_shared_memory_is_bounded_and_leaves_nothing_behind(jobs):
+    body = f"""
+        world = uc.init()
+        x = np.full(32 << 20, world.rank + 1, np.float32)
+        uc.all_reduce(x, out=x)
+        lines = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+        shared = [line for line in lines if line[1] == "rw-s"]
+        spans = [[int(end, 16) for end in line[0].split("-")] for line in shared]
+        report(world.rank, {{
+            "values": [float(x.min()), float(x.max())],
+            "bytes": sum(high - low for low, high in spans),
+            "files": [line[5] for line in shared],
+        }})
+        wait_for(0), wait_for(1)
+        {KILL}
+    """
+    before = set(os.listdir("/dev/shm"))
+    for got in jobs.ranks(2, body, killed=[0, 1]):
+        assert got["values"] == [3, 3]
+        assert 0 < got["bytes"] <= 64 << 20
+        assert all("memfd:" in name for name in got["files"])
+    # Other programs use the folder too, so only a file with our name counts.
+    assert not {path.name for path in Path("/dev/shm").glob("*unicomm*")} - before
+
+
+def test_many_splits_leak_nothing(jobs):
+    body = """
+        import gc
+        gc.disable()  # close must free them itself
+        world, x, counts = uc.init(), np.ones(4), []
+        for turn in range(60):
+            with world.split(0) as part:
+                uc.all_reduce(x, group=part)
+                uc.recv(x, 0, group=part) if part.rank else uc.send(x, 1, group=part)
+            if turn in (4, 59):
+                mappings = Path("/proc/self/maps").read_text().count("memfd:")
+                descriptors = len(os.listdir("/proc/self/fd"))
+                counts.append([descriptors, mappings, threading.active_count()])
+        report(world.rank, counts)
+    """
+    for early, late in jobs.ranks(2, body):
+        assert late == early

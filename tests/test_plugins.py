@@ -1,0 +1,170 @@
+import ast
+import importlib.util
+import json
+import sys
+import textwrap
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from jobs import UNICOMM, Jobs
+
+pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with Jobs(tmp_path) as jobs:
+        yield jobs
+
+
+ADAPTERS = sorted(
+    entry.module for entry in metadata.distribution("unicomm").entry_points.select(group="unicomm")
+)
+HEAVY = {"torch", "paddle", "mpi4py", "cuda", "nccl", "typer", "rich", "matplotlib"}
+
+# Its all-reduce is wrong on purpose, which shows whether it ran.
+VENDOR = """
+    import os
+    from unicomm.plugin import Backend, Connection, Implementation, hookimpl
+
+    class Vendor(Backend):
+        name, device_type = "vendor", "cpu"
+
+        def unavailable(self):
+            return os.environ.get("VENDOR_PROBLEM")
+
+        def connect(self, peers, device):
+            return Connection()
+
+    def build(call, connection):
+        return lambda inputs, outputs: outputs[0].fill(-1)
+
+    def declines(call):
+        return "it has no float64" if call.inputs[0].dtype.name == "float64" else None
+
+    @hookimpl
+    def unicomm_backends():
+        return [Vendor()]
+
+    @hookimpl
+    def unicomm_implementations():
+        return [Implementation("all_reduce", "vendor", "fill", build, declines, priority=1000)]
+"""
+REDUCE = """
+    world, results = uc.init(), {}
+    for dtype in ("float32", "float64"):
+        x = np.ones(3, dtype)
+        results[dtype] = [uc.all_reduce(x)[0].item(), uc.explain("all_reduce", x).declined]
+    report(world.rank, results)
+"""
+
+
+def install(jobs, source):
+    """Returns a folder for PYTHONPATH that holds a plugin's distribution."""
+    folder = jobs.folder / "site"
+    (info := folder / "vendor-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: vendor\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[unicomm]\nvendor = vendor_plugin\n")
+    (folder / "vendor_plugin.py").write_text(textwrap.dedent(source))
+    return folder
+
+
+def test_importing_loads_no_framework_adapter_or_command(jobs):
+    code = "import json, sys, unicomm; print(json.dumps([*sys.modules]))"
+    modules = set(json.loads(jobs.run(sys.executable, "-c", code).out))
+    assert "unicomm._group" in modules
+    assert not modules & {*HEAVY, *ADAPTERS, "numpy", "unicomm._cli"}
+
+
+def test_a_numpy_job_loads_no_other_framework(jobs):
+    (modules,) = jobs.ranks(1, "uc.all_reduce(np.ones(2)); report(0, [*sys.modules])")
+    assert "unicomm_numpy" in modules
+    assert not set(modules) & {"torch", "paddle", "mpi4py", "typer"}
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_adapters_use_only_the_public_modules(adapter):
+    files = [*Path(importlib.util.find_spec(adapter).origin).parent.rglob("*.py")]
+    assert files
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+            else:
+                continue
+            for name in names:
+                if name.partition(".")[0] == "unicomm":
+                    assert "._" not in name.removesuffix(".__version__"), f"{file} imports {name}"
+
+
+def test_a_plugin_runs_what_it_accepts(jobs):
+    for got in jobs.ranks(2, REDUCE, PYTHONPATH=install(jobs, VENDOR)):
+        assert got["float32"][0] == -1
+        assert got["float64"][0] == 2
+        assert got["float64"][1]["vendor.fill"] == "it has no float64"
+
+
+def test_a_plugin_on_one_rank_is_used_by_none(jobs):
+    folder = install(jobs, VENDOR)
+    first, second = jobs.ranks(2, REDUCE, each=lambda rank: {} if rank else {"PYTHONPATH": folder})
+    assert first["float32"][0] == second["float32"][0] == 2
+    assert first["float32"][1]["vendor.fill"] == "it is not installed on rank 1"
+
+
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [
+        ({"VENDOR_PROBLEM": "no licence"}, "no licence"),
+        ({"UNICOMM_BACKENDS": "SHM, nccl"}, "UNICOMM_BACKENDS=shm,nccl leaves it out (rank 1)"),
+    ],
+    ids=["unavailable", "excluded"],
+)
+def test_all_ranks_fall_back_when_one_must(jobs, variables, reason):
+    folder = install(jobs, VENDOR)
+    for got in jobs.ranks(2, REDUCE, each=lambda r: variables if r else {}, PYTHONPATH=folder):
+        assert got["float32"][0] == 2
+        assert reason in got["float32"][1]["vendor.fill"]
+
+
+def test_no_allowed_backend_is_an_error_that_spares_the_group(jobs):
+    body = """
+        world = uc.init()
+        error = caught(uc.all_reduce, np.ones(2))
+        world.barrier()
+        report(world.rank, error)
+    """
+    for error in jobs.ranks(2, body, UNICOMM_BACKENDS="nccl"):
+        assert error["type"] == "UnsupportedError"
+        assert "UNICOMM_BACKENDS=nccl leaves it out" in error["text"]
+
+
+HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("import absent_library", "No module named 'absent_library'"),
+        ("raise SystemExit('no driver')", "no driver"),
+        (HOOK + "unicomm_backends(): raise OSError('no [/driver]')", "no [/driver]"),
+        (HOOK + "unicomm_backends(extra): return []", "extra"),
+        (HOOK + "unicomm_backend(): return []", "unicomm_backend"),
+        (HOOK + "unicomm_implementations(): return ['fast']", "'fast'"),
+        (VENDOR.replace('"vendor", "cpu"', '"shm", "cpu"'), "already provides shm"),
+    ],
+    ids=["import", "exit", "hook", "argument", "misspelt", "result", "name-taken"],
+)
+def test_a_broken_plugin_is_reported_and_harms_nothing(jobs, source, reason):
+    folder = install(jobs, source)
+    assert [got["float32"][0] for got in jobs.ranks(2, REDUCE, PYTHONPATH=folder)] == [2, 2]
+    (folder / "sitecustomize.py").write_text(
+        "import sys; sys.modules.update(torch=None, paddle=None)"
+    )
+    plugins = json.loads(jobs.run(*UNICOMM, "info", "--json", PYTHONPATH=folder).out)["plugins"]
+    (broken,) = (plugin for plugin in plugins if not plugin["available"])
+    assert broken["name"] == "vendor (vendor_plugin)"
+    assert reason in broken["reason"]
