@@ -9,7 +9,9 @@ from ._backend import Call, Runner
 from ._join import resolve
 from ._ops.base import Intercepted, Plan, named
 from ._ops.checks import describe, require_choice
-from ._ops.messages import message_call
+from ._ops.messages import message_call, other_rank
+from ._ops.moe import Handle
+from ._ops.routing import Routing
 from ._planner import Planner
 from ._registry import PORTABLE, registry
 from ._spec import Device
@@ -32,20 +34,27 @@ def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explana
     require_choice(
         "explain: op", op, [n for n in package.__all__ if n in (*PORTABLE, "send", "recv")]
     )
-    if op == "moe_combine":  # it follows the routes of its dispatch
-        handle = args[1] if len(args) > 1 else kwargs["handle"]
-        return _Rehearsal(handle._group._planner).explain(handle._routing.call)
-    group = resolve(group)
+    if op == "moe_combine":  # it takes its group from the handle
+        named_args = dict(zip(("y", "handle"), args, strict=False), **kwargs)
+        if isinstance(handle := named_args.get("handle"), Handle):
+            group, stand_in = handle._group, Handle()
+            stand_in._group = Intercepted  # type: ignore[assignment]
+            args, kwargs = (), {**named_args, "handle": stand_in}
+    else:
+        kwargs["group"] = Intercepted
     try:
-        getattr(package, op)(*args, group=Intercepted, **kwargs)
+        getattr(package, op)(*args, **kwargs)
     except Intercepted as intercepted:
         definition, arguments = intercepted.args
+    group = resolve(group)
     try:
         if op in PORTABLE:
             call = Plan(definition, group, *definition.bind(*arguments)).call
         else:
-            framework, (spec,) = describe(["the tensor"], arguments[:1])
-            call = message_call(op, group._planner, framework, spec, arguments[1])
+            name, tensor, peer_name, peer = arguments
+            framework, (spec,) = describe([name], [tensor])
+            peer = other_rank(peer_name, peer, group)
+            call = message_call(op, group._planner, framework, spec, peer)
     except (TypeError, ValueError) as error:
         raise named(op, error) from None
     return _Rehearsal(group._planner).explain(call)
@@ -83,7 +92,8 @@ class _Rehearsal(Planner):
         self._lines += (f"{indent}  not {other}: {reason}" for other, reason in reasons.items())
         if label == "portable":
             self._depth += 1
-            PORTABLE[call.op](call)
+            # A combine plans its exchange as it runs, from the handle. Another stands in for it.
+            (Routing.plan_counts if call.op == "moe_combine" else PORTABLE[call.op])(call)
             self._depth -= 1
         return lambda inputs, outputs: None
 

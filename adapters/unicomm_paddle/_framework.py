@@ -99,6 +99,8 @@ class Paddle(Framework):
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         if 0 in shape:  # to Paddle, a 0 means "keep that dimension"
             return self.empty(self.spec(tensor).like(shape))
+        if not shape or not tensor.shape:  # Paddle's reshape copies to and from 0-d
+            return paddle.as_strided(tensor, shape, [1] * len(shape), tensor.offset)
         return paddle._C_ops.reshape(tensor, list(shape))
 
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor:

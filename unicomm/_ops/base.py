@@ -125,12 +125,15 @@ class Node:
         self._plan, self.state = plan, state
         self.call, self.group = plan.call, plan.group
         self.needs: Sequence[bool] = ()
+        #: Whether this rank has done its part of the forward call.
+        self.ran = False
         #: The spec of each output that has a gradient, else None.
         self._outputs: list[Spec | None] = []
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         op = self._plan.op
         outputs = self._plan.execute(inputs, self.state, None)
+        self.ran = True
         self._outputs = [
             spec if op.has_gradient(self.call, index, spec) else None
             for index, spec in enumerate(
@@ -191,6 +194,7 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
         monitor = group._monitor
         if not monitor.journal.enter(plan.fingerprint, plan.text, subject):
             raise monitor.rejection()
+        node = None
         try:
             if plan.runner is None:
                 plan.runner = group._planner.runner(plan.call)
@@ -202,9 +206,12 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
                     framework.mark_written(target)
                 return tuple(out) if type(out) is list else out
             if framework.needs_grad(tensors) and op.differentiable:
-                return op.result(plan.call, framework.differentiate(Node(plan, state), tensors))
+                node = Node(plan, state)
+                return op.result(plan.call, framework.differentiate(node, tensors))
             return op.result(plan.call, plan.execute(tensors, state, None))
         except BaseException as error:
+            if node is not None and node.ran:
+                raise  # no peer is left waiting; torch's checkpoint ends a recomputation this way
             # Every rank finds a call unsupported alike, before any has sent anything.
             if plan.runner is not None or not isinstance(error, UnsupportedError):
                 monitor.abandon(op.name, error)

@@ -32,17 +32,22 @@ def message_call(op: str, planner: Planner, framework: Framework, spec: Spec, pe
     return planner.call(op, *specs, {"peer": peer}, framework)
 
 
+def other_rank(name: str, peer: int, group: Group) -> int:
+    peer = integer(name, peer)
+    if not 0 <= peer < group.size or peer == group.rank:
+        raise ValueError(
+            f"{name}={peer} is not another rank (this is {group.rank} of {group.size})"
+        )
+    return peer
+
+
 def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, group: Any) -> None:
     if group is Intercepted:
-        raise Intercepted(op, (tensor, peer))
+        raise Intercepted(op, (name, tensor, peer_name, peer))
     group = resolve(group)
     group._require_open()
     try:
-        peer = integer(peer_name, peer)
-        if not 0 <= peer < group.size or peer == group.rank:
-            raise ValueError(
-                f"{peer_name}={peer} is not another rank (this is {group.rank} of {group.size})"
-            )
+        peer = other_rank(peer_name, peer, group)
     except (TypeError, ValueError) as error:
         raise named(op, error) from None
 

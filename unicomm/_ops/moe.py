@@ -159,7 +159,7 @@ class _Dispatch(Op):
 
 
 def _stray_cell(group: Group, call: Call, waits: bool) -> Cell:
-    """Where a kernel leaves an id that is out of range. If no call waits for it, the group fails."""
+    """Where a kernel leaves an id out of range. If no call waits for it, the group fails."""
     key = call.device, waits
     if key not in group._stray_ids:
         cell = group._stray_ids[key] = call.kernels.cell()
