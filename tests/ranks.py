@@ -56,8 +56,9 @@ class Pool:
         if not self._processes:
             self._start()
         # By value, a body keeps the asserts that pytest has rewritten.
-        cloudpickle.register_pickle_by_value(sys.modules[body.__module__])
+        cloudpickle.register_pickle_by_value(module := sys.modules[body.__module__])
         request = cloudpickle.dumps((body, tuple(team), arguments or {}, fails_group, self._stale))
+        cloudpickle.unregister_pickle_by_value(module)
         try:
             replies = self._ask(request)
         except BaseException:

@@ -38,6 +38,8 @@ def test_empty_dimensions(me, layout, max_tokens):
     for tokens, width, top_k in ((0, 4, 2), (3, 0, 2), (3, 4, 0)):
         ids, weights = random_routing(me, [tokens] * 2, top_k, 2)
         check_layer(me, me.each([tokens, width]), ids, weights, 2, layout, None, max_tokens)
+    ids, weights = random_routing(me, [0, 0], 2, 2)
+    check_layer(me, me.each([0, 4]), ids, weights, 2, layout, None, max_tokens and 0)
 
 
 @both_layouts

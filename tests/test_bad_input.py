@@ -1,0 +1,314 @@
+"""Bad arguments are refused before anything is sent, and ranks that disagree all hear of it."""
+
+import re
+
+import numpy as np
+import pytest
+
+import unicomm as uc
+
+pytestmark = pytest.mark.sizes(2)
+
+
+class Maker:
+    """Makes tensors, and remembers what each held."""
+
+    def __init__(self, me):
+        self.me, self.made = me, []
+
+    def __call__(self, *shape, dtype="float32"):
+        return self.of(self.me.random(shape, dtype))
+
+    def of(self, values):
+        self.made.append((self.me.tensor(values), values))
+        return self.made[-1][0]
+
+    def mxfp8(self, *shape, blocks=1):
+        return uc.MXFP8(self(*shape, dtype="uint8"), self(*shape[:-1], blocks, dtype="uint8"))
+
+    def routed(self, ids=((0, 1), (2, 3)), experts=4, **options):
+        return call(self(2, 8), self.of(ids), self(2, 2), experts, **options)
+
+
+def call(*args, **kwargs):
+    return args, kwargs
+
+
+# For each op: its arguments from a Maker, the error, and what the message must show.
+BAD = {
+    "all_reduce": [
+        (lambda t: call([1.0]), TypeError, "x must be a tensor.*list"),
+        (lambda t: call(t(2), op="mean"), ValueError, "op.*'mean'"),
+        (lambda t: call(t(2), op=["sum"]), ValueError, r"op.*\['sum'\]"),
+        (lambda t: call(t(2, dtype="int32"), op="avg"), TypeError, "int32.*avg"),
+        (lambda t: call(t(2, dtype="bool")), TypeError, "x is bool"),
+        (lambda t: call(t(2), quant="fp4"), ValueError, "quant.*fp4"),
+        (lambda t: call(t(2), quant="mxfp8", op="max"), ValueError, "quant.*max"),
+        (lambda t: call(t(2, dtype="int32"), quant="mxfp8"), TypeError, "int32.*quant"),
+        (lambda t: call(t(2), out=t(3)), ValueError, r"out is float32\[3\].*float32\[2\]"),
+        (lambda t: call(t(2), out=t(2, dtype="int32")), TypeError, "out is int32"),
+        (lambda t: call(t(2), out=5), TypeError, "out must be a tensor"),
+    ],
+    "all_gather": [
+        (lambda t: call(t(2), dim=1), ValueError, "dim=1"),
+        (lambda t: call(t()), ValueError, "dim=0"),
+        (lambda t: call(t(2), dim=0.0), TypeError, r"dim.*0\.0"),
+        (lambda t: call(t(2), sizes=[2]), ValueError, r"sizes.*\[2\]"),
+        (lambda t: call(t(2), sizes=[3, 3]), ValueError, r"sizes=\[3, 3\].*length 2"),
+        (lambda t: call(t(2), sizes=2), TypeError, "sizes"),
+        (lambda t: call(x := t(2), out=x), ValueError, r"out.*float32\[4\]"),
+        (lambda t: call(t.mxfp8(2, 40)), ValueError, r"x\.scales.*\[2, 2\]"),
+        (lambda t: call(t.mxfp8(2, 20), dim=1), ValueError, "blocks of 32"),
+    ],
+    "reduce_scatter": [
+        (lambda t: call(t(3)), ValueError, "length 3.*2 ranks"),
+        (lambda t: call(t(3), sizes=[1, 1]), ValueError, r"sizes=\[1, 1\].*length 3"),
+        (lambda t: call(t(3), sizes=[4, -1]), ValueError, r"sizes.*\[4, -1\]"),
+    ],
+    "broadcast": [
+        (lambda t: call(t(2), src=2), ValueError, "src=2"),
+        (lambda t: call(t(2), src=-1), ValueError, "src=-1"),
+    ],
+    "all_to_all": [
+        (lambda t: call(t(3)), ValueError, "length 3.*2 ranks"),
+        (lambda t: call(()), ValueError, "x must hold"),
+        (lambda t: call((t(2), t(3))), ValueError, r"x\[1\].*length 3"),
+        (lambda t: call(t(2), concat_dim=-2), ValueError, "concat_dim=-2"),
+        (lambda t: call(t(3), send_sizes=[1, 1]), ValueError, r"send_sizes=\[1, 1\]"),
+        (lambda t: call(t(2), send_sizes=[1, 1], recv_sizes=[2, 2]), ValueError, "recv_sizes"),
+        (lambda t: call((t(2), t(2)), out=t(2)), ValueError, "out holds 1"),
+    ],
+    "all_gather_matmul": [
+        (lambda t: call(t(2, 3), t(4, 5)), ValueError, "K=3.*K=4"),
+        (lambda t: call(t(3), t(3, 5)), ValueError, r"a must.*\[3\]"),
+        (lambda t: call(t(2, 3), t(3, 5, 1)), ValueError, r"b must.*\[3, 5, 1\]"),
+        (lambda t: call(t(2, 3), t(3, 5, dtype="float16")), TypeError, "float32.*float16"),
+        (lambda t: call(t(2, 3, dtype="int32"), t(3, 5)), TypeError, "a is int32"),
+        (lambda t: call(t(2, 3), t(3, 5), bias=t(4)), ValueError, r"bias.*\[5\].*\[4\]"),
+        (lambda t: call(t(3, 2, 3), t(3, 5), trans_a=True), ValueError, "trans_a"),
+        (lambda t: call(t(2, 3), t(3, 5), out_dtype="int8"), TypeError, "out_dtype.*int8"),
+        (lambda t: call(t(2, 32), t.mxfp8(32, 32)), ValueError, "trans_b=True"),
+    ],
+    "matmul_reduce_scatter": [
+        (lambda t: call(t(2, 3), t(4, 5)), ValueError, "K=3.*K=4"),
+        (lambda t: call(t(3, 4), t(4, 5)), ValueError, "length 3.*2 ranks"),
+        (lambda t: call(t(2, 4), None), TypeError, "b must be a tensor"),
+    ],
+    "all_reduce_rmsnorm": [
+        (lambda t: call(t(2, 4), t(4), t(4)), ValueError, r"residual.*\[2, 4\]"),
+        (lambda t: call(t(2, 4), t(2, 4), t(2)), ValueError, r"weight.*\[4\]"),
+        (lambda t: call(t(4), t(4), t(4), eps=-1), ValueError, "eps.*-1"),
+        (lambda t: call(t(4), t(4), t(4), eps="1"), TypeError, "eps"),
+    ],
+    "swap_batch_vocab": [
+        (lambda t: call(t(6, 4), tokens_per_request=2), ValueError, "3 requests.*2 ranks"),
+        (lambda t: call(t(6, 4), tokens_per_request=0), ValueError, "tokens_per_request"),
+        (lambda t: call(t(6)), ValueError, r"logits.*\[6\]"),
+    ],
+    "helix_all_to_all": [
+        (lambda t: call(t(3, 4), t(3, 2)), ValueError, r"partial_o.*\[3, 4\]"),
+        (lambda t: call(t(2, 4), t(2, 3)), ValueError, "stats.*even"),
+        (lambda t: call(t(2, 4), t(2, 2, dtype="float16")), TypeError, "stats is float16"),
+    ],
+    "helix_merge": [
+        (lambda t: call(t(2, 4), t(2, 4)), ValueError, r"stats.*\[2, 4\]"),
+        (lambda t: call(t(2, 4), t()), ValueError, r"stats.*\[\]"),
+    ],
+    "moe_dispatch": [
+        (lambda t: t.routed([[0, 4], [1, 2]]), ValueError, "topk_ids holds 4.*num_experts=4"),
+        (lambda t: t.routed([[0, 1], [1, -2]]), ValueError, "topk_ids holds -2"),
+        (lambda t: t.routed([[0, 1], [2**32, 1]]), ValueError, f"topk_ids holds {2**32}"),
+        (lambda t: t.routed(experts=5), ValueError, "num_experts=5.*2 ranks"),
+        (lambda t: t.routed(experts=0), ValueError, "num_experts.*0"),
+        (lambda t: t.routed([[0.0, 1], [2, 3]]), TypeError, "topk_ids is float64"),
+        (lambda t: t.routed([[0, 1]]), ValueError, r"topk_ids.*\[1, 2\]"),
+        (lambda t: t.routed([[0], [1]]), ValueError, r"topk_weights.*\[2, 1\]"),
+        (lambda t: t.routed(layout="token"), ValueError, "layout.*token"),
+        (lambda t: t.routed(max_tokens=1), ValueError, "2 tokens.*max_tokens=1"),
+    ],
+    "send": [
+        (lambda t: call(t(2), t.me.rank), ValueError, "dst="),
+        (lambda t: call(t(2), 2), ValueError, "dst=2"),
+    ],
+    "recv": [(lambda t: call(t(2), "0"), TypeError, "src")],
+}
+
+
+def assert_usable(me):
+    me.assert_same(uc.all_reduce(me.tensor([me.rank + 1]), group=me.group), [3])
+
+
+@pytest.mark.parametrize("op", BAD)
+def test_refused_on_every_rank(me, op):
+    for arguments, error, pattern in BAD[op]:
+        maker = Maker(me)
+        args, kwargs = arguments(maker)
+        with pytest.raises(error, match=f"^{op}: .*{pattern}"):
+            getattr(uc, op)(*args, **kwargs, group=me.group)
+        for tensor, values in maker.made:
+            me.assert_same(tensor, values)
+    assert_usable(me)
+
+
+def test_a_cached_plan_does_not_skip_the_checks(me):
+    t = Maker(me)
+    uc.all_reduce(t(2), out=t(2), group=me.group)
+    with pytest.raises(ValueError, match="all_reduce: out is"):
+        uc.all_reduce(t(2), out=t(1), group=me.group)
+    uc.broadcast(t(2), src=1, group=me.group)
+    with pytest.raises(TypeError, match="broadcast: src"):
+        uc.broadcast(t(2), src=1.0, group=me.group)
+    uc.moe_dispatch(*t.routed()[0], group=me.group)
+    with pytest.raises(ValueError, match="moe_dispatch: topk_ids holds 9"):
+        uc.moe_dispatch(*t.routed([[0, 9], [1, 2]])[0], group=me.group)
+    assert_usable(me)
+
+
+def test_moe_combine(me):
+    t = Maker(me)
+    handle = uc.moe_dispatch(*t.routed()[0], group=me.group).handle
+    for y, weights, error, pattern in (
+        (t(3, 8), None, ValueError, "y has 3 rows.*4"),
+        (t(4), None, ValueError, r"y must.*\[4\]"),
+        (t(4, 8, dtype="int32"), None, TypeError, "y is int32"),
+        (t(4, 8), t(4), ValueError, r"weights.*\[4, 1\]"),
+    ):
+        with pytest.raises(error, match=f"^moe_combine: {pattern}"):
+            uc.moe_combine(y, handle, weights=weights)
+    with pytest.raises(TypeError, match="moe_combine: handle"):
+        uc.moe_combine(t(4, 8), None)
+    ones = np.ones((4, 8), np.float32)
+    me.assert_same(uc.moe_combine(me.tensor(ones), handle), 2 * ones[:2])
+
+
+def test_mxfp8(me):
+    t = Maker(me)
+    for op, args, kwargs, error, pattern in (
+        (uc.mxfp8_quantize, [t(4)], {"rounding": "up"}, ValueError, "rounding.*up"),
+        (uc.mxfp8_quantize, [t(4, dtype="int8")], {}, TypeError, "x is int8"),
+        (uc.mxfp8_quantize, [t()], {}, ValueError, "x must have shape"),
+        (uc.mxfp8_dequantize, [t(4)], {}, TypeError, "q must be an MXFP8"),
+        (uc.mxfp8_dequantize, [t.mxfp8(33)], {}, ValueError, r"q\.scales.*\[2\]"),
+        (uc.mxfp8_dequantize, [t.mxfp8(4), "int8"], {}, TypeError, "dtype.*int8"),
+    ):
+        with pytest.raises(error, match=f"^{op.__name__}: {pattern}"):
+            op(*args, **kwargs)
+
+
+@pytest.mark.frameworks("torch", "paddle", "mixed")
+def test_two_frameworks_in_one_call(me):
+    x, foreign = me.tensor(me.random([2, 2])), me.random([2, 2])
+    with pytest.raises(TypeError, match=f"all_gather_matmul: b is a numpy.*{me.framework}"):
+        uc.all_gather_matmul(x, foreign, group=me.group)
+    with pytest.raises(TypeError, match=f"all_reduce: out is a numpy.*{me.framework}"):
+        uc.all_reduce(x, out=foreign, group=me.group)
+    assert_usable(me)
+
+
+@pytest.mark.gpu
+@pytest.mark.frameworks("torch")
+def test_two_devices_in_one_call(me):
+    x = me.tensor(me.random([2, 2]))
+    with pytest.raises(ValueError, match=r"all_gather_matmul: b is on cpu.*cuda"):
+        uc.all_gather_matmul(x, x.cpu(), group=me.group)
+    with pytest.raises(ValueError, match=r"all_reduce: out is on cpu.*cuda"):
+        uc.all_reduce(x, out=x.cpu(), group=me.group)
+    assert_usable(me)
+
+
+@pytest.mark.frameworks("torch")
+def test_torch_tensors_that_are_not_plain_memory(me):
+    x = me.tensor(me.random([2, 2]))
+    uc.all_reduce(x, group=me.group)
+    for bad, pattern in ((x.to_sparse(), "sparse"), (x.to("meta"), "meta")):
+        with pytest.raises(TypeError, match=f"all_reduce: x is a {pattern}"):
+            uc.all_reduce(bad, group=me.group)
+    with pytest.raises(ValueError, match="all_reduce: out is expanded"):
+        uc.all_reduce(x, out=x[:1].expand(2, 2), group=me.group)
+    assert_usable(me)
+
+
+@pytest.mark.frameworks("numpy")
+def test_numpy_arrays_that_cannot_serve(me):
+    for bad, pattern in ((np.array([None]), "pointers"), (np.ma.zeros(2), "masked")):
+        with pytest.raises(TypeError, match=f"all_gather: x .*{pattern}"):
+            uc.all_gather(bad, group=me.group)
+    with pytest.raises(TypeError, match="all_reduce: x is >f4"):
+        uc.all_reduce(np.zeros(2, ">f4"), group=me.group)
+    x = np.zeros(2)
+    uc.all_reduce(x, out=x, group=me.group)
+    x.flags.writeable = False
+    with pytest.raises(ValueError, match="all_reduce: out is read-only"):
+        uc.all_reduce(x, out=x, group=me.group)
+    assert_usable(me)
+
+
+def assert_mismatch(me, action, *shown):
+    def attempt():
+        action()
+        me.group.check()
+        me.group.barrier()  # a device may finish its part before the other rank has called
+
+    with pytest.raises(uc.MismatchError) as caught:
+        attempt()
+    for text in shown:
+        assert text in str(caught.value)
+    assert caught.value.ranks == [0, 1]
+    with pytest.raises(uc.MismatchError, match=re.escape(str(caught.value))):
+        assert_usable(me)
+
+
+@pytest.mark.fails_group
+def test_refused_on_one_rank(me):
+    x = me.tensor(me.random([4]))
+    if me.rank:
+        with pytest.raises(ValueError, match="all_reduce: op"):
+            uc.all_reduce(x, op="mean", group=me.group)
+    # Rank 1's second call is just like rank 0's first, and must not pair with it.
+    assert_mismatch(me, lambda: uc.all_reduce(x, group=me.group), "float32[4]", "refused", "mean")
+
+
+# From a Maker and the rank, an op and its arguments; then what the message must show.
+DISAGREEMENTS = {
+    "length": (lambda t, r: ("all_reduce", call(t(8 - 2 * r))), "float32[8]", "float32[6]"),
+    "dtype": (
+        lambda t, r: ("all_reduce", call(t(8, dtype=["float32", "int32"][r]))),
+        "float32[8]",
+        "int32[8]",
+    ),
+    "shape": (lambda t, r: ("all_gather", call(t(2 + r, 3 - r))), "[2, 3]", "[3, 2]"),
+    "op": (lambda t, r: (["all_reduce", "broadcast"][r], call(t(2))), "all_reduce", "broadcast"),
+    "reduction": (lambda t, r: ("all_reduce", call(t(2), op=["sum", "max"][r])), "sum", "max"),
+    "src": (lambda t, r: ("broadcast", call(t(2), src=r)), "src=0", "src=1"),
+    "sizes": (
+        lambda t, r: ("reduce_scatter", call(t(3), sizes=[1 + r, 2 - r])),
+        "[1, 2]",
+        "[2, 1]",
+    ),
+    "recv_sizes": (
+        lambda t, r: ("all_to_all", call(t(2), send_sizes=[1, 1], recv_sizes=[1, 2 - r])),
+        "4 bytes",
+        "expects 8",
+    ),
+    "experts": (lambda t, r: ("moe_dispatch", t.routed(experts=4 + 2 * r)), "=4", "=6"),
+}
+
+
+@pytest.mark.fails_group
+@pytest.mark.parametrize(
+    "kind",
+    # A new group on a device takes seconds.
+    ["length", *(pytest.param(k, marks=pytest.mark.cpu_only) for k in list(DISAGREEMENTS)[1:])],
+)
+def test_caller_mismatch(me, kind):
+    describe, *shown = DISAGREEMENTS[kind]
+    op, (args, kwargs) = describe(Maker(me), me.rank)
+    assert_mismatch(me, lambda: getattr(uc, op)(*args, **kwargs, group=me.group), *shown)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.fails_group
+def test_combining_with_different_handles(me):
+    t = Maker(me)
+    d = [uc.moe_dispatch(*t.routed()[0], group=me.group) for _ in range(2)][me.rank]
+    assert_mismatch(me, lambda: uc.moe_combine(d.x, d.handle), "moe_combine", "handle from call")

@@ -1,0 +1,103 @@
+"""The forms that devices use, run on the CPU: a backend that only moves contiguous bytes, and MoE
+routes padded to `max_tokens`. They must pass the same tests as the fast paths."""
+
+import contextlib
+import copy
+import dataclasses
+
+import pytest
+
+import test_all_to_all
+import test_attention
+import test_collectives
+import test_gradients
+import test_moe
+import test_mxfp8
+import test_norm
+import unicomm as uc
+from unicomm._ops import routing
+from unicomm._registry import registry
+
+pytestmark = pytest.mark.cpu_only
+
+
+def contiguous_only(call):
+    for route in call.params["routes"]:
+        assert route.picks is None
+        assert all(region.rows == 1 for region in (*route.send, *route.recv))
+
+
+@contextlib.contextmanager
+def like_a_device(me, bytes_only=True):
+    """`me` with a new group that has no other implementation than the exchange."""
+    (exchange,) = (i for i in registry().implementations if i.label == "shm.exchange")
+    if bytes_only:
+        exchange = dataclasses.replace(exchange, op="exchange_bytes", declines=contiguous_only)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry(), "implementations", [exchange])
+        patch.setattr(routing, "CPU", None)
+        with me.group.split(0) as group:
+            other = copy.copy(me)
+            other._groups = {(me.size, False): group, (me.size, True): group}
+            explanation = uc.explain("all_reduce", me.tensor([1]), group=group)
+            assert explanation.implementation == "portable"
+            yield other
+
+
+def test_reductions_and_gathers(me):
+    with like_a_device(me) as me:
+        test_collectives.test_all_reduce_at_every_size(me, "bfloat16")
+        test_collectives.test_reductions_of_floats(me, "avg")
+        test_collectives.test_reductions_of_integers_wrap(me, "min")
+        test_collectives.test_layouts_may_differ_between_ranks(me)
+        test_collectives.test_in_place(me)
+        test_collectives.test_scalars(me)
+        test_collectives.test_messages_of_many_slots(me, 1)
+        for dim in (0, 1, -1):
+            test_collectives.test_gather_and_scatter_along_any_dim(me, dim)
+
+
+@pytest.mark.sizes(2)
+def test_edge_cases(me):
+    with like_a_device(me) as me:
+        test_collectives.test_empty_input(me)
+        test_collectives.test_moving_keeps_the_bits_of_every_dtype(me)
+        test_attention.test_helix_merge_of_nothing(me)
+        test_norm.test_zeros_and_nothing(me)
+
+
+def test_exchanges(me):
+    with like_a_device(me) as me:
+        test_all_to_all.test_every_pair_of_dims(me)
+        test_all_to_all.test_every_size(me)
+        test_all_to_all.test_uneven(me, 1, 3)
+        test_all_to_all.test_uneven_across_two_dims(me)
+        test_all_to_all.test_several_tensors_of_mixed_dtypes(me, tuple)
+        test_attention.test_helix_all_to_all(me)
+        test_norm.test_against_the_formula(me, "bfloat16")
+        test_mxfp8.test_all_gather(me)
+        test_mxfp8.test_quantized_reduce_scatter(me, "float32", "sum")
+
+
+@pytest.mark.parametrize("bytes_only", [True, False])
+@test_moe.both_layouts
+def test_moe_layer(me, layout, bytes_only):
+    with like_a_device(me, bytes_only) as me:
+        for max_tokens in (None, 11):
+            for quant in (None, "mxfp8"):
+                test_moe.test_layer(me, layout, max_tokens, quant)
+        if me.size == 2:
+            for max_tokens in (None, 3):
+                test_moe.test_empty_dimensions(me, layout, max_tokens)
+            test_moe.test_unused_slots_and_a_repeated_expert(me, 4)
+        if me.size == 3:
+            test_moe.test_many_experts_and_slots(me, layout)
+
+
+@pytest.mark.parametrize("bytes_only", [True, False])
+@pytest.mark.frameworks("torch", "paddle", "mixed")
+@pytest.mark.sizes(1, 3)
+def test_backward_passes(me, bytes_only):
+    with like_a_device(me, bytes_only) as me:
+        for build in test_gradients.CASES.values():
+            test_gradients.test_gradients(me, build)
