@@ -65,6 +65,10 @@ class Call:
     def kernels(self) -> Kernels:
         return self._planner.kernels(self)
 
+    def portable(self) -> Runner:
+        """The op's form in terms of other ops, for an implementation to build on."""
+        return self._planner.portable(self)
+
     def step(
         self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], /, **params: Any
     ) -> Runner:

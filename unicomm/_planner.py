@@ -60,6 +60,9 @@ class Planner:
     def kernels(self, call: Call) -> Kernels:
         return kernels_for(call.framework, call.device)
 
+    def portable(self, call: Call) -> Runner:
+        return PORTABLE[call.op](call)
+
     def runner(self, call: Call) -> Runner:
         chosen, reasons = self.choose(call, self._connect)
         if chosen is not None:
@@ -68,7 +71,7 @@ class Planner:
         lines = [f"\n  {call.op} on {label}: {reason}" for label, reason in reasons.items()]
         try:
             if call.op in PORTABLE:
-                return PORTABLE[call.op](call)
+                return self.portable(call)
         except UnsupportedError as error:
             lines.append(f"\n  {error}")
         raise UnsupportedError(f"no backend can run {call.op} on {call.device}{''.join(lines)}")

@@ -1,0 +1,58 @@
+"""The `cuda` backend, with unicomm's own kernels over peer memory, and the local CUDA kernels."""
+
+from __future__ import annotations
+
+from unicomm import UnsupportedError
+from unicomm.plugin import (
+    Backend,
+    Connection,
+    Device,
+    Framework,
+    Implementation,
+    Kernels,
+    KernelsLoader,
+    Peers,
+    hookimpl,
+)
+
+from ._probe import cuda_problem
+
+# CUDA's Python packages are optional and slow to import, so modules that need them load late.
+
+
+class Cuda(Backend):
+    name = "cuda"
+    device_type = "cuda"
+
+    def unavailable(self) -> str | None:
+        return cuda_problem()
+
+    def connect(self, peers: Peers, device: Device) -> Connection:
+        from ._connect import connect
+
+        return connect(peers, device)
+
+
+def _load_kernels(framework: Framework, device: Device) -> Kernels:
+    if problem := cuda_problem():
+        raise UnsupportedError(f"CUDA kernels are unavailable: {problem}")
+    from ._kernels import CudaKernels
+
+    return CudaKernels(framework, device)
+
+
+@hookimpl
+def unicomm_backends() -> list[Backend]:
+    return [Cuda()]
+
+
+@hookimpl
+def unicomm_implementations() -> list[Implementation]:
+    from ._choices import IMPLEMENTATIONS
+
+    return IMPLEMENTATIONS
+
+
+@hookimpl
+def unicomm_kernels() -> list[KernelsLoader]:
+    return [KernelsLoader("cuda", _load_kernels)]

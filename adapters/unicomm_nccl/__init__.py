@@ -1,0 +1,94 @@
+"""The `nccl` backend: unicomm's own NCCL communicator, on the framework's current stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from unicomm.plugin import (
+    Backend,
+    Call,
+    Connection,
+    Device,
+    Implementation,
+    Peers,
+    Runner,
+    hookimpl,
+)
+from unicomm_cuda._probe import cuda_problem
+
+_NOT_IN_NCCL = ("int16", "uint16")
+
+
+class Nccl(Backend):
+    name = "nccl"
+    device_type = "cuda"
+
+    def unavailable(self) -> str | None:
+        if problem := cuda_problem():
+            return problem
+        try:
+            from nccl.bindings import nccl
+
+            nccl.get_version()
+        except ImportError as error:
+            return f"{error}; install unicomm's `cuda` extra"
+        except RuntimeError as error:  # the library is missing
+            return str(error).strip().partition("\n")[0]
+        return None
+
+    def connect(self, peers: Peers, device: Device) -> Connection:
+        from ._communicator import Communicator
+
+        return Communicator(peers, device)
+
+
+def _declines_reduction(call: Call) -> str | None:
+    dtype, op = call.inputs[0].dtype.name, call.params["op"]
+    if call.params["quant"]:
+        return "it does not quantise"
+    if dtype in _NOT_IN_NCCL:
+        return f"NCCL has no {dtype}"
+    if "float" in dtype and call.deterministic:
+        return "the group is deterministic, and NCCL has its own order of summation"
+    if "float" in dtype and op in ("max", "min"):
+        return "NCCL's max and min drop NaN"
+    return None
+
+
+def _declines_slices(call: Call) -> str | None:
+    leading = call.inputs[0].shape[: call.params["dim"]]
+    if len(set(call.params["sizes"])) > 1 or any(length != 1 for length in leading):
+        return "the slices are uneven or strided"
+    return "the tensor is MXFP8" if len(call.inputs) > 1 else None
+
+
+def _builder(name: str) -> Callable[[Call, Any], Runner]:
+    def build(call: Call, communicator: Any) -> Runner:
+        from . import _calls  # needs the optional packages
+
+        runner: Runner = getattr(_calls, name)(call, communicator)
+        return runner
+
+    return build
+
+
+@hookimpl
+def unicomm_backends() -> list[Backend]:
+    return [Nccl()]
+
+
+@hookimpl
+def unicomm_implementations() -> list[Implementation]:
+    declines = {
+        "all_reduce": _declines_reduction,
+        "all_gather": _declines_slices,
+        "reduce_scatter": lambda call: _declines_slices(call) or _declines_reduction(call),
+    }
+    return [
+        *(Implementation(op, "nccl", op, _builder(op), test, 50) for op, test in declines.items()),
+        *(
+            Implementation(op, "nccl", op, _builder(op), priority=50)
+            for op in ("broadcast", "exchange_bytes", "send", "recv")
+        ),
+    ]

@@ -1,0 +1,54 @@
+"""Launches kernels/cuda/all_reduce.cu."""
+
+from __future__ import annotations
+
+from unicomm.plugin import DType
+
+from . import _layout
+from ._arena import Arena, padded
+from ._driver import Launch
+from ._kernels import REDUCE_OPS
+from ._layout import MAX_RANKS, THREADS, VECTOR_BYTES
+
+# Staged data is read back while it is still in L2.
+ROUND_BYTES = 2 << 20
+MIN_THREADS = 128
+EARLY = 128
+_X_AT, _OUT_AT = slice(2, 2 + MAX_RANKS), slice(2 + MAX_RANKS, 2 + 2 * MAX_RANKS)
+
+
+class AllReduce:
+    def __init__(self, arena: Arena, algorithm: str, dtype: DType, elements: int, op: str) -> None:
+        self._arena, self._nbytes = arena, elements * dtype.itemsize
+        self._general, self._plain = (
+            arena.function("all_reduce", dtype, algorithm + variant) for variant in ("", "_plain")
+        )
+        self._is_ragged, self._is_sum = self._nbytes % VECTOR_BYTES != 0, op == "sum"
+        self._pulls, self._one_shot = not algorithm.startswith("push"), algorithm == "one_shot"
+
+        vectors = -(-self._nbytes // VECTOR_BYTES)
+        if algorithm == "push_two_shot":
+            vectors = -(-vectors // arena.peers.size)
+        warps = max(-(-vectors // 32), 1)
+        if not self._pulls:
+            warps = min(warps, _layout.inbox_warps(arena.peers.size, arena.blocks))
+        blocks = min(arena.blocks, -(-warps * 32 // MIN_THREADS))
+        threads = min(THREADS, -(-warps // blocks) * 32)
+        round_bytes = min(ROUND_BYTES // arena.blocks, _layout.stage_bytes(arena.blocks))
+        early = arena.ranks_on_gpu == 1 or threads <= EARLY
+        words = [0, 0, *padded([]), *padded([]), elements, REDUCE_OPS.index(op)]
+        words += round_bytes // VECTOR_BYTES, early, *arena.peer_words
+        self._launch = Launch(arena.gpu, blocks, threads, words, overlap=True)
+
+    def __call__(self, x: int, out: int, stream: int) -> None:
+        if not self._nbytes:
+            return
+        words, arena = self._launch.words, self._arena
+        words[0], words[1] = x, out
+        whole_vectors = not ((x | out) % VECTOR_BYTES or self._is_ragged)
+        if arena.segments and self._pulls:
+            # One-shot in place would overwrite what a peer has yet to read, so it stages.
+            direct = whole_vectors and not (self._one_shot and x == out)
+            words[_X_AT] = arena.seen_at(x * direct, self._nbytes)
+            words[_OUT_AT] = arena.seen_at(out * direct, self._nbytes)
+        self._launch(self._plain if whole_vectors and self._is_sum else self._general, stream)

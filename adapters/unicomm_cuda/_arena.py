@@ -1,0 +1,156 @@
+"""Device memory that all ranks of a group map, and the state of the kernels that use it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from cuda.bindings import driver as cu
+
+from unicomm import CommError, MismatchError
+from unicomm.plugin import Device, DType, Peers
+
+from . import _layout
+from ._compile import element_macros
+from ._driver import Allocation, CudaError, checked
+from ._streams import StreamConnection
+
+T = TypeVar("T")
+
+# The words of Status in peers.cuh.
+_ABORT, _TIMEOUT_NS, _LATE, _MISSIZED = range(4)
+_LINGER_SECONDS = 1.0
+
+
+class Segment(NamedTuple):
+    """One allocation on each rank, mapped by all."""
+
+    nbytes: int
+    #: By rank: its allocation, as this rank maps it.
+    mapped: list[Allocation]
+    #: By rank: the address at which it maps this rank's allocation.
+    seen_at: list[int]
+
+
+class Arena(StreamConnection):
+    def __init__(self, peers: Peers, device: Device) -> None:
+        super().__init__(peers, device)
+        self._uuids = peers.gather(self.gpu.uuid)
+        # Blocks of different ranks wait for each other, so all must be resident together.
+        self.ranks_on_gpu = self._uuids.count(self.gpu.uuid)
+        room = min(peers.gather(self.gpu.processors // self.ranks_on_gpu))
+        self.blocks: int = min(_layout.MAX_BLOCKS, 1 << max(room, 1).bit_length() - 1)
+        self._status, status_address = self.together(lambda: self.gpu.pinned_words(4))
+        self.set_timeout(peers.timeout)
+        self._drained = peers.share_memory(peers.size)
+        self._segment = self.share(_layout.ARENA_BYTES)
+        self.address = self._segment.mapped[peers.rank].address
+        #: The memory behind `shared_like` tensors.
+        self.segments: list[Segment] = []
+        arenas = [allocation.address for allocation in self._segment.mapped]
+        #: Peers in peers.cuh.
+        self.peer_words = [*padded(arenas), status_address, peers.rank]
+        self.together(self._clear)
+
+    def together(self, step: Callable[[], T]) -> T:
+        """Collective: runs a step, and declines on every rank if CUDA refuses it on any."""
+        try:
+            with self.gpu:
+                value = step()
+        except CudaError as error:
+            self.peers.agree(str(error))
+            raise
+        self.peers.agree(None)
+        return value
+
+    def share(self, nbytes: int) -> Segment:
+        """Collective."""
+        peers = self.peers
+
+        def allocate() -> tuple[Allocation, str]:
+            allocation = self.gpu.allocate(nbytes)
+            if all(peers.in_process):
+                return allocation, ""
+            handle = checked(cu.cuIpcGetMemHandle(allocation.address))
+            return allocation, ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE).hex()
+
+        mine, handle = self.together(allocate)
+        offers = peers.gather([mine.address, handle])
+        mapped = self.together(
+            lambda: [
+                mine if rank == peers.rank else self._map(rank, *offer)
+                for rank, offer in enumerate(offers)
+            ]
+        )
+        views = peers.gather([allocation.address for allocation in mapped])
+        return Segment(nbytes, mapped, [view[peers.rank] for view in views])
+
+    def seen_at(self, address: int, nbytes: int) -> list[int]:
+        """Where each rank maps the bytes, if they are in a shared tensor; else zeros."""
+        for segment in self.segments:
+            offset = address - segment.seen_at[self.peers.rank]
+            if 0 <= offset <= segment.nbytes - nbytes:
+                return padded([base + offset for base in segment.seen_at])
+        return padded([])
+
+    def function(self, module: str, dtype: DType, name: str, **more: object) -> Any:
+        layout: Mapping[str, object] = _layout.macros(self.peers.size, self.blocks)
+        return self.gpu.function(module, {**element_macros(dtype), **layout, **more}, name)
+
+    def set_timeout(self, seconds: float) -> None:
+        self._status[_TIMEOUT_NS] = int(seconds * 1e9)
+
+    def fault(self) -> CommError | None:
+        self.set_timeout(self.peers.timeout)  # the user may have changed it
+        if late := self._status[_LATE]:
+            return self.peers.timeout_error([late - 1])
+        if peer := self._status[_MISSIZED]:
+            return MismatchError(
+                f"ranks disagree on the sizes of an exchange: rank {peer - 1} sends another "
+                f"length than rank {self.peers.rank} expects",
+                [peer - 1, self.peers.rank],
+            )
+        return None
+
+    def abort(self) -> None:
+        self._status[_ABORT] = 1
+
+    def close(self) -> None:
+        peers, aborted = self.peers, self._status[_ABORT]
+        self.abort()
+        with contextlib.suppress(CudaError):
+            self.drain()
+        # A peer's kernel can still be reading this arena just after this rank's has ended.
+        self._drained[peers.rank] = 1
+        others = [rank for rank in range(peers.size) if not peers.in_process[rank]]
+        deadline = time.monotonic() + (0 if aborted else _LINGER_SECONDS)
+        while not all(self._drained[rank] for rank in others) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self.segments.clear()
+        self._segment.mapped.clear()
+        self._drained.close()
+
+    def _map(self, rank: int, address: int, handle: str) -> Allocation:
+        if self.peers.in_process[rank]:
+            if self._uuids[rank] != self.gpu.uuid:
+                raise CudaError("ranks that are threads of one process must use one GPU")
+            return Allocation(self.gpu, address, lambda address: None)
+        theirs = cu.CUipcMemHandle()
+        ctypes.memmove(theirs.getPtr(), bytes.fromhex(handle), cu.CU_IPC_HANDLE_SIZE)
+        # Fails where the two GPUs have no peer access.
+        lazily = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        mapped = int(checked(cu.cuIpcOpenMemHandle(theirs, lazily)))
+        return Allocation(self.gpu, mapped, cu.cuIpcCloseMemHandle)
+
+    def _clear(self) -> None:
+        with self.gpu.private_stream() as stream:
+            checked(cu.cuMemsetD8Async(self.address, 0, _layout.INBOX_AT, stream))
+            inbox = self.address + _layout.INBOX_AT
+            checked(cu.cuMemsetD8Async(inbox, 0xFF, _layout.INBOX_TOTAL, stream))
+
+
+def padded(addresses: list[int]) -> list[int]:
+    return addresses + [0] * (_layout.MAX_RANKS - len(addresses))

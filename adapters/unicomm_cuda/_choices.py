@@ -1,0 +1,115 @@
+"""Which calls the `cuda` backend takes, and with which kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from unicomm import UnsupportedError
+from unicomm.plugin import Call, Implementation, Runner
+
+from ._layout import MAX_RANKS, VECTOR_BYTES
+
+if TYPE_CHECKING:
+    from ._arena import Arena
+
+KIB = 1024
+
+#: The largest message for each all-reduce algorithm, in the order they are tried: for up to 2, 4
+#: and 8 ranks. Two-shot takes the rest.
+ALL_REDUCE_LIMITS = {
+    "push": (512 * KIB, 128 * KIB, 32 * KIB),
+    "push_two_shot": (0, 512 * KIB, 512 * KIB),
+    "one_shot": (2048 * KIB, 256 * KIB, 128 * KIB),
+}
+
+
+def _too_many_ranks(call: Call) -> str | None:
+    return f"it serves up to {MAX_RANKS} ranks" if call.size > MAX_RANKS else None
+
+
+def _declines_reduction(call: Call) -> str | None:
+    return "it does not quantise" if call.params["quant"] else _too_many_ranks(call)
+
+
+def _declines_all_reduce(algorithm: str) -> Callable[[Call], str | None]:
+    def declines(call: Call) -> str | None:
+        if reason := _declines_reduction(call):
+            return reason
+        (x,), limits = call.inputs, ALL_REDUCE_LIMITS.get(algorithm)
+        if algorithm.startswith("push") and "float" not in x.dtype.name:
+            return "it marks an empty cell with a NaN, which integers lack"
+        if limits and x.nbytes > (limit := limits[max(call.size - 1, 1).bit_length() - 1]):
+            return f"another algorithm is faster above {limit} bytes"
+        return None
+
+    return declines
+
+
+def _all_reduce(algorithm: str) -> Callable[[Call, Arena], Runner]:
+    def build(call: Call, arena: Arena) -> Runner:
+        from ._all_reduce import AllReduce
+
+        (x,), pointer, stream = call.inputs, call.framework.pointer, arena.stream_getter(call)
+        reduce = AllReduce(arena, algorithm, x.dtype, x.numel, call.params["op"])
+        return lambda inputs, outputs: reduce(pointer(inputs[0]), pointer(outputs[0]), stream())
+
+    return build
+
+
+def _exchange(call: Call, arena: Arena) -> Runner:
+    from ._exchange import exchange
+
+    return exchange(call, arena)
+
+
+def _by_exchange(call: Call, arena: Arena) -> Runner:
+    """Claims an op whose portable form is one exchange, which NCCL's own form would outrank."""
+    return call.portable()
+
+
+def _reduce_scatter(call: Call, arena: Arena) -> Runner:
+    from ._exchange import reduce_scatter
+
+    return reduce_scatter(call, arena)
+
+
+def _shared_like(call: Call, arena: Arena) -> Runner:
+    from cuda.core import Buffer
+
+    (spec,) = call.inputs
+
+    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        try:
+            segment = arena.share(spec.nbytes + VECTOR_BYTES)
+        except UnsupportedError:  # out of memory on some rank; the framework's cache may have room
+            outputs.append(call.framework.empty(spec))
+            return
+        arena.segments.append(segment)
+        mine = segment.mapped[call.rank]
+        with arena.gpu:
+            memory = Buffer.from_handle(mine.address, spec.nbytes, owner=mine)
+            outputs.append(call.framework.wrap(memory, spec))
+
+    return run
+
+
+def _declines_sharing(call: Call) -> str | None:
+    return _too_many_ranks(call) if call.inputs[0].nbytes else "the tensor is empty"
+
+
+IMPLEMENTATIONS = [
+    *(
+        Implementation(
+            "all_reduce", "cuda", name, _all_reduce(name), _declines_all_reduce(name), 110 - place
+        )
+        for place, name in enumerate([*ALL_REDUCE_LIMITS, "two_shot"])
+    ),
+    Implementation(
+        "reduce_scatter", "cuda", "reduce_scatter", _reduce_scatter, _declines_reduction, 100
+    ),
+    Implementation("exchange", "cuda", "exchange", _exchange, _too_many_ranks, 100),
+    Implementation("all_gather", "cuda", "exchange", _by_exchange, _too_many_ranks, 100),
+    Implementation("broadcast", "cuda", "exchange", _by_exchange, _too_many_ranks, 100),
+    Implementation("shared_like", "cuda", "ipc", _shared_like, _declines_sharing, 100),
+]

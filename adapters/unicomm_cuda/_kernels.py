@@ -1,0 +1,120 @@
+"""Launches the local kernels: kernels/cuda/arithmetic.cu and routing.cu."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from typing import Any
+
+from unicomm.plugin import Buckets, Cell, Device, DType, Framework, Kernels, Tensor
+
+from ._compile import element_macros
+from ._driver import Launch, gpu
+
+#: In the order of ReduceOp in numbers.cuh.
+REDUCE_OPS = ("sum", "avg", "max", "min", "prod")
+BYTES = DType("uint8", 1)
+
+_THREADS = 256
+_BLOCKS_PER_PROCESSOR = 32
+
+
+class CudaKernels(Kernels):
+    def __init__(self, framework: Framework, device: Device) -> None:
+        super().__init__(framework, device)
+        self._gpu = gpu(device.ordinal)
+        self._functions: dict[tuple[str, DType | None], Any] = {}
+
+    def cell(self) -> Cell:
+        words, address = self._gpu.pinned_words(1)
+        return Cell(ctypes.c_int64.from_buffer(words), address)
+
+    def synchronize(self) -> None:
+        self._gpu.wait([self.framework.stream(self.device)])
+
+    def reduce(self, parts: Tensor, op: str, out: Tensor) -> None:
+        spec = self.framework.spec(out)
+        words = parts.shape[0], spec.numel, REDUCE_OPS.index(op)
+        self._launch("reduce", spec.dtype, self._grid(spec.nbytes / 16), (parts, out), words)
+
+    def narrow_ids(self, ids: Tensor, experts: int, out: Tensor, stray: Cell) -> None:
+        spec = self.framework.spec(ids)
+        words = stray.address, spec.numel, spec.dtype.itemsize == 8, experts
+        self._launch("narrow_ids", None, self._grid(spec.numel), (ids, out), words)
+
+    def sort_ids(
+        self,
+        ids: Tensor,
+        buckets: Buckets,
+        counts: Tensor,
+        order: Tensor,
+        position: Tensor,
+        keys: Tensor | None,
+    ) -> None:
+        tensors = ids, counts, order, position, keys
+        for places in (False, True):
+            words = *ids.shape, order.shape[0], *buckets, places
+            self._launch("sort_ids", None, buckets.number, tensors, words, threads=1024)
+
+    def take_rows(self, rows: Tensor, index: Tensor, divisor: int, fill: int, out: Tensor) -> None:
+        spec = self.framework.spec(out)
+        if width := math.prod(rows.shape[1:]):
+            row_bytes = width * spec.dtype.itemsize
+            words = spec.numel // width, row_bytes, divisor, fill
+            blocks = self._grid(spec.nbytes / math.gcd(row_bytes, 16))
+            self._launch("take_rows", None, blocks, (rows, index, out), words)
+
+    def sum_rows(
+        self, rows: Tensor, index: Tensor, keys: Tensor | None, weights: Tensor | None, out: Tensor
+    ) -> None:
+        spec, (tokens, slots) = self.framework.spec(out), index.shape
+        tensors = rows, index, keys, weights, out
+        self._launch("sum_rows", spec.dtype, tokens, tensors, (slots, spec.shape[1]))
+
+    def quantize(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        spec, blocks = self.framework.spec(x), math.prod(scales.shape)
+        words = blocks, spec.shape[-1], round_up
+        self._launch("quantize", spec.dtype, self._grid(4 * blocks), (x, data, scales), words)
+
+    def dequantize(
+        self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
+    ) -> None:
+        spec, blocks = self.framework.spec(out), math.prod(scales.shape) // parts
+        words = blocks, spec.shape[-1], spec.numel, parts, divisor
+        self._launch("dequantize", spec.dtype, self._grid(4 * blocks), (data, scales, out), words)
+
+    def add_rmsnorm(
+        self, total: Tensor, residual: Tensor, weight: Tensor, eps: float, normed: Tensor, h: Tensor
+    ) -> None:
+        spec, (eps_bits,) = self.framework.spec(h), struct.unpack("Q", struct.pack("d", eps))
+        rows, width = spec.matrix
+        words = residual.dtype != h.dtype, weight.dtype != h.dtype, width, eps_bits
+        self._launch("add_rmsnorm", spec.dtype, rows, (total, residual, weight, normed, h), words)
+
+    def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
+        spec = self.framework.spec(out)
+        (rows, width), blocks = spec.matrix, self._grid(spec.nbytes / 16)
+        words = rows, partial.shape[-2], width
+        self._launch("merge_attention", spec.dtype, blocks, (partial, stats, out), words)
+
+    def _grid(self, items: float) -> int:
+        """Blocks for a kernel that strides over its items."""
+        return min(math.ceil(items / _THREADS), _BLOCKS_PER_PROCESSOR * int(self._gpu.processors))
+
+    def _launch(
+        self,
+        name: str,
+        dtype: DType | None,
+        blocks: int,
+        tensors: tuple[Tensor | None, ...],
+        words: tuple[int, ...],
+        threads: int = _THREADS,
+    ) -> None:
+        if not blocks:
+            return
+        if (name, dtype) not in self._functions:
+            module, macros = "arithmetic" if dtype else "routing", element_macros(dtype or BYTES)
+            self._functions[name, dtype] = self._gpu.function(module, macros, name)
+        launch = Launch(self._gpu, blocks, threads, [*self.pointers(*tensors), *words])
+        launch(self._functions[name, dtype], self.framework.stream(self.device))

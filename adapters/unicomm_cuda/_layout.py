@@ -1,0 +1,48 @@
+"""The layout of a rank's arena. kernels/cuda/peers.cuh describes the parts."""
+
+from __future__ import annotations
+
+MAX_RANKS = 8
+MAX_BLOCKS = 64
+THREADS = 1024
+VECTOR_BYTES = 16
+
+CHANNELS_AT = 0
+INBOX_COUNTS_AT = 4 << 10
+FLAGS_AT = 16 << 10
+SELF_TEST_AT = 32 << 10
+INBOX_AT = 64 << 10
+INBOX_TOTAL = 16 << 20
+STAGE_AT = INBOX_AT + INBOX_TOTAL
+_STAGE_TOTAL = 32 << 20
+ARENA_BYTES = STAGE_AT + _STAGE_TOTAL
+
+
+def inbox_bytes(ranks: int) -> int:
+    """Room for one sender in one launch."""
+    return INBOX_TOTAL // 2 >> max(ranks - 1, 1).bit_length()
+
+
+def inbox_warps(ranks: int, blocks: int) -> int:
+    """The most warps in a launch that uses the inbox. Each thread gets two cells or more."""
+    return min(blocks * THREADS, inbox_bytes(ranks) // (2 * VECTOR_BYTES)) // 32
+
+
+def stage_bytes(blocks: int) -> int:
+    """Room for one block in one round."""
+    return _STAGE_TOTAL // 2 // blocks
+
+
+def macros(ranks: int, blocks: int) -> dict[str, object]:
+    return {
+        "RANKS": ranks,
+        "BLOCKS": blocks,
+        "CHANNELS_AT": CHANNELS_AT,
+        "INBOX_COUNTS_AT": INBOX_COUNTS_AT,
+        "FLAGS_AT": FLAGS_AT,
+        "INBOX_AT": INBOX_AT,
+        "INBOX_BYTES": inbox_bytes(ranks),
+        "INBOX_WARPS": inbox_warps(ranks, blocks),
+        "STAGE_AT": STAGE_AT,
+        "STAGE_BYTES": stage_bytes(blocks),
+    }

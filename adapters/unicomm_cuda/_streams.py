@@ -1,0 +1,62 @@
+"""The streams that a connection has queued work on. The `nccl` backend shares this module."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from cuda.bindings import driver as cu
+
+from unicomm.plugin import Call, Connection, Device, Peers
+
+from ._driver import checked, gpu
+
+
+class StreamConnection(Connection):
+    """Keeps a group's work in the order of its calls, whichever streams they use."""
+
+    asynchronous = True
+
+    def __init__(self, peers: Peers, device: Device) -> None:
+        self.peers, self.gpu = peers, gpu(device.ordinal)
+        self._last: int | None = None
+        self._current: Callable[[], int] | None = None
+
+    def stream_getter(self, call: Call) -> Callable[[], int]:
+        """Gives the framework's current stream, made to follow the group's earlier work."""
+        current = self._current = functools.partial(call.framework.stream, call.device)
+
+        def stream() -> int:
+            now = current()
+            if now != self._last:
+                self._follow(now)
+            return now
+
+        return stream
+
+    def synchronize(self) -> None:
+        self.drain(self.peers.check)
+
+    def drain(self, poll: Callable[[], None] = lambda: None) -> None:
+        if self._last is not None and self._current is not None:
+            # A replayed graph is on the current stream, and not on the one that captured it.
+            self.gpu.wait({self._last, self._current()}, poll)
+
+    def _follow(self, stream: int) -> None:
+        last, self._last = self._last, stream
+        if last is None:
+            return
+        with self.gpu:
+            # An event cannot cross into or out of a capture. There the caller orders the work.
+            if _capture(last) != _capture(stream):
+                return
+            event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            checked(cu.cuEventRecord(event, last))
+            checked(cu.cuStreamWaitEvent(stream, event, 0))
+            checked(cu.cuEventDestroy(event))
+
+
+def _capture(stream: int) -> int | None:
+    """The id of the capture that the stream is part of."""
+    result, status, identity = cu.cuStreamGetCaptureInfo(stream)[:3]
+    return int(identity) if not result and status else None

@@ -1,0 +1,108 @@
+"""Runners that queue NCCL calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+from nccl.bindings import nccl
+
+from unicomm.plugin import Call, Route, Runner
+from unicomm_cuda._driver import checked
+
+from ._communicator import Communicator
+
+_BYTE = int(nccl.DataType.Uint8)
+
+
+def all_reduce(call: Call, communicator: Communicator) -> Runner:
+    return _reduction(nccl.all_reduce, call, communicator)
+
+
+def reduce_scatter(call: Call, communicator: Communicator) -> Runner:
+    return _reduction(nccl.reduce_scatter, call, communicator)
+
+
+def all_gather(call: Call, communicator: Communicator) -> Runner:
+    return _collective(nccl.all_gather, call, communicator, call.inputs[0].nbytes, _BYTE)
+
+
+def broadcast(call: Call, communicator: Communicator) -> Runner:
+    nbytes, src = call.inputs[0].nbytes, call.params["src"]
+    return _collective(nccl.broadcast, call, communicator, nbytes, _BYTE, src)
+
+
+def _reduction(function: Callable[..., None], call: Call, communicator: Communicator) -> Runner:
+    (out,) = call.outputs
+    dtype, op = (
+        nccl.DataType[out.dtype.name.capitalize()],
+        nccl.RedOp[call.params["op"].capitalize()],
+    )
+    return _collective(function, call, communicator, out.numel, int(dtype), int(op))
+
+
+def _collective(
+    function: Callable[..., None], call: Call, communicator: Communicator, count: int, *more: int
+) -> Runner:
+    pointer, stream = call.framework.pointer, communicator.stream_getter(call)
+
+    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        if count:
+            with communicator.calling() as comm:
+                function(pointer(inputs[0]), pointer(outputs[0]), count, *more, comm, stream())
+
+    return run
+
+
+def exchange_bytes(call: Call, communicator: Communicator) -> Runner:
+    pointer, current, rank = call.framework.pointer, communicator.stream_getter(call), call.rank
+    routes: list[Route] = call.params["routes"]
+
+    def queue(route: Route, source: int, target: int, comm: Any, stream: int) -> None:
+        for peer, (sent, received) in enumerate(zip(route.send, route.recv, strict=True)):
+            origin, destination = source + sent.offset, target + received.offset
+            if peer != rank:
+                if sent.nbytes:
+                    nccl.send(origin, sent.nbytes, _BYTE, peer, comm, stream)
+                if received.nbytes:
+                    nccl.recv(destination, received.nbytes, _BYTE, peer, comm, stream)
+            elif sent.nbytes and origin != destination:
+                checked(cu.cuMemcpyDtoDAsync(destination, origin, sent.nbytes, stream))
+
+    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        stream = current()
+        with communicator.calling() as comm:
+            nccl.group_start()
+            try:
+                for route in routes:
+                    source, target = inputs[route.source], outputs[route.target]
+                    queue(route, pointer(source), pointer(target), comm, stream)
+            finally:
+                nccl.group_end()
+
+    return run
+
+
+def send(call: Call, communicator: Communicator) -> Runner:
+    queue = _message(nccl.send, call, communicator)
+    return lambda inputs, outputs: queue(inputs[0])
+
+
+def recv(call: Call, communicator: Communicator) -> Runner:
+    queue = _message(nccl.recv, call, communicator)
+    return lambda inputs, outputs: queue(outputs[0])
+
+
+def _message(
+    function: Callable[..., None], call: Call, communicator: Communicator
+) -> Callable[[Any], None]:
+    nbytes, peer = (call.inputs or call.outputs)[0].nbytes, call.params["peer"]
+    pointer, stream = call.framework.pointer, communicator.stream_getter(call)
+
+    def queue(tensor: Any) -> None:
+        if nbytes:
+            with communicator.calling() as comm:
+                function(pointer(tensor), nbytes, _BYTE, peer, comm, stream())
+
+    return queue

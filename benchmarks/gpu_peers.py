@@ -1,0 +1,87 @@
+"""vLLM's and TensorRT-LLM's all-reduce kernels, built from the flashinfer-python package."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+SOURCE = Path(__file__).with_name("peer_kernels.cu")
+BUILD = SOURCE.parents[1] / "build"
+_NEGATIVE_ZERO = -(2**31)
+
+Call = Callable[[int], Any]
+
+
+def build(size: int, blocks: int, architecture: str) -> Path:
+    library = BUILD / f"peers-{size}-{blocks}-{architecture}.so"
+    if not library.exists():
+        package = importlib.util.find_spec("flashinfer")
+        if package is None or not package.submodule_search_locations:
+            raise SystemExit("run: pip install --no-deps flashinfer-python==0.7.8")
+        include = Path(package.submodule_search_locations[0], "data", "include")
+        BUILD.mkdir(exist_ok=True)
+        options = f"-O3 -std=c++17 -w -shared -Xcompiler -fPIC -arch={architecture}"
+        macros = f"-DRANKS={size}", f"-DBLOCKS={blocks}"
+        options += " --expt-relaxed-constexpr"
+        command = ["nvcc", *options.split(), *macros, "-I", include, SOURCE, "-o", library]
+        subprocess.run(command, check=True)
+    return library
+
+
+class Peers:
+    def __init__(self, size: int, blocks: int) -> None:
+        major, minor = torch.cuda.get_device_capability()
+        self._library = ctypes.CDLL(str(build(size, blocks, f"sm_{major}{minor}")))
+        self._size = size
+
+    def vllm(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Call:
+        """Reads the inputs where they lie, so it needs them in shared buffers."""
+        size, x = self._size, inputs[0]
+        two_shot = size > 2 and x.nbytes >= (512 if size <= 4 else 256) << 10  # vLLM's own rule
+        scratch = [_words(x.nbytes + (1 << 20)) for _ in range(size)]
+        signals = (ctypes.c_void_p * size)(*(tensor.data_ptr() for tensor in scratch))
+        table = _table(inputs)
+
+        def call(rank: int, keep: Any = scratch) -> None:
+            self._launch("vllm", table, signals, outputs[rank], rank, x.numel(), two_shot)
+
+        return call
+
+    def trtllm(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], two_shot: bool, overlap: int
+    ) -> Call:
+        size, x = self._size, inputs[0]
+        lamport_bytes = 16 if two_shot else size * x.nbytes
+        shared = [
+            *(_words(2 * x.nbytes) for _ in range(size)),
+            *(_words(1 << 16) for _ in range(size)),
+            *(_words(3 * lamport_bytes).fill_(_NEGATIVE_ZERO) for _ in range(size)),
+        ]
+        states = torch.tensor([[0, 0, 0, lamport_bytes] + [0] * 60] * size, device="cuda").int()
+        tables = [_table([*shared, state]) for state in states]
+
+        def call(rank: int, keep: Any = (shared, states)) -> None:
+            tensors = tables[rank], inputs[rank], outputs[rank]
+            self._launch("trtllm", *tensors, rank, x.numel(), two_shot, overlap)
+
+        return call
+
+    def _launch(self, peer: str, *args: Any) -> None:
+        raw = [ctypes.c_void_p(a.data_ptr()) if torch.is_tensor(a) else a for a in args]
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        if error := getattr(self._library, f"{peer}_all_reduce")(*raw, stream):
+            raise RuntimeError(f"{peer} failed with CUDA error {error}")
+
+
+def _words(nbytes: int) -> Any:
+    return torch.zeros(nbytes // 4, dtype=torch.int32, device="cuda")
+
+
+def _table(tensors: Sequence[Any]) -> Any:
+    return torch.tensor([tensor.data_ptr() for tensor in tensors], device="cuda")

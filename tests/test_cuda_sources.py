@@ -1,0 +1,38 @@
+"""Every CUDA kernel compiles. This needs NVRTC but no GPU."""
+
+import pytest
+
+from unicomm.plugin import DType
+
+pytestmark = pytest.mark.cpu_only
+
+BUILDS = [
+    ("sm_80", DType("float16", 2), 2, 64),
+    ("sm_90", DType("bfloat16", 2), 8, 16),
+    ("sm_90", DType("float64", 8), 1, 64),
+    ("sm_100", DType("float32", 4), 5, 64),
+    ("sm_100", DType("int8", 1), 3, 32),
+]
+
+
+@pytest.mark.parametrize(("architecture", "dtype", "ranks", "blocks"), BUILDS, ids=str)
+def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypatch):
+    from unicomm_cuda import _layout
+    from unicomm_cuda._compile import compile_module, element_macros
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    macros = {**element_macros(dtype), **_layout.macros(ranks, blocks)}
+    for module, more, kernel in [
+        ("all_reduce", {}, b"two_shot_plain"),
+        ("exchange", {"REDUCES": 0}, b"exchange"),
+        ("exchange", {"REDUCES": 1}, b"exchange"),
+        ("arithmetic", {}, b"reduce"),
+        ("routing", {}, b"sort_ids"),
+    ]:
+        assert b".text." + kernel in compile_module(module, {**macros, **more}, architecture)
+
+
+def test_an_arena_stays_within_the_memory_budget():
+    from unicomm_cuda import _layout
+
+    assert _layout.ARENA_BYTES <= 64 << 20

@@ -1,0 +1,143 @@
+"""What is particular to CUDA tensors, with ranks as processes, on either backend."""
+
+import os
+import secrets
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import unicomm as uc
+
+pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch")]
+
+
+@pytest.mark.sizes(2)
+def test_the_chosen_backend_really_runs(me):
+    x = me.tensor(np.ones(8, np.float32))
+    me.assert_same(uc.all_reduce(x, group=me.group), np.full(8, 2, np.float32))
+    wanted = "nccl" if os.environ.get("UNICOMM_BACKENDS") == "nccl" else "cuda"
+    assert uc.explain("all_reduce", x, group=me.group).backends == [wanted]
+
+
+@pytest.mark.sizes(2)
+def test_work_follows_the_current_stream(me):
+    import torch
+
+    x = torch.zeros(1000, device="cuda")
+    uc.all_reduce(x, group=me.group)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        total = uc.all_reduce(x.add_(me.rank + 1), group=me.group)
+        assert total.tolist() == [3] * 1000
+
+
+@pytest.mark.sizes(3)
+def test_shared_tensors_between_processes(me):
+    inputs = me.each((1_500_000,))
+    x = me.mine(inputs)
+    shared = uc.shared_like(x, group=me.exact).copy_(x)
+    uc.all_reduce(shared, out=shared, group=me.exact)
+    me.assert_same(shared, inputs[0] + inputs[1] + inputs[2])
+
+
+@pytest.mark.sizes(2)
+def test_moe_with_max_tokens_replays_in_a_graph(me):
+    import torch
+
+    x, weights = torch.zeros(6, 40, device="cuda"), torch.full((6, 2), 0.5, device="cuda")
+    ids = torch.zeros(6, 2, dtype=torch.int64, device="cuda")
+
+    def layer():
+        d = uc.moe_dispatch(x, ids, weights, 4, max_tokens=8, group=me.group)
+        y = d.x * (d.topk_ids + 2 * me.rank + 1)
+        return uc.moe_combine(y, d.handle, weights=d.topk_weights)
+
+    layer()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = layer()
+    for _ in range(5):
+        x.normal_()
+        ids.random_(-1, 4)
+        graph.replay()
+        torch.testing.assert_close(result, x * (0.5 * (ids + 1)).sum(1, keepdim=True))
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.fails_group
+def test_a_stray_id_under_max_tokens_fails_the_group(me):
+    x = me.tensor(np.ones((1, 1), np.float32))
+    ids = me.tensor(np.array([[7 * me.rank]]))
+
+    def dispatch():
+        uc.moe_dispatch(x, ids, x, 2, max_tokens=1, group=me.group)
+        me.group.check()
+        me.group.barrier()
+
+    with pytest.raises(uc.CommError, match="rank 1's topk_ids held 7"):
+        dispatch()
+
+
+KILLED_PEER = """
+import os, signal, time, torch, unicomm as uc
+group = uc.init(timeout=60)
+x = torch.ones(100_000, device="cuda")
+uc.all_reduce(x)
+group.check()
+group.barrier()
+if group.rank == 1:
+    time.sleep(0.3)
+    os.kill(os.getpid(), signal.SIGKILL)
+try:
+    uc.all_reduce(x)
+    torch.cuda.synchronize()
+    group.check()
+except uc.PeerLostError as error:
+    group.close()
+    print("lost", error.ranks, x.sum().item())
+"""
+
+CAPTURE_THEN_CLOSE = """
+import os
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+import torch, unicomm as uc
+x = torch.ones(1000, device="cuda")
+uc.all_reduce(x)
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    total = uc.all_reduce(x)
+graph.replay()
+uc.init().close()
+print("closed", total.unique().tolist())
+"""
+
+
+def first_rank_prints(script):
+    job = secrets.token_hex(8)
+    shared = {**os.environ, "UNICOMM_JOB": job, "UNICOMM_SIZE": "2", "NCCL_SOCKET_IFNAME": "lo"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", script],
+            env={**shared, "UNICOMM_RANK": str(rank), "NCCL_HOSTID": f"{job}-{rank}"},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        first, _ = (process.communicate(timeout=50)[0] for process in processes)
+        return first
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_a_killed_peer_ends_the_kernels_and_leaves_the_device_usable():
+    assert "lost [1] 100000.0" in first_rank_prints(KILLED_PEER)
+
+
+def test_capture_with_expandable_segments_and_close_with_the_graph_alive():
+    assert "closed [2.0]" in first_rank_prints(CAPTURE_THEN_CLOSE)

@@ -1,0 +1,163 @@
+"""The cuda backend with ranks as threads, whose kernels really race each other."""
+
+import os
+
+import pytest
+
+import unicomm as uc
+
+pytestmark = pytest.mark.gpu
+
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+#: Around every algorithm's limit, and past the staging area.
+ELEMENTS = [1, 7, 256, 2049, 16_384, 40_001, 131_072, 262_144, 600_003, 2**21, 20_000_008]
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    return torch
+
+
+@pytest.fixture(scope="module", params=[2, 3, 8], ids="W{}".format)
+def ranks(request):
+    from unicomm._one_gpu import OneGpu
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UNICOMM_BACKENDS", "cuda")
+        with OneGpu(request.param, timeout=10) as ranks:
+            yield ranks
+
+
+def randoms(torch, ranks, *shape, dtype="bfloat16"):
+    scaled = (100 * torch.randn(shape, device="cuda") for _ in range(ranks.size))
+    return [tensor.to(getattr(torch, dtype)) for tensor in scaled]
+
+
+def ordered_sum(inputs):
+    dtype = inputs[0].dtype
+    return sum(x.float() if dtype.is_floating_point else x for x in inputs).to(dtype)
+
+
+def reduce_into(ranks, inputs, outputs):
+    return lambda r: uc.all_reduce(inputs[r], out=outputs[r], group=ranks.groups[r])
+
+
+def assert_all(torch, ranks, outputs, expected):
+    ranks.check()
+    for rank, out in enumerate(outputs):
+        assert torch.equal(out, expected), f"rank {rank}, {expected.numel()} elements"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int32"])
+def test_all_reduce_at_every_size_with_mixed_alignment(torch, ranks, dtype):
+    for elements in ELEMENTS:
+        padded = randoms(torch, ranks, elements + 2, dtype=dtype)
+        inputs = [x[rank % 2 :][:elements] for rank, x in enumerate(padded)]
+        expected, after = ordered_sum(inputs), [x[-1].item() for x in padded]
+        ranks.each(reduce_into(ranks, inputs, inputs))
+        assert_all(torch, ranks, inputs, expected)
+        assert [x[-1].item() for x in padded] == after
+
+
+@pytest.mark.parametrize("sharing", ["in", "out", "both", "in place", "even ranks"])
+def test_all_reduce_with_shared_tensors(torch, ranks, sharing):
+    like = torch.empty(max(ELEMENTS), dtype=torch.bfloat16, device="cuda")
+    first, second = (
+        ranks.each(lambda r: uc.shared_like(like, group=ranks.groups[r])) for _ in range(2)
+    )
+    for elements in ELEMENTS:
+        inputs = randoms(torch, ranks, elements)
+        outputs, expected = [torch.empty_like(x) for x in inputs], ordered_sum(inputs)
+        for rank in range(0, ranks.size, 2 if sharing == "even ranks" else 1):
+            if sharing != "out":
+                inputs[rank] = first[rank][:elements].copy_(inputs[rank])
+            if sharing != "in":
+                outputs[rank] = (first if sharing == "in place" else second)[rank][:elements]
+        ranks.each(reduce_into(ranks, inputs, outputs))
+        assert_all(torch, ranks, outputs, expected)
+
+
+def test_data_that_looks_like_an_empty_cell_arrives_as_nan(torch, ranks):
+    inputs = randoms(torch, ranks, 64)
+    inputs[1].view(torch.int16)[:32] = -1
+    expected = ordered_sum(inputs)
+    ranks.each(reduce_into(ranks, inputs, inputs))
+    for out in inputs:
+        assert out.view(torch.int16)[:32].tolist() == [0x7FFF] * 32
+    assert_all(torch, ranks, [out[32:] for out in inputs], expected[32:])
+
+
+def test_graphs_replay_in_turn_with_eager_calls_between(torch, ranks):
+    cases = []
+    for elements in (2048, 200_000, 3_000_000):
+        inputs = randoms(torch, ranks, elements)
+        outputs = [torch.empty_like(x) for x in inputs]
+        call = reduce_into(ranks, inputs, outputs)
+        ranks.each(call)
+        cases.append((inputs, outputs, call, ranks.capture(call, calls=3)))
+    for turn in range(60):
+        inputs, outputs, call, graphs = cases[turn % 3]
+        for x in inputs:
+            x.normal_()
+        if turn % 4:
+            ranks.replay(graphs)
+        else:
+            ranks.each(call)
+        assert_all(torch, ranks, outputs, ordered_sum(inputs))
+
+
+def test_a_chain_of_calls_each_reads_the_last_ones_result(torch, ranks):
+    for elements in (512, 65_536, 1_000_000):
+        values = [torch.full([elements], r + 1.0, device="cuda") for r in range(ranks.size)]
+
+        def step(r, values=values):
+            uc.all_reduce(values[r], op="max", out=values[r], group=ranks.groups[r])
+            values[r].add_(r)
+
+        values[0].add_(0)  # loading a kernel would wait for the spinning ones
+        ranks.each(step)
+        ranks.replay(ranks.capture(step, calls=499))
+        top = ranks.size + 499 * (ranks.size - 1)
+        assert [(x.min().item(), x.max().item()) for x in values] == [
+            (top + r, top + r) for r in range(ranks.size)
+        ]
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (5, 1000), (700, 4099)])
+def test_strided_exchange_and_reduce_scatter(torch, ranks, shape):
+    (rows, width), size = shape, ranks.size
+    inputs = randoms(torch, ranks, rows * size, width)
+    swapped = [torch.empty(rows, size * width, dtype=torch.bfloat16, device="cuda") for _ in inputs]
+    reduced = [x.new_empty(rows, width) for x in inputs]
+
+    def call(r):
+        uc.all_to_all(inputs[r], concat_dim=1, out=swapped[r], group=ranks.groups[r])
+        uc.reduce_scatter(inputs[r], out=reduced[r], group=ranks.groups[r])
+
+    ranks.each(call)
+    graphs = ranks.capture(call, calls=5)
+    for x in inputs:
+        x.normal_()
+    ranks.replay(graphs)
+    assert torch.equal(torch.cat(swapped), torch.cat(inputs, 1))
+    assert torch.equal(torch.cat(reduced), ordered_sum(inputs))
+
+
+def test_two_streams_take_turns(torch, ranks):
+    slow, quick = randoms(torch, ranks, 2**22), randoms(torch, ranks, 2**22)
+    expected = ordered_sum(slow), ordered_sum(quick)
+    others = [torch.cuda.Stream() for _ in slow]
+    torch.cuda._sleep(1)
+
+    def call(r):
+        torch.cuda._sleep(3_000_000 * (r % 2))
+        reduce_into(ranks, slow, slow)(r)
+        with torch.cuda.stream(others[r]):
+            reduce_into(ranks, quick, quick)(r)
+
+    ranks.each(call)
+    assert_all(torch, ranks, slow, expected[0])
+    assert_all(torch, ranks, quick, expected[1])
