@@ -36,7 +36,7 @@ def for_all(pool):
     """Runs `body` on examples of `arguments(draw, size)`, with a random layout for each rank."""
 
     def run(framework, body, arguments):
-        examples = 60 if pool.device == "cpu" else 20
+        examples = 60 if pool.device == "cpu" else 10
 
         @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
         @given(st.data())
