@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
@@ -37,7 +38,7 @@ class NumPy(Framework):
             raise TypeError("is a masked array, whose mask cannot travel")
         return Spec(tensor.shape, _dtype(tensor.dtype), _CPU)
 
-    def key(self, tensor: Tensor) -> Hashable:
+    def key(self, tensor: Tensor) -> tuple[Any, ...]:
         return type(tensor), tensor.shape, tensor.dtype, tensor.flags.writeable
 
     def dtype_name(self, dtype: object) -> str | None:

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -66,7 +66,7 @@ class Paddle(Framework):
             raise TypeError("has no data")
         return spec
 
-    def key(self, tensor: Tensor) -> Hashable:
+    def key(self, tensor: Tensor) -> tuple[Any, ...]:
         plain = tensor.is_dense() and tensor.data_ptr() != 0
         return type(tensor), tuple(tensor.shape), tensor.dtype, tensor.place, plain
 

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ class Torch(Framework):
             raise TypeError("is a meta tensor, which has no data")
         return Spec(tuple(tensor.shape), _dtype(tensor.dtype), _device(tensor.device))
 
-    def key(self, tensor: Tensor) -> Hashable:
+    def key(self, tensor: Tensor) -> tuple[Any, ...]:
         return type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.layout
 
     def dtype_name(self, dtype: object) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._backend import Call, Runner
 from .._group import integer
+from .._kernels import MXFP8_BLOCK
 from .._registry import portable
 from .._spec import FLOATS, INTEGERS, Spec, Tensor, widened
 from . import mxfp8
@@ -131,7 +132,7 @@ class _AllGather(Op):
         outputs: Sequence[Spec] = [x.resized(dim, sum(joined))]
         if len(inputs) == 2:
             mxfp8.require_mxfp8("x", *inputs)
-            if dim == len(x.shape) - 1 and any(n % mxfp8.MXFP8_BLOCK for n in joined[:-1]):
+            if dim == len(x.shape) - 1 and any(n % MXFP8_BLOCK for n in joined[:-1]):
                 raise ValueError(
                     f"MXFP8 lengths {list(joined)} along the last dim cut through blocks of 32"
                 )
