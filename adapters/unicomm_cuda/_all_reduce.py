@@ -10,10 +10,8 @@ from ._driver import Launch
 from ._kernels import REDUCE_OPS
 from ._layout import MAX_RANKS, THREADS, VECTOR_BYTES
 
-# Staged data is read back while it is still in L2.
-ROUND_BYTES = 2 << 20
-MIN_THREADS = 128
-EARLY = 128
+_MIN_THREADS = 128
+_STREAMING_BYTES = 8 << 20
 _X_AT, _OUT_AT = slice(2, 2 + MAX_RANKS), slice(2 + MAX_RANKS, 2 + 2 * MAX_RANKS)
 
 
@@ -24,20 +22,16 @@ class AllReduce:
             arena.function("all_reduce", dtype, algorithm + variant) for variant in ("", "_plain")
         )
         self._is_ragged, self._is_sum = self._nbytes % VECTOR_BYTES != 0, op == "sum"
-        self._pulls, self._one_shot = not algorithm.startswith("push"), algorithm == "one_shot"
+        self._pulls, self._one_shot = algorithm != "push", algorithm == "one_shot"
 
         vectors = -(-self._nbytes // VECTOR_BYTES)
-        if algorithm == "push_two_shot":
-            vectors = -(-vectors // arena.peers.size)
         warps = max(-(-vectors // 32), 1)
-        if not self._pulls:
-            warps = min(warps, _layout.inbox_warps(arena.peers.size, arena.blocks))
-        blocks = min(arena.blocks, -(-warps * 32 // MIN_THREADS))
+        blocks = min(arena.blocks, -(-warps * 32 // _MIN_THREADS))
         threads = min(THREADS, -(-warps // blocks) * 32)
-        round_bytes = min(ROUND_BYTES // arena.blocks, _layout.stage_bytes(arena.blocks))
-        early = arena.ranks_on_gpu == 1 or threads <= EARLY
-        words = [0, 0, *padded([]), *padded([]), elements, REDUCE_OPS.index(op)]
-        words += round_bytes // VECTOR_BYTES, early, *arena.peer_words
+        block_vectors = -(-vectors // (8 * blocks)) * 8  # whole cache lines
+        words = [0, 0, *padded([]), *padded([]), elements, REDUCE_OPS.index(op), block_vectors]
+        words += arena.round_bytes // VECTOR_BYTES, self._nbytes >= _STREAMING_BYTES
+        words += arena.peer_words
         self._launch = Launch(arena.gpu, blocks, threads, words, overlap=True)
 
     def __call__(self, x: int, out: int, stream: int) -> None:

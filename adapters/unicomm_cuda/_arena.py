@@ -40,9 +40,11 @@ class Arena(StreamConnection):
         super().__init__(peers, device)
         self._uuids = peers.gather(self.gpu.uuid)
         # Blocks of different ranks wait for each other, so all must be resident together.
-        self.ranks_on_gpu = self._uuids.count(self.gpu.uuid)
-        room = min(peers.gather(self.gpu.processors // self.ranks_on_gpu))
+        crowd = max(map(self._uuids.count, self._uuids))
+        room = min(peers.gather(self.gpu.processors)) // crowd
         self.blocks: int = min(_layout.MAX_BLOCKS, 1 << max(room, 1).bit_length() - 1)
+        #: What a block stages in a round: little enough to be read back from L2.
+        self.round_bytes = (4 << 20 if crowd > 4 else 8 << 20) // self.blocks
         self._status, status_address = self.together(lambda: self.gpu.pinned_words(4))
         self.set_timeout(peers.timeout)
         self._drained = peers.share_memory(peers.size)

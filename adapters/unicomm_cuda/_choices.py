@@ -18,9 +18,8 @@ KIB = 1024
 #: The largest message for each all-reduce algorithm, in the order they are tried: for up to 2, 4
 #: and 8 ranks. Two-shot takes the rest.
 ALL_REDUCE_LIMITS = {
-    "push": (512 * KIB, 128 * KIB, 32 * KIB),
-    "push_two_shot": (0, 512 * KIB, 512 * KIB),
-    "one_shot": (2048 * KIB, 256 * KIB, 128 * KIB),
+    "push": (512 * KIB, 256 * KIB, 64 * KIB),
+    "one_shot": (2048 * KIB, 512 * KIB, 256 * KIB),
 }
 
 
@@ -37,7 +36,7 @@ def _declines_all_reduce(algorithm: str) -> Callable[[Call], str | None]:
         if reason := _declines_reduction(call):
             return reason
         (x,), limits = call.inputs, ALL_REDUCE_LIMITS.get(algorithm)
-        if algorithm.startswith("push") and "float" not in x.dtype.name:
+        if algorithm == "push" and "float" not in x.dtype.name:
             return "it marks an empty cell with a NaN, which integers lack"
         if limits and x.nbytes > (limit := limits[max(call.size - 1, 1).bit_length() - 1]):
             return f"another algorithm is faster above {limit} bytes"

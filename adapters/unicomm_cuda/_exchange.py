@@ -13,8 +13,6 @@ from ._driver import Launch
 from ._kernels import BYTES, REDUCE_OPS
 
 _MAX_ROUTES = 4
-# Staged data is read back while it is still in L2.
-ROUND_BYTES = 4 << 20
 
 
 def exchange(call: Call, arena: Arena) -> Runner:
@@ -42,8 +40,7 @@ def _runner(
     call: Call, arena: Arena, routes: Sequence[Route], dtype: DType, op: str | None
 ) -> Runner:
     function = arena.function("exchange", dtype, "exchange", REDUCES=int(op is not None))
-    room = min(ROUND_BYTES // arena.blocks, _layout.stage_bytes(arena.blocks))
-    window = room // call.size // 512 * 512
+    window = arena.round_bytes // call.size // 512 * 512
     regions = [word for r in routes for region in (*r.send, *r.recv) for word in region]
     words = [0] * 3 * _MAX_ROUTES + [len(routes), window, REDUCE_OPS.index(op or "sum")]
     words += *arena.peer_words, *regions, *[0] * 8 * call.size * (_MAX_ROUTES - len(routes))

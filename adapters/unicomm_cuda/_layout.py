@@ -4,7 +4,7 @@ from __future__ import annotations
 
 MAX_RANKS = 8
 MAX_BLOCKS = 64
-THREADS = 1024
+THREADS = 512
 VECTOR_BYTES = 16
 
 CHANNELS_AT = 0
@@ -23,11 +23,6 @@ def inbox_bytes(ranks: int) -> int:
     return INBOX_TOTAL // 2 >> max(ranks - 1, 1).bit_length()
 
 
-def inbox_warps(ranks: int, blocks: int) -> int:
-    """The most warps in a launch that uses the inbox. Each thread gets two cells or more."""
-    return min(blocks * THREADS, inbox_bytes(ranks) // (2 * VECTOR_BYTES)) // 32
-
-
 def stage_bytes(blocks: int) -> int:
     """Room for one block in one round."""
     return _STAGE_TOTAL // 2 // blocks
@@ -35,6 +30,7 @@ def stage_bytes(blocks: int) -> int:
 
 def macros(ranks: int, blocks: int) -> dict[str, object]:
     return {
+        "THREADS": THREADS,
         "RANKS": ranks,
         "BLOCKS": blocks,
         "CHANNELS_AT": CHANNELS_AT,
@@ -42,7 +38,6 @@ def macros(ranks: int, blocks: int) -> dict[str, object]:
         "FLAGS_AT": FLAGS_AT,
         "INBOX_AT": INBOX_AT,
         "INBOX_BYTES": inbox_bytes(ranks),
-        "INBOX_WARPS": inbox_warps(ranks, blocks),
         "STAGE_AT": STAGE_AT,
         "STAGE_BYTES": stage_bytes(blocks),
     }

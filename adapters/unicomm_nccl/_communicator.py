@@ -40,7 +40,9 @@ class Communicator(StreamConnection):
         error = joining.exception()
         self._comm = None if error else joining.result()
         try:
-            peers.agree(f"NCCL could not connect: {error}; NCCL_DEBUG=WARN says why" if error else None)
+            peers.agree(
+                f"NCCL could not connect: {error}; NCCL_DEBUG=WARN says why" if error else None
+            )
         except UnsupportedError:
             self.abort()
             raise

@@ -139,14 +139,15 @@ INLINE void exchange_rounds(const Args& args) {
              direct ? end_of(route, 1) : End(window(peer, rank) + offset - position), position,
              bytes);
       });
-    if (round > 0) words = {};
-    if (!channel.sync(true, words)) return;
+    __shared__ u32 most_rounds;
+    const bool arrived = channel.sync(true, words, [&] {
+      if (round > 0) return;
+      if (words.high != expected) args.peers.status->missized = threadIdx.x + 1;
+      most_rounds = __reduce_max_sync(kRankLanes, u32(words.low));
+    });
+    if (!arrived) return;
     admit_next_kernel();
-    if (round == 0) {
-      const bool missized = threadIdx.x < RANKS && words.high != expected;
-      if (missized) args.peers.status->missized = threadIdx.x + 1;
-      for (int p = 0; p < RANKS; ++p) rounds = max(rounds, Channel::heard()[p].low);
-    }
+    rounds = max(most_rounds, 1u);
     if (kReduce) {
       const Vectors<false> out{reinterpret_cast<Stored*>(args.tensors[0].target),
                                received.stream_bytes / sizeof(Stored)};
@@ -170,6 +171,7 @@ INLINE void exchange_rounds(const Args& args) {
   channel.close();
 }
 
-extern "C" __global__ __launch_bounds__(kThreads) void exchange(const __grid_constant__ Args args) {
+extern "C" __global__ __launch_bounds__(kThreads,
+                                        1) void exchange(const __grid_constant__ Args args) {
   exchange_rounds<REDUCES>(args);
 }

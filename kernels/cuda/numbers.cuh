@@ -142,6 +142,7 @@ struct Vectors {
   Stored* data;
   u64 elements;
 
+  INLINE Vectors from(u64 v) const { return {data + v * kLanes, elements - v * kLanes}; }
   INLINE Vec load(u64 v) const {
     if (kPlain) return reinterpret_cast<const Vec*>(data)[v];
     return bit_cast<Vec>(load_some<Stored, kLanes>(data + v * kLanes, elements - v * kLanes));

@@ -1,4 +1,4 @@
-// How kernels of different ranks talk. Each rank has an arena that all ranks map; _arena.py lays
+// How kernels of different ranks talk. Each rank has an arena that all ranks map; _layout.py lays
 // it out and defines RANKS, BLOCKS and the *_AT offsets. All ordering is at system scope, because
 // a peer may be another GPU.
 //
@@ -8,7 +8,8 @@
 
 #include "numbers.cuh"
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = THREADS;
+constexpr u32 kRankLanes = (1 << RANKS) - 1;
 
 // In host memory, where the watchdog reads and writes it while kernels spin.
 struct Status {
@@ -85,8 +86,10 @@ class Channel {
   INLINE void end_round() { ++counts_.y; }
 
   // A barrier in which thread p hands rank p two 48-bit words, and gets p's back in `words`.
+  // It then runs `on_hearing`, whose writes to shared memory the whole block sees on return.
   // With `release`, peers then see what this block has written. False if the wait was given up.
-  INLINE bool sync(bool release, Vec& words) {
+  template <class OnHearing>
+  INLINE bool sync(bool release, Vec& words, OnHearing on_hearing) {
     __syncthreads();
     const u64 tag = u64(++counts_.x & 0xFFFF) << 48;
     bool gave_up = false;
@@ -103,19 +106,13 @@ class Channel {
         words = {words.low ^ tag, words.high ^ tag};
         if ((words.low | words.high) >> 48 == 0) break;
       }
-      heard()[peer] = words;
+      on_hearing();
     }
     return !__syncthreads_or(gave_up);
   }
   INLINE bool sync(bool release) {
     Vec nothing{};
-    return sync(release, nothing);
-  }
-
-  // The words of the latest sync, by rank.
-  static INLINE Vec* heard() {
-    __shared__ Vec words[RANKS];
-    return words;
+    return sync(release, nothing, [] {});
   }
 
   INLINE void close() {
@@ -144,9 +141,6 @@ class Channel {
 // that opens an inbox must send something to every peer.
 class Inbox {
  public:
-  static constexpr u32 kWarps = INBOX_WARPS;
-  static constexpr u32 kCellsPerThread = INBOX_BYTES / (kWarps * 32 * sizeof(Vec));
-
   INLINE Inbox(const Peers& peers, u32 warp) : peers_(peers) {
     u32* launches = reinterpret_cast<u32*>(peers.arenas[peers.rank] + INBOX_COUNTS_AT) + warp;
     const u32 count = *launches;
@@ -192,7 +186,7 @@ class Inbox {
 
   INLINE Vec* address(u32 to, u32 from, u32 cell) const {
     return reinterpret_cast<Vec*>(peers_.arenas[to] + INBOX_AT) +
-           (first_ + from * kSenderCells + cell * kWarps * 32);
+           (first_ + from * kSenderCells + cell * BLOCKS * kThreads);
   }
 
   const Peers& peers_;
