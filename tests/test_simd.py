@@ -29,9 +29,9 @@ TEAM = Team("numpy", 3)
 )
 def simd_pool(request):
     def chosen(me):
-        from unicomm_shm import _native
+        from unicomm_shm import _engine
 
-        return _native.simd
+        return _engine.simd
 
     with Pool(size=TEAM.size, env={"UNICOMM_SIMD": request.param}) as pool:
         assert pool.run(chosen, TEAM) == [request.param] * TEAM.size
@@ -93,7 +93,6 @@ def test_combine(simd_pool):
     simd_pool.run(test_moe.test_many_experts_and_slots, TEAM, {"layout": "rank"})
 
 
-@pytest.mark.xfail(strict=True, reason="UnsupportedError omits plugins that failed to load")
 def test_an_unknown_instruction_set_is_named():
     script = "import numpy, unicomm; unicomm.all_reduce(numpy.ones(1))"
     env = {**os.environ, "UNICOMM_SIMD": "mmx"}

@@ -21,6 +21,19 @@ if TYPE_CHECKING:
 Runner = Callable[[Sequence[Any], list[Any]], None]
 
 
+class PointerRunner:
+    """A runner that needs only addresses: `function` gets the inputs', then the outputs'.
+
+    Repeated calls of such a runner skip unicomm's Python code.
+    """
+
+    def __init__(self, framework: Framework, function: Callable[..., None]) -> None:
+        self._pointer, self.function = framework.pointer, function
+
+    def __call__(self, inputs: Sequence[Any], outputs: list[Any]) -> None:
+        self.function(*map(self._pointer, inputs), *map(self._pointer, outputs))
+
+
 class Region(NamedTuple):
     """`rows` runs of `row_bytes` bytes, `pitch` bytes apart, from `offset` bytes into a tensor."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
@@ -38,7 +38,7 @@ class Framework(ABC):
     def spec(self, tensor: Tensor) -> Spec:
         """Raises TypeError for a tensor that is not plain strided memory."""
 
-    def key(self, tensor: Tensor) -> Hashable:
+    def key(self, tensor: Tensor) -> tuple[Any, ...]:
         """Equal only for tensors of one type and spec. Every call pays for it."""
         return type(tensor), self.spec(tensor)
 

@@ -16,6 +16,7 @@ from ._errors import CommError
 from ._kernels import Cell
 from ._link import Link
 from ._monitor import Monitor
+from ._native import Shortcuts
 from ._peers import Peers
 from ._planner import Planner, local_offer
 from ._spec import CPU, Device
@@ -61,6 +62,7 @@ class Group:
             self._monitor = Monitor(link)
             undo.callback(self._monitor.close)
             link.poll = self._monitor.check
+            self._shortcuts = Shortcuts(self._monitor.journal, self._lock, self._monitor.reject)
             keys, wishes, offers = zip(
                 *link.gather([secrets.token_hex(16), deterministic, local_offer()]), strict=True
             )
@@ -118,13 +120,13 @@ class Group:
             self._monitor.check()
 
     def close(self) -> None:
-        """Waits for queued work and frees the group. Ranks that still need this one get an error."""
+        """Waits for queued work and frees the group. Ranks that need this one get an error."""
         with self._lock:
             if self._ended:
                 return
             self._ended = "the group is closed"
             del _open_groups[self]
-            self._plans.clear()
+            self._forget_plans()
             with contextlib.ExitStack() as steps:
                 for link in self._links:
                     steps.callback(link.close)
@@ -150,6 +152,10 @@ class Group:
     def _require_open(self) -> None:
         if self._ended:
             raise CommError(self._ended)
+
+    def _forget_plans(self) -> None:
+        self._plans.clear()
+        self._shortcuts.clear()
 
     def _synchronize(self) -> None:
         for planner in (self._planner, *self._pairs.values()):
@@ -203,13 +209,13 @@ class Group:
                 self._monitor.timeout = self._links[0].timeout = timeout
             if deterministic and not self._planner.deterministic:
                 self._planner.deterministic = True
-                self._plans.clear()
+                self._forget_plans()
 
     def _disown(self) -> None:
         """In a forked child, where the parent's locks may be held for ever."""
         self._lock = threading.RLock()
         self._ended = "the group belongs to the process that this one was forked from"
-        self._plans.clear()
+        self._forget_plans()
         for link in self._links:
             link.close()
 

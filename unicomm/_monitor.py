@@ -10,11 +10,12 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from . import _errors
 from ._errors import CommError, CommTimeoutError, MismatchError, PeerLostError, name_ranks
-from ._journal import Journal
 from ._link import Link
+from ._native import Journal
 
 _PATROL_SECONDS = 0.05
 _RECENT_CALLS = 3
@@ -51,9 +52,12 @@ class Monitor:
 
     def enter(self, text: str) -> None:
         if not self.journal.enter(*signature(text), 0):
-            raise self.rejection()
+            self.reject()
 
-    def rejection(self) -> CommError:
+    def reject(self) -> NoReturn:
+        raise self._rejection()
+
+    def _rejection(self) -> CommError:
         """Why the journal did not take this rank's latest call."""
         if failure := self.failure():
             return failure
@@ -66,7 +70,7 @@ class Monitor:
         """Counts a call that never started, so that no peer pairs its own with the next one."""
         text = f"{op} refused with {type(error).__name__}: {error}"
         if not self.journal.enter(_REFUSED, text.encode(errors="replace"), 0):
-            self.rejection()
+            self._rejection()
 
     def abandon(self, op: str, error: BaseException) -> None:
         """Fails the group after an error in the middle of a call, which peers may be waiting on."""

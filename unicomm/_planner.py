@@ -74,6 +74,8 @@ class Planner:
                 return self.portable(call)
         except UnsupportedError as error:
             lines.append(f"\n  {error}")
+        broken = ((name, why) for name, why in registry().plugins.items() if why)
+        lines += (f"\n  plugin {name} failed to load: {why}" for name, why in broken)
         raise UnsupportedError(f"no backend can run {call.op} on {call.device}{''.join(lines)}")
 
     def choose(
@@ -83,6 +85,7 @@ class Planner:
         chosen, reasons = None, {}
         for found, veto in self._candidates.get(call.op, ()):
             backend = registry().backends.get(found.backend)
+            reason: str | None
             if backend is None:
                 reason = "its backend is not installed"
             elif backend.device_type != call.device.type:

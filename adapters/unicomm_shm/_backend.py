@@ -13,12 +13,13 @@ from unicomm.plugin import (
     Device,
     Implementation,
     Peers,
+    PointerRunner,
     Runner,
     Spec,
     slices,
 )
 
-from . import _native
+from . import _engine
 
 # One-shot saves a barrier, but every rank reads every other's whole message.
 _ONE_SHOT_BYTES_READ = 16 << 10
@@ -31,7 +32,7 @@ class Segments(Connection):
             engine(
                 peers.share_memory(engine.nbytes(peers.size)), peers.rank, peers.size, peers.watch
             )
-            for engine in (_native.Collectives, _native.Mailbox)
+            for engine in (_engine.Collectives, _engine.Mailbox)
         )
 
     def close(self) -> None:
@@ -47,47 +48,36 @@ class Shm(Backend):
 
 
 def _reduction(call: Call) -> tuple[Any, Any]:
-    return _native.DType[call.inputs[0].dtype.name], _native.ReduceOp[call.params["op"]]
+    return _engine.DType[call.inputs[0].dtype.name], _engine.ReduceOp[call.params["op"]]
 
 
-def _all_reduce(algorithm: str) -> Callable[[Call, Segments], Runner]:
+def _all_reduce(one_shot: bool) -> Callable[[Call, Segments], Runner]:
     def build(call: Call, segments: Segments) -> Runner:
-        reduce = getattr(segments.collectives, f"all_reduce_{algorithm}")
-        pointer, nbytes = call.framework.pointer, call.inputs[0].nbytes
-        dtype, op = _reduction(call)
-        return lambda inputs, outputs: reduce(
-            pointer(inputs[0]), pointer(outputs[0]), nbytes, dtype, op
-        )
+        step = segments.collectives.all_reduce(one_shot, call.inputs[0].nbytes, *_reduction(call))
+        return PointerRunner(call.framework, step)
 
     return build
 
 
 def _reduce_scatter(call: Call, segments: Segments) -> Runner:
-    reduce, pointer = segments.collectives.reduce_scatter, call.framework.pointer
     regions = slices(call.inputs[0], call.params["dim"], call.params["sizes"])
-    layout = _native.Layout([(0, -1, regions)])
-    dtype, op = _reduction(call)
-    return lambda inputs, outputs: reduce(
-        layout, pointer(inputs[0]), pointer(outputs[0]), dtype, op
-    )
+    step = segments.collectives.reduce_scatter([(0, -1, regions)], *_reduction(call))
+    return PointerRunner(call.framework, step)
 
 
 def _exchange(call: Call, segments: Segments) -> Runner:
-    exchange, pointer = segments.collectives.exchange, call.framework.pointer
-    routes = call.params["routes"]
-    sent = _native.Layout([(r.source, -1 if r.picks is None else r.picks, r.send) for r in routes])
-    received = _native.Layout([(route.target, -1, route.recv) for route in routes])
+    routes, rank = call.params["routes"], call.rank
 
-    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
-        if mismatch := exchange(sent, [*map(pointer, inputs)], received, [*map(pointer, outputs)]):
-            peer, given, expected = mismatch
-            raise MismatchError(
-                f"ranks disagree on the sizes of an exchange: rank {peer} sends {given} bytes "
-                f"to rank {call.rank}, which expects {expected}",
-                [peer, call.rank],
-            )
+    def mismatch(peer: int, given: int, expected: int) -> None:
+        raise MismatchError(
+            f"ranks disagree on the sizes of an exchange: rank {peer} sends {given} bytes "
+            f"to rank {rank}, which expects {expected}",
+            [peer, rank],
+        )
 
-    return run
+    sent = [(r.source, -1 if r.picks is None else r.picks, r.send) for r in routes]
+    received = [(len(call.inputs) + route.target, -1, route.recv) for route in routes]
+    return PointerRunner(call.framework, segments.collectives.exchange(sent, received, mismatch))
 
 
 def _labeller(spec: Spec) -> Callable[[int], bytes]:
@@ -144,8 +134,8 @@ def _not_small(call: Call) -> str | None:
 
 
 IMPLEMENTATIONS = [
-    Implementation("all_reduce", "shm", "one_shot", _all_reduce("one_shot"), _not_small, 101),
-    Implementation("all_reduce", "shm", "two_shot", _all_reduce("two_shot"), _quantized, 100),
+    Implementation("all_reduce", "shm", "one_shot", _all_reduce(True), _not_small, 101),
+    Implementation("all_reduce", "shm", "two_shot", _all_reduce(False), _quantized, 100),
     Implementation("reduce_scatter", "shm", "reduce_scatter", _reduce_scatter, _quantized, 100),
     Implementation("exchange", "shm", "exchange", _exchange, priority=100),
     Implementation("send", "shm", "send", _send, priority=100),

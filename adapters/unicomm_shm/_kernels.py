@@ -6,11 +6,11 @@ from typing import Any
 
 from unicomm.plugin import Buckets, Cell, Kernels, Spec, Tensor
 
-from . import _native
+from . import _engine
 
 
 def _dtype(spec: Spec) -> Any:
-    return _native.DType[spec.dtype.name]
+    return _engine.DType[spec.dtype.name]
 
 
 class CpuKernels(Kernels):
@@ -23,14 +23,14 @@ class CpuKernels(Kernels):
 
     def reduce(self, parts: Tensor, op: str, out: Tensor) -> None:
         spec, (source, target) = self.framework.spec(out), self.pointers(parts, out)
-        _native.reduce(
-            _dtype(spec), _native.ReduceOp[op], source, parts.shape[0], spec.nbytes, target
+        _engine.reduce(
+            _dtype(spec), _engine.ReduceOp[op], source, parts.shape[0], spec.nbytes, target
         )
 
     def narrow_ids(self, ids: Tensor, experts: int, out: Tensor, stray: Cell) -> None:
         spec, (source, target) = self.framework.spec(ids), self.pointers(ids, out)
         wide = spec.dtype.itemsize == 8
-        _native.narrow_ids(source, wide, spec.numel, experts, target, stray.address)
+        _engine.narrow_ids(source, wide, spec.numel, experts, target, stray.address)
 
     def sort_ids(
         self,
@@ -41,10 +41,10 @@ class CpuKernels(Kernels):
         position: Tensor,
         keys: Tensor | None,
     ) -> None:
-        _native.sort_ids(
+        _engine.sort_ids(
             *self.pointers(ids),
             *ids.shape,
-            _native.Buckets(*buckets),
+            _engine.Buckets(*buckets),
             *self.pointers(counts, order),
             order.shape[0],
             *self.pointers(position, keys),
@@ -54,13 +54,13 @@ class CpuKernels(Kernels):
         spec, (source, picks, target) = self.framework.spec(out), self.pointers(rows, index, out)
         if width := math.prod(rows.shape[1:]):
             row_bytes, length = width * spec.dtype.itemsize, spec.numel // width
-            _native.take_rows(source, row_bytes, picks, length, divisor, fill, target)
+            _engine.take_rows(source, row_bytes, picks, length, divisor, fill, target)
 
     def sum_rows(
         self, rows: Tensor, index: Tensor, keys: Tensor | None, weights: Tensor | None, out: Tensor
     ) -> None:
         spec = self.framework.spec(out)
-        _native.sum_rows(
+        _engine.sum_rows(
             _dtype(spec),
             *self.pointers(rows),
             spec.shape[1],
@@ -71,19 +71,19 @@ class CpuKernels(Kernels):
 
     def quantize(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
         spec, (source, *targets) = self.framework.spec(x), self.pointers(x, data, scales)
-        _native.quantize(_dtype(spec), source, *spec.matrix, round_up, *targets)
+        _engine.quantize(_dtype(spec), source, *spec.matrix, round_up, *targets)
 
     def dequantize(
         self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
     ) -> None:
         spec, (*sources, target) = self.framework.spec(out), self.pointers(data, scales, out)
-        _native.dequantize(_dtype(spec), *sources, parts, *spec.matrix, divisor, target)
+        _engine.dequantize(_dtype(spec), *sources, parts, *spec.matrix, divisor, target)
 
     def add_rmsnorm(
         self, total: Tensor, residual: Tensor, weight: Tensor, eps: float, normed: Tensor, h: Tensor
     ) -> None:
         spec = self.framework.spec(h)
-        _native.add_rmsnorm(
+        _engine.add_rmsnorm(
             _dtype(spec),
             *self.pointers(total, residual),
             residual.dtype != h.dtype,
@@ -97,4 +97,4 @@ class CpuKernels(Kernels):
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
         spec, (*sources, target) = self.framework.spec(out), self.pointers(partial, stats, out)
         rows, width = spec.matrix
-        _native.merge_attention(_dtype(spec), *sources, rows, partial.shape[-2], width, target)
+        _engine.merge_attention(_dtype(spec), *sources, rows, partial.shape[-2], width, target)

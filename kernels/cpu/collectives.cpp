@@ -101,16 +101,16 @@ void Collectives::all_reduce_two_shot(const char* x, char* out, size_t bytes, DT
   }
 }
 
-void Collectives::reduce_scatter(const Operand& x, char* out, DType dtype, ReduceOp op) {
+void Collectives::reduce_scatter(const std::vector<Operand>& input, char* out, DType dtype, ReduceOp op) {
   const char* sources[kMaxRanks];
-  const std::vector<Operand> operands{x};
+  const Operand& x = input[0];
   const Region& mine = x.regions[rank_];
   size_t longest = 0;
   for (int rank = 0; rank < size_; ++rank) longest = std::max(longest, x.regions[rank].bytes());
   size_t first = 0;
   do {
     auto stage = [&](int rank) {
-      Stream(operands, rank).read(first, share_, outgoing() + rank * share_);
+      Stream(input, rank).read(first, share_, outgoing() + rank * share_);
     };
     for_peers(stage);
     if (mine.rows > 1) stage(rank_);

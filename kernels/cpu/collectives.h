@@ -31,7 +31,7 @@ class Collectives {
   void all_reduce_one_shot(const char* x, char* out, size_t bytes, DType, ReduceOp);
   // Every rank reduces its share and the others copy it: a step more, 1/W of the arithmetic.
   void all_reduce_two_shot(const char* x, char* out, size_t bytes, DType, ReduceOp);
-  void reduce_scatter(const Operand& x, char* out, DType, ReduceOp);
+  void reduce_scatter(const std::vector<Operand>& input, char* out, DType, ReduceOp);
   // Throws LengthMismatch if a peer sends more or less than `received` has room for.
   void exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received);
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from .._backend import Call, Runner
+from .._backend import Call, PointerRunner, Runner
 from .._errors import UnsupportedError
 from .._framework import Framework
 from .._group import Group
@@ -107,6 +108,21 @@ class Plan:
         #: For each output, the key of a tensor that has passed as its `out`.
         self.out_keys: list[Hashable] = [None] * len(checked.outputs)
 
+    def add_shortcut(self, runner: PointerRunner, args: tuple[Any, ...], out: Any) -> None:
+        """Lets calls like this one run natively. The fields are those of Shortcuts::Entry."""
+        op, call, framework = self.op, self.call, self.framework
+        entry = (
+            self.fingerprint,
+            self.text,
+            op.in_place,
+            runner.function,
+            framework.needs_grad,
+            lambda: [*map(framework.empty, call.outputs)],
+            functools.partial(op.result, call),
+            framework.mark_written,
+        )
+        self.group._shortcuts.add(op, args, out, len(call.inputs), entry)
+
     def execute(self, tensors: Tensors, state: Any, outputs: list[Tensor] | None) -> list[Tensor]:
         framework = self.framework
         inputs = [*tensors] if self.op.takes_strides else [*map(framework.dense, tensors)]
@@ -170,6 +186,15 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
         if group is Intercepted:
             raise Intercepted(op, args)
         group = resolve(group)
+    try:
+        result = group._shortcuts.call(op, args, out)
+    except BaseException as error:
+        group._monitor.abandon(op.name, error)
+        raise
+    return _check_and_run(op, group, args, out, state) if result is None else result
+
+
+def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any) -> Any:
     with group._lock:
         try:
             tensors, values = op.bind(*args)
@@ -193,11 +218,13 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
 
         monitor = group._monitor
         if not monitor.journal.enter(plan.fingerprint, plan.text, subject):
-            raise monitor.rejection()
+            monitor.reject()
         node = None
         try:
             if plan.runner is None:
                 plan.runner = group._planner.runner(plan.call)
+            if type(plan.runner) is PointerRunner and plan.call.outputs:
+                plan.add_shortcut(plan.runner, args, out)
             if out is not None:
                 results = plan.execute(tensors, None, targets if direct else None)
                 for index, target in enumerate(targets):
@@ -227,6 +254,6 @@ def named(op: str, error: Exception) -> Exception:
 
 def remember(group: Group, key: Hashable, plan: Any) -> Any:
     if len(group._plans) >= _MAX_PLANS:  # token counts make new keys without end
-        group._plans.clear()
+        group._forget_plans()
     group._plans[key] = plan
     return plan

@@ -21,19 +21,13 @@ def admit_out(plan: Plan, tensors: Sequence[Tensor], out: Any) -> tuple[list[Ten
         raise ValueError(f"out holds {len(targets)} tensors, but the result has {len(specs)}")
     direct = True
     for index, target in enumerate(targets):
-        if plan.op.in_place and target is tensors[0] and plan.out_keys[0] is not None:
-            known = framework.is_writable(target)  # the plan's key has vouched for its spec
-        else:
-            known = type(target) is type(tensors[0]) and (
-                framework.key(target) == plan.out_keys[index]
-            )
-        if not known:
+        if type(target) is not type(tensors[0]) or framework.key(target) != plan.out_keys[index]:
             require_target("out", framework, target, specs[index])
             plan.out_keys[index] = framework.key(target)
         if not framework.is_dense(target):
             require_distinct_elements("out", framework, target)
             direct = False
-        elif not (plan.op.in_place and target is tensors[0]):
+        else:
             start = framework.pointer(target)
             end = start + plan.output_bytes[index]
             # A strided input is copied before anything is written, so it cannot be overtaken.

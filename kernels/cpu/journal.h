@@ -2,6 +2,7 @@
 //
 // A rank writes a call's fingerprint and then reads its peers'. Of any two ranks the later one
 // therefore sees a disagreement before it has sent a byte, whichever backend each would have used.
+#pragma once
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -18,7 +19,6 @@
 namespace nb = nanobind;
 
 namespace unicomm {
-namespace {
 
 constexpr uint64_t kEntries = 1024;
 constexpr size_t kTextBytes = 240;
@@ -44,13 +44,13 @@ struct alignas(128) Header {
   std::atomic<uint32_t> reporter;  // one more than the first rank to report a failure
 };
 
-void write_text(char* to, size_t capacity, const nb::bytes& text) {
+inline void write_text(char* to, size_t capacity, const nb::bytes& text) {
   const size_t length = std::min(text.size(), capacity - 1);
   std::memcpy(to, text.c_str(), length);
   to[length] = 0;
 }
 
-nb::bytes read_text(const char* from, size_t capacity) {
+inline nb::bytes read_text(const char* from, size_t capacity) {
   return nb::bytes(from, strnlen(from, capacity));
 }
 
@@ -122,7 +122,11 @@ class Journal {
     return read_text(page(reporter - 1).report, kReportBytes);
   }
 
-  void close() { pages_[rank_].closed.store(true); }
+  // Gives up the mapping too. No other method may follow.
+  void close() {
+    pages_[rank_].closed.store(true);
+    memory_ = {};
+  }
   bool closed(int rank) const { return page(rank).closed.load(); }
 
  private:
@@ -141,22 +145,4 @@ class Journal {
   uint32_t arrivals_ = 0;
 };
 
-}  // namespace
 }  // namespace unicomm
-
-NB_MODULE(_journal, module) {
-  using unicomm::Journal;
-  nb::set_leak_warnings(false);  // groups may live until the process ends
-  nb::class_<Journal>(module, "Journal")
-      .def(nb::init<nb::ndarray<uint8_t>, int, int>())
-      .def_static("nbytes", &Journal::bytes)
-      .def("enter", &Journal::enter)
-      .def("dissenter", &Journal::dissenter)
-      .def("barrier", &Journal::barrier, nb::call_guard<nb::gil_scoped_release>())
-      .def("calls", &Journal::calls)
-      .def("entry", &Journal::entry)
-      .def("report", &Journal::report)
-      .def("failure", &Journal::failure)
-      .def("close", &Journal::close)
-      .def("closed", &Journal::closed);
-}

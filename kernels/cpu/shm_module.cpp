@@ -74,33 +74,82 @@ auto bind_engine(nb::module_& module, const char* name) {
       .def_static("nbytes", &Engine::bytes);
 }
 
-// The regions of several tensors, converted once for a plan.
-struct Layout {
-  // For each tensor: its place among the call's pointers, its row table's or -1, its regions.
-  using Row = std::tuple<int, int, std::vector<std::array<size_t, 4>>>;
+struct Addresses {
+  const nb::args& all;
+  Address operator[](size_t index) const {
+    if (index >= all.size()) throw nb::index_error("too few addresses");
+    return {nb::cast<uintptr_t>(all[index])};
+  }
+};
 
-  explicit Layout(const std::vector<Row>& rows) {
+// A collective with everything but its tensors' addresses filled in.
+struct Step {
+  std::function<void(const Addresses&)> run;
+};
+
+// The regions of several tensors, converted once for a plan.
+class Layout {
+ public:
+  // For each tensor: its place among the call's addresses, its row table's or -1, its regions.
+  using Rows = std::vector<std::tuple<int, int, std::vector<std::array<size_t, 4>>>>;
+
+  explicit Layout(const Rows& rows) {
     for (const auto& [tensor, picks, fields] : rows) {
-      entries.push_back({tensor, picks, {}});
-      for (const auto& f : fields) entries.back().regions.push_back({f[0], f[1], f[2], f[3]});
+      entries_.push_back({tensor, picks, {}});
+      for (const auto& f : fields) entries_.back().regions.push_back({f[0], f[1], f[2], f[3]});
     }
   }
 
-  std::vector<Operand> at(const std::vector<uintptr_t>& pointers) const {
-    std::vector<Operand> operands;
-    operands.reserve(entries.size());
-    for (const Entry& entry : entries)
-      operands.push_back({Address{pointers.at(entry.tensor)}, entry.regions.data(),
-                          Address{entry.picks < 0 ? 0 : pointers.at(entry.picks)}});
-    return operands;
+  const std::vector<Operand>& at(const Addresses& addresses) {
+    operands_.clear();
+    for (const Entry& entry : entries_)
+      operands_.push_back({addresses[entry.tensor], entry.regions.data(),
+                           entry.picks < 0 ? Address{0} : addresses[entry.picks]});
+    return operands_;
   }
 
+ private:
   struct Entry {
     int tensor, picks;
     std::vector<Region> regions;
   };
-  std::vector<Entry> entries;
+  std::vector<Entry> entries_;
+  std::vector<Operand> operands_;
 };
+
+using Group = Mapped<Collectives>;
+
+Step all_reduce(Group& group, bool one_shot, size_t bytes, DType dtype, ReduceOp op) {
+  const auto method =
+      one_shot ? &Collectives::all_reduce_one_shot : &Collectives::all_reduce_two_shot;
+  return {[=, &group](const Addresses& addresses) {
+    const Address x = addresses[0], out = addresses[1];
+    nb::gil_scoped_release unlocked;
+    (group.*method)(x, out, bytes, dtype, op);
+  }};
+}
+
+Step reduce_scatter(Group& group, const Layout::Rows& rows, DType dtype, ReduceOp op) {
+  return {[=, &group, layout = Layout(rows)](const Addresses& addresses) mutable {
+    const auto& x = layout.at(addresses);
+    const Address out = addresses[1];
+    nb::gil_scoped_release unlocked;
+    group.reduce_scatter(x, out, dtype, op);
+  }};
+}
+
+Step exchange(Group& group, const Layout::Rows& sent, const Layout::Rows& received,
+              nb::callable on_mismatch) {
+  return {[=, &group, from = Layout(sent), to = Layout(received)](const Addresses& all) mutable {
+    const auto &sources = from.at(all), &targets = to.at(all);
+    try {
+      nb::gil_scoped_release unlocked;
+      group.exchange(sources, targets);
+    } catch (const LengthMismatch& mismatch) {
+      on_mismatch(mismatch.peer, mismatch.sent, mismatch.expected);
+    }
+  }};
+}
 
 void reduce_parts(DType dtype, ReduceOp op, const char* parts, int count, size_t bytes, char* out) {
   std::vector<const char*> sources(count);
@@ -110,7 +159,7 @@ void reduce_parts(DType dtype, ReduceOp op, const char* parts, int count, size_t
 
 }  // namespace
 
-NB_MODULE(_native, module) {
+NB_MODULE(_engine, module) {
   nb::set_leak_warnings(false);  // groups may live until the process ends
   module.attr("simd") = math().name;
 
@@ -133,30 +182,14 @@ NB_MODULE(_native, module) {
       .value("max", ReduceOp::max)
       .value("min", ReduceOp::min)
       .value("prod", ReduceOp::prod);
-  nb::class_<Layout>(module, "Layout").def(nb::init<const std::vector<Layout::Row>&>());
+  nb::class_<Step>(module, "Step").def("__call__", [](Step& self, nb::args all) { self.run({all}); });
   nb::class_<Buckets>(module, "Buckets")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, bool>());
 
-  using Group = Mapped<Collectives>;
   bind_engine<Collectives>(module, "Collectives")
-      .def("all_reduce_one_shot", bind<Group>(&Collectives::all_reduce_one_shot))
-      .def("all_reduce_two_shot", bind<Group>(&Collectives::all_reduce_two_shot))
-      .def(
-          "reduce_scatter",
-          [](Group& self, const Layout& layout, uintptr_t x, uintptr_t out, DType dtype,
-             ReduceOp op) { self.reduce_scatter(layout.at({x})[0], Address{out}, dtype, op); },
-          nb::call_guard<nb::gil_scoped_release>())
-      .def("exchange",
-           [](Group& self, const Layout& sent, const std::vector<uintptr_t>& inputs,
-              const Layout& received, const std::vector<uintptr_t>& outputs) -> nb::object {
-             try {
-               nb::gil_scoped_release unlocked;
-               self.exchange(sent.at(inputs), received.at(outputs));
-             } catch (const LengthMismatch& mismatch) {
-               return nb::make_tuple(mismatch.peer, mismatch.sent, mismatch.expected);
-             }
-             return nb::none();
-           });
+      .def("all_reduce", all_reduce, nb::keep_alive<0, 1>())
+      .def("reduce_scatter", reduce_scatter, nb::keep_alive<0, 1>())
+      .def("exchange", exchange, nb::keep_alive<0, 1>());
   bind_engine<Mailbox>(module, "Mailbox")
       .def("write", bind<Mapped<Mailbox>>(&Mailbox::write))
       .def("read", bind<Mapped<Mailbox>>(&Mailbox::read));

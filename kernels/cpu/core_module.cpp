@@ -1,0 +1,28 @@
+// Python bindings of the core: the journal and the shortcuts.
+
+#include "shortcuts.h"
+
+using namespace unicomm;
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // groups may live until the process ends
+  nb::class_<Journal>(module, "Journal")
+      .def(nb::init<nb::ndarray<uint8_t>, int, int>())
+      .def_static("nbytes", &Journal::bytes)
+      .def("enter", &Journal::enter)
+      .def("dissenter", &Journal::dissenter)
+      .def("barrier", &Journal::barrier, nb::call_guard<nb::gil_scoped_release>())
+      .def("calls", &Journal::calls)
+      .def("entry", &Journal::entry)
+      .def("report", &Journal::report)
+      .def("failure", &Journal::failure)
+      .def("close", &Journal::close)
+      .def("closed", &Journal::closed);
+  nb::class_<Shortcuts>(module, "Shortcuts")
+      .def(nb::init<nb::object, nb::handle, nb::object>())
+      .def("add", [](Shortcuts& self, nb::handle op, nb::tuple args, nb::handle out, size_t inputs, nb::tuple entry) {
+             self.add(op, args, out, inputs, {nb::cast<uint64_t>(entry[0]), nb::cast<nb::bytes>(entry[1]), nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7]});
+           }, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("clear", &Shortcuts::clear)
+      .def("call", &Shortcuts::call, nb::arg(), nb::arg(), nb::arg().none());
+}

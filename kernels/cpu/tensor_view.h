@@ -1,0 +1,90 @@
+// Reads a tensor's address and shape without running Python code.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <string>
+
+namespace unicomm {
+
+template <class T>
+void append(std::string& key, const T& value) {
+  key.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+struct Extent {
+  uintptr_t address;
+  size_t bytes;
+};
+
+// Views the tensors of one Python type, through DLPack's C exchange API or the buffer protocol.
+class TensorViewer {
+ public:
+  explicit TensorViewer(nanobind::handle type) : type_(nanobind::borrow(type)) {
+    const auto capsule = nanobind::getattr(type, "__dlpack_c_exchange_api__", nanobind::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), kCapsule)) return;
+    const auto* api = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), kCapsule));
+    if (api->major == 1) view_ = api->view;
+  }
+
+  bool views(PyObject* object) const { return (PyObject*)Py_TYPE(object) == type_.ptr(); }
+
+  // Appends what identifies the tensor's spec to `key`. False for all but a plainly dense tensor.
+  bool view(PyObject* object, std::string& key, Extent& extent) const {
+    append(key, type_.ptr());
+    const bool viewed = view_ ? from_dlpack(object, key, extent) : from_buffer(object, key, extent);
+    if (!viewed) PyErr_Clear();
+    return viewed;
+  }
+
+ private:
+  // The layouts of DLTensor and DLPackExchangeAPI in DLPack 1.x.
+  struct Tensor {
+    void* data;
+    int32_t device_type, device_id, ndim;
+    uint8_t code, bits;
+    uint16_t lanes;
+    int64_t *shape, *strides;
+    uint64_t byte_offset;
+  };
+  struct Exchange {
+    uint32_t major, minor;
+    void *older, *allocate, *export_managed, *import_managed;
+    int (*view)(void* object, Tensor* out);
+  };
+  static constexpr const char* kCapsule = "dlpack_exchange_api";
+  static constexpr uint8_t kComplex = 5;
+
+  // torch hides lazy conjugation and negation from DLPack. Only complex tensors have the first,
+  // and only their strided imaginary parts the second; hence the strictness about strides.
+  bool from_dlpack(PyObject* object, std::string& key, Extent& extent) const {
+    Tensor tensor{};
+    if (view_(object, &tensor) != 0 || tensor.code == kComplex || tensor.ndim == 0) return false;
+    int64_t elements = 1;
+    for (int dim = tensor.ndim - 1; dim >= 0; elements *= tensor.shape[dim--])
+      if (tensor.strides && tensor.strides[dim] != elements) return false;
+    key.append(reinterpret_cast<const char*>(&tensor.device_type), 16);  // through `lanes`
+    key.append(reinterpret_cast<const char*>(tensor.shape), tensor.ndim * sizeof(int64_t));
+    extent = {uintptr_t(tensor.data) + tensor.byte_offset,
+              size_t(elements) * tensor.bits * tensor.lanes / 8};
+    return tensor.data != nullptr;
+  }
+
+  static bool from_buffer(PyObject* object, std::string& key, Extent& extent) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(object, &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) return false;
+    append(key, buffer.readonly);
+    append(key, buffer.ndim);
+    key.append(reinterpret_cast<const char*>(buffer.shape), buffer.ndim * sizeof(Py_ssize_t));
+    key.append(buffer.format).push_back(0);
+    extent = {uintptr_t(buffer.buf), size_t(buffer.len)};
+    PyBuffer_Release(&buffer);
+    return true;
+  }
+
+  nanobind::object type_;
+  int (*view_)(void*, Tensor*) = nullptr;
+};
+
+}  // namespace unicomm
