@@ -7,6 +7,7 @@ import pytest
 
 import dense
 import unicomm as uc
+from ranks import Pool, Team
 from tensors import FLOATS, LAYOUTS, random_bits
 
 SIGNED = ("int8", "int16", "int32", "int64")
@@ -285,3 +286,18 @@ def test_offsets_past_2_gib(me):
     uc.all_reduce(x, out=x, group=me.group)
     me.assert_same(x[-64:], 3 * tail)
     assert not x[:-64].any()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("direct", ["0", "1"])
+def test_large_exchanges_with_and_without_direct_reads(direct):
+    def body(me):
+        for _ in range(6):  # past the calls that try each kind of store
+            parts = me.each((6, 300_001))
+            swapped = uc.all_to_all(me.mine(parts), concat_dim=1, group=me.group)
+            me.assert_same(swapped, np.split(np.concatenate(parts, 1), me.size)[me.rank])
+            me.assert_same(uc.all_reduce(me.mine(parts), group=me.group), dense.reduce(parts))
+
+    with Pool(size=3, env={"UNICOMM_DIRECT_READS": direct}) as pool:
+        for size in (2, 3):
+            pool.run(body, Team("numpy", size))

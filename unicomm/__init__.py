@@ -1,5 +1,8 @@
 """One API for collectives and the fused ops of large models, from PyTorch, Paddle and NumPy."""
 
+# Run from a checkout, this folder hides the installed one, which alone has the compiled module.
+__path__ = __import__("pkgutil").extend_path(__path__, __name__)
+
 from ._errors import CommError, CommTimeoutError, MismatchError, PeerLostError, UnsupportedError
 from ._explain import Explanation, explain
 from ._group import Group

@@ -111,9 +111,9 @@ class Framework(ABC):
         """A tensor over a DLPack vector of `spec.nbytes` bytes."""
         raise NotImplementedError(f"{self.name} cannot wrap device memory")
 
-    def autocast(self, tensor: Tensor) -> Tensor:
-        """A matmul operand as the framework's automatic mixed precision would cast it."""
-        return tensor
+    def autocast(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """A matmul's unchecked operands, cast as automatic mixed precision would cast them."""
+        return operands
 
     def mark_written(self, tensor: Tensor) -> None:  # noqa: B027
         """Tells autograd that the tensor's memory has changed behind its back."""

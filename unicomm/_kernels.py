@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ._framework import Framework
-from ._spec import Device, Tensor
+from ._spec import Device, Spec, Tensor
 
 MXFP8_BLOCK = 32
 
@@ -44,6 +44,10 @@ class Kernels(ABC):
     def __init__(self, framework: Framework, device: Device) -> None:
         self.framework = framework
         self.device = device
+
+    def empty(self, spec: Spec) -> Tensor:
+        """A new tensor that is about to be filled whole."""
+        return self.framework.empty(spec)
 
     def pointers(self, *tensors: Tensor | None) -> list[int]:
         """The tensors' addresses, with 0 for None."""

@@ -91,7 +91,9 @@ def _number(name: str) -> int:
 
 def _process_manager() -> str:
     """MPICH names no job, but its ranks hold a socket that one process of that job created."""
-    with contextlib.suppress(KeyError, OSError):
-        with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as pmi:
-            return pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12).hex()
+    with (
+        contextlib.suppress(KeyError, OSError),
+        socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as pmi,
+    ):
+        return pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12).hex()
     return ""

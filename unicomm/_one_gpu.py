@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ._group import Group
+from . import Group, UnsupportedError, all_reduce, explain
 
 _HEAD_START_CYCLES = 2_000_000
 
@@ -24,6 +24,16 @@ class OneGpu:
         self.size, key = size, secrets.token_hex(16)
         self.streams = [torch.cuda.Stream() for _ in range(size)]
         self.groups: list[Group] = self.each(lambda rank: Group(key, rank, size, timeout, False))
+
+    @property
+    def blocks(self) -> int:
+        """Each rank's budget of SMs."""
+        probe = torch.zeros(1, device="cuda")
+        self.each(lambda rank: all_reduce(probe, group=self.groups[rank]))
+        connections = self.groups[0]._planner.connections
+        if "cuda" not in connections:
+            raise UnsupportedError(explain("all_reduce", probe, group=self.groups[0]))
+        return int(connections["cuda"][0].blocks)  # type: ignore[attr-defined]
 
     def each(self, work: Callable[[int], Any]) -> list[Any]:
         """Runs `work(rank)` on every rank's thread and stream, and waits for the device."""

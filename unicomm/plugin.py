@@ -1,6 +1,15 @@
 """Everything that a plugin may import. The built-in adapters use nothing else."""
 
-from ._backend import Backend, Call, Connection, Implementation, PointerRunner, Region, Route, Runner
+from ._backend import (
+    Backend,
+    Call,
+    Connection,
+    Implementation,
+    PointerRunner,
+    Region,
+    Route,
+    Runner,
+)
 from ._framework import Framework, FrameworkLoader, GradientNode, NativeGroup
 from ._hooks import hookimpl
 from ._kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader

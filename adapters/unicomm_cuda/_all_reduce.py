@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from unicomm.plugin import DType
 
-from . import _layout
 from ._arena import Arena, padded
 from ._driver import Launch
 from ._kernels import REDUCE_OPS

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from unicomm import UnsupportedError
-from unicomm.plugin import Call, Implementation, Runner
+from unicomm.plugin import Call, Implementation, PointerRunner, Runner
 
 from ._layout import MAX_RANKS, VECTOR_BYTES
 
@@ -49,9 +49,9 @@ def _all_reduce(algorithm: str) -> Callable[[Call, Arena], Runner]:
     def build(call: Call, arena: Arena) -> Runner:
         from ._all_reduce import AllReduce
 
-        (x,), pointer, stream = call.inputs, call.framework.pointer, arena.stream_getter(call)
+        (x,), stream = call.inputs, arena.stream_getter(call)
         reduce = AllReduce(arena, algorithm, x.dtype, x.numel, call.params["op"])
-        return lambda inputs, outputs: reduce(pointer(inputs[0]), pointer(outputs[0]), stream())
+        return PointerRunner(call.framework, lambda x, out: reduce(x, out, stream()))
 
     return build
 

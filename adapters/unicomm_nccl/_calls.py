@@ -8,7 +8,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 from nccl.bindings import nccl
 
-from unicomm.plugin import Call, Route, Runner
+from unicomm.plugin import Call, PointerRunner, Route, Runner
 from unicomm_cuda._driver import checked
 
 from ._communicator import Communicator
@@ -45,14 +45,14 @@ def _reduction(function: Callable[..., None], call: Call, communicator: Communic
 def _collective(
     function: Callable[..., None], call: Call, communicator: Communicator, count: int, *more: int
 ) -> Runner:
-    pointer, stream = call.framework.pointer, communicator.stream_getter(call)
+    stream = communicator.stream_getter(call)
 
-    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+    def run(x: int, out: int) -> None:
         if count:
             with communicator.calling() as comm:
-                function(pointer(inputs[0]), pointer(outputs[0]), count, *more, comm, stream())
+                function(x, out, count, *more, comm, stream())
 
-    return run
+    return PointerRunner(call.framework, run)
 
 
 def exchange_bytes(call: Call, communicator: Communicator) -> Runner:

@@ -61,10 +61,9 @@ class Paddle(Framework):
     def spec(self, tensor: Tensor) -> Spec:
         if tensor.is_dist() or not tensor.is_dense():
             raise TypeError("is a sparse or distributed tensor, not a plain one")
-        spec = Spec(tuple(tensor.shape), _dtype(tensor.dtype), _device(tensor.place))
-        if spec.numel and not tensor.data_ptr():
+        if 0 not in tensor.shape and not tensor.data_ptr():
             raise TypeError("has no data")
-        return spec
+        return Spec(tuple(tensor.shape), _dtype(tensor.dtype), _device(tensor.place))
 
     def key(self, tensor: Tensor) -> tuple[Any, ...]:
         plain = tensor.is_dense() and tensor.data_ptr() != 0

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,8 @@ class Segments(Connection):
             )
             for engine in (_engine.Collectives, _engine.Mailbox)
         )
+        if all(peers.gather(os.environ.get("UNICOMM_DIRECT_READS") != "0")):
+            self.collectives.enable_direct_reads()
 
     def close(self) -> None:
         del self.collectives, self.mailbox

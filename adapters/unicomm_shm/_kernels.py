@@ -8,12 +8,20 @@ from unicomm.plugin import Buckets, Cell, Kernels, Spec, Tensor
 
 from . import _engine
 
+_HUGE_PAGES_FROM = 4 << 20
+
 
 def _dtype(spec: Spec) -> Any:
     return _engine.DType[spec.dtype.name]
 
 
 class CpuKernels(Kernels):
+    def empty(self, spec: Spec) -> Tensor:
+        tensor = self.framework.empty(spec)
+        if spec.nbytes >= _HUGE_PAGES_FROM:  # faulting in small pages takes longer than the copy
+            _engine.prefer_huge_pages(self.framework.pointer(tensor), spec.nbytes)
+        return tensor
+
     def cell(self) -> Cell:
         value = ctypes.c_int64()
         return Cell(value, ctypes.addressof(value))

@@ -39,6 +39,14 @@ def _cpu_has_gemm(dtype: Any) -> bool:
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)())
 
 
+def _autocast(operand: Any) -> Any:
+    if torch.is_tensor(operand) and operand.is_floating_point() and operand.dtype != torch.float64:
+        device = operand.device.type
+        if torch.is_autocast_enabled(device):
+            return operand.to(torch.get_autocast_dtype(device))
+    return operand
+
+
 class Torch(Framework):
     name = "torch"
     tensor_type = torch.Tensor
@@ -114,12 +122,8 @@ class Torch(Framework):
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
         return torch.from_dlpack(memory).view(getattr(torch, spec.dtype.name)).view(spec.shape)
 
-    def autocast(self, tensor: Tensor) -> Tensor:
-        if torch._C._is_any_autocast_enabled() and tensor.is_floating_point():
-            device = tensor.device.type
-            if torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
-                return tensor.to(torch.get_autocast_dtype(device))
-        return tensor
+    def autocast(self, operands: Sequence[Any]) -> Sequence[Any]:
+        return [*map(_autocast, operands)] if torch._C._is_any_autocast_enabled() else operands
 
     def mark_written(self, tensor: Tensor) -> None:
         torch._C._increment_version((tensor,))

@@ -61,12 +61,11 @@ INLINE V combine(V a, V b) {
 }
 
 template <class E, ReduceOp kOp>
-void reduce_as(const char* const* sources, int parts, size_t bytes, char* out, char* copy) {
+void reduce_as(const char* const* sources, int parts, size_t bytes, char* out) {
   constexpr size_t kUnroll = 4;
   auto finish = [&](size_t at, size_t count, Value<E> total) INLINE_LAMBDA {
     if constexpr (kOp == ReduceOp::avg) total /= static_cast<typename E::Wide>(parts);
     store<E>(out, at, count, total);
-    if (copy != nullptr) store<E>(copy, at, count, total);
   };
   const size_t length = bytes / sizeof(typename E::Stored);
   size_t first = 0;
@@ -89,7 +88,7 @@ void reduce_as(const char* const* sources, int parts, size_t bytes, char* out, c
 }
 
 void reduce(DType dtype, ReduceOp op, const char* const* sources, int parts, size_t bytes,
-            char* out, char* copy) {
+            char* out) {
   with_number(dtype, op == ReduceOp::max || op == ReduceOp::min, [&](auto element) {
     using E = decltype(element);
     auto* kernel = reduce_as<E, ReduceOp::sum>;
@@ -98,7 +97,7 @@ void reduce(DType dtype, ReduceOp op, const char* const* sources, int parts, siz
     if (op == ReduceOp::prod) kernel = reduce_as<E, ReduceOp::prod>;
     if constexpr (std::is_floating_point_v<typename E::Wide>)
       if (op == ReduceOp::avg) kernel = reduce_as<E, ReduceOp::avg>;
-    kernel(sources, parts, bytes, out, copy);
+    kernel(sources, parts, bytes, out);
   });
 }
 

@@ -19,9 +19,8 @@ constexpr int kMaxRowsPerToken = 256;
 
 struct Math {
   const char* name;
-  // Writes the result to `out` and, unless it is null, to `copy`. Either may be a source.
-  void (*reduce)(DType, ReduceOp, const char* const* sources, int parts, size_t bytes, char* out,
-                 char* copy);
+  // `out` may be one of the sources.
+  void (*reduce)(DType, ReduceOp, const char* const* sources, int parts, size_t bytes, char* out);
   void (*sum_rows)(DType, const char* rows, size_t width, const int32_t* index, const int32_t* keys,
                    const float* weights, size_t tokens, int slots, char* out);
   void (*quantize)(DType, const char* x, size_t rows, size_t width, bool round_up, uint8_t* data,

@@ -1,30 +1,29 @@
 #include "collectives.h"
 
+#include <sys/uio.h>
+
+#include <random>
+
 namespace unicomm {
 namespace {
 
 constexpr size_t kLine = 64;
+// From here on a system call costs less than a second copy.
+constexpr size_t kDirectBytes = 128 << 10;
+// A result this large would only push other data out of the cache.
+constexpr size_t kStreamingBytes = 4 << 20;
 
 size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 // Both slots stay in a core's cache, and a step is still long beside its barrier.
 size_t share_bytes(int size) {
-  return std::max<size_t>(
-      round_up((size_t(getenv("SLOT") ? atol(getenv("SLOT")) : 256) << 10) / size, kLine),
-      32 << 10);
+  return std::max<size_t>(round_up((256 << 10) / size, kLine), 32 << 10);
 }
 
-// Leads the first slot of an exchange, where no rank knows what the others send each other.
-struct Manifest {
-  uint64_t steps;
-  uint64_t one_copy;  // all peers get the same bytes, written once
-  uint64_t lengths[kMaxRanks];
-
-  static size_t bytes(int size) { return round_up((2 + size) * sizeof(uint64_t), kLine); }
-};
+size_t manifest_bytes(int size) { return round_up((1 + size) * 2 * sizeof(uint64_t), kLine); }
 
 size_t slot_bytes(int size, size_t share) {
-  return round_up(Manifest::bytes(size) + size * share, sizeof(Counter));
+  return round_up(manifest_bytes(size) + size * share, sizeof(Counter));
 }
 
 // How much of `total` lies in the window of `length` bytes that starts at `first`.
@@ -33,6 +32,20 @@ size_t clip(size_t total, size_t first, size_t length) {
 }
 
 }  // namespace
+
+// Leads the first slot of an exchange, where no rank knows what the others send each other.
+struct Collectives::Manifest {
+  enum Mode : uint64_t {
+    kShares,   // each peer's bytes stream through its share of the slot
+    kOneCopy,  // all peers get the same bytes, which stream through the whole slot
+    kDirect,   // peers read the sender's own memory
+  };
+  uint64_t steps;
+  Mode mode;
+  struct {
+    uint64_t length, address;
+  } to[kMaxRanks];
+};
 
 size_t Collectives::bytes(int size) {
   return size * (sizeof(Counter) + 2 * slot_bytes(size, share_bytes(size)));
@@ -68,7 +81,7 @@ void Collectives::all_reduce_one_shot(const char* x, char* out, size_t bytes, DT
     await_peers();
     for_peers([&](int peer) { sources[peer] = incoming(peer); });
     sources[rank_] = x + first;
-    math_.reduce(dtype, op, sources, size_, length, out + first, nullptr);
+    math_.reduce(dtype, op, sources, size_, length, out + first);
     first += length;
   } while (first < bytes);
 }
@@ -83,97 +96,191 @@ void Collectives::all_reduce_two_shot(const char* x, char* out, size_t bytes, DT
     return std::min(bytes, (chunk * size_ + rank) * share);
   };
   auto length = [&](size_t chunk, int rank) { return clip(bytes, start(chunk, rank), share); };
+  auto stores = trial(kAllReduce, bytes);
+  const bool streaming = stores.streaming();
   for (size_t chunk = 0; chunk <= chunks; ++chunk) {
     for_peers([&](int peer) {
-      std::copy_n(x + start(chunk, peer), length(chunk, peer), outgoing() + peer * share);
+      copy_bytes(outgoing() + peer * share, x + start(chunk, peer), length(chunk, peer), streaming);
     });
     publish();
     await_peers();
+    stores.all_arrived();
     for_peers([&](int peer) { sources[peer] = incoming(peer) + rank_ * share; });
     sources[rank_] = x + start(chunk, rank_);
-    math_.reduce(dtype, op, sources, size_, length(chunk, rank_), out + start(chunk, rank_),
-                 outgoing() + rank_ * share);
+    char *const result = out + start(chunk, rank_), *const staged = outgoing() + rank_ * share;
+    math_.reduce(dtype, op, sources, size_, length(chunk, rank_), result);
+    copy_bytes(staged, result, length(chunk, rank_), streaming);
     if (chunk == 0) continue;
     for_peers([&](int peer) {
       std::copy_n(incoming(peer) + peer * share, length(chunk - 1, peer),
                   out + start(chunk - 1, peer));
     });
   }
+  stores.finish();
 }
 
-void Collectives::reduce_scatter(const std::vector<Operand>& input, char* out, DType dtype, ReduceOp op) {
+void Collectives::reduce_scatter(const std::vector<Operand>& input, char* out, DType dtype,
+                                 ReduceOp op) {
   const char* sources[kMaxRanks];
   const Operand& x = input[0];
   const Region& mine = x.regions[rank_];
   size_t longest = 0;
   for (int rank = 0; rank < size_; ++rank) longest = std::max(longest, x.regions[rank].bytes());
+  auto stores = trial(kReduceScatter, longest * size_);
   size_t first = 0;
   do {
     auto stage = [&](int rank) {
-      Stream(input, rank).read(first, share_, outgoing() + rank * share_);
+      Stream(input, rank)
+          .read(first, share_, outgoing() + rank * share_, rank != rank_ && stores.streaming());
     };
     for_peers(stage);
     if (mine.rows > 1) stage(rank_);
     publish();
     await_peers();
+    stores.all_arrived();
     for (int rank = 0; rank < size_; ++rank) sources[rank] = incoming(rank) + rank_ * share_;
     if (const size_t length = clip(mine.bytes(), first, share_)) {
       if (mine.rows == 1) sources[rank_] = x.base + mine.offset + first;
-      math_.reduce(dtype, op, sources, size_, length, out + first, nullptr);
+      math_.reduce(dtype, op, sources, size_, length, out + first);
     }
     first += share_;
   } while (first < longest);
+  stores.finish();
 }
 
 void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received) {
-  const size_t header = Manifest::bytes(size_);
+  exchange(sent, received, !processes_.empty());
+}
+
+void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received,
+                           bool direct) {
+  const size_t header = manifest_bytes(size_);
   const int next = (rank_ + 1) % size_;
-  auto window = [&](bool one_copy) { return one_copy ? size_ * share_ : share_; };
+  auto window = [&](Manifest::Mode mode) {
+    return (mode == Manifest::kShares ? 1 : size_) * share_;
+  };
+  auto place = [&](Manifest::Mode mode, int to) {
+    return header + (mode == Manifest::kShares) * to * share_;
+  };
 
   Manifest& mine = *reinterpret_cast<Manifest*>(outgoing());
   bool one_copy = true;
   size_t longest = 0;
+  direct &= sent.size() == 1 && sent[0].picks == nullptr;
   for_peers([&](int peer) {
-    longest = std::max(longest, mine.lengths[peer] = Stream(sent, peer).bytes());
+    mine.to[peer] = {Stream(sent, peer).bytes(),
+                     uint64_t(sent[0].base + sent[0].regions[peer].offset)};
+    longest = std::max<size_t>(longest, mine.to[peer].length);
+    direct &= sent[0].regions[peer].rows == 1;
     for (const Operand& operand : sent) one_copy &= operand.regions[peer] == operand.regions[next];
   });
-  const size_t my_window = window(one_copy);
-  const uint64_t my_steps = std::max<size_t>(1, (longest + my_window - 1) / my_window);
-  mine.steps = my_steps;
-  mine.one_copy = one_copy;
+  direct &= longest >= kDirectBytes && (size_ == 2 || !one_copy);
+  const Manifest::Mode mode = mine.mode = direct     ? Manifest::kDirect
+                                          : one_copy ? Manifest::kOneCopy
+                                                     : Manifest::kShares;
+  const size_t my_window = window(mode), staged = direct ? 0 : longest;
+  const uint64_t my_steps = mine.steps = std::max<size_t>(1, (staged + my_window - 1) / my_window);
 
-  bool one_copy_from[kMaxRanks];
-  uint64_t steps = my_steps;
-  for (uint64_t step = 0; step < steps; ++step) {
+  auto stores = trial(kExchange, staged);
+  const Stream own(received, rank_);
+  const bool large = own.bytes() >= kStreamingBytes;
+  Manifest::Mode modes[kMaxRanks];
+  bool anyone_direct = direct, reads_worked = true;
+  for (uint64_t step = 0, steps = my_steps; step < steps; ++step) {
     const size_t first = step * my_window;
     for_peers([&](int peer) {
-      if (one_copy && peer != next) return;
-      Stream(sent, peer).read(first, my_window, outgoing() + header + !one_copy * peer * share_);
+      if (direct || (one_copy && peer != next)) return;
+      Stream(sent, peer).read(first, my_window, outgoing() + place(mode, peer), stores.streaming());
     });
     publish();
-    if (step < my_steps) {  // this rank's own part, while the others catch up
-      const Stream to(received, rank_);
+    if (step < my_steps)  // this rank's own part, while the others catch up
       Stream(sent, rank_)
           .walk(first, step + 1 < my_steps ? first + my_window : SIZE_MAX,
                 [&](const char* from, size_t position, size_t length) {
-                  to.write(position, length, from);
+                  own.write(position, length, from, large);
                 });
-    }
     await_peers();
+    stores.all_arrived();
+    if (step == 0 && size_ == 2)  // a short message's lines then arrive together with the manifest
+      for (size_t at = 0; at < std::min<size_t>(header + Stream(received, next).bytes(), 4096);
+           at += kLine)
+        __builtin_prefetch(incoming(next) + at);
     for_peers([&](int peer) {
       const Stream to(received, peer);
       if (step == 0) {
         const Manifest& theirs = *reinterpret_cast<const Manifest*>(incoming(peer));
-        if (theirs.lengths[rank_] != to.bytes())
-          throw LengthMismatch(peer, theirs.lengths[rank_], to.bytes());
-        one_copy_from[peer] = theirs.one_copy;
+        if (theirs.to[rank_].length != to.bytes())
+          throw LengthMismatch(peer, theirs.to[rank_].length, to.bytes());
+        modes[peer] = theirs.mode;
         steps = std::max(steps, theirs.steps);
+        if (theirs.mode == Manifest::kDirect) {
+          anyone_direct = true;
+          reads_worked &= read_directly(peer, theirs.to[rank_].address, to);
+        }
       }
-      const size_t length = window(one_copy_from[peer]);
-      to.write(step * length, length,
-               incoming(peer) + header + !one_copy_from[peer] * rank_ * share_);
+      if (const size_t length = window(modes[peer]); modes[peer] != Manifest::kDirect)
+        to.write(step * length, length, incoming(peer) + place(modes[peer], rank_));
     });
   }
+  finish_streaming();
+  stores.finish();
+  // This also keeps a sender here until its memory has been read. Some memory, such as a driver's
+  // pinned pages, cannot be.
+  if (anyone_direct && !all_agree(reads_worked)) exchange(sent, received, false);
+}
+
+bool Collectives::read_directly(int peer, uint64_t address, const Stream& to) const {
+  constexpr size_t kMaxPieces = 1024, kMaxBytes = 1 << 30;  // of one system call
+  iovec pieces[kMaxPieces];
+  size_t count = 0, bytes = 0;
+  bool worked = !processes_.empty();
+  auto flush = [&] {
+    const iovec remote{reinterpret_cast<void*>(address), bytes};
+    worked =
+        worked && size_t(process_vm_readv(processes_[peer], pieces, count, &remote, 1, 0)) == bytes;
+    address += bytes;
+    count = bytes = 0;
+  };
+  for (size_t first = 0; first < to.bytes(); first += kMaxBytes) {
+    to.walk(first, first + kMaxBytes, [&](char* piece, size_t, size_t length) {
+      if (count == kMaxPieces) flush();
+      pieces[count++] = {piece, length};
+      bytes += length;
+    });
+    flush();
+  }
+  return worked;
+}
+
+bool Collectives::all_agree(bool mine) {
+  *outgoing() = mine;
+  publish();
+  await_peers();
+  for_peers([&](int peer) { mine &= *incoming(peer) != 0; });
+  return mine;
+}
+
+void Collectives::enable_direct_reads() {
+  // Ranks in different PID namespaces would give each other a stranger's number; hence the secret.
+  struct Offer {
+    uint64_t process, address, secret;
+  };
+  std::random_device random;
+  const uint64_t secret = uint64_t(random()) << 32 | random();
+  *reinterpret_cast<Offer*>(outgoing()) = {uint64_t(getpid()), uint64_t(&secret), secret};
+  publish();
+  await_peers();
+  processes_.resize(size_);
+  bool worked = true;
+  for_peers([&](int peer) {
+    const Offer offer = *reinterpret_cast<const Offer*>(incoming(peer));
+    processes_[peer] = offer.process;
+    uint64_t found = ~offer.secret;
+    const Region region{0, 1, sizeof found, sizeof found};
+    const std::vector<Operand> target{{reinterpret_cast<char*>(&found), &region, nullptr}};
+    worked &= read_directly(peer, offer.address, Stream(target, 0)) && found == offer.secret;
+  });
+  if (!all_agree(worked)) processes_.clear();
 }
 
 }  // namespace unicomm

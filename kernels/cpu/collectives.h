@@ -35,12 +35,30 @@ class Collectives {
   // Throws LengthMismatch if a peer sends more or less than `received` has room for.
   void exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received);
 
+  // Collective. Finds out whether the kernel lets all ranks read each other's private memory, which
+  // saves large exchanges a copy. Containers and Yama often forbid it.
+  void enable_direct_reads();
+
  private:
+  struct Manifest;
+  enum Kind { kAllReduce, kReduceScatter, kExchange, kKinds };
+
+  bool read_directly(int peer, uint64_t address, const Stream& to) const;
+  bool all_agree(bool mine);
+  void exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received,
+                bool direct);
+  StoreChoice::Trial trial(Kind kind, size_t bytes) {
+    return {choices_[kind][63 - __builtin_clzll(bytes | 1)], bytes};
+  }
+
   Counter& counter(int rank) const;
   char* slot(int rank, uint32_t step) const;
   char* outgoing() const { return slot(rank_, step_ + 1); }
   const char* incoming(int peer) const { return slot(peer, step_); }
-  void publish() { counter(rank_).publish(++step_); }
+  void publish() {
+    finish_streaming();
+    counter(rank_).publish(++step_);
+  }
   void await_peers() const;
 
   template <class Visit>
@@ -55,6 +73,8 @@ class Collectives {
   uint32_t step_;
   Waiter waiter_;
   const Math& math_;
+  std::vector<pid_t> processes_;     // empty unless direct reads work
+  StoreChoice choices_[kKinds][64];  // by the size's power of two
 };
 
 }  // namespace unicomm

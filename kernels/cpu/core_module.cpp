@@ -20,9 +20,15 @@ NB_MODULE(_native, module) {
       .def("closed", &Journal::closed);
   nb::class_<Shortcuts>(module, "Shortcuts")
       .def(nb::init<nb::object, nb::handle, nb::object>())
-      .def("add", [](Shortcuts& self, nb::handle op, nb::tuple args, nb::handle out, size_t inputs, nb::tuple entry) {
-             self.add(op, args, out, inputs, {nb::cast<uint64_t>(entry[0]), nb::cast<nb::bytes>(entry[1]), nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7]});
-           }, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def(
+          "add",
+          [](Shortcuts& self, nb::handle op, nb::tuple args, nb::handle out, size_t inputs,
+             nb::tuple entry) {
+            self.add(op, args, out, inputs,
+                     {nb::cast<uint64_t>(entry[0]), nb::cast<nb::bytes>(entry[1]),
+                      nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7]});
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("clear", &Shortcuts::clear)
       .def("call", &Shortcuts::call, nb::arg(), nb::arg(), nb::arg().none());
 }

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <vector>
 
+#include "copying.h"
+
 namespace unicomm {
 
 // See unicomm.plugin.Region.
@@ -56,15 +58,16 @@ class Stream {
     }
   }
 
-  void read(size_t first, size_t length, char* to) const {
+  void read(size_t first, size_t length, char* to, bool streaming) const {
     walk(first, first + length, [&](const char* from, size_t position, size_t run) {
-      std::memcpy(to + (position - first), from, run);
+      copy_bytes(to + (position - first), from, run, streaming);
     });
   }
 
-  void write(size_t first, size_t length, const char* from) const {
+  void write(size_t first, size_t length, const char* from, bool streaming = false) const {
     walk(first, first + length, [&](char* to, size_t position, size_t run) {
-      if (to != from + (position - first)) std::memcpy(to, from + (position - first), run);
+      if (to != from + (position - first))
+        copy_bytes(to, from + (position - first), run, streaming);
     });
   }
 

@@ -6,6 +6,7 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "collectives.h"
 #include "mailbox.h"
@@ -151,10 +152,16 @@ Step exchange(Group& group, const Layout::Rows& sent, const Layout::Rows& receiv
   }};
 }
 
+void prefer_huge_pages(char* memory, size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  const size_t head = -uintptr_t(memory) % kHugePage;
+  if (bytes > head) madvise(memory + head, (bytes - head) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 void reduce_parts(DType dtype, ReduceOp op, const char* parts, int count, size_t bytes, char* out) {
   std::vector<const char*> sources(count);
   for (int part = 0; part < count; ++part) sources[part] = parts + part * bytes;
-  math().reduce(dtype, op, sources.data(), count, bytes, out, nullptr);
+  math().reduce(dtype, op, sources.data(), count, bytes, out);
 }
 
 }  // namespace
@@ -182,11 +189,16 @@ NB_MODULE(_engine, module) {
       .value("max", ReduceOp::max)
       .value("min", ReduceOp::min)
       .value("prod", ReduceOp::prod);
-  nb::class_<Step>(module, "Step").def("__call__", [](Step& self, nb::args all) { self.run({all}); });
+  nb::class_<Step>(module, "Step").def("__call__", [](Step& self, nb::args all) {
+    self.run({all});
+  });
   nb::class_<Buckets>(module, "Buckets")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, bool>());
 
   bind_engine<Collectives>(module, "Collectives")
+      .def(
+          "enable_direct_reads", [](Group& group) { group.enable_direct_reads(); },
+          nb::call_guard<nb::gil_scoped_release>())
       .def("all_reduce", all_reduce, nb::keep_alive<0, 1>())
       .def("reduce_scatter", reduce_scatter, nb::keep_alive<0, 1>())
       .def("exchange", exchange, nb::keep_alive<0, 1>());
@@ -194,6 +206,7 @@ NB_MODULE(_engine, module) {
       .def("write", bind<Mapped<Mailbox>>(&Mailbox::write))
       .def("read", bind<Mapped<Mailbox>>(&Mailbox::read));
 
+  module.def("prefer_huge_pages", bind(prefer_huge_pages));
   module.def("reduce", bind(reduce_parts));
   module.def("sum_rows", bind(math().sum_rows));
   module.def("quantize", bind(math().quantize));

@@ -35,7 +35,7 @@ class Shortcuts {
     if (entries_.size() >= kMaxEntries) clear();
     Operands operands;
     if (describe(op, args, out, operands) && operands.inputs == inputs)
- entries_.emplace(key_, std::make_shared<Entry>(entry));
+      entries_.emplace(key_, std::make_shared<Entry>(entry));
   }
 
   void clear() {

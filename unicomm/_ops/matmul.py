@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -68,6 +69,9 @@ class Form(NamedTuple):
         return inputs[:first_b], inputs[first_b : first_b + 1 + self.quantized_b], bias
 
 
+_form = functools.cache(Form)
+
+
 class _Matmul(Op):
     takes_strides = True  # a GEMM reads a transposed weight where it lies
 
@@ -78,8 +82,11 @@ class _Matmul(Op):
         tensors = [*(a if quantized_a else [a]), *(b if quantized_b else [b])]
         if bias is not None:
             tensors.append(bias)
-        flags = quantized_a, quantized_b, bias is not None, trans_a, trans_b, gathered
-        return [*map(_autocast, tensors)], (Form(*map(bool, flags)), out_dtype)
+        framework = framework_of(tensors[0])
+        form = _form(
+            quantized_a, quantized_b, bias is not None, bool(trans_a), bool(trans_b), bool(gathered)
+        )
+        return framework.autocast(tensors) if framework else tensors, (form, out_dtype)
 
     def operand_names(self, count: int, form: Form, *values: Any) -> Sequence[str]:
         a, b = (
@@ -213,6 +220,11 @@ def _gather_then_multiply(call: Call) -> Runner:
     shards = [spec.resized(0, rows) for spec in gathered]
     gather = call.step("all_gather", shards, gathered, dim=0, sizes=(rows,) * call.size)
 
+    def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
+        gather([framework.dense(inputs[0])], outputs[1:])
+        b = framework.transpose(inputs[1]) if form.trans_b else inputs[1]
+        framework.matmul(outputs[1], b, outputs[0], *inputs[2:])
+
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
         a, b, bias = form.split(inputs)
         gather(
@@ -221,7 +233,7 @@ def _gather_then_multiply(call: Call) -> Runner:
         left, right = _matrix(call, _values(call, outputs[1:])), _values(call, b, form.trans_b)
         framework.matmul(left, right, _matrix(call, outputs[0]), bias)
 
-    return run
+    return run_plain if _is_plain(call) else run
 
 
 @portable("matmul_reduce_scatter")
@@ -233,6 +245,15 @@ def _multiply_then_scatter(call: Call) -> Runner:
     scatter = call.step(
         "reduce_scatter", [partial], [share], dim=0, sizes=sizes, op="sum", quant=None
     )
+
+    def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
+        product = framework.empty(partial)
+        framework.matmul(
+            inputs[0], framework.transpose(inputs[1]) if form.trans_b else inputs[1], product
+        )
+        scatter([product], outputs)
+        if form.has_bias:
+            framework.add_to(outputs[0], inputs[2])
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
         a, b, bias = form.split(inputs)
@@ -246,12 +267,15 @@ def _multiply_then_scatter(call: Call) -> Runner:
         if share != result:
             framework.copy(outputs[0], framework.cast(total, result.dtype))
 
-    return run
+    return run_plain if _is_plain(call) and share == result else run
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    framework = framework_of(tensor)
-    return tensor if framework is None else framework.autocast(tensor)
+def _is_plain(call: Call) -> bool:
+    """The usual call, whose operands need no preparing. Small GEMMs notice each step."""
+    form = call.params["form"]
+    return len(call.inputs[0].shape) == 2 and not (
+        form.quantized_a or form.quantized_b or form.trans_a
+    )
 
 
 def _operand(name: str, parts: Sequence[Spec], transposed: bool) -> Spec:

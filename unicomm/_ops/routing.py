@@ -131,7 +131,7 @@ class Routing:
         return self._sum(self._move([(self._local_slots(weights), None)], self._back)[0], None)
 
     def _sum(self, returned: Tensor, weights: Tensor | None) -> Tensor:
-        out = self._framework.empty(self._framework.spec(returned).resized(0, self._tokens))
+        out = self._kernels.empty(self._framework.spec(returned).resized(0, self._tokens))
         if self._by_expert:
             self._kernels.sum_rows(returned, self._by_slot.position, self._ids, weights, out)
         else:
@@ -166,7 +166,7 @@ class Routing:
                 send = tuple(Region(s, n, row, row) for s, n in zip(starts, leg.sent, strict=False))
                 routes.append(Route(index, index, send, recv, len(inputs)))
                 inputs.append(picks)
-        outputs = [*map(framework.empty, targets)]
+        outputs = [*map(self._kernels.empty, targets)]
         self.call.step("exchange", [*map(framework.spec, inputs)], targets, routes=routes)(
             inputs, outputs
         )
@@ -185,7 +185,7 @@ class Routing:
     def _take(
         self, rows: Tensor, index: Tensor, shape: Sequence[int], fill: int = 0, divisor: int = 1
     ) -> Tensor:
-        out = self._framework.empty(self._framework.spec(rows).like(shape))
+        out = self._kernels.empty(self._framework.spec(rows).like(shape))
         self._kernels.take_rows(rows, index, divisor, fill, out)
         return out
 

@@ -13,10 +13,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ... import __version__
+from ... import UnsupportedError, __version__
 from .._machine import cores, cpu_name
 from .._processes import Process, launch, supervise, thread_budget
 from .._terminal import Ranks, note
+from ..info import import_problem
 from . import mpiexec, report
 from .settings import DTYPES, OPS, Settings
 
@@ -43,8 +44,11 @@ def bench(
     ] = "256x256x256,2048x2048x2048",
     dtype: Annotated[str, typer.Option(help=f"One of {', '.join(DTYPES)}.")] = "float32",
     batches: Annotated[int, typer.Option(min=1, help="Timed batches for each figure.")] = 7,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Time bfloat16 all_reduce with all ranks on one GPU.")
+    ] = False,
 ) -> None:
-    """Measure latency and bus bandwidth on CPU, beside MPI and Gloo.
+    """Measure latency and bus bandwidth on CPU beside MPI and Gloo, or on a GPU.
 
     The libraries take turns in one job. A figure is the median over batches of the slowest rank's
     time, and every batch is checked against a dense computation. Lists are separated by commas.
@@ -69,7 +73,8 @@ def bench(
     if plot_file:
         _require_plotting(plot_file)
 
-    results = _measure(settings, ranks)
+    measured = _measure_gpu(ops, settings, ranks) if gpu else _measure(settings, ranks)
+    results = {"version": __version__, "ranks": ranks, **measured}
     report.add_ratios(results)
     report.show(results)
     if json_file:
@@ -100,14 +105,26 @@ def _measure(settings: Settings, ranks: int) -> dict[str, Any]:
             raise typer.Exit(status)
         measured = json.loads(Path(folder, "results.json").read_text())
     return {
-        "version": __version__,
-        "cpu": cpu_name(),
-        "cores": cores(),
-        "ranks": ranks,
+        "machine": f"{cores()} cores of {cpu_name()}",
         "dtype": settings.dtype,
         "batches": settings.batches,
         **measured,
     }
+
+
+def _measure_gpu(ops: list[str] | None, settings: Settings, ranks: int) -> dict[str, Any]:
+    if set(ops or ()) - {"all_reduce"} or not 2 <= ranks <= 8:
+        raise typer.BadParameter("it times all_reduce on 2 to 8 ranks", param_hint="--gpu")
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    if import_problem("torch") or not importlib.import_module("torch").cuda.is_available():
+        raise typer.BadParameter("it needs a GPU and torch with CUDA", param_hint="--gpu")
+    from .gpu import measure_all_reduce
+
+    try:
+        return measure_all_reduce(ranks, settings.sizes)
+    except UnsupportedError as error:
+        note(str(error))
+        raise typer.Exit(1) from None
 
 
 def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from .report import Results, by_op, heading
-from .settings import COLLECTIVES
+from .settings import MODEL_OPS
 
 
 def draw(results: Results, path: Path) -> None:
@@ -24,7 +24,7 @@ def draw(results: Results, path: Path) -> None:
         names = list(cases[0]["timings"])
         for index, name in enumerate(names):
             times = [case["timings"][name]["microseconds"] for case in cases]
-            if op in COLLECTIVES:
+            if op not in MODEL_OPS:
                 axes.plot(times, "o-", label=name, color=colors[name])
             else:
                 shift = (index - (len(names) - 1) / 2) * 0.12

@@ -6,7 +6,7 @@ import statistics
 from typing import Any
 
 from .._terminal import console, table
-from .settings import COLLECTIVES, MATMULS
+from .settings import MATMULS, MODEL_OPS
 
 BARE_GEMM = "bare GEMM"
 
@@ -51,7 +51,7 @@ def wrong_results(results: Results) -> list[str]:
 
 
 def heading(results: Results) -> str:
-    return "{ranks} ranks, {dtype}, {tensors}, {cores} cores of {cpu}".format(**results)
+    return "{ranks} ranks, {dtype}, {tensors}, {machine}".format(**results)
 
 
 def show(results: Results) -> None:
@@ -62,7 +62,7 @@ def show(results: Results) -> None:
         out.print(f"Without {name}: {reason}")
     out.print()
     for op, cases in by_op(results).items():
-        means, plain = results["geometric_mean_ratios"][op], op in COLLECTIVES
+        means, plain = results["geometric_mean_ratios"][op], op not in MODEL_OPS
         headers = ["unicomm\nµs", "bus\nGB/s" if plain else "peak\nMiB"]
         for name in means:
             headers += f"{name}\nµs", "\nratio"
@@ -81,7 +81,7 @@ def show(results: Results) -> None:
         for name, reason in cases[0]["declined"].items():
             out.print(f"Without {name}: {reason}\n")
     out.print("A ratio above 1 means that unicomm is faster.")
-    if any(op not in COLLECTIVES for op in by_op(results)):
+    if any(op in MODEL_OPS for op in by_op(results)):
         out.print("Peak is what one unicomm call adds to a rank's resident memory.")
     if not wrong_results(results):
         out.print("Every batch matched the dense result.")
@@ -89,4 +89,4 @@ def show(results: Results) -> None:
 
 def _time(timing: dict[str, Any]) -> str:
     value = timing["microseconds"]
-    return f"{value:,.{int(value < 1000)}f}" if timing["verified"] else "WRONG"
+    return f"{value:,.{(value < 1000) + (value < 10)}f}" if timing["verified"] else "WRONG"

@@ -8,7 +8,8 @@ from pathlib import Path
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 MATMULS = ("all_gather_matmul", "matmul_reduce_scatter")
-OPS = (*COLLECTIVES, "moe", *MATMULS)
+MODEL_OPS = ("moe", *MATMULS)
+OPS = (*COLLECTIVES, *MODEL_OPS)
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 

@@ -3,42 +3,53 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
+import hashlib
+import os
+import shutil
 import subprocess
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-SOURCE = Path(__file__).with_name("peer_kernels.cu")
-BUILD = SOURCE.parents[1] / "build"
+_SOURCE = Path(__file__).with_name("peer_kernels.cu")
+_OPTIONS = "-O3 -std=c++17 -w -shared -Xcompiler -fPIC --expt-relaxed-constexpr"
 _NEGATIVE_ZERO = -(2**31)
 
 Call = Callable[[int], Any]
 
 
-def build(size: int, blocks: int, architecture: str) -> Path:
-    library = BUILD / f"peers-{size}-{blocks}-{architecture}.so"
+class Unavailable(Exception):
+    pass
+
+
+def build(size: int, blocks: int, architecture: str) -> tuple[Path, str]:
+    """The library, from the user's cache if it is there, and flashinfer's version."""
+    try:
+        package = metadata.distribution("flashinfer-python")
+    except metadata.PackageNotFoundError:
+        raise Unavailable("run `pip install --no-deps flashinfer-python==0.7.8`") from None
+    options = [*_OPTIONS.split(), f"-arch={architecture}", f"-DRANKS={size}", f"-DBLOCKS={blocks}"]
+    digest = hashlib.sha256(repr((options, package.version, _SOURCE.read_bytes())).encode())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unicomm")
+    library = cache / f"peers-{digest.hexdigest()[:16]}.so"
     if not library.exists():
-        package = importlib.util.find_spec("flashinfer")
-        if package is None or not package.submodule_search_locations:
-            raise SystemExit("run: pip install --no-deps flashinfer-python==0.7.8")
-        include = Path(package.submodule_search_locations[0], "data", "include")
-        BUILD.mkdir(exist_ok=True)
-        options = f"-O3 -std=c++17 -w -shared -Xcompiler -fPIC -arch={architecture}"
-        macros = f"-DRANKS={size}", f"-DBLOCKS={blocks}"
-        options += " --expt-relaxed-constexpr"
-        command = ["nvcc", *options.split(), *macros, "-I", include, SOURCE, "-o", library]
-        subprocess.run(command, check=True)
-    return library
+        if shutil.which("nvcc") is None:
+            raise Unavailable("nvcc is not on PATH")
+        cache.mkdir(parents=True, exist_ok=True)
+        include = str(package.locate_file("flashinfer/data/include"))
+        if subprocess.call(["nvcc", *options, "-I", include, _SOURCE, "-o", library]):
+            raise Unavailable(f"nvcc could not build those of flashinfer {package.version}")
+    return library, package.version
 
 
 class Peers:
     def __init__(self, size: int, blocks: int) -> None:
         major, minor = torch.cuda.get_device_capability()
-        self._library = ctypes.CDLL(str(build(size, blocks, f"sm_{major}{minor}")))
-        self._size = size
+        library, self.version = build(size, blocks, f"sm_{major}{minor}")
+        self._library, self._size = ctypes.CDLL(str(library)), size
 
     def vllm(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Call:
         """Reads the inputs where they lie, so it needs them in shared buffers."""
@@ -53,7 +64,15 @@ class Peers:
 
         return call
 
-    def trtllm(
+    def trtllm(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Call]:
+        """Each form that can win at the size: one-shot or two-shot, by `overlap` in the source."""
+        nbytes = inputs[0].nbytes
+        forms = [(False, 2)] * (nbytes <= 64 << 10)
+        forms += [(False, 0), (False, 1)] * (nbytes <= 1 << 20)
+        forms += [(True, 0), (True, 1)] * (nbytes >= 256 << 10)
+        return [self._trtllm(inputs, outputs, *form) for form in forms]
+
+    def _trtllm(
         self, inputs: Sequence[Any], outputs: Sequence[Any], two_shot: bool, overlap: int
     ) -> Call:
         size, x = self._size, inputs[0]

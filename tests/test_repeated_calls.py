@@ -1,0 +1,72 @@
+"""A repeated call skips the Python checks. It must still notice everything that has changed."""
+
+import numpy as np
+import pytest
+
+import dense
+import unicomm as uc
+
+pytestmark = pytest.mark.sizes(2)
+
+
+def test_changed_values_and_strides_are_noticed(me):
+    parts = me.each((4, 4))
+    for _ in range(3):
+        for layout in ("dense", "transposed"):
+            x = me.mine(parts, layout)
+            for op in ("sum", "max"):
+                me.assert_same(uc.all_reduce(x, op=op, group=me.exact), dense.reduce(parts, op))
+            for dim in (0, 1):
+                me.assert_same(
+                    uc.all_gather(x, dim=dim, group=me.exact), np.concatenate(parts, dim)
+                )
+
+
+def test_a_list_of_sizes_counts_by_its_values(me):
+    parts, sizes = me.each((4,)), [1, 3]
+    for _ in range(4):
+        sizes.reverse()
+        share = uc.reduce_scatter(me.mine(parts), sizes=sizes, group=me.exact)
+        me.assert_same(share, np.split(dense.reduce(parts), sizes[:1])[me.rank])
+
+
+def test_an_out_that_overlaps_the_input_after_one_that_did_not(me):
+    parts = me.each((200_000,))
+    for _ in range(2):
+        uc.all_to_all(me.mine(parts), out=me.mine(parts), group=me.group)
+    x = me.mine(parts)
+    uc.all_to_all(x, out=x, group=me.group)
+    me.assert_same(x, np.concatenate([np.split(part, 2)[me.rank] for part in parts]))
+
+
+def test_a_wrong_out_after_a_right_one(me):
+    x = me.tensor(np.ones(4, np.float32))
+    for _ in range(2):
+        uc.all_reduce(x, out=x, group=me.group)
+    with pytest.raises(TypeError, match="out is int32"):
+        uc.all_reduce(x, out=me.tensor(np.ones(4, np.int32)), group=me.group)
+    me.assert_same(x, np.full(4, 4, np.float32))
+
+
+@pytest.mark.frameworks("torch", "paddle")
+def test_a_tensor_that_needs_a_gradient_after_one_that_did_not(me):
+    ones = np.ones(4, np.float32)
+    for _ in range(2):
+        uc.all_reduce(me.tensor(ones), group=me.group)
+    x = me.tensor(ones, grad=True)
+    uc.all_reduce(x, group=me.group).sum().backward()
+    me.assert_same(x.grad, 2 * ones)
+
+
+@pytest.mark.fails_group
+def test_two_known_calls_still_mismatch(me):
+    tensors = [me.tensor(np.ones(n, np.float32)) for n in (8, 6)]
+    for x in tensors * 2:
+        uc.all_reduce(x, group=me.group)
+
+    def disagree():
+        uc.all_reduce(tensors[me.rank], group=me.group)
+        me.group.check()
+
+    with pytest.raises(uc.MismatchError, match=r"(?s)float32\[8\].*float32\[6\]"):
+        disagree()
