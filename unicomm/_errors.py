@@ -46,3 +46,7 @@ def decode(kind: str, message: str, ranks: list[int]) -> CommError:
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in sorted(ranks)]
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+
+
+for _kind in (*_KINDS.values(), UnsupportedError):
+    _kind.__module__ = "unicomm"  # tracebacks show the name that users can import

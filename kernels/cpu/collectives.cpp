@@ -10,7 +10,7 @@ namespace {
 constexpr size_t kLine = 64;
 // From here on a system call costs less than a second copy.
 constexpr size_t kDirectBytes = 128 << 10;
-// A result this large would only push other data out of the cache.
+// A result this large would only push other data out of the cache, which a system call cannot avoid.
 constexpr size_t kStreamingBytes = 4 << 20;
 
 size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
@@ -174,7 +174,7 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
     direct &= sent[0].regions[peer].rows == 1;
     for (const Operand& operand : sent) one_copy &= operand.regions[peer] == operand.regions[next];
   });
-  direct &= longest >= kDirectBytes && (size_ == 2 || !one_copy);
+  direct &= longest >= kDirectBytes && longest < kStreamingBytes && (size_ == 2 || !one_copy);
   const Manifest::Mode mode = mine.mode = direct     ? Manifest::kDirect
                                           : one_copy ? Manifest::kOneCopy
                                                      : Manifest::kShares;
@@ -219,7 +219,7 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
         }
       }
       if (const size_t length = window(modes[peer]); modes[peer] != Manifest::kDirect)
-        to.write(step * length, length, incoming(peer) + place(modes[peer], rank_));
+        to.write(step * length, length, incoming(peer) + place(modes[peer], rank_), to.bytes() >= kStreamingBytes);
     });
   }
   finish_streaming();
