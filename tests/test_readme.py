@@ -13,5 +13,5 @@ def test_the_readme_program_runs(tmp_path):
     (tmp_path / "job.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
     command = [sys.executable, "-m", "unicomm", "run", "-n", "2", "job.py"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120)
-    assert "0 3.0 128.0 2.0" in output
-    assert "1 3.0 256.0 4.0" in output
+    assert "rank 0: 3.0, 128.0, 2.0" in output
+    assert "rank 1: 3.0, 256.0, 4.0" in output

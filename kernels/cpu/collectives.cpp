@@ -8,9 +8,8 @@ namespace unicomm {
 namespace {
 
 constexpr size_t kLine = 64;
-// From here on a system call costs less than a second copy.
-constexpr size_t kDirectBytes = 128 << 10;
-// A result this large would only push other data out of the cache, which a system call cannot avoid.
+// A result this large would only push other data out of the cache, which a system call cannot
+// avoid.
 constexpr size_t kStreamingBytes = 4 << 20;
 
 size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
@@ -96,15 +95,14 @@ void Collectives::all_reduce_two_shot(const char* x, char* out, size_t bytes, DT
     return std::min(bytes, (chunk * size_ + rank) * share);
   };
   auto length = [&](size_t chunk, int rank) { return clip(bytes, start(chunk, rank), share); };
-  auto stores = trial(kAllReduce, bytes);
-  const bool streaming = stores.streaming();
+  auto path = trial(kAllReduce, bytes);
+  const bool streaming = path.bypass();
   for (size_t chunk = 0; chunk <= chunks; ++chunk) {
     for_peers([&](int peer) {
       copy_bytes(outgoing() + peer * share, x + start(chunk, peer), length(chunk, peer), streaming);
     });
     publish();
-    await_peers();
-    stores.all_arrived();
+    path.during([&] { await_peers(); });
     for_peers([&](int peer) { sources[peer] = incoming(peer) + rank_ * share; });
     sources[rank_] = x + start(chunk, rank_);
     char *const result = out + start(chunk, rank_), *const staged = outgoing() + rank_ * share;
@@ -116,7 +114,7 @@ void Collectives::all_reduce_two_shot(const char* x, char* out, size_t bytes, DT
                   out + start(chunk - 1, peer));
     });
   }
-  stores.finish();
+  path.finish();
 }
 
 void Collectives::reduce_scatter(const std::vector<Operand>& input, char* out, DType dtype,
@@ -126,18 +124,17 @@ void Collectives::reduce_scatter(const std::vector<Operand>& input, char* out, D
   const Region& mine = x.regions[rank_];
   size_t longest = 0;
   for (int rank = 0; rank < size_; ++rank) longest = std::max(longest, x.regions[rank].bytes());
-  auto stores = trial(kReduceScatter, longest * size_);
+  auto path = trial(kReduceScatter, longest * size_);
   size_t first = 0;
   do {
     auto stage = [&](int rank) {
       Stream(input, rank)
-          .read(first, share_, outgoing() + rank * share_, rank != rank_ && stores.streaming());
+          .read(first, share_, outgoing() + rank * share_, rank != rank_ && path.bypass());
     };
     for_peers(stage);
     if (mine.rows > 1) stage(rank_);
     publish();
-    await_peers();
-    stores.all_arrived();
+    path.during([&] { await_peers(); });
     for (int rank = 0; rank < size_; ++rank) sources[rank] = incoming(rank) + rank_ * share_;
     if (const size_t length = clip(mine.bytes(), first, share_)) {
       if (mine.rows == 1) sources[rank_] = x.base + mine.offset + first;
@@ -145,7 +142,7 @@ void Collectives::reduce_scatter(const std::vector<Operand>& input, char* out, D
     }
     first += share_;
   } while (first < longest);
-  stores.finish();
+  path.finish();
 }
 
 void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received) {
@@ -174,14 +171,14 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
     direct &= sent[0].regions[peer].rows == 1;
     for (const Operand& operand : sent) one_copy &= operand.regions[peer] == operand.regions[next];
   });
-  direct &= longest >= kDirectBytes && longest < kStreamingBytes && (size_ == 2 || !one_copy);
+  auto path = trial(kExchange, longest);
+  direct &= path.bypass() && longest < kStreamingBytes && (size_ == 2 || !one_copy);
   const Manifest::Mode mode = mine.mode = direct     ? Manifest::kDirect
                                           : one_copy ? Manifest::kOneCopy
                                                      : Manifest::kShares;
   const size_t my_window = window(mode), staged = direct ? 0 : longest;
   const uint64_t my_steps = mine.steps = std::max<size_t>(1, (staged + my_window - 1) / my_window);
 
-  auto stores = trial(kExchange, staged);
   const Stream own(received, rank_);
   const bool large = own.bytes() >= kStreamingBytes;
   Manifest::Mode modes[kMaxRanks];
@@ -190,7 +187,7 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
     const size_t first = step * my_window;
     for_peers([&](int peer) {
       if (direct || (one_copy && peer != next)) return;
-      Stream(sent, peer).read(first, my_window, outgoing() + place(mode, peer), stores.streaming());
+      Stream(sent, peer).read(first, my_window, outgoing() + place(mode, peer), path.bypass());
     });
     publish();
     if (step < my_steps)  // this rank's own part, while the others catch up
@@ -199,8 +196,7 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
                 [&](const char* from, size_t position, size_t length) {
                   own.write(position, length, from, large);
                 });
-    await_peers();
-    stores.all_arrived();
+    path.during([&] { await_peers(); });
     if (step == 0 && size_ == 2)  // a short message's lines then arrive together with the manifest
       for (size_t at = 0; at < std::min<size_t>(header + Stream(received, next).bytes(), 4096);
            at += kLine)
@@ -219,14 +215,15 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
         }
       }
       if (const size_t length = window(modes[peer]); modes[peer] != Manifest::kDirect)
-        to.write(step * length, length, incoming(peer) + place(modes[peer], rank_), to.bytes() >= kStreamingBytes);
+        to.write(step * length, length, incoming(peer) + place(modes[peer], rank_),
+                 to.bytes() >= kStreamingBytes);
     });
   }
   finish_streaming();
-  stores.finish();
   // This also keeps a sender here until its memory has been read. Some memory, such as a driver's
   // pinned pages, cannot be.
   if (anyone_direct && !all_agree(reads_worked)) exchange(sent, received, false);
+  path.finish();
 }
 
 bool Collectives::read_directly(int peer, uint64_t address, const Stream& to) const {

@@ -47,7 +47,7 @@ class Collectives {
   bool all_agree(bool mine);
   void exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received,
                 bool direct);
-  StoreChoice::Trial trial(Kind kind, size_t bytes) {
+  PathChoice::Trial trial(Kind kind, size_t bytes) {
     return {choices_[kind][63 - __builtin_clzll(bytes | 1)], bytes};
   }
 
@@ -73,8 +73,8 @@ class Collectives {
   uint32_t step_;
   Waiter waiter_;
   const Math& math_;
-  std::vector<pid_t> processes_;     // empty unless direct reads work
-  StoreChoice choices_[kKinds][64];  // by the size's power of two
+  std::vector<pid_t> processes_;    // empty unless direct reads work
+  PathChoice choices_[kKinds][64];  // by the size's power of two
 };
 
 }  // namespace unicomm

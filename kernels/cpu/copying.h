@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <emmintrin.h>
@@ -32,49 +33,57 @@ inline void finish_streaming() {
 #endif
 }
 
-// Cores that share a cache pass data fastest through it; others, through memory. A virtual machine
-// hides which is the case, and the scheduler changes it. So each kind of call times both ways now
-// and then. The choice changes neither the protocol nor a result, so ranks need not agree on it.
-class StoreChoice {
+// Cores that share a cache pass data fastest through it. Others do better to bypass it, with
+// streaming stores or direct reads. A virtual machine hides which is the case, and the scheduler
+// changes it, so each kind of call times both ways now and then. The choice is the sender's alone
+// and changes no result, so ranks need not agree on it.
+class PathChoice {
  public:
-  // Times one call, from the first barrier, which excludes waiting for latecomers.
   class Trial {
    public:
-    Trial(StoreChoice& choice, size_t bytes)
+    Trial(PathChoice& choice, size_t bytes)
         : choice_(choice),
           bytes_(bytes),
-          turn_(bytes < kMinBytes ? -1 : choice.calls_++ % kPeriod) {}
+          turn_(bytes < kMinBytes ? kPeriod : choice.calls_++ % kPeriod) {
+      if (turn_ < kTimed) start_ = Clock::now();
+    }
 
     // Of every period, calls 0 and 1 go the preferred way and calls 2 and 3 the other.
-    bool streaming() const { return turn_ >= 0 && choice_.streams_ != (turn_ == 2 || turn_ == 3); }
+    bool bypass() const { return turn_ < kPeriod && choice_.bypass_ != (turn_ == 2 || turn_ == 3); }
 
-    void all_arrived() {
-      if (turn_ >= 0 && turn_ < 4 && start_ == Clock::time_point()) start_ = Clock::now();
+    // The first wait is for latecomers, so it is left out of the time.
+    template <class Wait>
+    void during(Wait wait) {
+      if (turn_ >= kTimed || std::exchange(waited_, true)) return wait();
+      const auto before = Clock::now();
+      wait();
+      start_ += Clock::now() - before;
     }
 
     void finish() const {
-      if (start_ == Clock::time_point()) return;
+      if (turn_ >= kTimed) return;
       double* costs = choice_.costs_;
       costs[turn_] = std::chrono::duration<double>(Clock::now() - start_).count() / bytes_;
-      if (turn_ == 3 && std::min(costs[2], costs[3]) < 0.9 * std::min(costs[0], costs[1]))
-        choice_.streams_ = !choice_.streams_;
+      if (turn_ == 3 && std::min(costs[2], costs[3]) < 0.95 * std::min(costs[0], costs[1]))
+        choice_.bypass_ = !choice_.bypass_;
     }
 
    private:
     using Clock = std::chrono::steady_clock;
-    StoreChoice& choice_;
+    PathChoice& choice_;
     size_t bytes_;
-    int turn_;
+    uint32_t turn_;
+    bool waited_ = false;
     Clock::time_point start_;
   };
 
  private:
-  static constexpr size_t kMinBytes = 512 << 10;
-  static constexpr uint32_t kPeriod = 32;
+  static constexpr size_t kMinBytes = 128 << 10;
+  static constexpr uint32_t kTimed = 4, kPeriod = 32;
 
   uint32_t calls_ = 0;
-  bool streams_ = false;
-  double costs_[4] = {};
+  bool bypass_ = false;
+  double costs_[kTimed] = {};
 };
 
 }  // namespace unicomm
