@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._errors import CommError
@@ -88,6 +88,10 @@ class Call:
         """The best runner for a part of this call. Every rank must ask for the same steps."""
         planner = self._planner
         return planner.runner(planner.call(op, inputs, outputs, params, self.framework))
+
+    def _has_step(self, op: str) -> bool:
+        """Whether a backend runs an optional step. It judges by this call's specs and params."""
+        return self._planner.has_backend_for(replace(self, op=op))
 
 
 class Connection:

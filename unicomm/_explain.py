@@ -80,6 +80,12 @@ class _Rehearsal(Planner):
     def kernels(self, call: Call) -> Any:
         return None
 
+    def has_backend_for(self, call: Call) -> bool:
+        found = self.choose(call, _unavailable_here)[0] is not None
+        if found:
+            self.runner(call)
+        return found
+
     def runner(self, call: Call) -> Runner:
         chosen, reasons = self.choose(call, _unavailable_here)
         label = chosen.label if chosen else "portable" if call.op in PORTABLE else None

@@ -60,6 +60,10 @@ class Planner:
     def kernels(self, call: Call) -> Kernels:
         return kernels_for(call.framework, call.device)
 
+    def has_backend_for(self, call: Call) -> bool:
+        """Collective, like `runner`: whether some backend has its own form of the call."""
+        return self.choose(call, self._connect)[0] is not None
+
     def portable(self, call: Call) -> Runner:
         return PORTABLE[call.op](call)
 
