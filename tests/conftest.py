@@ -69,6 +69,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(applies, items)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_tuning_file(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("UNICOMM_TUNING", raising=False)
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def pool(pytestconfig):
     for name in chosen_frameworks(pytestconfig):

@@ -141,9 +141,12 @@ class Implementation:
     backend: str
     name: str
     build: Callable[[Call, Any], Runner]
-    #: A reason not to run the call, or None. It may use only facts that all ranks share.
+    #: Why it cannot run the call, or None. It may use only facts that all ranks share.
     declines: Callable[[Call], str | None] = _accept
     priority: int = 0
+    #: Why it leaves a call that it could run to lower priorities, or None. Unlike `declines`, this
+    #: is a guess about speed, which `unicomm tune` overrules. It too may use only shared facts.
+    defers: Callable[[Call], str | None] = _accept
 
     @property
     def label(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from ._backend import Call, Runner
@@ -15,6 +16,7 @@ from ._ops.routing import Routing
 from ._planner import Planner
 from ._registry import PORTABLE, registry
 from ._spec import Device
+from ._tuning import TUNED_OP, Table, local_table
 
 
 class Explanation(str):
@@ -80,6 +82,9 @@ class _Rehearsal(Planner):
     def kernels(self, call: Call) -> Any:
         return None
 
+    def table(self, device: Device) -> Table:
+        return self.tables.get(device.type) or local_table(device, self.peers.size)
+
     def has_backend_for(self, call: Call) -> bool:
         found = self.choose(call, _unavailable_here)[0] is not None
         if found:
@@ -95,6 +100,8 @@ class _Rehearsal(Planner):
             self._backends.append(chosen.backend)
             verdict += "" if chosen.backend in self.connections else ", if all ranks can connect"
         self._lines.append(f"{indent}{call.op}: {verdict}")
+        if call.op == TUNED_OP:
+            self._lines += (f"{indent}  {line}" for line in self._tuning_notes(call, label))
         self._lines += (f"{indent}  not {other}: {reason}" for other, reason in reasons.items())
         if label == "portable":
             self._depth += 1
@@ -102,6 +109,16 @@ class _Rehearsal(Planner):
             (Routing.plan_counts if call.op == "moe_combine" else PORTABLE[call.op])(call)
             self._depth -= 1
         return lambda inputs, outputs: None
+
+    def _tuning_notes(self, call: Call, label: str | None) -> Iterator[str]:
+        table = self.table(call.device)
+        is_final = call.device.type in self.tables or self.peers.rank == 0
+        proviso = "" if is_final else ", if rank 0 has the same file"
+        if table.problem:
+            yield table.problem + proviso
+        elif tuned := table.fastest(call.inputs[0].nbytes):
+            verdict = "chosen by tuning" if tuned == label else f"tuning prefers {tuned}"
+            yield f"{verdict} ({table.path}){proviso}"
 
 
 def _unavailable_here(backend: str, device: Device) -> str | None:

@@ -15,6 +15,7 @@ from ._monitor import Monitor
 from ._peers import Peers
 from ._registry import PORTABLE, kernels_for, registry
 from ._spec import Device, Spec
+from ._tuning import TUNED_OP, Table, agreed_table
 
 _log = logging.getLogger("unicomm")
 
@@ -36,6 +37,8 @@ class Planner:
         self.deterministic = deterministic
         #: By backend: the connection and its device.
         self.connections: dict[str, tuple[Connection, Device]] = {}
+        #: By device type: the tuning that all ranks use.
+        self.tables: dict[str, Table] = {}
         #: By backend: why it could not connect.
         self._unconnectable: dict[str, str] = {}
         #: By op: each implementation, and why the group cannot use it.
@@ -87,7 +90,8 @@ class Planner:
     ) -> tuple[Implementation | None, dict[str, str]]:
         """The implementation to run, if any, and why each other one will not."""
         chosen, reasons = None, {}
-        for found, veto in self._candidates.get(call.op, ()):
+        tuned, candidates = self.tuned(call), self._candidates.get(call.op, ())
+        for found, veto in sorted(candidates, key=lambda pair: pair[0].label != tuned):
             backend = registry().backends.get(found.backend)
             reason: str | None
             if backend is None:
@@ -96,14 +100,29 @@ class Planner:
                 reason = f"it serves {backend.device_type} tensors"
             else:
                 reason = veto or self._unconnectable.get(found.backend) or found.declines(call)
-            if reason is None:
-                reason = f"{chosen.label} is preferred" if chosen else None
-                reason = reason or unusable(found.backend, call.device)
+            if reason is None and chosen:
+                reason = f"{chosen.label} is preferred"
+            if reason is None and found.label != tuned:
+                reason = found.defers(call)
+            reason = reason or unusable(found.backend, call.device)
             if reason is None:
                 chosen = found
             else:
                 reasons[found.label] = reason
         return chosen, reasons
+
+    def tuned(self, call: Call) -> str | None:
+        """The label of the implementation that was measured to be fastest for the call."""
+        if call.op != TUNED_OP:
+            return None
+        return self.table(call.device).fastest(call.inputs[0].nbytes)
+
+    def table(self, device: Device) -> Table:
+        """Collective the first time for each device type."""
+        if device.type not in self.tables:
+            self.monitor.barrier()  # unlike a gather, it names a late rank and its latest calls
+            self.tables[device.type] = agreed_table(self.peers, device)
+        return self.tables[device.type]
 
     def connect_all(self, device: Device) -> None:
         """Collective. Afterwards two ranks can plan a send on the device without the others."""

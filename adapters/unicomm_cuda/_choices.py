@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from unicomm import UnsupportedError
 from unicomm.plugin import Call, Implementation, PointerRunner, Runner
 
-from ._layout import MAX_RANKS, VECTOR_BYTES
+from ._layout import MAX_RANKS, VECTOR_BYTES, inbox_bytes
 
 if TYPE_CHECKING:
     from ._arena import Arena
 
 KIB = 1024
 
-#: The largest message for each all-reduce algorithm, in the order they are tried: for up to 2, 4
-#: and 8 ranks. Two-shot takes the rest.
+#: Without tuning, the largest message for each all-reduce algorithm, in the order they are tried:
+#: for up to 2, 4 and 8 ranks. Two-shot takes the rest.
 ALL_REDUCE_LIMITS = {
     "push": (512 * KIB, 256 * KIB, 64 * KIB),
     "one_shot": (2048 * KIB, 512 * KIB, 256 * KIB),
@@ -31,18 +31,23 @@ def _declines_reduction(call: Call) -> str | None:
     return "it does not quantise" if call.params["quant"] else _too_many_ranks(call)
 
 
-def _declines_all_reduce(algorithm: str) -> Callable[[Call], str | None]:
-    def declines(call: Call) -> str | None:
-        if reason := _declines_reduction(call):
-            return reason
+def _declines_push(call: Call) -> str | None:
+    if reason := _declines_reduction(call):
+        return reason
+    if "float" not in call.inputs[0].dtype.name:
+        return "it marks an empty cell with a NaN, which integers lack"
+    room = inbox_bytes(call.size)
+    return f"its inbox holds {room} bytes" if call.inputs[0].nbytes > room else None
+
+
+def _defers_all_reduce(algorithm: str) -> Callable[[Call], str | None]:
+    def defers(call: Call) -> str | None:
         (x,), limits = call.inputs, ALL_REDUCE_LIMITS.get(algorithm)
-        if algorithm == "push" and "float" not in x.dtype.name:
-            return "it marks an empty cell with a NaN, which integers lack"
         if limits and x.nbytes > (limit := limits[max(call.size - 1, 1).bit_length() - 1]):
             return f"another algorithm is faster above {limit} bytes"
         return None
 
-    return declines
+    return defers
 
 
 def _all_reduce(algorithm: str) -> Callable[[Call, Arena], Runner]:
@@ -100,7 +105,13 @@ def _declines_sharing(call: Call) -> str | None:
 IMPLEMENTATIONS = [
     *(
         Implementation(
-            "all_reduce", "cuda", name, _all_reduce(name), _declines_all_reduce(name), 110 - place
+            "all_reduce",
+            "cuda",
+            name,
+            _all_reduce(name),
+            _declines_push if name == "push" else _declines_reduction,
+            110 - place,
+            _defers_all_reduce(name),
         )
         for place, name in enumerate([*ALL_REDUCE_LIMITS, "two_shot"])
     ),

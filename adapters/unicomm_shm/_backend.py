@@ -133,11 +133,11 @@ def _not_small(call: Call) -> str | None:
     limit = _ONE_SHOT_BYTES_READ // max(call.size - 1, 1)
     if call.size > 1 and call.inputs[0].nbytes > limit:
         return f"two-shot is faster above {limit} bytes"
-    return _quantized(call)
+    return None
 
 
 IMPLEMENTATIONS = [
-    Implementation("all_reduce", "shm", "one_shot", _all_reduce(True), _not_small, 101),
+    Implementation("all_reduce", "shm", "one_shot", _all_reduce(True), _quantized, 101, _not_small),
     Implementation("all_reduce", "shm", "two_shot", _all_reduce(False), _quantized, 100),
     Implementation("reduce_scatter", "shm", "reduce_scatter", _reduce_scatter, _quantized, 100),
     Implementation("exchange", "shm", "exchange", _exchange, priority=100),

@@ -8,6 +8,7 @@ from .bench import bench
 from .demo import demo
 from .info import info
 from .run import run
+from .tune import tune
 
 app = typer.Typer(
     help="Collectives and fused ops for PyTorch, Paddle and NumPy.",
@@ -22,6 +23,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(demo)
 app.command()(info)
 app.command()(bench)
+app.command()(tune)
 
 
 def main() -> None:
