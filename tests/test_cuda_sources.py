@@ -13,6 +13,11 @@ BUILDS = [
     ("sm_100", DType("float32", 4), 5, 64),
     ("sm_100", DType("int8", 1), 3, 32),
 ]
+FLOAT_MODULES = [
+    ("rmsnorm", {"VECTORS": 2}, b"push"),
+    ("helix", {}, b"helix_merge"),
+    ("moe_collect", {}, b"collect"),
+]
 
 
 @pytest.mark.parametrize(("architecture", "dtype", "ranks", "blocks"), BUILDS, ids=str)
@@ -23,6 +28,9 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     macros = {**element_macros(dtype), **_layout.macros(ranks, blocks)}
     for module, more, kernel in [
+        *(FLOAT_MODULES if "float" in dtype.name else ()),
+        ("moe_spread", {"QUANTIZES": int(dtype.name.endswith("float16"))}, b"spread"),
+        ("barrier", {}, b"barrier"),
         ("all_reduce", {}, b"two_shot_plain"),
         ("exchange", {"REDUCES": 0}, b"exchange"),
         ("exchange", {"REDUCES": 1}, b"exchange"),

@@ -161,3 +161,55 @@ def test_two_streams_take_turns(torch, ranks):
     ranks.each(call)
     assert_all(torch, ranks, slow, expected[0])
     assert_all(torch, ranks, quick, expected[1])
+
+
+@pytest.mark.parametrize("ranks", [3], indirect=True)
+def test_100000_replays_equal_eager_with_flat_memory(torch, ranks):
+    size, variants, replays = ranks.size, 7, 100_000
+    partial = randoms(torch, ranks, variants, 8, size, 128)
+    stats = [s.abs() / 100 for s in randoms(torch, ranks, variants, 8, size, 2, dtype="float32")]
+    for variant in range(variants):  # an empty shard, whose output is garbage
+        stats[variant % size][variant, ..., 1] = 0
+        partial[variant % size][variant] = torch.nan
+    x, logits = randoms(torch, ranks, variants, 4096), randoms(torch, ranks, variants, size, 500)
+
+    def ops(r, pick):
+        group = ranks.groups[r]
+        return [
+            lambda: uc.helix_merge(pick(partial[r]), pick(stats[r]), group=group),
+            lambda: uc.all_reduce(pick(x[r]), group=group),
+            lambda: uc.swap_batch_vocab(pick(logits[r]), group=group),
+        ]
+
+    def eager(op, variant):
+        return ranks.each(lambda r: ops(r, lambda t: t[variant])[op]())
+
+    tables = [[eager(op, variant) for variant in range(variants)] for op in range(3)]
+    expected = [[torch.stack([v[r] for v in table]) for table in tables] for r in range(size)]
+    turns, wrong = ([torch.zeros(1, dtype=torch.int64, device="cuda") for _ in x] for _ in "ab")
+
+    def step(r, communicate=True):
+        variant = turns[r].add_(1) % variants
+
+        def pick(tensor):
+            return tensor.index_select(0, variant)[0]
+
+        for op, table in zip(ops(r, pick), expected[r], strict=True):
+            wrong[r] += ((op() if communicate else pick(table)) != pick(table)).sum()
+
+    for r in range(size):  # loading torch's kernels later would wait for the spinning ranks
+        step(r, communicate=False)
+        [t.index_select(0, turns[r]) for t in (partial[r], stats[r], x[r], logits[r])]
+    graphs = ranks.capture(step)
+    ranks.replay(graphs)
+    free = torch.cuda.mem_get_info()[0]
+    for _ in range(replays):
+        for graph, stream in zip(graphs, ranks.streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+    torch.cuda.synchronize()
+    ranks.check()
+    assert [(t.item(), w.item()) for t, w in zip(turns, wrong, strict=True)] == [
+        (replays + 2, 0)
+    ] * size
+    assert torch.cuda.mem_get_info()[0] == free

@@ -15,7 +15,7 @@ import test_moe
 import test_mxfp8
 import test_norm
 import unicomm as uc
-from unicomm._ops import routing
+from unicomm._ops import routes_exchange
 from unicomm._registry import registry
 
 pytestmark = pytest.mark.cpu_only
@@ -35,7 +35,7 @@ def like_a_device(me, bytes_only=True):
         exchange = dataclasses.replace(exchange, op="exchange_bytes", declines=contiguous_only)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry(), "implementations", [exchange])
-        patch.setattr(routing, "CPU", None)
+        patch.setattr(routes_exchange, "CPU", None)
         with me.group.split(0) as group:
             other = copy.copy(me)
             other._groups = {(me.size, False): group, (me.size, True): group}

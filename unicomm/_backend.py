@@ -89,9 +89,12 @@ class Call:
         planner = self._planner
         return planner.runner(planner.call(op, inputs, outputs, params, self.framework))
 
-    def _has_step(self, op: str) -> bool:
-        """Whether a backend runs an optional step. It judges by this call's specs and params."""
-        return self._planner.has_backend_for(replace(self, op=op))
+    def _has_step(
+        self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], /, **params: Any
+    ) -> bool:
+        """Whether some backend runs a step that has no portable form."""
+        step = replace(self, op=op, inputs=inputs, outputs=outputs, params=params)
+        return self._planner.has_backend_for(step)
 
 
 class Connection:

@@ -12,7 +12,7 @@ from ._ops.base import Intercepted, Plan, named
 from ._ops.checks import describe, require_choice
 from ._ops.messages import message_call, other_rank
 from ._ops.moe import Handle
-from ._ops.routing import Routing
+from ._ops.routes_exchange import ExchangeRoutes
 from ._planner import Planner
 from ._registry import PORTABLE, registry
 from ._spec import Device
@@ -106,7 +106,7 @@ class _Rehearsal(Planner):
         if label == "portable":
             self._depth += 1
             # A combine plans its exchange as it runs, from the handle. Another stands in for it.
-            (Routing.plan_counts if call.op == "moe_combine" else PORTABLE[call.op])(call)
+            (ExchangeRoutes.plan if call.op == "moe_combine" else PORTABLE[call.op])(call)
             self._depth -= 1
         return lambda inputs, outputs: None
 

@@ -48,9 +48,9 @@ def unicomm_backends() -> list[Backend]:
 
 @hookimpl
 def unicomm_implementations() -> list[Implementation]:
-    from ._choices import IMPLEMENTATIONS
+    from . import _choices, _fused_choices
 
-    return IMPLEMENTATIONS
+    return [*_choices.IMPLEMENTATIONS, *_fused_choices.IMPLEMENTATIONS]
 
 
 @hookimpl

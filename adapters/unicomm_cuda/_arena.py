@@ -43,6 +43,7 @@ class Arena(StreamConnection):
         crowd = max(map(self._uuids.count, self._uuids))
         room = min(peers.gather(self.gpu.processors)) // crowd
         self.blocks: int = min(_layout.MAX_BLOCKS, 1 << max(room, 1).bit_length() - 1)
+        self.has_clusters = min(peers.gather(self.gpu.capability)) >= 90
         #: What a block stages in a round: little enough to be read back from L2.
         self.round_bytes = (4 << 20 if crowd > 4 else 8 << 20) // self.blocks
         self._status, status_address = self.together(lambda: self.gpu.pinned_words(4))
@@ -52,9 +53,9 @@ class Arena(StreamConnection):
         self.address = self._segment.mapped[peers.rank].address
         #: The memory behind `shared_like` tensors.
         self.segments: list[Segment] = []
-        arenas = [allocation.address for allocation in self._segment.mapped]
+        self.arenas = [allocation.address for allocation in self._segment.mapped]
         #: Peers in peers.cuh.
-        self.peer_words = [*padded(arenas), status_address, peers.rank]
+        self.peer_words = [*padded(self.arenas), status_address, peers.rank]
         self.together(self._clear)
 
     def together(self, step: Callable[[], T]) -> T:

@@ -22,15 +22,18 @@ def compile_module(name: str, macros: Mapping[str, object], architecture: str) -
     """The cubin of `kernels/cuda/<name>.cu`."""
     defines = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
     options = ProgramOptions(name=f"{name}.cu", arch=architecture, std="c++17", fma=False)
-    program = Program(defines + _source(f"{name}.cu"), "c++", options)
+    program = Program(defines + _source(f"{name}.cu", set()), "c++", options)
     cache = None
     with contextlib.suppress(OSError):  # a read-only home only costs the time to compile again
         cache = FileStreamProgramCache()
     return bytes(program.compile("cubin", cache=cache).code)
 
 
-def _source(file: str) -> str:
+def _source(file: str, included: set[str]) -> str:
     """A file with its includes written out, so that the cache sees a change in any of them."""
+    if file in included:
+        return ""
+    included.add(file)
     text = (resources.files(__package__) / "sources" / file).read_text(encoding="utf-8")
     text = text.replace("#pragma once", "")
-    return re.sub(r'#include "(.+)"', lambda include: _source(include[1]), text)
+    return re.sub(r'#include "(.+)"', lambda include: _source(include[1], included), text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import struct
 import threading
 import time
 import weakref
@@ -60,11 +61,12 @@ class Gpu:
 
     def function(self, module: str, macros: Mapping[str, object], name: str) -> Any:
         key = module, *macros.items()
-        with self._lock, self:
-            if key not in self._modules:
-                cubin = compile_module(module, macros, f"sm_{self.capability}")
-                self._modules[key] = checked(cu.cuModuleLoadData(cubin))
-            return checked(cu.cuModuleGetFunction(self._modules[key], name.encode()))
+        if key not in self._modules:
+            with self._lock, self:
+                if key not in self._modules:
+                    cubin = compile_module(module, macros, f"sm_{self.capability}")
+                    self._modules[key] = _load(cubin)
+        return self._modules[key][name]
 
     def allocate(self, nbytes: int) -> Allocation:
         with self:
@@ -103,6 +105,16 @@ class Gpu:
                 checked(result)
 
 
+def _load(cubin: bytes) -> dict[str, Any]:
+    """All of a module's kernels at once: loading one later could wait for a spinning kernel."""
+    module = checked(cu.cuModuleLoadData(cubin))
+    count = checked(cu.cuModuleGetFunctionCount(module))
+    functions = checked(cu.cuModuleEnumerateFunctions(count, module))
+    for function in functions:
+        checked(cu.cuFuncLoad(function))
+    return {checked(cu.cuFuncGetName(function)).decode(): function for function in functions}
+
+
 @functools.cache
 def _gpu(ordinal: int) -> Gpu:
     return Gpu(ordinal)
@@ -129,11 +141,22 @@ def _release(device: Gpu, address: int, free: Callable[[int], Any]) -> None:
         free(address)
 
 
+def float_word(value: float) -> int:
+    """A double as a word of a kernel's argument."""
+    return int.from_bytes(struct.pack("<d", value), "little")
+
+
 class Launch:
     """A kernel with its grid and its one argument: a struct of 8-byte `words`."""
 
     def __init__(
-        self, device: Gpu, blocks: int, threads: int, words: list[int], overlap: bool = False
+        self,
+        device: Gpu,
+        blocks: int,
+        threads: int,
+        words: list[int],
+        overlap: bool = False,
+        cluster: int = 1,
     ) -> None:
         self.words: Any = (ctypes.c_uint64 * len(words))(*words)
         self._arguments = ctypes.c_void_p(ctypes.addressof(self.words))
@@ -148,7 +171,11 @@ class Launch:
                 cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             )
             attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+            clustering = cu.CUlaunchAttribute()
+            clustering.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            clustering.value.clusterDim.x = cluster
+            clustering.value.clusterDim.y = clustering.value.clusterDim.z = 1
+            config.attrs, config.numAttrs = [attribute, clustering], 1 + (cluster > 1)
 
     def __call__(self, function: Any, stream: int) -> None:
         if stream != self._stream:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import math
-import struct
 from typing import Any
 
 from unicomm.plugin import Buckets, Cell, Device, DType, Framework, Kernels, Tensor
 
 from ._compile import element_macros
-from ._driver import Launch, gpu
+from ._driver import Launch, float_word, gpu
 
 #: In the order of ReduceOp in numbers.cuh.
 REDUCE_OPS = ("sum", "avg", "max", "min", "prod")
@@ -87,9 +86,9 @@ class CudaKernels(Kernels):
     def add_rmsnorm(
         self, total: Tensor, residual: Tensor, weight: Tensor, eps: float, normed: Tensor, h: Tensor
     ) -> None:
-        spec, (eps_bits,) = self.framework.spec(h), struct.unpack("Q", struct.pack("d", eps))
+        spec = self.framework.spec(h)
         rows, width = spec.matrix
-        words = residual.dtype != h.dtype, weight.dtype != h.dtype, width, eps_bits
+        words = residual.dtype != h.dtype, weight.dtype != h.dtype, width, float_word(eps)
         self._launch("add_rmsnorm", spec.dtype, rows, (total, residual, weight, normed, h), words)
 
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:

@@ -14,8 +14,8 @@ SELF_TEST_AT = 32 << 10
 INBOX_AT = 64 << 10
 INBOX_TOTAL = 16 << 20
 STAGE_AT = INBOX_AT + INBOX_TOTAL
-_STAGE_TOTAL = 32 << 20
-ARENA_BYTES = STAGE_AT + _STAGE_TOTAL
+STAGE_TOTAL = 32 << 20
+ARENA_BYTES = STAGE_AT + STAGE_TOTAL
 
 
 def inbox_bytes(ranks: int) -> int:
@@ -23,9 +23,14 @@ def inbox_bytes(ranks: int) -> int:
     return INBOX_TOTAL // 2 >> max(ranks - 1, 1).bit_length()
 
 
+def inbox_cells(ranks: int, blocks: int) -> int:
+    """Vectors that each thread can send in one launch."""
+    return inbox_bytes(ranks) // (blocks * THREADS * VECTOR_BYTES)
+
+
 def stage_bytes(blocks: int) -> int:
     """Room for one block in one round."""
-    return _STAGE_TOTAL // 2 // blocks
+    return STAGE_TOTAL // 2 // blocks
 
 
 def macros(ranks: int, blocks: int) -> dict[str, object]:

@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 
 from unicomm.plugin import Call, Connection, Device, Peers
 
-from ._driver import checked, gpu
+from ._driver import Allocation, checked, gpu
 
 
 class StreamConnection(Connection):
@@ -34,6 +34,16 @@ class StreamConnection(Connection):
 
         return stream
 
+    @functools.cached_property
+    def side_stream(self) -> int:
+        """For transfers that run beside a GEMM. Its kernels go ahead of the GEMM's next blocks."""
+        with self.gpu:
+            _, urgent = checked(cu.cuCtxGetStreamPriorityRange())
+            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+            stream = int(checked(cu.cuStreamCreateWithPriority(flags, urgent)))
+        self._side = Allocation(self.gpu, stream, cu.cuStreamDestroy)
+        return stream
+
     def synchronize(self) -> None:
         self.drain(self.peers.check)
 
@@ -48,12 +58,21 @@ class StreamConnection(Connection):
             return
         with self.gpu:
             # An event cannot cross into or out of a capture. There the caller orders the work.
-            if _capture(last) != _capture(stream):
-                return
-            event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            checked(cu.cuEventRecord(event, last))
-            checked(cu.cuStreamWaitEvent(stream, event, 0))
-            checked(cu.cuEventDestroy(event))
+            if _capture(last) == _capture(stream):
+                Mark(last).hold(stream)
+
+
+class Mark:
+    """The present end of a stream's queue."""
+
+    def __init__(self, stream: int) -> None:
+        self._event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        checked(cu.cuEventRecord(self._event, stream))
+
+    def hold(self, stream: int) -> None:
+        """Makes another stream wait for it, once."""
+        checked(cu.cuStreamWaitEvent(stream, self._event, 0))
+        checked(cu.cuEventDestroy(self._event))
 
 
 def _capture(stream: int) -> int | None:

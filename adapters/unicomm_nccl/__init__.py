@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from unicomm.plugin import (
     Backend,
@@ -12,9 +11,9 @@ from unicomm.plugin import (
     Device,
     Implementation,
     Peers,
-    Runner,
     hookimpl,
 )
+from unicomm_cuda._fused_choices import declines_overlap, late
 from unicomm_cuda._probe import cuda_problem
 
 _NOT_IN_NCCL = ("int16", "uint16")
@@ -63,14 +62,9 @@ def _declines_slices(call: Call) -> str | None:
     return "the tensor is MXFP8" if len(call.inputs) > 1 else None
 
 
-def _builder(name: str) -> Callable[[Call, Any], Runner]:
-    def build(call: Call, communicator: Any) -> Runner:
-        from . import _calls  # needs the optional packages
-
-        runner: Runner = getattr(_calls, name)(call, communicator)
-        return runner
-
-    return build
+def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:
+    name = op.lstrip("_")
+    return Implementation(op, "nccl", name, late(f"{__package__}.{module}", name), declines, 50)
 
 
 @hookimpl
@@ -85,10 +79,10 @@ def unicomm_implementations() -> list[Implementation]:
         "all_gather": _declines_slices,
         "reduce_scatter": lambda call: _declines_slices(call) or _declines_reduction(call),
     }
+    plain = ("broadcast", "exchange_bytes", "send", "recv")
     return [
-        *(Implementation(op, "nccl", op, _builder(op), test, 50) for op, test in declines.items()),
-        *(
-            Implementation(op, "nccl", op, _builder(op), priority=50)
-            for op in ("broadcast", "exchange_bytes", "send", "recv")
-        ),
+        *(_implementation(op, "_calls", test) for op, test in declines.items()),
+        *(_implementation(op, "_calls", lambda call: None) for op in plain),
+        _implementation("_gather_ahead", "_overlap", declines_overlap),
+        _implementation("_scatter_behind", "_overlap", declines_overlap),
     ]

@@ -164,11 +164,10 @@ struct AllReduce {
   }
 };
 
-#define KERNEL(name, plain, method)                                                         \
-  extern "C" __global__ __launch_bounds__(kThreads,                                         \
-                                          1) void name(const __grid_constant__ Args args) { \
-    await_previous_kernel();                                                                \
-    AllReduce<plain>{args}.method();                                                        \
+#define KERNEL(name, plain, method)  \
+  PEER_KERNEL(name, Args) {          \
+    await_previous_kernel();         \
+    AllReduce<plain>{args}.method(); \
   }
 
 KERNEL(one_shot_plain, true, pull<false>)

@@ -12,16 +12,7 @@ KERNEL(reduce, Stored* parts, *out; u64 count, elements, op;) {
 }
 
 #if IS_FLOAT
-INLINE Values<> load_values(const Stored* row, u64 column, u64 width) {
-  return widen(load_some<Stored, kLanes>(row + column, width - column));
-}
-INLINE void store_values(Stored* row, u64 column, u64 width, const Values<>& values) {
-  store_some(row + column, width - column, narrow(values));
-}
-INLINE void add_weighted(Values<>& total, const Values<>& values, float weight) {
-#pragma unroll
-  for (int i = 0; i < kLanes; ++i) total.at[i] += values.at[i] * Wide(weight);
-}
+#include "rows.cuh"
 
 // A block for each token, with at least as many threads as slots.
 KERNEL(sum_rows, const Stored* rows; const int* index, *keys; const float* weights; Stored * out;
@@ -54,21 +45,15 @@ KERNEL(sum_rows, const Stored* rows; const int* index, *keys; const float* weigh
 KERNEL(merge_attention, const Stored* partial; const float* stats; Stored * out;
        u64 rows, shards, width;) {
   const u64 per_row = ceil_div(args.width, kLanes);
-  const float minus_infinity = __uint_as_float(0xFF800000);
   FOR_ITEMS(item, args.rows * per_row) {
     const u64 row = item / per_row, column = item % per_row * kLanes;
     const float* stats = args.stats + row * args.shards * 2;
-    auto used = [&](u32 s) { return stats[2 * s + 1] != 0 && stats[2 * s] != minus_infinity; };
-    float largest = minus_infinity, sum = 0;
-    for (u32 s = 0; s < args.shards; ++s)
-      if (used(s) && stats[2 * s] > largest) largest = stats[2 * s];
-    auto weight = [&](u32 s) { return stats[2 * s + 1] * expf(stats[2 * s] - largest); };
-    for (u32 s = 0; s < args.shards; ++s)
-      if (used(s)) sum += weight(s);
+    const ShardWeights weight(args.shards,
+                              [&](int s) { return float2{stats[2 * s], stats[2 * s + 1]}; });
     Values<> total{};
     for (u32 s = 0; s < args.shards; ++s) {
       const Stored* shard = args.partial + (row * args.shards + s) * args.width;
-      if (used(s)) add_weighted(total, load_values(shard, column, args.width), weight(s) / sum);
+      if (weight.used(s)) add_weighted(total, load_values(shard, column, args.width), weight(s));
     }
     store_values(args.out + row * args.width, column, args.width, total);
   }
@@ -79,15 +64,9 @@ KERNEL(add_rmsnorm, const Wide* total; const void* residual, *weight; Stored * n
        u64 wide_residual, wide_weight, width; double eps;) {
   __shared__ Wide warp_sums[32];
   const u64 first = blockIdx.x * args.width;
-  auto either = [&](const void* array, bool wide, u64 row_start, u64 column) {
-    if (!wide)
-      return load_values(static_cast<const Stored*>(array) + row_start, column, args.width);
-    return load_some<Wide, kLanes>(static_cast<const Wide*>(array) + row_start + column,
-                                   args.width - column);
-  };
   auto added = [&](u64 column) {
-    Values<> h = either(args.total, true, first, column);
-    accumulate(kSum, h, either(args.residual, args.wide_residual, first, column));
+    Values<> h = load_either(args.total, true, first, column, args.width);
+    accumulate(kSum, h, load_either(args.residual, args.wide_residual, first, column, args.width));
     return h;
   };
   Wide squares = 0;
@@ -96,7 +75,7 @@ KERNEL(add_rmsnorm, const Wide* total; const void* residual, *weight; Stored * n
     for (int i = 0; i < kLanes; ++i) squares += h.at[i] * h.at[i];
     store_values(args.h + first, column, args.width, h);
   }
-  for (int step = 16; step > 0; step /= 2) squares += __shfl_xor_sync(~0u, squares, step);
+  squares = warp_sum(squares);
   if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = squares;
   __syncthreads();
   squares = 0;
@@ -104,7 +83,7 @@ KERNEL(add_rmsnorm, const Wide* total; const void* residual, *weight; Stored * n
   const Wide scale = 1 / sqrt(squares / Wide(args.width) + Wide(args.eps));
   for (u64 column = threadIdx.x * kLanes; column < args.width; column += blockDim.x * kLanes) {
     Values<> h = added(column);
-    const Values<> weight = either(args.weight, args.wide_weight, 0, column);
+    const Values<> weight = load_either(args.weight, args.wide_weight, 0, column, args.width);
     for (int i = 0; i < kLanes; ++i) h.at[i] = h.at[i] * scale * weight.at[i];
     store_values(args.normed + first, column, args.width, h);
   }
@@ -127,18 +106,9 @@ struct Quarter {
 KERNEL(quantize, const Stored* x; u8 * data, *scales; u64 blocks, width, round_up;) {
   FOR_ITEMS(item, args.blocks * 4) {
     const Quarter at(item, args.width);
-    Values<8> values = widen(load_some<Stored, 8>(args.x + at.element, at.count));
-    u32 largest = 0;  // magnitudes order like their bits, with infinity and NaN on top
-    for (int i = 0; i < 8; ++i) largest = max(largest, __float_as_uint(values.at[i]) & 0x7FFFFFFF);
-    const u32 quad = 0xFu << (threadIdx.x & 28);
-    largest = max(largest, __shfl_xor_sync(quad, largest, 1));
-    largest = max(largest, __shfl_xor_sync(quad, largest, 2));
-    const bool finite = largest < 0x7F800000, would_clip = (largest & 0x7FFFFF) > 0x600000;
-    const int scale = max(int(largest >> 23) - 8 + (args.round_up && would_clip), 0);
-    const float inverse = __uint_as_float(finite ? (254 - scale) << 23 : 0x7FFFFFFF);
-    for (int i = 0; i < 8; ++i) values.at[i] *= inverse;
-    store_some(args.data + at.element, at.count, narrow<e4m3>(values));
-    if (item % 4 == 0) args.scales[at.block] = finite ? scale : 0xFF;
+    const u8 scale =
+        quantize_quarter(args.x + at.element, at.count, args.round_up, args.data + at.element);
+    if (item % 4 == 0) args.scales[at.block] = scale;
   }
 }
 

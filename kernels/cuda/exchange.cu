@@ -171,7 +171,4 @@ INLINE void exchange_rounds(const Args& args) {
   channel.close();
 }
 
-extern "C" __global__ __launch_bounds__(kThreads,
-                                        1) void exchange(const __grid_constant__ Args args) {
-  exchange_rounds<REDUCES>(args);
-}
+PEER_KERNEL(exchange, Args) { exchange_rounds<REDUCES>(args); }

@@ -23,6 +23,9 @@ struct Peers {
   u64 rank;
 };
 
+#define PEER_KERNEL(name, Args) \
+  extern "C" __global__ __launch_bounds__(kThreads, 1) void name(const __grid_constant__ Args args)
+
 // With programmatic dependent launch a kernel starts before its predecessor has ended.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

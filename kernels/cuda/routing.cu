@@ -26,17 +26,24 @@ KERNEL(sort_ids, const int* ids; i64 * counts; int* order, *position, *keys;
     return args.segment ? slot / u32(args.segment) : id / u32(args.width);
   };
   const u32 items = args.tokens * (args.by_token ? 1 : args.slots);
-  auto belongs = [&](u32 item) {
-    if (!args.by_token) return bucket_of(item) == bucket;
+  // The same test as bucket_of(slot) == bucket, without its divisions.
+  const u32 lowest = args.first + (args.segment ? 0 : bucket * args.width), width = args.width;
+  const u32 first_slot = bucket * args.segment, slots = args.segment ? args.segment : ~0u;
+  auto in_bucket = [&](u32 slot) {
+    return (args.ids[slot] - lowest < width) & (slot - first_slot < slots);
+  };
+  auto belongs = [&](u32 item) -> bool {
+    if (!args.by_token) return in_bucket(item);
     bool found = false;
-    for (u32 k = 0; k < args.slots; ++k) found |= bucket_of(item * args.slots + k) == bucket;
+#pragma unroll 8
+    for (u32 k = 0; k < args.slots; ++k) found |= in_bucket(item * args.slots + k);
     return found;
   };
 
   const u32 per_warp = ceil_div(items, 1024) * 32, first = warp * per_warp;
   const u32 end = min(items, first + per_warp);
   u32 count = 0;
-#pragma unroll 4
+#pragma unroll 8
   for (u32 item = first + lane; item < end; item += 32) count += belongs(item);
   count = __reduce_add_sync(~0u, count);
   if (lane == 0) warp_counts[warp] = count;
@@ -55,16 +62,23 @@ KERNEL(sort_ids, const int* ids; i64 * counts; int* order, *position, *keys;
     for (u32 b = threadIdx.x; b < bucket; b += blockDim.x) atomicAdd(&before, u32(args.counts[b]));
   __syncthreads();
   u32 next = before + __reduce_add_sync(~0u, lane < warp ? warp_counts[lane] : 0);
-  for (u32 base = first; base < end; base += 32) {
-    const u32 item = base + lane;
-    const bool mine = item < end && belongs(item);
-    const u32 found = __ballot_sync(~0u, mine), place = next + __popc(found & ((1u << lane) - 1));
-    // The bound holds unless a failed exchange has left garbage ids.
-    if (mine && place < args.order_length) {
-      args.order[place] = item;
-      args.position[args.by_token ? item * args.number + bucket : item] = place;
+  constexpr u32 kBatch = 8;  // loads in flight
+  for (u32 base = first; base < end; base += 32 * kBatch) {
+    bool mine[kBatch];
+#pragma unroll
+    for (u32 i = 0; i < kBatch; ++i)
+      mine[i] = belongs(min(base + 32 * i + lane, end - 1)) & (base + 32 * i + lane < end);
+#pragma unroll
+    for (u32 i = 0; i < kBatch; ++i) {
+      const u32 item = base + 32 * i + lane, found = __ballot_sync(~0u, mine[i]);
+      const u32 place = next + __popc(found & ((1u << lane) - 1));
+      // The bound holds unless a failed exchange has left garbage ids.
+      if (mine[i] && place < args.order_length) {
+        args.order[place] = item;
+        args.position[args.by_token ? item * args.number + bucket : item] = place;
+      }
+      next += __popc(found);
     }
-    next += __popc(found);
   }
 }
 

@@ -218,6 +218,9 @@ def _gather_then_multiply(call: Call) -> Runner:
     product, *gathered = call.outputs
     rows = product.shape[0] // call.size
     shards = [spec.resized(0, rows) for spec in gathered]
+    matrices = [[spec.like(spec.matrix)] for spec in (shards[0], gathered[0])]
+    if not form.quantized_a and call._has_step("_gather_ahead", *matrices):
+        return _multiply_as_rows_arrive(call, call.step("_gather_ahead", *matrices))
     gather = call.step("all_gather", shards, gathered, dim=0, sizes=(rows,) * call.size)
 
     def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
@@ -236,15 +239,39 @@ def _gather_then_multiply(call: Call) -> Runner:
     return run_plain if _is_plain(call) else run
 
 
+def _multiply_as_rows_arrive(call: Call, gather: Runner) -> Runner:
+    """`gather` calls its second input for each run of rows, once the stream has them."""
+    framework, form = call.framework, call.params["form"]
+
+    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
+        a, b, bias = form.split(inputs)
+        right = _values(call, b, form.trans_b)
+        product, gathered = (_matrix(call, output) for output in outputs)
+
+        def multiply(rows: slice) -> None:
+            framework.matmul(_values(call, [gathered[rows]]), right, product[rows], bias)
+
+        shard = framework.dense(framework.transpose(a[0]) if form.trans_a else a[0])
+        gather([shard, multiply], [gathered])
+
+    return run
+
+
 @portable("matmul_reduce_scatter")
 def _multiply_then_scatter(call: Call) -> Runner:
     framework, form, partial = call.framework, call.params["form"], call.params["partial"]
     (result,) = call.outputs
     share = result.like(dtype=partial.dtype)
     sizes = share.shape[:1] * call.size
-    scatter = call.step(
-        "reduce_scatter", [partial], [share], dim=0, sizes=sizes, op="sum", quant=None
-    )
+    matrices = [[spec.like(spec.matrix)] for spec in (partial, share)]
+    # This step calls its second input to fill each run of rows, and sends it while the next fills.
+    overlaps = call._has_step("_scatter_behind", *matrices)
+    if overlaps:
+        scatter = call.step("_scatter_behind", *matrices)
+    else:
+        scatter = call.step(
+            "reduce_scatter", [partial], [share], dim=0, sizes=sizes, op="sum", quant=None
+        )
 
     def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
         product = framework.empty(partial)
@@ -257,17 +284,22 @@ def _multiply_then_scatter(call: Call) -> Runner:
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
         a, b, bias = form.split(inputs)
-        product = framework.empty(partial)
+        product = framework.empty(partial.like(partial.matrix))
         left, right = _matrix(call, _values(call, a, form.trans_a)), _values(call, b, form.trans_b)
-        framework.matmul(left, right, _matrix(call, product))
         total = outputs[0] if share == result else framework.empty(share)
-        scatter([product], [total])
+        if overlaps:
+            scatter(
+                [product, lambda rows: framework.matmul(left[rows], right, product[rows])], [total]
+            )
+        else:
+            framework.matmul(left, right, product)
+            scatter([framework.reshape(product, partial.shape)], [total])
         if bias is not None:
             framework.add_to(total, bias)
         if share != result:
             framework.copy(outputs[0], framework.cast(total, result.dtype))
 
-    return run_plain if _is_plain(call) and share == result else run
+    return run_plain if _is_plain(call) and share == result and not overlaps else run
 
 
 def _is_plain(call: Call) -> bool:

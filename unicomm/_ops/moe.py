@@ -15,7 +15,9 @@ from . import mxfp8
 from .base import Checked, Gradients, Node, Op, Plan, Site, Tensors, run
 from .checks import keywords, require_choice, require_dtype, require_same_place, require_shape
 from .mxfp8 import MXFP8
-from .routing import MAX_SLOTS, Routing
+from .routes import MAX_SLOTS, Routes
+from .routes_direct import DirectRoutes
+from .routes_exchange import ExchangeRoutes
 
 MAX_EXPERTS = 65536
 MAX_TOP_K = 256
@@ -29,7 +31,7 @@ class Handle:
     _number: int
     #: An int32 copy of the ids, which the caller is free to change.
     _ids: Tensor
-    _routing: Routing
+    _routing: Routes
 
 
 class Dispatched(NamedTuple):
@@ -175,15 +177,12 @@ def _stray_cell(group: Group, call: Call, waits: bool) -> Cell:
 
 @portable("moe_dispatch")
 def _route_and_send(call: Call) -> Runner:
-    framework, kernels = call.framework, call.kernels
-    exchange_counts = Routing.plan_counts(call)
+    framework, make_routes = call.framework, DirectRoutes.plan(call) or ExchangeRoutes.plan(call)
 
     def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
         x, _, weights, handle = inputs
-        check = handle._group._monitor.check
-        routing = handle._routing = Routing(call, handle._ids, exchange_counts, check)
-        tokens = mxfp8.quantize(kernels, x) if call.params["quant"] else [x]
-        *rows, ids, weights, counts = routing.dispatch(tokens, framework.cast(weights, FLOAT32))
+        routing = handle._routing = make_routes(handle._ids, handle._group._monitor.check)
+        *rows, ids, weights, counts = routing.dispatch(x, framework.cast(weights, FLOAT32))
         outputs += *rows, framework.cast(ids, call.inputs[1].dtype), weights, counts
 
     return run

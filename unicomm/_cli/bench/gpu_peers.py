@@ -64,16 +64,26 @@ class Peers:
 
         return call
 
-    def trtllm(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Call]:
-        """Each form that can win at the size: one-shot or two-shot, by `overlap` in the source."""
+    def trtllm(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], norm: Sequence[Any] = ()
+    ) -> list[Call]:
+        """Each form that can win at the size: one-shot or two-shot, by `overlap` in the source.
+
+        `norm` holds each rank's residual, weight and new residual, for the fused RMSNorm.
+        """
         nbytes = inputs[0].nbytes
         forms = [(False, 2)] * (nbytes <= 64 << 10)
         forms += [(False, 0), (False, 1)] * (nbytes <= 1 << 20)
         forms += [(True, 0), (True, 1)] * (nbytes >= 256 << 10)
-        return [self._trtllm(inputs, outputs, *form) for form in forms]
+        return [self._trtllm(inputs, outputs, norm, *form) for form in forms]
 
     def _trtllm(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], two_shot: bool, overlap: int
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        norm: Sequence[Any],
+        two_shot: bool,
+        overlap: int,
     ) -> Call:
         size, x = self._size, inputs[0]
         lamport_bytes = 16 if two_shot else size * x.nbytes
@@ -87,7 +97,8 @@ class Peers:
 
         def call(rank: int, keep: Any = (shared, states)) -> None:
             tensors = tables[rank], inputs[rank], outputs[rank]
-            self._launch("trtllm", *tensors, rank, x.numel(), two_shot, overlap)
+            extra = (ctypes.c_void_p * 3)(*(t.data_ptr() for t in norm[rank])) if norm else None
+            self._launch("trtllm", *tensors, rank, x.numel(), two_shot, overlap, extra)
 
         return call
 

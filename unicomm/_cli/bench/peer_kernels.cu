@@ -33,8 +33,9 @@ extern "C" int vllm_all_reduce(void* inputs, void** signals, bf16* out, int rank
 }
 
 // `overlap` is 0 for none, 1 for programmatic dependent launch, 2 for that with an early trigger.
+// `norm` is null, or a host table of the residual, the weight and the new residual.
 extern "C" int trtllm_all_reduce(void** workspace, bf16* x, bf16* out, int rank, int elements,
-                                 int two_shot, int overlap, cudaStream_t stream) {
+                                 int two_shot, int overlap, bf16** norm, cudaStream_t stream) {
   using namespace flashinfer::trtllm_allreduce_fusion;
   AllReduceFusionParams<bf16> params{};
   params.nranks = RANKS;
@@ -47,6 +48,15 @@ extern "C" int trtllm_all_reduce(void** workspace, bf16* x, bf16* out, int rank,
   params.use_oneshot = !two_shot;
   params.stream = stream;
   params.trigger_completion_at_end = overlap < 2;
+  if (norm != nullptr) {
+    params.residual_in = norm[0];
+    params.rms_gamma = norm[1];
+    params.residual_out = norm[2];
+    params.norm_out = out;
+    params.rms_eps = 1e-6f;
+    return allreduce_fusion_kernel_launcher<AllReduceFusionPattern::kARResidualRMSNorm, bf16, RANKS,
+                                            true>(params, overlap > 0);
+  }
   return allreduce_fusion_kernel_launcher<AllReduceFusionPattern::kAllReduce, bf16, RANKS, true>(
       params, overlap > 0);
 }

@@ -1,4 +1,4 @@
-"""The routes of one MoE dispatch, built from local kernels and the exchange.
+"""MoE routes for any backend, built from local kernels and the exchange.
 
 A token travels once to each rank that has one of its experts, and fans out there. Expert outputs
 return unreduced, so a token's sum is rounded once and does not depend on the number of ranks.
@@ -7,26 +7,16 @@ return unreduced, so a token's sum is rounded once and does not depend on the nu
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 from .._backend import Call, Region, Route, Runner
 from .._kernels import Buckets
-from .._spec import CPU, INT32, INT64, DType, Spec, Tensor
+from .._spec import CPU, INT64, Tensor
+from . import mxfp8
 from .exchange import span, spans
-
-#: Slots are numbered in int32.
-MAX_SLOTS = 2**31 - 1
-_MINUS_ONE = 0xFF
-
-
-class _Sorted(NamedTuple):
-    """See `Kernels.sort_ids`."""
-
-    counts: Tensor
-    order: Tensor
-    position: Tensor
-    keys: Tensor
+from .routes import MAX_SLOTS, MINUS_ONE, MakeRoutes, Routes
 
 
 class _Leg(NamedTuple):
@@ -36,24 +26,20 @@ class _Leg(NamedTuple):
     received: Sequence[int]
 
 
-class Routing:
+class ExchangeRoutes(Routes):
     @staticmethod
-    def plan_counts(call: Call) -> Runner:
-        """A step on a `[4, W]` table: the tokens and slots that leave, then those that arrive."""
+    def plan(call: Call) -> MakeRoutes:
+        # A table of the tokens and slots that leave for each rank, then of those that arrive.
         table, size = call.inputs[0].like((4, call.size), INT64), call.size
         cells = [tuple(span(8 * (row * size + p), 8) for p in range(size)) for row in range(4)]
         routes = [Route(0, 0, cells[0], cells[2]), Route(0, 0, cells[1], cells[3])]
-        return call.step("exchange", [table], [table], routes=routes)
+        return partial(ExchangeRoutes, call, call.step("exchange", [table], [table], routes=routes))
 
     def __init__(
-        self, call: Call, ids: Tensor, exchange_counts: Runner, check: Callable[[], None]
+        self, call: Call, exchange_counts: Runner, ids: Tensor, check: Callable[[], None]
     ) -> None:
-        self.call, self._ids = call, ids
-        self._framework, self._kernels = call.framework, call.kernels
-        self._tokens, self._top_k = tokens, top_k = call.inputs[1].shape
-        self._local, size = call.params["num_experts"] // call.size, call.size
-        self._by_expert = call.params["layout"] == "expert"
-        self._limit = call.params["max_tokens"]
+        super().__init__(call, ids)
+        tokens, top_k, size = self._tokens, self._top_k, call.size
         # Reading counts would make a device wait, so there every rank gets room for the limit.
         self._padded = self._limit is not None and call.device != CPU
         room = self._limit if self._padded else 0
@@ -73,19 +59,16 @@ class Routing:
                 raise OverflowError(f"moe_dispatch: more than {MAX_SLOTS} slots arrive at one rank")
         self._out = _Leg(counts[0], counts[2])
         self._back = _Leg(counts[3], counts[1]) if self._by_expert else _Leg(counts[2], counts[0])
-        if self._limit is None:
-            self.rows = sum(self._back.sent)
-        else:
-            self.rows = size * self._limit * (top_k if self._by_expert else 1)
+        self.rows = sum(self._back.sent) if self._limit is None else self._most_rows
         #: For each row, the arrival that it copies; for each row to return, the row. None if same.
         self._row_sources: Tensor | None = None
         self._returning: Tensor | None = None
 
-    def dispatch(self, tensors: Sequence[Tensor], weights: Tensor) -> list[Tensor]:
-        """The rows of each tensor, then their local ids, their weights and the experts' counts."""
+    def dispatch(self, x: Tensor, weights: Tensor) -> list[Tensor]:
+        tensors = mxfp8.quantize(self._kernels, x) if self.call.params["quant"] else [x]
         picks, top_k, local = self._by_token.order, self._top_k, self._local
         # Padding must arrive as id -1, which picking would leave unspecified.
-        ids = self._take(self._ids, picks, (sum(self._out.sent), top_k), fill=_MINUS_ONE)
+        ids = self._take(self._ids, picks, (sum(self._out.sent), top_k), fill=MINUS_ONE)
         picked = [(tensor, picks) for tensor in (*tensors, weights)]
         *arrived, weights, ids = self._move([*picked, (ids, None)], self._out)
 
@@ -99,30 +82,27 @@ class Routing:
             returning = sum(self._back.sent)
             slots_in_order = self._sort(ids, by_source, returning).order
             self._returning = self._take_slots(
-                experts.position, slots_in_order, (returning,), _MINUS_ONE
+                experts.position, slots_in_order, (returning,), MINUS_ONE
             )
-            ids = self._take_slots(experts.keys, experts.order, (self.rows, 1), _MINUS_ONE)
+            ids = self._take_slots(experts.keys, experts.order, (self.rows, 1), MINUS_ONE)
             weights = self._take_slots(weights, experts.order, (self.rows, 1))
         else:
             if self._limit is not None:
                 present = self._sort(ids, Buckets(first, local, 1, by_token=True), self.rows)
                 self._row_sources, self._returning = present.order, present.position
-            ids = self._fan_out(experts.keys, _MINUS_ONE)
+            ids = self._fan_out(experts.keys, MINUS_ONE)
             weights = self._fan_out(self._local_slots(weights))
         return [*map(self._fan_out, arrived), ids, weights, experts.counts]
 
     def spread(self, tokens: Tensor) -> Tensor:
-        """`[T, H]` to `[rows, H]`, as the dispatch moved its tokens."""
         return self._fan_out(self._move([(tokens, self._by_token.order)], self._out)[0])
 
     def combine(self, rows: Tensor, weights: Tensor | None) -> Tensor:
-        """`[rows, H]` to `[T, H]`, adding each token's rows by rising expert."""
         moving = [rows] if weights is None else [rows, weights]
         returned = self._move([(tensor, self._returning) for tensor in moving], self._back)
         return self._sum(returned[0], None if weights is None else returned[1])
 
     def return_weights(self, weights: Tensor) -> Tensor:
-        """Values shaped like the dispatched weights, back in their `[T, K]` slots."""
         if self._by_expert:
             (returned,) = self._move([(weights, self._returning)], self._back)
             return self._take_slots(returned, self._by_slot.position, (self._tokens, self._top_k))
@@ -143,12 +123,6 @@ class Routing:
             return arrived
         divisor = max(self._top_k, 1) if self._by_expert else 1
         return self._take(arrived, self._row_sources, (self.rows, arrived.shape[1]), fill, divisor)
-
-    def _local_slots(self, values: Tensor) -> Tensor:
-        """`[arrivals, K]` values, with 0 in the slots of other ranks."""
-        shape = tuple(values.shape)
-        kept = self._take_slots(values, self._experts.order, shape)
-        return self._take_slots(kept, self._experts.position, shape)
 
     def _move(self, items: Sequence[tuple[Tensor, Tensor | None]], leg: _Leg) -> list[Tensor]:
         """Exchanges the rows of matrices, each in the order of its row table if it has one."""
@@ -171,29 +145,3 @@ class Routing:
             inputs, outputs
         )
         return outputs
-
-    def _sort(self, ids: Tensor, buckets: Buckets, length: int, counts: Tensor = None) -> _Sorted:
-        empty, (tokens, top_k) = self._framework.empty, ids.shape
-        if counts is None:
-            counts = empty(self._spec((buckets.number,), INT64))
-        order = empty(self._spec((length,)))
-        position = empty(self._spec((tokens, buckets.number if buckets.by_token else top_k)))
-        keys = None if buckets.by_token else empty(self._spec((tokens, top_k)))
-        self._kernels.sort_ids(ids, buckets, counts, order, position, keys)
-        return _Sorted(counts, order, position, keys)
-
-    def _take(
-        self, rows: Tensor, index: Tensor, shape: Sequence[int], fill: int = 0, divisor: int = 1
-    ) -> Tensor:
-        out = self._kernels.empty(self._framework.spec(rows).like(shape))
-        self._kernels.take_rows(rows, index, divisor, fill, out)
-        return out
-
-    def _take_slots(
-        self, values: Tensor, index: Tensor, shape: Sequence[int], fill: int = 0
-    ) -> Tensor:
-        flat = self._framework.reshape(values, (values.shape[0] * values.shape[1],))
-        return self._take(flat, index, shape, fill)
-
-    def _spec(self, shape: tuple[int, ...], dtype: DType = INT32) -> Spec:
-        return Spec(shape, dtype, self.call.device)

@@ -1,0 +1,91 @@
+"""Launches kernels/cuda/rmsnorm.cu and helix.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from unicomm.plugin import Call, DType, PointerRunner, Runner
+
+from . import _layout
+from ._arena import Arena
+from ._driver import Launch, float_word
+from ._layout import THREADS, VECTOR_BYTES
+
+#: Pushing costs W - 1 writes of the message, so it pays up to this many bytes over (W - 1) * W.
+_PUSH_BYTES = 4 << 20
+_MAX_CLUSTER = 4
+_MIN_THREADS = 128
+
+
+def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
+    x, framework = call.inputs[0], call.framework
+    if not x.numel:
+        return lambda inputs, outputs: None
+    rows, width = x.matrix
+    vectors = _vectors(width, x.dtype)
+    cluster = 1
+    while (
+        arena.has_clusters
+        and cluster < _MAX_CLUSTER
+        and 2 * cluster * rows <= arena.blocks
+        and vectors >= 2 * cluster * _MIN_THREADS
+    ):
+        cluster *= 2
+    cells = -(-rows // arena.blocks) * -(-vectors // (cluster * THREADS))
+    pushes = x.nbytes * call.size * (call.size - 1) <= _PUSH_BYTES
+    pushes = pushes and cells <= _layout.inbox_cells(call.size, arena.blocks)
+    cluster = cluster if pushes else 1
+    per_thread = -(-vectors // (cluster * THREADS))
+    threads = _whole_warps(-(-vectors // (cluster * per_thread)))
+
+    wide = DType("float64", 8) if x.dtype.itemsize == 8 else DType("float32", 4)
+    dtypes = [x.dtype if spec.dtype == x.dtype else wide for spec in call.inputs]
+    round_rows = arena.round_bytes // (per_thread * threads * VECTOR_BYTES)
+    words = [0] * 5 + [rows, width, dtypes[1] != x.dtype, dtypes[2] != x.dtype, cluster, round_rows]
+    words += float_word(call.params["eps"]), *arena.peer_words
+    function = arena.function("rmsnorm", x.dtype, "push" if pushes else "pull", VECTORS=per_thread)
+    launch = Launch(arena.gpu, min(rows * cluster, arena.blocks), threads, words, True, cluster)
+    runner = _runner(call, arena, launch, function)
+    if dtypes == [spec.dtype for spec in call.inputs]:
+        return runner
+
+    def cast_first(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        runner([*map(framework.cast, inputs, dtypes)], outputs)
+
+    return cast_first
+
+
+def helix_merge(call: Call, arena: Arena) -> Runner:
+    (out,) = call.outputs
+    if not out.numel:
+        return lambda inputs, outputs: None
+    rows, width = out.matrix
+    team = _vectors(width, out.dtype) + 1
+    block_rows = min(THREADS // team, max(-(-rows // arena.blocks), _MIN_THREADS // team))
+    blocks = min(arena.blocks, -(-rows // block_rows))
+    turns = -(-rows // (blocks * block_rows))
+    if turns > _layout.inbox_cells(call.size, arena.blocks):
+        return call.portable()
+    words = [0, 0, 0, rows, width, block_rows, turns, *arena.peer_words]
+    launch = Launch(arena.gpu, blocks, _whole_warps(block_rows * team), words, overlap=True)
+    return _runner(call, arena, launch, arena.function("helix", out.dtype, "helix_merge"))
+
+
+def _runner(call: Call, arena: Arena, launch: Launch, function: Any) -> Runner:
+    """For a kernel whose first words are the addresses of the inputs and outputs."""
+    stream, tensors = arena.stream_getter(call), slice(len(call.inputs) + len(call.outputs))
+
+    def run(*addresses: int) -> None:
+        launch.words[tensors] = addresses
+        launch(function, stream())
+
+    return PointerRunner(call.framework, run)
+
+
+def _vectors(width: int, dtype: DType) -> int:
+    return -(-width * dtype.itemsize // VECTOR_BYTES)
+
+
+def _whole_warps(threads: int) -> int:
+    return -(-threads // 32) * 32

@@ -1,0 +1,79 @@
+"""Which fused ops and steps the `cuda` backend takes."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from unicomm.plugin import Call, Implementation, Runner
+
+from ._layout import MAX_RANKS, STAGE_TOTAL, THREADS, VECTOR_BYTES
+
+_MAX_NORM_VECTORS = 4  # that a thread keeps in registers
+_NORM_BYTES_READ = 16 << 20
+_MAX_TOP_K = 32  # a lane for each
+_MAX_QUANTIZED_WIDTH = 1 << 17
+_MIN_OVERLAP_BYTES = 4 << 20
+_MIN_OVERLAP_ROWS = 512
+
+
+def late(module: str, function: str) -> Callable[[Call, Any], Runner]:
+    """A builder whose module, which needs the optional packages, is imported when it is chosen."""
+
+    def build(call: Call, connection: Any) -> Runner:
+        runner: Runner = getattr(importlib.import_module(module), function)(call, connection)
+        return runner
+
+    return build
+
+
+def declines_overlap(call: Call) -> str | None:
+    share = min(call.inputs[0], call.outputs[0], key=lambda spec: spec.nbytes)
+    if call.size == 1 or share.nbytes < _MIN_OVERLAP_BYTES or share.shape[0] < _MIN_OVERLAP_ROWS:
+        return "a GEMM for each rank's rows would cost more than the transfer"
+    if share.nbytes // share.shape[0] * call.size > STAGE_TOTAL:
+        return "a row does not fit the staging area"
+    return None
+
+
+def _declines_norm(call: Call) -> str | None:
+    x = call.inputs[0]
+    if x.shape[-1] * x.dtype.itemsize > _MAX_NORM_VECTORS * THREADS * VECTOR_BYTES:
+        return "a row does not fit a block's registers"
+    if call.size > 2 and x.nbytes * call.size > _NORM_BYTES_READ:
+        return "at this size a two-shot all-reduce is faster"
+    return None
+
+
+def _declines_merge(call: Call) -> str | None:
+    partial = call.inputs[0]
+    too_wide = partial.shape[-1] * partial.dtype.itemsize > (THREADS - 1) * VECTOR_BYTES
+    return "a row does not fit a block" if too_wide else None
+
+
+def _declines_spread(call: Call) -> str | None:
+    too_wide = len(call.outputs) == 2 and call.inputs[0].shape[1] > _MAX_QUANTIZED_WIDTH
+    return "a quantised row does not fit the staging area" if too_wide else None
+
+
+def _declines_collect(call: Call) -> str | None:
+    return f"it serves K up to {_MAX_TOP_K}" if call.params["top_k"] > _MAX_TOP_K else None
+
+
+def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:
+    def test(call: Call) -> str | None:
+        return f"it serves up to {MAX_RANKS} ranks" if call.size > MAX_RANKS else declines(call)
+
+    name = op.lstrip("_")
+    return Implementation(op, "cuda", name, late(f"{__package__}.{module}", name), test, 100)
+
+
+IMPLEMENTATIONS = [
+    _implementation("all_reduce_rmsnorm", "_fused", _declines_norm),
+    _implementation("helix_merge", "_fused", _declines_merge),
+    _implementation("_spread_rows", "_moe", _declines_spread),
+    _implementation("_collect_rows", "_moe", _declines_collect),
+    _implementation("_gather_ahead", "_overlap", declines_overlap),
+    _implementation("_scatter_behind", "_overlap", declines_overlap),
+]

@@ -1,0 +1,70 @@
+"""Transfers that hide behind a GEMM: a ring of sends on a side stream, one for each rank's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nccl.bindings import nccl
+
+from unicomm.plugin import Call, Runner
+from unicomm_cuda._overlap import copy, ring
+from unicomm_cuda._streams import Mark
+
+from ._communicator import Communicator
+
+_BYTE = int(nccl.DataType.Uint8)
+
+
+def gather_ahead(call: Call, communicator: Communicator) -> Runner:
+    rows, nbytes, ranks = call.inputs[0].shape[0], call.inputs[0].nbytes, ring(call)
+    stream, side = communicator.stream_getter(call), communicator.side_stream
+
+    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        shard, gathered = map(call.framework.pointer, (inputs[0], outputs[0]))
+        multiply, main = inputs[1], stream()
+        with communicator.calling() as comm:
+            Mark(main).hold(side)
+            copy(gathered + call.rank * nbytes, shard, nbytes, main)
+            for step, peer in enumerate(ranks):
+                if step:
+                    _shift(comm, shard, ranks[-step], gathered + peer * nbytes, peer, nbytes, side)
+                    Mark(side).hold(main)
+                multiply(slice(peer * rows, (peer + 1) * rows))
+
+    return run
+
+
+def scatter_behind(call: Call, communicator: Communicator) -> Runner:
+    (share,), framework, ranks = call.outputs, call.framework, ring(call)
+    rows, nbytes, kernels = share.shape[0], share.nbytes, call.kernels
+    stream, side = communicator.stream_getter(call), communicator.side_stream
+
+    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        parts = framework.empty(share.like((call.size, *share.shape)))
+        product, stack = map(framework.pointer, (inputs[0], parts))
+        multiply, main = inputs[1], stream()
+        with communicator.calling() as comm:
+            for step, peer in reversed(list(enumerate(ranks))):
+                multiply(slice(peer * rows, (peer + 1) * rows))
+                piece, sender = product + peer * nbytes, ranks[-step]
+                if step:
+                    Mark(main).hold(side)
+                    _shift(comm, piece, peer, stack + sender * nbytes, sender, nbytes, side)
+                else:
+                    copy(stack + peer * nbytes, piece, nbytes, main)
+            Mark(side).hold(main)
+        kernels.reduce(parts, "sum", outputs[0])
+
+    return run
+
+
+def _shift(
+    comm: Any, source: int, to: int, target: int, sender: int, nbytes: int, stream: int
+) -> None:
+    nccl.group_start()
+    try:
+        nccl.send(source, nbytes, _BYTE, to, comm, stream)
+        nccl.recv(target, nbytes, _BYTE, sender, comm, stream)
+    finally:
+        nccl.group_end()

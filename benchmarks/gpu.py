@@ -1,0 +1,34 @@
+"""Every GPU figure of docs/benchmarks.md: `python benchmarks/gpu.py [part ...]`.
+
+Ranks are threads that share one GPU. Each result is verified, and a wrong one ends the run.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+import decode_ops
+import moe
+import overlap
+import torch
+
+PARTS = {
+    "all_reduce": decode_ops.all_reduce,
+    "rmsnorm": decode_ops.rmsnorm,
+    "helix": decode_ops.helix,
+    "swap": decode_ops.swap,
+    "host": decode_ops.host_time,
+    "moe": moe.main,
+    "overlap": overlap.main,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"unknown parts {sorted(unknown)}; choose from {', '.join(PARTS)}")
+    print(f"{torch.cuda.get_device_name()}; times are microseconds a call")
+    for part in sys.argv[1:] or PARTS:
+        print(f"\n{part}", flush=True)
+        PARTS[part]()

@@ -1,0 +1,144 @@
+// All-reduce, residual add and RMSNorm in one launch. Each thread keeps VECTORS vectors of a row in
+// registers. A row belongs to one block or, when rows are few, to a cluster of them.
+
+#include "peers.cuh"
+#include "rows.cuh"
+
+constexpr int kMaxCluster = 4;
+
+struct Args {
+  const Stored* x;
+  const void *residual, *weight;
+  Stored *normed, *h;
+  u64 rows, width, wide_residual, wide_weight, cluster, round_rows;
+  double eps;
+  Peers peers;
+};
+
+struct RmsNorm {
+  const Args& args;
+  const u32 rank = args.peers.rank, cluster = args.cluster, width = args.width;
+  const u32 member = blockIdx.x % cluster, first_row = blockIdx.x / cluster;
+  const u32 row_stride = gridDim.x / cluster;
+
+  INLINE u32 column(int v) const {
+    return ((v * cluster + member) * blockDim.x + threadIdx.x) * kLanes;
+  }
+
+  INLINE Vec load_x(u64 row, int v) const {
+    return bit_cast<Vec>(
+        load_some<Stored, kLanes>(args.x + row * width + column(v), width - column(v)));
+  }
+
+  // Calls visit(vector, its number among this thread's) for the rows' vectors that exist.
+  template <class Visit>
+  INLINE void for_own_vectors(u64 row, u32 rows, Visit visit) const {
+#pragma unroll 4
+    for (u32 turn = 0; turn < rows; ++turn) {
+#pragma unroll
+      for (int v = 0; v < VECTORS; ++v)
+        if (column(v) < width) visit(load_x(row + turn * row_stride, v), turn * VECTORS + v);
+    }
+  }
+
+  INLINE u32 rows_from(u64 row) const {
+    return row < args.rows ? u32(args.rows - row + row_stride - 1) / row_stride : 0;
+  }
+
+  // The sum over a row's threads. Turns alternate between two tables, so one barrier is enough.
+  INLINE Wide row_sum(Wide value, u32 turn) const {
+    __shared__ Wide tables[2][kMaxCluster * kThreads / 32];
+    Wide* const table = tables[turn % 2];
+    const u32 lane = threadIdx.x % 32, warps = blockDim.x / 32;
+    Wide* const mine = table + member * warps + threadIdx.x / 32;
+    value = warp_sum(value);
+    if (cluster == 1) {
+      if (lane == 0) *mine = value;
+      __syncthreads();
+    } else {
+#if __CUDA_ARCH__ >= 900
+      if (turn == 0)
+        asm volatile("barrier.cluster.wait;" ::: "memory");  // all members have started
+      if (lane < cluster) {
+        Wide* theirs;
+        asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(mine), "r"(lane));
+        *theirs = value;
+      }
+      asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+    }
+    value = 0;
+    for (u32 i = lane; i < cluster * warps; i += 32) value += table[i];
+    return warp_sum(value);
+  }
+
+  // fetch(v, parts) fills in the peers' vectors.
+  template <class Fetch>
+  INLINE void finish_row(u64 row, u32 turn, Fetch fetch) const {
+    Values<> h[VECTORS], weight[VECTORS];
+    Wide squares = 0;
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) {
+      if (column(v) >= width) continue;
+      Vec parts[RANKS];
+      const Vec mine = load_x(row, v);
+      const Values<> residual =
+          load_either(args.residual, args.wide_residual, row * width, column(v), width);
+      weight[v] = load_either(args.weight, args.wide_weight, 0, column(v), width);
+#pragma unroll
+      for (int p = 0; p < RANKS; ++p) parts[p] = mine;
+      fetch(v, parts);
+      h[v] = unpack(parts[0]);
+#pragma unroll
+      for (int p = 1; p < RANKS; ++p) accumulate(kSum, h[v], unpack(parts[p]));
+      accumulate(kSum, h[v], residual);
+      for (int i = 0; i < kLanes; ++i) squares += h[v].at[i] * h[v].at[i];
+      store_values(args.h + row * width, column(v), width, h[v]);
+    }
+    const Wide scale = rsqrt(row_sum(squares, turn) / Wide(width) + Wide(args.eps));
+    admit_next_kernel();
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) {
+      if (column(v) >= width) continue;
+      for (int i = 0; i < kLanes; ++i) h[v].at[i] = h[v].at[i] * scale * weight[v].at[i];
+      store_values(args.normed + row * width, column(v), width, h[v]);
+    }
+  }
+
+  INLINE void push() const {
+#if __CUDA_ARCH__ >= 900
+    if (cluster > 1) asm volatile("barrier.cluster.arrive.relaxed;");
+#endif
+    await_previous_kernel();
+    const Inbox inbox(args.peers, threadIdx.x / 32 * BLOCKS + blockIdx.x);
+    const u32 rows = rows_from(first_row);
+    for_own_vectors(first_row, rows, [&](const Vec& v, u32 cell) { inbox.send_to_all(cell, v); });
+    // A thread that gives up goes on with garbage: its cluster still writes to its block's memory.
+    for (u32 turn = 0; turn < rows; ++turn)
+      finish_row(first_row + turn * row_stride, turn,
+                 [&](int v, Vec(&parts)[RANKS]) { inbox.receive(turn * VECTORS + v, parts); });
+  }
+
+  INLINE void pull() const {
+    await_previous_kernel();
+    Channel channel(args.peers);
+    for (u64 row = first_row; row < args.rows; row += args.round_rows * row_stride) {
+      const u32 rows = min(rows_from(row), u32(args.round_rows));
+      Vec* const stage = channel.stage(rank) + threadIdx.x;
+      for_own_vectors(row, rows, [&](const Vec& v, u32 cell) { stage[cell * blockDim.x] = v; });
+      if (!channel.sync(true)) return;
+      for (u32 turn = 0; turn < rows; ++turn)
+        finish_row(row + turn * row_stride, turn, [&](int v, Vec(&parts)[RANKS]) {
+          const u32 at = (turn * VECTORS + v) * blockDim.x + threadIdx.x;
+#pragma unroll
+          for (int p = 0; p < RANKS; ++p)
+            if (p != rank) parts[p] = load_shared(channel.stage(p) + at);
+        });
+      channel.end_round();
+    }
+    channel.close();
+  }
+};
+
+PEER_KERNEL(push, Args) { RmsNorm{args}.push(); }
+PEER_KERNEL(pull, Args) { RmsNorm{args}.pull(); }

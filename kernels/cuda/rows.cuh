@@ -1,0 +1,65 @@
+// Arithmetic on rows of floats, shared by the local kernels and the fused ones.
+#pragma once
+
+#include "numbers.cuh"
+
+INLINE Values<> load_values(const Stored* row, u64 column, u64 width) {
+  return widen(load_some<Stored, kLanes>(row + column, width - column));
+}
+INLINE void store_values(Stored* row, u64 column, u64 width, const Values<>& values) {
+  store_some(row + column, width - column, narrow(values));
+}
+INLINE void add_weighted(Values<>& total, const Values<>& values, float weight) {
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) total.at[i] += values.at[i] * Wide(weight);
+}
+
+// From a row of the element type or, if `wide`, of its widened type.
+INLINE Values<> load_either(const void* array, bool wide, u64 row_start, u64 column, u64 width) {
+  if (!wide) return load_values(static_cast<const Stored*>(array) + row_start, column, width);
+  return load_some<Wide, kLanes>(static_cast<const Wide*>(array) + row_start + column,
+                                 width - column);
+}
+
+INLINE Wide warp_sum(Wide value) {
+  for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
+  return value;
+}
+
+// The weight of each attention shard, from stats(shard) = (largest logit, sum of exponentials).
+template <class Stats>
+struct ShardWeights {
+  const Stats stats;
+  float largest = __uint_as_float(0xFF800000), sum = 0;
+
+  INLINE ShardWeights(int shards, Stats stats) : stats(stats) {
+#pragma unroll
+    for (int s = 0; s < shards; ++s)
+      if (used(s) && stats(s).x > largest) largest = stats(s).x;
+#pragma unroll
+    for (int s = 0; s < shards; ++s)
+      if (used(s)) sum += stats(s).y * expf(stats(s).x - largest);
+  }
+  INLINE bool used(int s) const {
+    return stats(s).y != 0 && __float_as_uint(stats(s).x) != 0xFF800000;
+  }
+  INLINE float operator()(int s) const { return stats(s).y * expf(stats(s).x - largest) / sum; }
+};
+
+#if ELEMENT_BYTES <= 4
+// Four neighbouring threads quantise an MXFP8 block, 8 elements each. Returns its scale.
+INLINE u8 quantize_quarter(const Stored* x, i64 count, bool round_up, u8* data) {
+  Values<8> values = widen(load_some<Stored, 8>(x, count));
+  u32 largest = 0;  // magnitudes order like their bits, with infinity and NaN on top
+  for (int i = 0; i < 8; ++i) largest = max(largest, __float_as_uint(values.at[i]) & 0x7FFFFFFF);
+  const u32 quad = 0xFu << (threadIdx.x & 28);
+  largest = max(largest, __shfl_xor_sync(quad, largest, 1));
+  largest = max(largest, __shfl_xor_sync(quad, largest, 2));
+  const bool finite = largest < 0x7F800000, would_clip = (largest & 0x7FFFFF) > 0x600000;
+  const int scale = max(int(largest >> 23) - 8 + (round_up && would_clip), 0);
+  const float inverse = __uint_as_float(finite ? (254 - scale) << 23 : 0x7FFFFFFF);
+  for (int i = 0; i < 8; ++i) values.at[i] *= inverse;
+  store_some(data, count, narrow<e4m3>(values));
+  return finite ? scale : 0xFF;
+}
+#endif

@@ -1,0 +1,100 @@
+"""The fused GPU paths at the sizes that select them, with ranks as processes."""
+
+import numpy as np
+import pytest
+
+import dense
+import unicomm as uc
+from moe_layer import random_routing
+
+pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch")]
+
+
+def small_integers(me, *shape):
+    """Their products and sums are exact, whichever way a GEMM adds them."""
+    return [me.rng.integers(-3, 4, shape).astype(np.float32) for _ in range(me.size)]
+
+
+@pytest.mark.sizes(2, 3)
+@pytest.mark.parametrize("rows", [520, 4500], ids=["one chunk", "several"])
+def test_matmuls_that_overlap(me, rows):
+    shards, weights = small_integers(me, rows, 2048), small_integers(me, 2048, 24)
+    a, b, bias = me.mine(shards), me.mine(weights), np.arange(24, dtype=np.float32)
+    assert "_gather_ahead" in uc.explain("all_gather_matmul", a, b, group=me.group)
+    for _ in range(2):
+        y, gathered = uc.all_gather_matmul(
+            a, b, bias=me.tensor(bias), return_gathered=True, group=me.group
+        )
+        me.assert_same(gathered, np.concatenate(shards))
+        me.assert_same(y, np.concatenate(shards) @ weights[me.rank] + bias)
+
+    lefts, rights = small_integers(me, me.size * rows, 8), small_integers(me, 8, 2048)
+    a, b = me.mine(lefts), me.mine(rights)
+    assert "_scatter_behind" in uc.explain("matmul_reduce_scatter", a, b, group=me.group)
+    total = sum(left @ right for left, right in zip(lefts, rights, strict=True))
+    for _ in range(2):
+        y = uc.matmul_reduce_scatter(a, b, group=me.group)
+        me.assert_same(y, np.split(total, me.size)[me.rank])
+
+
+@pytest.mark.sizes(2)
+def test_overlapping_matmuls_replay_in_a_graph(me):
+    import torch
+
+    x, w = torch.zeros(300, 2, 2048, device="cuda"), torch.eye(2048, device="cuda")
+
+    def layer():
+        hidden = uc.all_gather_matmul(x, w, group=me.group)
+        return uc.matmul_reduce_scatter(hidden, w, group=me.group)
+
+    layer()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer()
+    for _ in range(3):
+        x.random_(100)
+        graph.replay()
+        assert torch.equal(y, 2 * x)
+
+
+@pytest.mark.sizes(3)
+@pytest.mark.parametrize("shape", [(1, 4096), (5, 4099), (3, 16_000), (300, 1000), (330, 7168)])
+def test_rmsnorm(me, shape):
+    parts, residuals = me.each(shape, "bfloat16"), me.each(shape, "bfloat16")
+    weight = me.random(shape[1:], "bfloat16")
+    h = sum(part.astype(np.float32) for part in (*parts, residuals[me.rank]))
+    x, residual = me.mine(parts, ["dense", "offset"][me.rank % 2]), me.mine(residuals)
+    normed, found = uc.all_reduce_rmsnorm(x, residual, me.tensor(weight), group=me.exact)
+    me.assert_same(found, h.astype(weight.dtype))
+    scale = np.sqrt((dense.wide(h) ** 2).mean(-1, keepdims=True) + 1e-6)
+    me.assert_close(normed, h / scale * dense.wide(weight), "bfloat16")
+
+
+@pytest.mark.sizes(3)
+@pytest.mark.parametrize(("rows", "width"), [(700, 128), (3000, 72), (40_000, 64), (9, 2001)])
+def test_helix_merge(me, rows, width):
+    partial, lse = me.each((rows, me.size, width)), me.each((rows, me.size, 1))
+    stats = [np.concatenate([m, np.ones_like(m)], -1) for m in lse]
+    weights = np.exp(dense.wide(np.stack(lse)))
+    expected = (weights * np.stack(partial)).sum(0) / weights.sum(0)
+    merged = uc.helix_merge(me.mine(partial), me.mine(stats), group=me.group)
+    me.assert_close(merged, expected[:, me.rank])
+
+
+@pytest.mark.sizes(3)
+@pytest.mark.parametrize("sharing", [(), (1,), (0, 1, 2)], ids=str)
+@pytest.mark.parametrize(("tokens", "width"), [([1500, 0, 900], 2048), ([3, 5, 2], 150_000)])
+def test_moe_over_many_rounds_and_from_shared_tensors(me, tokens, width, sharing):
+    import torch
+
+    ids, weights = random_routing(me, tokens, 4, 6)
+    x = torch.randn(tokens[me.rank], width, device="cuda")
+    ids, weights = me.mine(ids), me.mine(weights)
+    d = uc.moe_dispatch(x, ids, weights, 6, group=me.group)
+    y = d.x * (d.topk_ids + 2 * me.rank + 1)
+    room = uc.shared_like(x.new_empty(4 * sum(tokens), width), group=me.group)
+    if me.rank in sharing:
+        y = room[: len(y)].copy_(y)
+    combined = uc.moe_combine(y, d.handle, weights=d.topk_weights)
+    expected = x * (weights * (ids + 1)).sum(1, keepdim=True)
+    torch.testing.assert_close(combined, expected, rtol=1e-4, atol=1e-4)
