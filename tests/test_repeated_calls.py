@@ -39,6 +39,24 @@ def test_an_out_that_overlaps_the_input_after_one_that_did_not(me):
     me.assert_same(x, np.concatenate([np.split(part, 2)[me.rank] for part in parts]))
 
 
+@pytest.mark.frameworks("numpy")
+def test_records_that_differ_only_in_padding(me):
+    for itemsize in (8, 8, 4):
+        x = np.ones(100, {"names": ["a"], "formats": ["i4"], "itemsize": itemsize})
+        gathered = uc.all_gather(x, group=me.group)
+        assert gathered.dtype == x.dtype
+        assert gathered["a"].tolist() == [1] * 200
+
+
+@pytest.mark.frameworks("torch")
+def test_dtypes_that_dlpack_does_not_tell_apart(me):
+    import torch
+
+    x = me.tensor(np.ones(4, np.uint8))
+    for dtype in (torch.uint8, torch.uint4) * 2:
+        assert uc.all_gather(x.view(dtype), group=me.group).dtype == dtype
+
+
 def test_a_wrong_out_after_a_right_one(me):
     x = me.tensor(np.ones(4, np.float32))
     for _ in range(2):

@@ -35,7 +35,7 @@ class Shortcuts {
     if (entries_.size() >= kMaxEntries) clear();
     Operands operands;
     if (describe(op, args, out, operands) && operands.inputs == inputs)
-      entries_.emplace(key_, std::make_shared<Entry>(entry));
+      entries_.emplace(operands.key, std::make_shared<Entry>(entry));
   }
 
   void clear() {
@@ -47,7 +47,7 @@ class Shortcuts {
   nb::object call(nb::handle op, nb::tuple args, nb::handle out) {
     Operands operands;
     if (!describe(op, args, out, operands)) return nb::none();
-    const auto found = entries_.find(key_);
+    const auto found = entries_.find(operands.key);
     if (found == entries_.end()) return nb::none();
     const std::shared_ptr<Entry> entry = found->second;
 
@@ -80,10 +80,11 @@ class Shortcuts {
     static constexpr size_t kMax = 8;
     Extent extents[kMax];
     size_t count = 0, inputs = 0;
+    std::string key;
 
     bool take(Shortcuts& owner, PyObject* tensor) {
       const TensorViewer* viewer = owner.viewer_of(tensor);
-      return viewer && count < kMax && viewer->view(tensor, owner.key_, extents[count++]);
+      return viewer && count < kMax && viewer->view(tensor, key, extents[count++]);
     }
 
     bool overlap(bool in_place) const {
@@ -116,39 +117,39 @@ class Shortcuts {
   }
 
   bool describe(nb::handle op, const nb::tuple& args, nb::handle out, Operands& operands) {
-    key_.clear();
-    append(key_, op.ptr());
+    operands.key.reserve(256);
+    append(operands.key, op.ptr());
     const size_t total = args.size();
     auto arg = [&](size_t i) { return PyTuple_GET_ITEM(args.ptr(), i); };
     // Only leading tensors are operands. A later one, such as `sizes`, is no value that qualifies.
     while (operands.count < total && viewer_of(arg(operands.count)) != nullptr)
       if (!operands.take(*this, arg(operands.count))) return false;
     for (size_t i = operands.count; i < total; ++i)
-      if (!describe_value(arg(i))) return false;
+      if (!describe_value(operands.key, arg(i))) return false;
     operands.inputs = operands.count;
     return out.is_none() || operands.take(*this, out.ptr());
   }
 
-  bool describe_value(PyObject* value, bool nested = false) {
-    append(key_, Py_TYPE(value));
+  static bool describe_value(std::string& key, PyObject* value, bool nested = false) {
+    append(key, Py_TYPE(value));
     if (PyLong_CheckExact(value)) {
       int overflow;
-      append(key_, PyLong_AsLongLongAndOverflow(value, &overflow));
+      append(key, PyLong_AsLongLongAndOverflow(value, &overflow));
       return overflow == 0;
     }
     if (PyFloat_CheckExact(value)) {
-      append(key_, PyFloat_AS_DOUBLE(value));
+      append(key, PyFloat_AS_DOUBLE(value));
       return true;
     }
     if (PyUnicode_CheckExact(value) && PyUnicode_IS_ASCII(value)) {
-      append(key_, PyUnicode_GET_LENGTH(value));
-      key_.append(static_cast<const char*>(PyUnicode_DATA(value)), PyUnicode_GET_LENGTH(value));
+      append(key, PyUnicode_GET_LENGTH(value));
+      key.append(static_cast<const char*>(PyUnicode_DATA(value)), PyUnicode_GET_LENGTH(value));
       return true;
     }
     if (!nested && (PyList_CheckExact(value) || PyTuple_CheckExact(value))) {
-      append(key_, PySequence_Fast_GET_SIZE(value));
+      append(key, PySequence_Fast_GET_SIZE(value));
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i)
-        if (!describe_value(PySequence_Fast_GET_ITEM(value, i), true)) return false;
+        if (!describe_value(key, PySequence_Fast_GET_ITEM(value, i), true)) return false;
       return true;
     }
     return value == Py_None;
@@ -159,7 +160,6 @@ class Shortcuts {
   nb::object acquire_, release_, reject_;
   std::vector<TensorViewer> viewers_;
   std::unordered_map<std::string, std::shared_ptr<Entry>> entries_;
-  std::string key_;  // scratch, guarded by the GIL
 };
 
 }  // namespace unicomm

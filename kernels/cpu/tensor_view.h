@@ -54,7 +54,7 @@ class TensorViewer {
     int (*view)(void* object, Tensor* out);
   };
   static constexpr const char* kCapsule = "dlpack_exchange_api";
-  static constexpr uint8_t kComplex = 5;
+  static constexpr uint8_t kUnsigned = 1, kComplex = 5;
 
   // torch hides lazy conjugation and negation from DLPack. Only complex tensors have the first,
   // and only their strided imaginary parts the second; hence the strictness about strides.
@@ -68,6 +68,9 @@ class TensorViewer {
     key.append(reinterpret_cast<const char*>(tensor.shape), tensor.ndim * sizeof(int64_t));
     extent = {uintptr_t(tensor.data) + tensor.byte_offset,
               size_t(elements) * tensor.bits * tensor.lanes / 8};
+    // torch shows uint4 and its kin as 8-bit integers.
+    if (tensor.code <= kUnsigned && tensor.bits == 8)
+      append(key, nanobind::hash(nanobind::getattr(object, "dtype")));
     return tensor.data != nullptr;
   }
 
@@ -75,6 +78,7 @@ class TensorViewer {
     Py_buffer buffer;
     if (PyObject_GetBuffer(object, &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) return false;
     append(key, buffer.readonly);
+    append(key, buffer.itemsize);  // the format leaves out a record's trailing padding
     append(key, buffer.ndim);
     key.append(reinterpret_cast<const char*>(buffer.shape), buffer.ndim * sizeof(Py_ssize_t));
     key.append(buffer.format).push_back(0);
