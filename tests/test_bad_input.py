@@ -228,6 +228,21 @@ def test_torch_tensors_that_are_not_plain_memory(me):
     assert_usable(me)
 
 
+@pytest.mark.frameworks("torch")
+def test_torch_tensors_without_data(me):
+    import torch
+
+    x = me.tensor(me.random([2]))
+    for _ in range(2):
+        uc.all_reduce(x, group=me.group)
+    with pytest.raises(TypeError, match="all_reduce: x has no data"):
+        torch.vmap(lambda row: uc.all_reduce(row, group=me.group))(x.expand(3, 2))
+    x.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="all_reduce: x has no data"):
+        uc.all_reduce(x, group=me.group)
+    assert_usable(me)
+
+
 @pytest.mark.frameworks("numpy")
 def test_numpy_arrays_that_cannot_serve(me):
     for bad, pattern in ((np.array([None]), "pointers"), (np.ma.zeros(2), "masked")):

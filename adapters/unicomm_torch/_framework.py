@@ -39,6 +39,14 @@ def _cpu_has_gemm(dtype: Any) -> bool:
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)())
 
 
+def _has_data(tensor: Any) -> bool:
+    """False once FSDP has freed the storage, and inside torch.func transforms such as vmap."""
+    try:
+        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize  # type: ignore[no-any-return]
+    except RuntimeError:
+        return False
+
+
 def _autocast(operand: Any) -> Any:
     if torch.is_tensor(operand) and operand.is_floating_point() and operand.dtype != torch.float64:
         device = operand.device.type
@@ -59,10 +67,13 @@ class Torch(Framework):
             raise TypeError("is a sparse, nested or quantized tensor, not a plain one")
         if tensor.is_meta:
             raise TypeError("is a meta tensor, which has no data")
+        if not _has_data(tensor) and tensor.numel():
+            raise TypeError("has no data: its storage was freed, or torch.func has wrapped it")
         return Spec(tuple(tensor.shape), _dtype(tensor.dtype), _device(tensor.device))
 
     def key(self, tensor: Tensor) -> tuple[Any, ...]:
-        return type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.layout
+        plain = tensor.layout, _has_data(tensor)
+        return type(tensor), tensor.shape, tensor.dtype, tensor.device, plain
 
     def dtype_name(self, dtype: object) -> str | None:
         return _dtype(dtype).name if isinstance(dtype, torch.dtype) else None
