@@ -1,6 +1,7 @@
 """Gradients against torch autograd on one process's float64 model of all the ranks."""
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import pytest
 import dense
 import unicomm as uc
 from moe_layer import random_routing
+from unicomm._ops.base import Node
 
 pytestmark = pytest.mark.frameworks("torch", "paddle", "mixed")
 
@@ -411,6 +413,39 @@ def test_a_skipped_backward_is_an_error_on_every_rank(me):
         me.group.check()
 
 
+def assert_backward_mismatch(me, action, pattern):
+    def attempt():
+        action()
+        me.group.check()
+        me.group.barrier()  # a device may finish its part before the other rank has called
+
+    wrapped = (OSError,) if me.framework == "paddle" else ()
+    with pytest.raises((uc.MismatchError, *wrapped), match=pattern):
+        attempt()
+
+
+@pytest.mark.fails_group
+@pytest.mark.sizes(2)
+def test_a_gradient_does_not_pair_with_a_forward_call_that_looks_alike(me):
+    x = me.mine(me.each([4]), grad=me.rank == 0)
+
+    def train():
+        for _ in range(1 + me.rank):
+            y = uc.all_reduce(x, group=me.group)
+            if me.kit.needs_grad(y):
+                y.sum().backward()
+
+    assert_backward_mismatch(me, train, r"rank 0: all_reduce.*in the backward pass of call \d+")
+
+
+@pytest.mark.fails_group
+@pytest.mark.sizes(2)
+def test_gradients_of_one_shape_are_not_swapped(me):
+    results = [uc.all_reduce(me.mine(me.each([4]), grad=True), group=me.group) for _ in range(2)]
+    both_calls = r"(?s)backward pass of call \d+.*backward pass of call \d+"
+    assert_backward_mismatch(me, results[me.rank].sum().backward, both_calls)
+
+
 @pytest.mark.sizes(2)
 def test_what_has_no_gradient(me):
     x = me.mine(me.each([2, 32]), grad=True)
@@ -432,6 +467,51 @@ def test_overwriting_a_saved_tensor_is_noticed(me):
     uc.all_reduce(x, out=x, group=me.group)
     with pytest.raises(RuntimeError, match=r"(?i)inplace"):
         loss.backward()
+
+
+@pytest.mark.parametrize("changed", ["input", "result"])
+@pytest.mark.sizes(2)
+def test_overwriting_what_an_op_has_saved_is_noticed(me, changed):
+    x, weight = me.mine(me.each([2, 3]), grad=True), me.mine(me.each([3]), grad=True) * 2
+    normed, h = uc.all_reduce_rmsnorm(x, x, weight, group=me.group)
+    target = weight if changed == "input" else h
+    target.add_(me.kit.module.ones_like(target))
+    with pytest.raises((RuntimeError, OSError), match="modified by an inplace operation"):
+        normed.sum().backward()
+
+
+@pytest.mark.sizes(2)
+def test_a_graph_that_is_never_run_is_freed(me):
+    def nodes():
+        gc.collect()
+        return sum(type(found) is Node for found in gc.get_objects())
+
+    before = nodes()
+    for build in CASES.values():
+        case = build(me, "float32")
+        case.distributed(*(me.mine(parts, grad=True) for parts in case.operands))
+    x = me.mine(me.each([2, 2]), grad=True)
+    uc.all_reduce(x, op="max", group=me.group)
+    uc.all_gather_matmul(x, x, group=me.group)
+    assert nodes() == before
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_a_zero_gradient_that_has_no_memory(me):
+    x = me.mine(me.each([4]), grad=True)
+    uc.all_reduce(x, group=me.group).sgn().sum().backward()
+    me.assert_same(x.grad, np.zeros(4, np.float32))
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("complex64", 1 + 2j), ("float8_e4m3fn", 1.5)])
+@pytest.mark.cpu_only
+@pytest.mark.sizes(2)
+def test_gradients_of_dtypes_that_cannot_be_reduced(me, dtype, value):
+    for op, rows, factor in ((uc.all_gather, 4, 2), (uc.broadcast, 2, 2 * (me.rank == 0))):
+        x = me.tensor(np.ones((2, 3), dtype), grad=True)
+        op(x, group=me.group).backward(me.tensor(np.full((rows, 3), value, dtype)))
+        me.assert_same(x.grad, np.full((2, 3), factor * value, dtype))
 
 
 @every_case

@@ -14,6 +14,8 @@ from ._spec import Device, DType, Spec, Tensor
 class GradientNode(Protocol):
     """One call of an op, as an autograd engine needs to see it."""
 
+    name: str
+
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Runs the op. Returns its outputs and the tensors to save."""
 
@@ -31,7 +33,8 @@ class Framework(ABC):
 
     name: str
     tensor_type: type
-    #: Has NumPy's `exp`, `where`, `sum`, `amax`, `stack` and `full_like`, for gradients.
+    #: For gradients: NumPy's `exp`, `where`, `sum`, `amax`, `stack`, `full_like`, `real` and
+    #: `imag`, and `complex(real, imag)`.
     namespace: ModuleType
 
     @abstractmethod

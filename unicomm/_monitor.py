@@ -190,5 +190,9 @@ class Monitor:
         entry = self.journal.entry(rank, number)
         if entry is None:
             return "none on record"
-        text, subject = entry
-        return text.decode(errors="replace") + (f", handle from call {subject}" if subject else "")
+        text, subject, origin = entry
+        return (
+            text.decode(errors="replace")
+            + (f", handle from call {subject}" if subject else "")
+            + (f", in the backward pass of call {origin}" if origin else "")
+        )

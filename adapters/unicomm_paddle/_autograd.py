@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -7,14 +9,29 @@ import paddle
 from unicomm.plugin import GradientNode, Tensor
 
 
+def differentiate(node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    contexts: list[Any] = []
+    outputs = Bridge.apply(node, contexts.append, *inputs)
+    contexts.pop().mark_non_differentiable()  # lets go of the outputs
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
 class Bridge(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """Records any unicomm op in Paddle's graph."""
+    """Records any unicomm op in Paddle's graph.
+
+    The context must keep no output. Each holds the context, in a cycle that no collector sees.
+    """
 
     @staticmethod
-    def forward(ctx: Any, node: GradientNode, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, node: GradientNode, reveal: Callable[[Any], None], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        reveal(ctx)
         ctx.node, ctx.needs = node, [not tensor.stop_gradient for tensor in inputs]
-        outputs, saved = node.forward(inputs)
+        # New objects, as the op may save its outputs or keep them in a handle.
+        outputs, saved = ([t.detach() for t in tensors] for tensors in node.forward(inputs))
         ctx.save_for_backward(*saved)
+        ctx.versions = [(weakref.ref(tensor), tensor.inplace_version) for tensor in saved]
         ctx.mark_non_differentiable(*node.constants(outputs))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -22,5 +39,12 @@ class Bridge(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensor() or ()
+        # PyLayer checks no versions. Under recomputation the originals have gone.
+        for original, version in ctx.versions:
+            if (tensor := original()) is not None and tensor.inplace_version != version:
+                raise RuntimeError(
+                    f"{ctx.node.name}: a tensor of shape {list(tensor.shape)} that the gradient "
+                    "needs has been modified by an inplace operation"
+                )
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             return tuple(ctx.node.backward(saved, grads, ctx.needs))

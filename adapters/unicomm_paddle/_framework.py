@@ -11,7 +11,7 @@ import paddle
 
 from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor
 
-from ._autograd import Bridge
+from ._autograd import differentiate
 
 _core = paddle.base.core
 _CPU = Device("cpu")
@@ -149,8 +149,7 @@ class Paddle(Framework):
         return not all(t.stop_gradient for t in tensors) and paddle.is_grad_enabled()
 
     def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        outputs = Bridge.apply(node, *inputs)
-        return outputs if isinstance(outputs, tuple) else (outputs,)
+        return differentiate(node, inputs)
 
     def _raw(self, tensor: Tensor) -> Any:
         size = tensor.element_size()

@@ -23,5 +23,7 @@ class Bridge(torch.autograd.Function):  # type: ignore[misc]
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # may rerun a checkpointed forward, under its own autocast
+        # Some derivatives, such as that of sgn, are zeros with no memory behind them.
+        grads = tuple(None if grad is None or grad._is_zerotensor() else grad for grad in grads)
         with torch.autocast(ctx.device_type, enabled=False):
             return None, *ctx.node.backward(saved, grads, ctx.needs_input_grad[1:])

@@ -9,6 +9,7 @@ NB_MODULE(_native, module) {
   nb::class_<Journal>(module, "Journal")
       .def(nb::init<nb::ndarray<uint8_t>, int, int>())
       .def_static("nbytes", &Journal::bytes)
+      .def_rw("origin", &Journal::origin)
       .def("enter", &Journal::enter)
       .def("dissenter", &Journal::dissenter)
       .def("barrier", &Journal::barrier, nb::call_guard<nb::gil_scoped_release>())

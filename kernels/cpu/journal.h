@@ -34,7 +34,7 @@ struct Page {
   std::atomic<bool> closed;
   alignas(128) std::atomic<uint64_t> stamps[kEntries];
   struct {
-    uint64_t subject;
+    uint64_t subject, origin;
     char text[kTextBytes];
   } entries[kEntries];
   char report[kReportBytes];
@@ -67,15 +67,20 @@ class Journal {
     if (memory.size() < bytes(size)) throw nb::value_error("the journal's memory is too small");
   }
 
+  // The number of the call whose backward pass is running, or 0. It is part of each call's
+  // identity: gradients of one shape would otherwise pair with any call that looks alike.
+  uint64_t origin = 0;
+
   // Records the next call. False if the group has failed or a peer made another call.
   bool enter(uint64_t fingerprint, const nb::bytes& text, uint64_t subject) {
     if (header_->reporter.load(std::memory_order_relaxed) != 0) return false;
     // Chained, so that a disagreement still shows after its entry has been overwritten.
-    chain_ = (chain_ ^ fingerprint ^ (subject << 17)) * 0x9E3779B97F4A7C15;
+    chain_ = (chain_ ^ fingerprint ^ (subject << 17) ^ (origin << 32)) * 0x9E3779B97F4A7C15;
     chain_ ^= chain_ >> 29;
     Page& mine = pages_[rank_];
     const size_t entry = ++calls_ % kEntries;
     mine.entries[entry].subject = subject;
+    mine.entries[entry].origin = origin;
     write_text(mine.entries[entry].text, kTextBytes, text);
     mine.calls.store(calls_, std::memory_order_release);
     mine.stamps[entry].store(lap(calls_) << kFingerprintBits | (chain_ & kFingerprintMask));
@@ -105,7 +110,7 @@ class Journal {
     if (page(rank).stamps[call % kEntries].load() >> kFingerprintBits != lap(call))
       return nb::none();
     const auto& entry = page(rank).entries[call % kEntries];
-    return nb::make_tuple(read_text(entry.text, kTextBytes), entry.subject);
+    return nb::make_tuple(read_text(entry.text, kTextBytes), entry.subject, entry.origin);
   }
 
   // Only the first report counts, so that every rank names the same cause.

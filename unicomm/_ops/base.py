@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from .._backend import Call, PointerRunner, Runner
@@ -13,7 +13,7 @@ from .._group import Group
 from .._join import resolve
 from .._monitor import signature
 from .._registry import FRAMEWORK_BY_TYPE
-from .._spec import FLOATS, Spec, Tensor
+from .._spec import FLOAT32, FLOATS, Spec, Tensor
 from .checks import describe
 from .outputs import admit_out
 
@@ -87,6 +87,14 @@ def carries_gradient(spec: Spec) -> bool:
     return spec.dtype in FLOATS or spec.dtype.name.startswith(("complex", "float8"))
 
 
+def summed(framework: Framework, add: Callable[[Tensor], Tensor], grad: Tensor) -> Tensor:
+    """`add(grad)`, also for the dtypes that can travel and have gradients, but not be reduced."""
+    dtype, xp = framework.spec(grad).dtype, framework.namespace
+    if dtype.name.startswith("complex"):
+        return xp.complex(*(add(framework.dense(part(grad))) for part in (xp.real, xp.imag)))
+    return add(grad if dtype in FLOATS else framework.cast(grad, FLOAT32))
+
+
 class Plan:
     """Everything about a call that follows from its specs and values."""
 
@@ -139,7 +147,9 @@ class Node:
 
     def __init__(self, plan: Plan, state: Any) -> None:
         self._plan, self.state = plan, state
-        self.call, self.group = plan.call, plan.group
+        self.name, self.call, self.group = plan.op.name, plan.call, plan.group
+        self._journal = plan.group._monitor.journal
+        self._number = self._journal.calls(plan.call.rank)
         self.needs: Sequence[bool] = ()
         #: Whether this rank has done its part of the forward call.
         self.ran = False
@@ -169,7 +179,12 @@ class Node:
             None if spec is None else framework.zeros(spec) if grad is None else grad
             for grad, spec in zip(grads, self._outputs, strict=True)
         ]
-        results = self._plan.op.backward(self, saved, whole)
+        with self.group._lock:
+            self._journal.origin = self._number
+            try:
+                results = self._plan.op.backward(self, saved, whole)
+            finally:
+                self._journal.origin = 0
         return [
             framework.cast(result, spec.dtype) if needed and result is not None else None
             for result, spec, needed in zip(results, self.call.inputs, needs, strict=True)

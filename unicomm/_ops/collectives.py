@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from .._kernels import MXFP8_BLOCK
 from .._registry import portable
 from .._spec import FLOATS, INTEGERS, Spec, Tensor, widened
 from . import mxfp8
-from .base import Checked, Gradients, Node, Op, Site, Tensors, run
+from .base import Checked, Gradients, Node, Op, Site, Tensors, run, summed
 from .checks import dimension, keywords, lengths, require_choice, require_dtype, require_lengths
 from .checks import split as split_lengths
 from .exchange import exchange, slices, span, spans, whole
@@ -144,7 +145,8 @@ class _AllGather(Op):
         return outputs[0] if len(outputs) == 1 else MXFP8(*outputs)
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
-        return [reduce_scatter(grads[0], **node.call.params, group=node.group)]
+        scatter = functools.partial(reduce_scatter, **node.call.params, group=node.group)
+        return [summed(node.call.framework, scatter, grads[0])]
 
 
 @portable("all_gather")
@@ -223,7 +225,8 @@ class _Broadcast(Op):
         (x,), framework = call.inputs, call.framework
         sizes = [x.numel * (rank == src) for rank in range(call.size)]
         flat = framework.reshape(framework.dense(grads[0]), [x.numel])
-        total = reduce_scatter(flat, sizes=sizes, group=node.group)
+        scatter = functools.partial(reduce_scatter, sizes=sizes, group=node.group)
+        total = summed(framework, scatter, flat)
         return [framework.reshape(total, x.shape) if call.rank == src else framework.zeros(x)]
 
 
