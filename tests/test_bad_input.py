@@ -228,6 +228,14 @@ def test_torch_tensors_that_are_not_plain_memory(me):
     assert_usable(me)
 
 
+def test_outs_that_share_memory(me):
+    x, memory = me.tensor(me.random([me.size])), me.tensor(me.random([2 * me.size]))
+    uc.all_to_all((x, x), out=(memory[: me.size], memory[me.size :]), group=me.group)
+    with pytest.raises(ValueError, match=r"all_to_all: out\[0\] and out\[1\] share memory"):
+        uc.all_to_all((x, x), out=(memory[: me.size], memory[me.size - 1 : -1]), group=me.group)
+    assert_usable(me)
+
+
 @pytest.mark.frameworks("torch")
 def test_torch_tensors_without_data(me):
     import torch

@@ -20,6 +20,7 @@ def admit_out(plan: Plan, tensors: Sequence[Tensor], out: Any) -> tuple[list[Ten
     if len(targets) != len(specs):
         raise ValueError(f"out holds {len(targets)} tensors, but the result has {len(specs)}")
     direct = True
+    written: dict[int, tuple[int, int]] = {}
     for index, target in enumerate(targets):
         if type(target) is not type(tensors[0]) or framework.key(target) != plan.out_keys[index]:
             require_target("out", framework, target, specs[index])
@@ -30,6 +31,10 @@ def admit_out(plan: Plan, tensors: Sequence[Tensor], out: Any) -> tuple[list[Ten
         else:
             start = framework.pointer(target)
             end = start + plan.output_bytes[index]
+            for other, (first, last) in written.items():
+                if max(first, start) < min(last, end):
+                    raise ValueError(f"out[{other}] and out[{index}] share memory")
+            written[index] = start, end
             # A strided input is copied before anything is written, so it cannot be overtaken.
             for tensor, nbytes in zip(tensors, plan.input_bytes, strict=True):
                 first = framework.pointer(tensor)
