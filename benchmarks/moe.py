@@ -24,7 +24,8 @@ def main() -> None:
     with OneGpu(1) as alone:
         x = torch.randn(1 << 28, device="cuda")
         out = torch.empty_like(x)
-        rate = 2 * x.nbytes / timed(alone, lambda rank: out.copy_(x), [x], 0, 5)
+        # A kernel, as a graph's copy node is a sixth slower.
+        rate = 2 * x.nbytes / timed(alone, lambda rank: torch.neg(x, out=out), [-x], 0, 5)
         print(f"copy rate {rate / 1e6:.2f} TB/s, read plus written")
         for layout in ("expert", "rank"):  # loads torch's kernels while no rank spins
             measure(alone, 8, layout, None)

@@ -71,10 +71,11 @@ def _scatter(alone: OneGpu, step: Any, arena: Any, stages: list[Any]) -> None:
     a, weight = _random(RANKS * ROWS, INNER // RANKS), _random(INNER // RANKS, HIDDEN)
     expected = a @ weight
     product, out = expected.clone(), torch.empty_like(expected[:ROWS])
-    scatter, chunk = step(_overlap.scatter_behind, product, out), len(stages[0]) // RANKS
+    scatter, chunk = step(_overlap.scatter_behind, product, out), len(stages[0]) // 2 // RANKS
     # What the absent peers would have pushed: the same rows for every chunk.
     arrived = _random(RANKS, chunk, HIDDEN)
-    _overlap.copy(arena.address + STAGE_AT, arrived.data_ptr(), arrived.nbytes, 0)
+    for at in (STAGE_AT, STAGE_AT + STAGE_TOTAL // 2):
+        _overlap.copy(arena.address + at, arrived.data_ptr(), arrived.nbytes, 0)
     total = expected[:ROWS].float() + arrived[1:].float().sum(0).repeat(ROWS // chunk, 1)
 
     def run(multiply: Callable[[slice], Any]) -> Any:
@@ -97,7 +98,9 @@ def _scatter(alone: OneGpu, step: Any, arena: Any, stages: list[Any]) -> None:
     )
     for peer, stage in enumerate(stages, 1):
         last = expected[(peer + 1) * ROWS - chunk : (peer + 1) * ROWS]
-        torch.testing.assert_close(stage[:chunk].cuda(), last, rtol=0.02, atol=0.02)
+        torch.testing.assert_close(
+            stage[RANKS * chunk :][:chunk].cuda(), last, rtol=0.02, atol=0.02
+        )
 
 
 def _report(op: str, transfer: float, gemm: float, unfused: float, fused: float) -> None:

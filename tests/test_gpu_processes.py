@@ -141,3 +141,67 @@ def test_a_killed_peer_ends_the_kernels_and_leaves_the_device_usable():
 
 def test_capture_with_expandable_segments_and_close_with_the_graph_alive():
     assert "closed [2.0]" in first_rank_prints(CAPTURE_THEN_CLOSE)
+
+
+def test_a_failed_self_test_on_one_rank_moves_all_to_nccl():
+    script = """
+import os, torch, unicomm as uc
+os.environ.pop("UNICOMM_BACKENDS", None)
+if uc.init().rank == 1:  # its kernels then add other numbers than rank 0 expects
+    import numpy
+    from unicomm_cuda import _connect
+    _connect.np = type("Skewed", (), {**vars(numpy), "arange": numpy.ones})
+x = torch.ones(8, device="cuda")
+print(uc.all_reduce(x).tolist()[0], uc.explain("all_reduce", x))
+"""
+    output = first_rank_prints(script)
+    assert "2.0 all_reduce: nccl.all_reduce" in output
+    assert "self-test over peer memory failed" in output
+
+
+@pytest.mark.sizes(2)
+def test_every_op_with_fixed_shapes_replays_in_a_graph(me):
+    import torch
+
+    group, peer = me.group, 1 - me.rank
+    x, stats = torch.zeros(4, 2, 64, device="cuda"), torch.ones(4, 2, 2, device="cuda")
+    ids = torch.tensor([[0, 3], [2, -1]], device="cuda")
+
+    def pass_on():
+        got = torch.empty_like(x)
+        for sender in range(2):
+            uc.send(x, peer, group=group) if sender == me.rank else uc.recv(got, peer, group=group)
+        return got
+
+    def moe(layout):
+        d = uc.moe_dispatch(x[0], ids, stats[0], 4, layout, "mxfp8", 3, group=group)
+        return uc.moe_combine(uc.mxfp8_dequantize(d.x), d.handle)
+
+    def ops():
+        weight = x[0].T
+        return [
+            uc.all_reduce(x, quant="mxfp8", group=group),
+            uc.all_gather(x, dim=-1, group=group),
+            uc.reduce_scatter(x, sizes=[1, 3], group=group),
+            uc.all_to_all(x, split_dim=1, concat_dim=2, group=group),
+            uc.broadcast(x, src=1, group=group),
+            uc.all_gather_matmul(x, weight, group=group),
+            uc.matmul_reduce_scatter(x, weight, group=group),
+            *uc.all_reduce_rmsnorm(x, x, x[0, 0], group=group),
+            uc.swap_batch_vocab(x[0], group=group),
+            *uc.helix_all_to_all(x, stats, group=group),
+            uc.helix_merge(x, stats, group=group),
+            moe("expert"),
+            moe("rank"),
+            pass_on(),
+        ]
+
+    ops()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = ops()
+    for _ in range(2):
+        x.normal_().add_(me.rank)
+        graph.replay()
+        torch.cuda.synchronize()
+        torch.testing.assert_close(replayed, ops(), rtol=0, atol=0)

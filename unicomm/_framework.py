@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,10 @@ class Framework(ABC):
 
     @abstractmethod
     def empty(self, spec: Spec) -> Tensor: ...
+
+    def allocator(self, spec: Spec) -> Callable[[], Tensor]:
+        """`empty` for one spec, with as much as possible worked out in advance."""
+        return functools.partial(self.empty, spec)
 
     @abstractmethod
     def copy(self, target: Tensor, source: Tensor) -> None:

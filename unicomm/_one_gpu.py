@@ -39,6 +39,7 @@ class OneGpu:
         """Runs `work(rank)` on every rank's thread and stream, and waits for the device."""
 
         def on_stream(rank: int) -> Any:
+            torch.cuda.set_device(self.streams[rank].device)  # gives the thread its context
             with torch.cuda.stream(self.streams[rank]):
                 return work(rank)
 

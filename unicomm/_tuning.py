@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from ._machine import cpu_name, cuda_names
 from ._peers import Peers
 from ._registry import registry
 from ._spec import Device
@@ -54,8 +55,6 @@ def candidates(device_type: str) -> list[str]:
 
 def hardware(device: Device) -> str:
     """The model's name. Asking about a GPU starts CUDA, after which a fork cannot use it."""
-    from ._cli._machine import cpu_name, cuda_names
-
     return cuda_names()[device.ordinal] if device.type == "cuda" else cpu_name()
 
 

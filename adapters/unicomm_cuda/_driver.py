@@ -36,7 +36,6 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.handle = checked(cu.cuDeviceGet(ordinal))
         self._context = checked(cu.cuDevicePrimaryCtxRetain(self.handle))
-        self._context_address = int(self._context)
         self.uuid = bytes(checked(cu.cuDeviceGetUuid(self.handle)).bytes).hex()
         self.processors, major, minor = (
             checked(cu.cuDeviceGetAttribute(attribute, self.handle))
@@ -55,9 +54,6 @@ class Gpu:
 
     def __exit__(self, *exception: object) -> None:
         cu.cuCtxPopCurrent()
-
-    def is_current(self) -> bool:
-        return int(cu.cuCtxGetCurrent()[1]) == self._context_address
 
     def function(self, module: str, macros: Mapping[str, object], name: str) -> Any:
         key = module, *macros.items()
@@ -180,8 +176,7 @@ class Launch:
     def __call__(self, function: Any, stream: int) -> None:
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        if self._device.is_current():
-            checked(cu.cuLaunchKernelEx(self._config, function, self._arguments_address, 0))
-        else:
+        # Asking first whether the context is current would cost as much as a tenth of the launch.
+        if cu.cuLaunchKernelEx(self._config, function, self._arguments_address, 0)[0]:
             with self._device:
-                self(function, stream)
+                checked(cu.cuLaunchKernelEx(self._config, function, self._arguments_address, 0))

@@ -32,7 +32,7 @@ def declines_overlap(call: Call) -> str | None:
     share = min(call.inputs[0], call.outputs[0], key=lambda spec: spec.nbytes)
     if call.size == 1 or share.nbytes < _MIN_OVERLAP_BYTES or share.shape[0] < _MIN_OVERLAP_ROWS:
         return "a GEMM for each rank's rows would cost more than the transfer"
-    if share.nbytes // share.shape[0] * call.size > STAGE_TOTAL:
+    if share.nbytes // share.shape[0] * call.size > STAGE_TOTAL // 2:
         return "a row does not fit the staging area"
     return None
 

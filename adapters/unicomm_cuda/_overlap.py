@@ -20,13 +20,15 @@ from ._layout import STAGE_AT, STAGE_TOTAL
 from ._streams import Mark
 
 _TILE_ROWS = 256
+#: Fewer rows make a GEMM wait for its weights.
+_PIECE_ROWS = 512
 
 
 def gather_ahead(call: Call, arena: Arena) -> Runner:
     """Each rank stages its shard, and pulls the others' while it multiplies what it has."""
     (rows, width), rank = call.inputs[0].shape, call.rank
     row_bytes = width * call.inputs[0].dtype.itemsize
-    stream, side, barrier = arena.stream_getter(call), arena.side_stream, _barrier(arena)
+    stream, side, barrier = arena.stream_getter(call), arena.side_streams[0], _barrier(arena)
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         shard, gathered = map(call.framework.pointer, (inputs[0], outputs[0]))
@@ -38,12 +40,16 @@ def gather_ahead(call: Call, arena: Arena) -> Runner:
                 copy(arena.address + STAGE_AT, own, nbytes, main)
                 barrier(main)
                 Mark(main).hold(side)
-                arrivals = []
-                for peer in ring(call):
-                    source = own if peer == rank else arena.arenas[peer] + STAGE_AT
-                    start, carrier = peer * rows + first, main if peer == rank else side
-                    copy(gathered + start * row_bytes, source, nbytes, carrier)
-                    arrivals.append((Mark(carrier), slice(start, start + count)))
+                copy(gathered + (rank * rows + first) * row_bytes, own, nbytes, main)
+                arrivals = [(Mark(main), slice(rank * rows + first, rank * rows + first + count))]
+                for peer in ring(call)[1:]:
+                    # The last rows' GEMM cannot be hidden, so they arrive in small pieces.
+                    piece = _PIECE_ROWS if peer == ring(call)[-1] else 2 * _PIECE_ROWS
+                    for offset, length in _chunks(count, piece):
+                        start = peer * rows + first + offset
+                        source = arena.arenas[peer] + STAGE_AT + offset * row_bytes
+                        copy(gathered + start * row_bytes, source, length * row_bytes, side)
+                        arrivals.append((Mark(side), slice(start, start + length)))
                 for arrival, arrived in arrivals:
                     arrival.hold(main)
                     multiply(arrived)
@@ -53,30 +59,40 @@ def gather_ahead(call: Call, arena: Arena) -> Runner:
 
 
 def scatter_behind(call: Call, arena: Arena) -> Runner:
-    """The GEMMs run ahead, and each finished piece is pushed to the rank that sums it."""
+    """The GEMMs run ahead, and each finished piece is pushed to the rank that sums it.
+
+    Pieces fill the staging area's halves in turn, so that copies go on while one half is summed.
+    """
     (share,), rank, size = call.outputs, call.rank, call.size
     (rows, width), row_bytes = share.shape, share.shape[1] * share.dtype.itemsize
-    stream, side, barrier = arena.stream_getter(call), arena.side_stream, _barrier(arena)
+    stream, (copies, sums), barrier = arena.stream_getter(call), arena.side_streams, _barrier(arena)
     reduce = arena.gpu.function("arithmetic", element_macros(share.dtype), "reduce")
+    half = STAGE_TOTAL // 2
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         product, out = map(call.framework.pointer, (inputs[0], outputs[0]))
-        multiply, main = inputs[1], stream()
+        multiply, main, multiplied = inputs[1], stream(), 0
         with arena.gpu:
             barrier(main)
-            for first, count in _chunks(rows, STAGE_TOTAL // size // row_bytes):
-                nbytes = count * row_bytes
+            emptied = [Mark(main)] * 2
+            for turn, (first, count) in enumerate(_chunks(rows, half // size // row_bytes)):
+                nbytes, at = count * row_bytes, STAGE_AT + turn % 2 * half
+                missing = slice(multiplied, min(rows, first + max(count, _PIECE_ROWS)))
+                emptied[turn % 2].hold(copies)
                 for peer in reversed(ring(call)):
-                    start = peer * rows + first
-                    multiply(slice(start, start + count))
-                    Mark(main).hold(side)
-                    target = arena.arenas[peer] + STAGE_AT + rank * nbytes
-                    copy(target, product + start * row_bytes, nbytes, side)
-                barrier(side)
-                words = [arena.address + STAGE_AT, out + first * row_bytes, size, count * width, 0]
-                Launch(arena.gpu, 4 * arena.gpu.processors, 512, words)(reduce, side)
-                barrier(side)
-            Mark(side).hold(main)
+                    if multiplied < first + count:
+                        multiply(slice(peer * rows + missing.start, peer * rows + missing.stop))
+                        Mark(main).hold(copies)
+                    piece = product + (peer * rows + first) * row_bytes
+                    copy(arena.arenas[peer] + at + rank * nbytes, piece, nbytes, copies)
+                multiplied = missing.stop if multiplied < first + count else multiplied
+                Mark(copies).hold(sums)
+                barrier(sums)
+                words = [arena.address + at, out + first * row_bytes, size, count * width, 0]
+                Launch(arena.gpu, 4 * arena.gpu.processors, 512, words)(reduce, sums)
+                barrier(sums)
+                emptied[turn % 2] = Mark(sums)
+            Mark(sums).hold(main)
 
     return run
 

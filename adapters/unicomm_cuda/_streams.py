@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 
 from cuda.bindings import driver as cu
 
+from unicomm import CommError
 from unicomm.plugin import Call, Connection, Device, Peers
 
-from ._driver import Allocation, checked, gpu
+from ._driver import Allocation, CudaError, checked, gpu
 
 
 class StreamConnection(Connection):
@@ -35,17 +37,20 @@ class StreamConnection(Connection):
         return stream
 
     @functools.cached_property
-    def side_stream(self) -> int:
-        """For transfers that run beside a GEMM. Its kernels go ahead of the GEMM's next blocks."""
+    def side_streams(self) -> list[int]:
+        """Two, for transfers beside a GEMM. Their kernels go ahead of the GEMM's next blocks."""
         with self.gpu:
             _, urgent = checked(cu.cuCtxGetStreamPriorityRange())
             flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-            stream = int(checked(cu.cuStreamCreateWithPriority(flags, urgent)))
-        self._side = Allocation(self.gpu, stream, cu.cuStreamDestroy)
-        return stream
+            streams = [int(checked(cu.cuStreamCreateWithPriority(flags, urgent))) for _ in range(2)]
+        self._owned = [Allocation(self.gpu, stream, cu.cuStreamDestroy) for stream in streams]
+        return streams
 
     def synchronize(self) -> None:
-        self.drain(self.peers.check)
+        try:
+            self.drain(self.peers.check)
+        except CudaError as error:
+            raise CommError(f"device work failed: {error}") from None
 
     def drain(self, poll: Callable[[], None] = lambda: None) -> None:
         if self._last is not None and self._current is not None:
@@ -68,11 +73,11 @@ class Mark:
     def __init__(self, stream: int) -> None:
         self._event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         checked(cu.cuEventRecord(self._event, stream))
+        weakref.finalize(self, cu.cuEventDestroy, self._event).atexit = False
 
     def hold(self, stream: int) -> None:
-        """Makes another stream wait for it, once."""
+        """Makes another stream wait for it."""
         checked(cu.cuStreamWaitEvent(stream, self._event, 0))
-        checked(cu.cuEventDestroy(self._event))
 
 
 def _capture(stream: int) -> int | None:

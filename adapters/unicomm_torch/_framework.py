@@ -1,7 +1,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -89,6 +90,17 @@ class Torch(Framework):
 
     def empty(self, spec: Spec) -> Tensor:
         return _prototype(spec.dtype, spec.device).new_empty(spec.shape)
+
+    def allocator(self, spec: Spec) -> Callable[[], Tensor]:
+        guarded = functools.partial(_prototype(spec.dtype, spec.device).new_empty, spec.shape)
+        if spec.device.type != "cuda":
+            return guarded
+        # The allocation of torch's own compiled code. It skips the dispatcher, which takes as long
+        # as a kernel launch, but it uses the current device.
+        bare, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+        shape, ordinal, dtype = spec.shape, spec.device.ordinal, getattr(torch, spec.dtype.name)
+        strides = tuple(max(1, math.prod(shape[dim + 1 :])) for dim in range(len(shape)))
+        return lambda: bare(shape, strides, dtype) if current() == ordinal else guarded()
 
     def zeros(self, spec: Spec) -> Tensor:
         return self.empty(spec).zero_()

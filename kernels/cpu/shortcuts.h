@@ -19,7 +19,7 @@ class Shortcuts {
     uint64_t fingerprint;
     nb::bytes text;
     bool in_place;
-    nb::object run, needs_grad, allocate, result, mark_written;
+    nb::object run, needs_grad, allocators, result, mark_written;
     bool live = true;
   };
 
@@ -51,13 +51,15 @@ class Shortcuts {
     if (found == entries_.end()) return nb::none();
     const std::shared_ptr<Entry> entry = found->second;
 
-    nb::object outputs;
+    nb::list outputs;
     if (out.is_none()) {
       if (nb::bool_(entry->needs_grad(nb::steal(PyTuple_GetSlice(args.ptr(), 0, operands.inputs)))))
         return nb::none();
-      outputs = entry->allocate();
-      for (nb::handle output : outputs)
+      for (nb::handle allocate : entry->allocators) {
+        const nb::object output = allocate();
         if (!operands.take(*this, output.ptr())) return nb::none();
+        outputs.append(output);
+      }
     } else if (operands.overlap(entry->in_place)) {
       return nb::none();
     }

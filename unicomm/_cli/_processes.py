@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ._machine import cores
+from .._machine import cores
 from ._terminal import note
 
 # Survivors get this long to raise their own errors, which say what they were waiting for.

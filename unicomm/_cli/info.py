@@ -15,9 +15,9 @@ import typer
 
 from .. import __version__
 from .._backend import Backend
+from .._machine import cores, cpu_name, cuda_names
 from .._planner import local_offer
 from .._registry import load_framework, registry
-from ._machine import cores, cpu_name, cuda_names
 from ._terminal import console, explain, table
 
 

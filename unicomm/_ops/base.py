@@ -111,6 +111,7 @@ class Plan:
             f"{op.name}({checked.text}) on {self.call.device.type}{mode}"
         )
         self.runner: Runner | None = None
+        self.allocators = tuple(map(self.framework.allocator, checked.outputs))
         self.input_bytes = [spec.nbytes for spec in inputs]
         self.output_bytes = [spec.nbytes for spec in checked.outputs]
         #: For each output, the key of a tensor that has passed as its `out`.
@@ -125,7 +126,7 @@ class Plan:
             op.in_place,
             runner.function,
             framework.needs_grad,
-            lambda: [*map(framework.empty, call.outputs)],
+            self.allocators,
             functools.partial(op.result, call),
             framework.mark_written,
         )
@@ -137,7 +138,7 @@ class Plan:
         if state is not None:
             inputs.append(state)
         if outputs is None:
-            outputs = [*map(framework.empty, self.call.outputs)]
+            outputs = [allocate() for allocate in self.allocators]
         self.runner(inputs, outputs)  # type: ignore[misc]
         return outputs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from .._kernels import Cell
 from .._registry import portable
 from .._spec import CPU, FLOAT32, INT32, INT64, Spec, Tensor, widened
 from . import mxfp8
-from .base import Checked, Gradients, Node, Op, Plan, Site, Tensors, run
+from .base import Checked, Gradients, Node, Op, Plan, Site, Tensors, run, summed
 from .checks import keywords, require_choice, require_dtype, require_same_place, require_shape
 from .mxfp8 import MXFP8
 from .routes import MAX_SLOTS, Routes
@@ -274,7 +275,8 @@ def _return_gradients(call: Call) -> Runner:
     def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
         grad_weights, *grad_rows, handle = inputs
         outputs.append(handle._routing.return_weights(grad_weights))
-        outputs += (handle._routing.combine(rows, None) for rows in grad_rows)
+        combine = functools.partial(handle._routing.combine, weights=None)
+        outputs += (summed(call.framework, combine, rows) for rows in grad_rows)
 
     return run
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from ... import UnsupportedError, __version__
-from .._machine import cores, cpu_name
+from ..._machine import cores, cpu_name
 from .._processes import Process, launch, supervise, thread_budget
 from .._terminal import Ranks, note
 from ..info import import_problem

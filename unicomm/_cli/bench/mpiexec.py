@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from .._machine import cores
+from ..._machine import cores
 
 _PROBE_SECONDS = 60
 _VENDOR = """
