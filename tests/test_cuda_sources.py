@@ -35,7 +35,7 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
         ("exchange", {"REDUCES": 0}, b"exchange"),
         ("exchange", {"REDUCES": 1}, b"exchange"),
         ("arithmetic", {}, b"reduce"),
-        ("routing", {}, b"sort_ids"),
+        ("routing", {}, b"place_ids"),
     ]:
         assert b".text." + kernel in compile_module(module, {**macros, **more}, architecture)
 

@@ -5,7 +5,7 @@ import pytest
 
 import dense
 import unicomm as uc
-from moe_layer import random_routing
+from moe_layer import check_layer, random_routing
 
 pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch")]
 
@@ -98,3 +98,12 @@ def test_moe_over_many_rounds_and_from_shared_tensors(me, tokens, width, sharing
     combined = uc.moe_combine(y, d.handle, weights=d.topk_weights)
     expected = x * (weights * (ids + 1)).sum(1, keepdim=True)
     torch.testing.assert_close(combined, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize("layout", ["expert", "rank"])
+@pytest.mark.parametrize(("top_k", "experts", "limit"), [(8, 40_000, None), (40, 64, 2100)])
+def test_routing_of_many_slots_and_experts(me, layout, top_k, experts, limit):
+    ids, weights = random_routing(me, [2000, 333], top_k, experts)
+    x = [me.random([len(table), 8]) for table in ids]
+    check_layer(me, x, ids, weights, experts, layout, max_tokens=limit)

@@ -512,6 +512,10 @@ def test_gradients_of_dtypes_that_cannot_be_reduced(me, dtype, value):
         x = me.tensor(np.ones((2, 3), dtype), grad=True)
         op(x, group=me.group).backward(me.tensor(np.full((rows, 3), value, dtype)))
         me.assert_same(x.grad, np.full((2, 3), factor * value, dtype))
+    x, ids = me.tensor(np.ones((1, 3), dtype), grad=True), me.tensor(np.array([[0, 1]]))
+    d = uc.moe_dispatch(x, ids, me.tensor(np.ones((1, 2), np.float32)), 2, group=me.group)
+    d.x.backward(me.tensor(np.full((2, 3), value, dtype)))
+    me.assert_same(x.grad, np.full((1, 3), 2 * value, dtype))
 
 
 @every_case

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,10 +75,11 @@ def helix_merge(call: Call, arena: Arena) -> Runner:
 
 def _runner(call: Call, arena: Arena, launch: Launch, function: Any) -> Runner:
     """For a kernel whose first words are the addresses of the inputs and outputs."""
-    stream, tensors = arena.stream_getter(call), slice(len(call.inputs) + len(call.outputs))
+    stream, words = arena.stream_getter(call), launch.words
+    write = struct.Struct(f"{len(call.inputs) + len(call.outputs)}Q").pack_into
 
     def run(*addresses: int) -> None:
-        launch.words[tensors] = addresses
+        write(words, 0, *addresses)
         launch(function, stream())
 
     return PointerRunner(call.framework, run)

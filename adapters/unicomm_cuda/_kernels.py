@@ -16,6 +16,8 @@ REDUCE_OPS = ("sum", "avg", "max", "min", "prod")
 BYTES = DType("uint8", 1)
 
 _THREADS = 256
+_SORT_PART_ITEMS = 256
+_SORT_COUNTERS = 16384
 _BLOCKS_PER_PROCESSOR = 32
 
 
@@ -51,10 +53,16 @@ class CudaKernels(Kernels):
         position: Tensor,
         keys: Tensor | None,
     ) -> None:
-        tensors = ids, counts, order, position, keys
-        for places in (False, True):
-            words = *ids.shape, order.shape[0], *buckets, places
-            self._launch("sort_ids", None, buckets.number, tensors, words, threads=1024)
+        items = math.prod(position.shape)
+        parts = max(1, min(-(-items // _SORT_PART_ITEMS), _SORT_COUNTERS // buckets.number))
+        table = self.framework.empty(
+            self.framework.spec(order).like([buckets.number * (parts + 1)])
+        )
+        tensors = ids, counts, order, position, keys, table
+        words, blocks = (*ids.shape, order.shape[0], *buckets, parts), -(-32 * parts // _THREADS)
+        self._launch("count_ids", None, blocks, tensors, words)
+        self._launch("scan_ids", None, 1, tensors, words, threads=1024)
+        self._launch("place_ids", None, blocks, tensors, words)
 
     def take_rows(self, rows: Tensor, index: Tensor, divisor: int, fill: int, out: Tensor) -> None:
         spec = self.framework.spec(out)

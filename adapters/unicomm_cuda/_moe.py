@@ -14,7 +14,6 @@ from ._driver import Launch
 from ._kernels import BYTES
 from ._layout import THREADS, VECTOR_BYTES
 
-_WARPS = THREADS // 32
 _NOTE_BYTES = 8
 
 
@@ -31,8 +30,8 @@ def spread_rows(call: Call, arena: Arena) -> Runner:
         for first in range(0, pitch, room):  # once, unless a row is wider than the staging area
             nbytes = min(room, pitch - first)
             stride = _aligned(nbytes) + quantizes * _aligned(-(-nbytes // 32))
-            window = max(1, arena.round_bytes // stride)
-            window = min(window // _WARPS * _WARPS or window, _tokens_per_block(call, arena))
+            # A third of the usual round, as the rows on their way out compete for L2.
+            window = min(max(1, arena.round_bytes // 3 // stride), _tokens_per_block(call, arena))
             words = [source + first, out + first, sum(scales), order, rows, nbytes, x_pitch, pitch]
             words += window, *_tokens(call, places, x.shape[0]), *arena.peer_words
             Launch(arena.gpu, arena.blocks, THREADS, words, overlap=True)(function, stream())

@@ -13,73 +13,99 @@ KERNEL(narrow_ids, const void* ids; int* out; volatile i64 * stray; u64 length, 
   }
 }
 
-// A stable counting sort in two launches, with a block of 32 warps for each bucket. The first
-// counts; the second, knowing where each bucket starts, places.
-KERNEL(sort_ids, const int* ids; i64 * counts; int* order, *position, *keys;
-       u64 tokens, slots, order_length, first, width, number, capacity, segment, by_token,
-       places;) {
-  __shared__ u32 warp_counts[32], before;
-  const u32 bucket = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  auto bucket_of = [&](u32 slot) -> int {
-    const u32 id = args.ids[slot] - args.first;
-    if (id >= args.width * (args.segment ? 1 : args.number)) return -1;
-    return args.segment ? slot / u32(args.segment) : id / u32(args.width);
-  };
-  const u32 items = args.tokens * (args.by_token ? 1 : args.slots);
-  // The same test as bucket_of(slot) == bucket, without its divisions.
-  const u32 lowest = args.first + (args.segment ? 0 : bucket * args.width), width = args.width;
-  const u32 first_slot = bucket * args.segment, slots = args.segment ? args.segment : ~0u;
-  auto in_bucket = [&](u32 slot) {
-    return (args.ids[slot] - lowest < width) & (slot - first_slot < slots);
-  };
-  auto belongs = [&](u32 item) -> bool {
-    if (!args.by_token) return in_bucket(item);
+// A stable counting sort in three launches: count, scan, place. Each warp owns one part of the
+// items, and `table` has a counter for each bucket and part, followed by each bucket's start.
+struct Sort {
+  const int* ids;
+  i64* counts;
+  int *order, *position, *keys;
+  u32* table;
+  u64 tokens, slots, order_length, first, width, number, capacity, segment, by_token, parts;
+
+  INLINE u32 items() const { return tokens * (by_token ? number : slots); }
+  INLINE u32* starts() const { return table + number * parts; }
+
+  INLINE int bucket_of(u32 item) const {
+    if (!by_token) {
+      const u32 id = ids[item] - u32(first);
+      if (id >= width * (segment ? 1 : number)) return -1;
+      return segment ? item / u32(segment) : id / u32(width);
+    }
+    const u32 token = item / u32(number), bucket = item % u32(number);
     bool found = false;
 #pragma unroll 8
-    for (u32 k = 0; k < args.slots; ++k) found |= in_bucket(item * args.slots + k);
-    return found;
-  };
-
-  const u32 per_warp = ceil_div(items, 1024) * 32, first = warp * per_warp;
-  const u32 end = min(items, first + per_warp);
-  u32 count = 0;
-#pragma unroll 8
-  for (u32 item = first + lane; item < end; item += 32) count += belongs(item);
-  count = __reduce_add_sync(~0u, count);
-  if (lane == 0) warp_counts[warp] = count;
-  if (threadIdx.x == 0) before = bucket * args.capacity;
-  __syncthreads();
-
-  if (!args.places) {
-    const u32 total = __reduce_add_sync(~0u, warp_counts[lane]);
-    if (threadIdx.x == 0) args.counts[bucket] = total;
-    FOR_ITEMS(i, args.order_length) args.order[i] = -1;
-    FOR_ITEMS(i, items * (args.by_token ? args.number : 1)) args.position[i] = -1;
-    if (args.keys) FOR_ITEMS(i, items) args.keys[i] = bucket_of(i);
-    return;
+    for (u32 k = 0; k < slots; ++k)
+      found |= ids[token * slots + k] - u32(first + bucket * width) < u32(width);
+    return found ? bucket : -1;
   }
-  if (args.capacity == 0)
-    for (u32 b = threadIdx.x; b < bucket; b += blockDim.x) atomicAdd(&before, u32(args.counts[b]));
-  __syncthreads();
-  u32 next = before + __reduce_add_sync(~0u, lane < warp ? warp_counts[lane] : 0);
-  constexpr u32 kBatch = 8;  // loads in flight
-  for (u32 base = first; base < end; base += 32 * kBatch) {
-    bool mine[kBatch];
-#pragma unroll
-    for (u32 i = 0; i < kBatch; ++i)
-      mine[i] = belongs(min(base + 32 * i + lane, end - 1)) & (base + 32 * i + lane < end);
-#pragma unroll
-    for (u32 i = 0; i < kBatch; ++i) {
-      const u32 item = base + 32 * i + lane, found = __ballot_sync(~0u, mine[i]);
-      const u32 place = next + __popc(found & ((1u << lane) - 1));
-      // The bound holds unless a failed exchange has left garbage ids.
-      if (mine[i] && place < args.order_length) {
-        args.order[place] = item;
-        args.position[args.by_token ? item * args.number + bucket : item] = place;
-      }
-      next += __popc(found);
+
+  // Calls visit(item, its bucket, its counter, the lanes with that bucket) on all lanes together.
+  template <class Visit>
+  INLINE void for_own_items(u32 part, Visit visit) const {
+    const u32 per_part = ceil_div(items(), parts * 32) * 32;
+    const u32 end = min(u64(items()), u64(part + 1) * per_part);
+    for (u64 base = u64(part) * per_part; base < end; base += 32) {
+      const u32 item = base + threadIdx.x % 32;
+      const int bucket = item < end ? bucket_of(item) : -1;
+      visit(item, bucket, table + bucket * i64(parts) + part, __match_any_sync(~0u, bucket));
     }
   }
+};
+
+INLINE u32 own_part() { return (blockIdx.x * blockDim.x + threadIdx.x) / 32; }
+INLINE bool leads(u32 lanes) { return __ffs(lanes) - 1 == threadIdx.x % 32; }
+
+extern "C" __global__ void count_ids(const Sort sort) {
+  FOR_ITEMS(i, sort.order_length) sort.order[i] = -1;
+  if (own_part() >= sort.parts) return;
+  for (u32 b = threadIdx.x % 32; b < sort.number; b += 32)
+    sort.table[b * sort.parts + own_part()] = 0;
+  __syncwarp();
+  sort.for_own_items(own_part(), [&](u32 item, int bucket, u32* counter, u32 lanes) {
+    if (bucket >= 0 && leads(lanes)) atomicAdd(counter, __popc(lanes));
+    if (sort.keys && item < sort.items()) sort.keys[item] = bucket;
+  });
+}
+
+// One block of 32 warps.
+extern "C" __global__ void scan_ids(const Sort sort) {
+  __shared__ u32 warp_totals[32];
+  const u32 length = sort.number * sort.parts, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const u32 per_warp = ceil_div(length, 1024) * 32, end = min(length, (warp + 1) * per_warp);
+  u32 total = 0;
+#pragma unroll 4
+  for (u32 i = warp * per_warp + lane; i < end; i += 32) total += sort.table[i];
+  warp_totals[warp] = __reduce_add_sync(~0u, total);
+  __syncthreads();
+  u32 before = __reduce_add_sync(~0u, lane < warp ? warp_totals[lane] : 0);
+  for (u32 base = warp * per_warp; base < end; base += 32) {
+    const u32 i = base + lane, count = i < end ? sort.table[i] : 0;
+    u32 through = count;
+    for (u32 step = 1; step < 32; step *= 2)
+      if (const u32 lower = __shfl_up_sync(~0u, through, step); lane >= step) through += lower;
+    if (i < end) sort.table[i] = before + through - count;
+    before += __shfl_sync(~0u, through, 31);
+  }
+  total = __reduce_add_sync(~0u, warp_totals[lane]);
+  __syncthreads();
+  for (u32 b = threadIdx.x; b < sort.number; b += blockDim.x) {
+    const u32 start = sort.starts()[b] = sort.table[b * sort.parts];
+    sort.counts[b] = (b + 1 < sort.number ? sort.table[(b + 1) * sort.parts] : total) - start;
+  }
+}
+
+extern "C" __global__ void place_ids(const Sort sort) {
+  if (own_part() >= sort.parts) return;
+  sort.for_own_items(own_part(), [&](u32 item, int bucket, u32* counter, u32 lanes) {
+    u32 place = bucket >= 0 && leads(lanes) ? atomicAdd(counter, __popc(lanes)) : 0;
+    place =
+        __shfl_sync(~0u, place, __ffs(lanes) - 1) + __popc(lanes & ((1u << threadIdx.x % 32) - 1));
+    if (bucket >= 0 && sort.capacity) place += bucket * sort.capacity - sort.starts()[bucket];
+    // The bound holds unless a failed exchange has left garbage ids.
+    const bool placed = bucket >= 0 && place < sort.order_length;
+    if (placed) sort.order[place] = sort.by_token ? item / u32(sort.number) : item;
+    if (item < sort.items()) sort.position[item] = placed ? place : -1;
+  });
 }
 
 template <class Unit>
