@@ -2,7 +2,8 @@
 
 One GPU cannot hold a slow link or spare SMs for other ranks. So rank 0 runs the cuda backend's own
 schedule against three absent peers, whose staging areas are pinned host memory. Its barriers are
-real launches that have nobody to wait for.
+real launches that have nobody to wait for. With the areas on the GPU instead, the transfer
+is nearly free, which shows what cutting the GEMM into pieces costs.
 """
 
 from __future__ import annotations
@@ -28,16 +29,19 @@ def main() -> None:
         assert alone.blocks
         planner = alone.groups[0]._planner
         arena = copy.copy(planner.connections["cuda"][0])
-        stages = [_random(STAGE_TOTAL // 2 // HIDDEN, HIDDEN).cpu().pin_memory() for _ in range(3)]
-        arena.arenas = [arena.address, *(stage.data_ptr() - STAGE_AT for stage in stages)]
 
         def step(build: Callable[..., Any], source: Any, target: Any) -> Any:
             framework = framework_of(source)
             specs = [framework.spec(source)], [framework.spec(target)]
             return build(replace(planner.call("", *specs, {}, framework), size=RANKS), arena)
 
-        _gather(alone, step, stages)
-        _scatter(alone, step, arena, stages)
+        for link in ("PCIe", "the same GPU"):
+            print(f"peers across {link}")
+            stages = [_random(STAGE_TOTAL // 2 // HIDDEN, HIDDEN) for _ in range(RANKS - 1)]
+            stages = [stage.cpu().pin_memory() if link == "PCIe" else stage for stage in stages]
+            arena.arenas = [arena.address, *(stage.data_ptr() - STAGE_AT for stage in stages)]
+            _gather(alone, step, stages)
+            _scatter(alone, step, arena, stages)
 
 
 def _gather(alone: OneGpu, step: Any, stages: list[Any]) -> None:

@@ -1,6 +1,7 @@
 import ast
 import importlib.util
 import json
+import subprocess
 import sys
 import textwrap
 from importlib import metadata
@@ -168,3 +169,17 @@ def test_a_broken_plugin_is_reported_and_harms_nothing(jobs, source, reason):
     (broken,) = (plugin for plugin in plugins if not plugin["available"])
     assert broken["name"] == "vendor (vendor_plugin)"
     assert reason in broken["reason"]
+
+
+def test_threads_that_make_their_first_calls_together_share_one_adapter():
+    script = """
+import time
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np, unicomm_numpy
+load = unicomm_numpy._load
+unicomm_numpy._load = lambda: time.sleep(0.2) or load()
+from unicomm._registry import framework_of
+with ThreadPoolExecutor(4) as threads:
+    print(len(set(threads.map(framework_of, [np.ones(1)] * 4))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "1\n"

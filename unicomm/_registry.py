@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import pluggy
 
@@ -17,6 +18,8 @@ from ._framework import Framework, FrameworkLoader
 from ._kernels import Kernels, KernelsLoader
 from ._spec import Device, Tensor
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Builder = Callable[[Call], Runner]
 
 #: Each op's form in terms of other ops and local kernels, for when no backend has its own.
@@ -83,12 +86,24 @@ class Registry:
             table.update(new)
 
 
-@functools.cache
+def _once(function: Callable[P, T]) -> Callable[P, T]:
+    """A cache that two threads cannot fill twice. Its results are compared by identity."""
+    cached, lock = functools.cache(function), threading.RLock()
+
+    @functools.wraps(function)
+    def locked(*args: P.args, **kwargs: P.kwargs) -> T:
+        with lock:
+            return cached(*args, **kwargs)  # type: ignore[arg-type]
+
+    return locked
+
+
+@_once
 def registry() -> Registry:
     return Registry()
 
 
-@functools.cache
+@_once
 def load_framework(module: str) -> Framework:
     return registry().frameworks[module].load()
 

@@ -37,12 +37,10 @@ def gather_ahead(call: Call, arena: Arena) -> Runner:
             for first, count in _chunks(rows, STAGE_TOTAL // row_bytes):
                 nbytes, own = count * row_bytes, shard + first * row_bytes
                 barrier(main)
-                Mark(main).hold(side)
-                copy(arena.address + STAGE_AT, own, nbytes, side)
-                copy(gathered + (rank * rows + first) * row_bytes, own, nbytes, main)
-                Mark(side).hold(main)
+                copy(arena.address + STAGE_AT, own, nbytes, main)
                 barrier(main)  # before the GEMM, which would keep it from running
                 Mark(main).hold(side)
+                copy(gathered + (rank * rows + first) * row_bytes, own, nbytes, main)
                 arrivals = [(Mark(main), slice(rank * rows + first, rank * rows + first + count))]
                 for peer in ring(call)[1:]:
                     # The last rows' GEMM cannot be hidden, so they arrive in small pieces.

@@ -51,7 +51,7 @@ def _declines_reduction(call: Call) -> str | None:
     if "float" in dtype and call.deterministic:
         return "the group is deterministic, and NCCL has its own order of summation"
     if "float" in dtype and op in ("max", "min"):
-        return "NCCL's max and min drop NaN"
+        return "NCCL does not promise that max and min keep NaN"
     return None
 
 
