@@ -6,6 +6,7 @@ import pytest
 import dense
 import unicomm as uc
 from moe_layer import check_layer, random_routing
+from ranks import Pool, Team
 
 pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch")]
 
@@ -107,3 +108,27 @@ def test_routing_of_many_slots_and_experts(me, layout, top_k, experts, limit):
     ids, weights = random_routing(me, [2000, 333], top_k, experts)
     x = [me.random([len(table), 8]) for table in ids]
     check_layer(me, x, ids, weights, experts, layout, max_tokens=limit)
+
+
+def every_kernel(me):
+    for elements in (100, 50_000, 700_001):
+        parts = me.each([me.size, elements // me.size])
+        me.assert_same(uc.all_reduce(me.mine(parts), group=me.exact), dense.reduce(parts))
+        share = uc.reduce_scatter(me.mine(parts), group=me.exact)
+        me.assert_same(share, dense.reduce(parts)[me.rank : me.rank + 1])
+        swapped = uc.swap_batch_vocab(me.mine(parts), group=me.exact)
+        me.assert_same(swapped, np.concatenate(parts, 1)[me.rank : me.rank + 1])
+    test_rmsnorm(me, (1, 4096))
+    test_rmsnorm(me, (70, 4096))
+    test_helix_merge(me, 300, 128)
+    ids, weights = random_routing(me, [40 * rank for rank in range(me.size)], 6, 3 * me.size)
+    x = [me.random([len(table), 72]) for table in ids]
+    for layout in ("expert", "rank"):
+        check_layer(me, x, ids, weights, 3 * me.size, layout)
+    test_matmuls_that_overlap(me, 520)
+
+
+def test_five_to_eight_ranks():
+    with Pool("cuda", size=8, env={"UNICOMM_BACKENDS": "cuda"}) as pool:
+        for size in (5, 6, 7, 8):
+            pool.run(every_kernel, Team("torch", size))
