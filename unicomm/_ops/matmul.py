@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from .._backend import Call, Runner
-from .._registry import framework_of, portable
-from .._spec import BFLOAT16, DType, Spec, Tensor, widened
+from .._backend import Call
+from .._registry import framework_of
+from .._spec import BFLOAT16, Spec, Tensor, widened
 from . import mxfp8
 from .base import Checked, Gradients, Node, Op, Site, Tensors, run
 from .checks import float_dtype, require_dtype, require_shape, split
 from .collectives import reduce_scatter
+from .matmul_runners import as_matrix, operand_values
 from .mxfp8 import MXFP8
 
 
@@ -136,13 +136,13 @@ class _Matmul(Op):
         if grad_a is not None and form.trans_a:
             grad_a = framework.dense(framework.transpose(grad_a))
         if needs_b[0]:
-            factors = [_matrix(call, a), _matrix(call, framework.cast(grad, compute))]
+            factors = [as_matrix(call, a), as_matrix(call, framework.cast(grad, compute))]
             left, right = factors[::-1] if form.trans_b else factors
             grad_b = framework.empty(form.split(call.inputs)[1][0])
             framework.matmul(framework.transpose(left), right, grad_b)
         if needs_bias:
             wide = framework.cast(own, widened(call.outputs[0].dtype))
-            grad_bias = framework.namespace.sum(_matrix(call, wide), 0)
+            grad_bias = framework.namespace.sum(as_matrix(call, wide), 0)
         grads = [grad_a] * (1 + form.quantized_a) + [grad_b] * (1 + form.quantized_b)
         return [*grads, grad_bias][: len(call.inputs)]
 
@@ -175,11 +175,11 @@ class _AllGatherMatmul(_Matmul):
         gathered, b, _ = form._replace(has_bias=False).split(saved)
         grad, grad_a = framework.cast(grads[0], call.params["compute_dtype"]), None
         if node.needs[0]:
-            weight = _values(call, b)
+            weight = operand_values(call, b)
             grad_a = matmul_reduce_scatter(grad, weight, trans_b=not form.trans_b, group=node.group)
             if form.return_gathered:
                 framework.add_to(grad_a, reduce_scatter(grads[1], group=node.group))
-        return self.gradients(node, grad_a, _values(call, gathered), grad, grads[0])
+        return self.gradients(node, grad_a, operand_values(call, gathered), grad, grads[0])
 
 
 class _MatmulReduceScatter(_Matmul):
@@ -204,110 +204,12 @@ class _MatmulReduceScatter(_Matmul):
         if needs_a[0] or needs_b[0]:
             grad_a, grad = all_gather_matmul(
                 grad,
-                _values(call, b),
+                operand_values(call, b),
                 trans_b=not form.trans_b,
                 return_gathered=True,
                 group=node.group,
             )
-        return self.gradients(node, grad_a, _values(call, a, form.trans_a), grad, grads[0])
-
-
-@portable("all_gather_matmul")
-def _gather_then_multiply(call: Call) -> Runner:
-    framework, form = call.framework, call.params["form"]
-    product, *gathered = call.outputs
-    rows = product.shape[0] // call.size
-    shards = [spec.resized(0, rows) for spec in gathered]
-    matrices = [[spec.like(spec.matrix)] for spec in (shards[0], gathered[0])]
-    if not form.quantized_a and call._has_step("_gather_ahead", *matrices):
-        return _multiply_as_rows_arrive(call, call.step("_gather_ahead", *matrices))
-    gather = call.step("all_gather", shards, gathered, dim=0, sizes=(rows,) * call.size)
-
-    def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
-        gather([framework.dense(inputs[0])], outputs[1:])
-        b = framework.transpose(inputs[1]) if form.trans_b else inputs[1]
-        framework.matmul(outputs[1], b, outputs[0], *inputs[2:])
-
-    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
-        a, b, bias = form.split(inputs)
-        gather(
-            [framework.dense(framework.transpose(t) if form.trans_a else t) for t in a], outputs[1:]
-        )
-        left, right = _matrix(call, _values(call, outputs[1:])), _values(call, b, form.trans_b)
-        framework.matmul(left, right, _matrix(call, outputs[0]), bias)
-
-    return run_plain if _is_plain(call) else run
-
-
-def _multiply_as_rows_arrive(call: Call, gather: Runner) -> Runner:
-    """`gather` calls its second input for each run of rows, once the stream has them."""
-    framework, form = call.framework, call.params["form"]
-
-    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
-        a, b, bias = form.split(inputs)
-        right = _values(call, b, form.trans_b)
-        product, gathered = (_matrix(call, output) for output in outputs)
-
-        def multiply(rows: slice) -> None:
-            framework.matmul(_values(call, [gathered[rows]]), right, product[rows], bias)
-
-        shard = framework.dense(framework.transpose(a[0]) if form.trans_a else a[0])
-        gather([shard, multiply], [gathered])
-
-    return run
-
-
-@portable("matmul_reduce_scatter")
-def _multiply_then_scatter(call: Call) -> Runner:
-    framework, form, partial = call.framework, call.params["form"], call.params["partial"]
-    (result,) = call.outputs
-    share = result.like(dtype=partial.dtype)
-    sizes = share.shape[:1] * call.size
-    matrices = [[spec.like(spec.matrix)] for spec in (partial, share)]
-    # This step calls its second input to fill each run of rows, and sends it while the next fills.
-    overlaps = call._has_step("_scatter_behind", *matrices)
-    if overlaps:
-        scatter = call.step("_scatter_behind", *matrices)
-    else:
-        scatter = call.step(
-            "reduce_scatter", [partial], [share], dim=0, sizes=sizes, op="sum", quant=None
-        )
-
-    def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
-        product = framework.empty(partial)
-        framework.matmul(
-            inputs[0], framework.transpose(inputs[1]) if form.trans_b else inputs[1], product
-        )
-        scatter([product], outputs)
-        if form.has_bias:
-            framework.add_to(outputs[0], inputs[2])
-
-    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
-        a, b, bias = form.split(inputs)
-        product = framework.empty(partial.like(partial.matrix))
-        left, right = _matrix(call, _values(call, a, form.trans_a)), _values(call, b, form.trans_b)
-        total = outputs[0] if share == result else framework.empty(share)
-        if overlaps:
-            scatter(
-                [product, lambda rows: framework.matmul(left[rows], right, product[rows])], [total]
-            )
-        else:
-            framework.matmul(left, right, product)
-            scatter([framework.reshape(product, partial.shape)], [total])
-        if bias is not None:
-            framework.add_to(total, bias)
-        if share != result:
-            framework.copy(outputs[0], framework.cast(total, result.dtype))
-
-    return run_plain if _is_plain(call) and share == result and not overlaps else run
-
-
-def _is_plain(call: Call) -> bool:
-    """The usual call, whose operands need no preparing. Small GEMMs notice each step."""
-    form = call.params["form"]
-    return len(call.inputs[0].shape) == 2 and not (
-        form.quantized_a or form.quantized_b or form.trans_a
-    )
+        return self.gradients(node, grad_a, operand_values(call, a, form.trans_a), grad, grads[0])
 
 
 def _operand(name: str, parts: Sequence[Spec], transposed: bool) -> Spec:
@@ -320,24 +222,6 @@ def _operand(name: str, parts: Sequence[Spec], transposed: bool) -> Spec:
     if transposed and len(spec.shape) != 2:
         raise ValueError(f"trans_{name} needs a 2-D {name}, not {spec}")
     return spec.like(spec.shape[::-1]) if transposed else spec
-
-
-def _values(call: Call, parts: Tensors, transposed: bool = False) -> Tensor:
-    """An operand as a plain tensor of the type that the GEMM takes."""
-    dtype: DType = call.params["compute_dtype"]
-    if len(parts) == 2:
-        tensor = mxfp8.dequantize(call.kernels, parts, dtype)
-    else:
-        tensor = call.framework.cast(parts[0], dtype)
-    return call.framework.transpose(tensor) if transposed else tensor
-
-
-def _matrix(call: Call, tensor: Tensor) -> Tensor:
-    shape = tuple(tensor.shape)
-    if len(shape) == 2:
-        return tensor
-    framework = call.framework
-    return framework.reshape(framework.dense(tensor), (math.prod(shape[:-1]), shape[-1]))
 
 
 _GATHER, _SCATTER = _AllGatherMatmul(), _MatmulReduceScatter()
