@@ -78,10 +78,11 @@ def test_a_rank_that_has_done_its_part_may_exit(jobs):
 def test_a_late_rank_is_named_and_the_group_stays_failed(jobs):
     body = """
         world, x = uc.init(), np.ones(4)
+        uc.all_reduce(x)  # a first call imports modules, which could make another rank late too
         world.barrier()
         if world.rank == 2:
             wait_for(0), wait_for(1)
-        uc.init(timeout=0.5)
+        uc.init(timeout=3)
         first = caught(uc.all_reduce, x)
         uc.init(timeout=1e6)  # from here on, a wait would be a hang
         if world.rank == 1:
