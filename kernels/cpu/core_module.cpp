@@ -13,6 +13,7 @@ NB_MODULE(_native, module) {
       .def("enter", &Journal::enter)
       .def("dissenter", &Journal::dissenter)
       .def("barrier", &Journal::barrier, nb::call_guard<nb::gil_scoped_release>())
+      .def("chain", &Journal::chain)
       .def("calls", &Journal::calls)
       .def("entry", &Journal::entry)
       .def("report", &Journal::report)

@@ -104,6 +104,9 @@ class Journal {
     });
   }
 
+  // Stands for every call so far. Ranks on different hosts compare it in their messages.
+  uint64_t chain() const { return chain_; }
+
   uint64_t calls(int rank) const { return page(rank).calls.load(std::memory_order_acquire); }
 
   nb::object entry(int rank, uint64_t call) const {
