@@ -82,15 +82,22 @@ def _rmsnorm(ranks: OneGpu, peers: Peers, tokens: int) -> tuple[float, float]:
     return timed(ranks, ours, expected, 0.01), min(theirs)
 
 
-def helix() -> None:
+def against_unfused(
+    measure: Callable[[OneGpu, int], tuple[float, float]],
+    batches: Callable[[int], tuple[int, ...]],
+    shape: Callable[[int], str],
+) -> None:
+    """`batches` gives the numbers of requests at a group size, and `shape` that of a request."""
     for size in SIZES:
         with OneGpu(size) as ranks:
-            for requests in (1, 8, 32):
-                fused, unfused = _helix(ranks, requests)
-                shape = f"{requests:2} requests x {64 // size} heads x 128"
-                print(
-                    f"W={size} {shape}: {fused:.2f}, unfused {unfused:.2f}, {unfused / fused:.2f}x"
-                )
+            for requests in batches(size):
+                fused, unfused = measure(ranks, requests)
+                case = f"W={size} {requests:3} requests x {shape(size)}"
+                print(f"{case}: {fused:.2f}, unfused {unfused:.2f}, {unfused / fused:.2f}x")
+
+
+def helix() -> None:
+    against_unfused(_helix, lambda size: (1, 8, 32), lambda size: f"{64 // size} heads x 128")
 
 
 def _helix(ranks: OneGpu, requests: int) -> tuple[float, float]:
@@ -118,14 +125,7 @@ def _helix(ranks: OneGpu, requests: int) -> tuple[float, float]:
 
 
 def swap() -> None:
-    for size in SIZES:
-        with OneGpu(size) as ranks:
-            for requests in (2 * size, 32, 128):
-                fused, unfused = _swap(ranks, requests)
-                shape = f"{requests:3} requests x 128,256"
-                print(
-                    f"W={size} {shape}: {fused:.2f}, unfused {unfused:.2f}, {unfused / fused:.2f}x"
-                )
+    against_unfused(_swap, lambda size: (2 * size, 32, 128), lambda size: "128,256")
 
 
 def _swap(ranks: OneGpu, requests: int) -> tuple[float, float]:

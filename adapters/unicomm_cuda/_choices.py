@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from unicomm import UnsupportedError
 from unicomm.plugin import Call, Implementation, PointerRunner, Runner
 
-from ._layout import MAX_RANKS, VECTOR_BYTES, inbox_bytes
+from ._layout import MAX_RANKS, inbox_bytes
 
 if TYPE_CHECKING:
     from ._arena import Arena
@@ -23,12 +23,22 @@ ALL_REDUCE_LIMITS = {
 }
 
 
-def _too_many_ranks(call: Call) -> str | None:
+def late(module: str, function: str) -> Callable[[Call, Any], Runner]:
+    """A builder whose module, which needs the optional packages, is imported when it is chosen."""
+
+    def build(call: Call, connection: Any) -> Runner:
+        runner: Runner = getattr(importlib.import_module(module), function)(call, connection)
+        return runner
+
+    return build
+
+
+def too_many_ranks(call: Call) -> str | None:
     return f"it serves up to {MAX_RANKS} ranks" if call.size > MAX_RANKS else None
 
 
 def _declines_reduction(call: Call) -> str | None:
-    return "it does not quantise" if call.params["quant"] else _too_many_ranks(call)
+    return "it does not quantise" if call.params["quant"] else too_many_ranks(call)
 
 
 def _declines_push(call: Call) -> str | None:
@@ -61,46 +71,18 @@ def _all_reduce(algorithm: str) -> Callable[[Call, Arena], Runner]:
     return build
 
 
-def _exchange(call: Call, arena: Arena) -> Runner:
-    from ._exchange import exchange
-
-    return exchange(call, arena)
-
-
 def _by_exchange(call: Call, arena: Arena) -> Runner:
     """Claims an op whose portable form is one exchange, which NCCL's own form would outrank."""
     return call.portable()
 
 
-def _reduce_scatter(call: Call, arena: Arena) -> Runner:
-    from ._exchange import reduce_scatter
-
-    return reduce_scatter(call, arena)
-
-
-def _shared_like(call: Call, arena: Arena) -> Runner:
-    from cuda.core import Buffer
-
-    (spec,) = call.inputs
-
-    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
-        try:
-            segment = arena.share(spec.nbytes + VECTOR_BYTES)
-        except UnsupportedError:  # out of memory on some rank; the framework's cache may have room
-            outputs.append(call.framework.empty(spec))
-            return
-        arena.segments.append(segment)
-        mine = segment.mapped[call.rank]
-        with arena.gpu:
-            memory = Buffer.from_handle(mine.address, spec.nbytes, owner=mine)
-            outputs.append(call.framework.wrap(memory, spec))
-
-    return run
-
-
 def _declines_sharing(call: Call) -> str | None:
-    return _too_many_ranks(call) if call.inputs[0].nbytes else "the tensor is empty"
+    return too_many_ranks(call) if call.inputs[0].nbytes else "the tensor is empty"
 
+
+_exchange = late(f"{__package__}._exchange", "exchange")
+_reduce_scatter = late(f"{__package__}._exchange", "reduce_scatter")
+_shared_like = late(f"{__package__}._memory", "shared_like")
 
 IMPLEMENTATIONS = [
     *(
@@ -118,8 +100,8 @@ IMPLEMENTATIONS = [
     Implementation(
         "reduce_scatter", "cuda", "reduce_scatter", _reduce_scatter, _declines_reduction, 100
     ),
-    Implementation("exchange", "cuda", "exchange", _exchange, _too_many_ranks, 100),
-    Implementation("all_gather", "cuda", "exchange", _by_exchange, _too_many_ranks, 100),
-    Implementation("broadcast", "cuda", "exchange", _by_exchange, _too_many_ranks, 100),
+    Implementation("exchange", "cuda", "exchange", _exchange, too_many_ranks, 100),
+    Implementation("all_gather", "cuda", "exchange", _by_exchange, too_many_ranks, 100),
+    Implementation("broadcast", "cuda", "exchange", _by_exchange, too_many_ranks, 100),
     Implementation("shared_like", "cuda", "ipc", _shared_like, _declines_sharing, 100),
 ]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
-from typing import Any
 
-from unicomm.plugin import Call, Implementation, Runner
+from unicomm.plugin import Call, Implementation
 
-from ._layout import MAX_RANKS, STAGE_TOTAL, THREADS, VECTOR_BYTES
+from ._choices import late, too_many_ranks
+from ._layout import STAGE_TOTAL, THREADS, VECTOR_BYTES
 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
 _NORM_BYTES_READ = 16 << 20
@@ -16,16 +15,6 @@ _MAX_TOP_K = 32  # a lane for each
 _MAX_QUANTIZED_WIDTH = 1 << 17
 _MIN_OVERLAP_BYTES = 4 << 20
 _MIN_OVERLAP_ROWS = 512
-
-
-def late(module: str, function: str) -> Callable[[Call, Any], Runner]:
-    """A builder whose module, which needs the optional packages, is imported when it is chosen."""
-
-    def build(call: Call, connection: Any) -> Runner:
-        runner: Runner = getattr(importlib.import_module(module), function)(call, connection)
-        return runner
-
-    return build
 
 
 def declines_overlap(call: Call) -> str | None:
@@ -63,7 +52,7 @@ def _declines_collect(call: Call) -> str | None:
 
 def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:
     def test(call: Call) -> str | None:
-        return f"it serves up to {MAX_RANKS} ranks" if call.size > MAX_RANKS else declines(call)
+        return too_many_ranks(call) or declines(call)
 
     name = op.lstrip("_")
     return Implementation(op, "cuda", name, late(f"{__package__}.{module}", name), test, 100)

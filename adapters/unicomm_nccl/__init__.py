@@ -13,7 +13,8 @@ from unicomm.plugin import (
     Peers,
     hookimpl,
 )
-from unicomm_cuda._fused_choices import declines_overlap, late
+from unicomm_cuda._choices import late
+from unicomm_cuda._fused_choices import declines_overlap
 from unicomm_cuda._probe import cuda_problem
 
 _NOT_IN_NCCL = ("int16", "uint16")
