@@ -1,5 +1,6 @@
 """Bad arguments are refused before anything is sent, and ranks that disagree all hear of it."""
 
+import itertools
 import re
 
 import numpy as np
@@ -236,6 +237,69 @@ def test_outs_that_share_memory(me):
     assert_usable(me)
 
 
+def strided(me, memory, shape, strides, offset=0):
+    return me.kit._view(memory, shape, strides, offset)
+
+
+def test_an_out_is_refused_exactly_if_it_overlaps_itself(me):
+    for shape in ((3, 2), (2, 1, 4), (2, 3, 2)):
+        parts = me.each(shape)
+        for strides in me.rng.integers(1, 8, (25, len(shape))).tolist():
+            out = strided(me, me.tensor(np.zeros(64, np.float32)), shape, strides)
+            places = {np.dot(index, strides) for index in np.ndindex(shape)}
+            if len(places) == parts[0].size:
+                uc.all_reduce(me.mine(parts), out=out, group=me.group)
+                me.assert_same(out, parts[0] + parts[1])
+                continue
+            with pytest.raises(ValueError, match=r"all_reduce: out .* elements share memory"):
+                uc.all_reduce(me.mine(parts), out=out, group=me.group)
+    window = strided(me, me.tensor(np.zeros(4, np.float32)), (3, 2), (1, 1))
+    pattern = r"recv: out float32\[3, 2\] has strides of \[4, 4\] bytes"
+    with me.group.split(0) as group, pytest.raises(ValueError, match=pattern):
+        uc.recv(window, 1 - me.rank, group=group)
+    assert_usable(me)
+
+
+def test_strided_outs_are_refused_exactly_if_they_overlap_each_other(me):
+    x = me.tensor(np.float32([1, 2]) + 10 * me.rank), me.tensor(np.float32([3, 4]) + 10 * me.rank)
+    for step, other_step, offset in itertools.product((1, 2, 3), (1, 2), (0, 1, 2, 3)):
+        memory = me.tensor(np.zeros(8, np.float32))
+        out = strided(me, memory, [2], [step], 1), strided(me, memory, [2], [other_step], offset)
+        if {1, 1 + step} & {offset, offset + other_step}:
+            with pytest.raises(ValueError, match=r"out\[0\] and out\[1\] share memory"):
+                uc.all_to_all(x, out=out, group=me.group)
+        else:
+            uc.all_to_all(x, out=out, group=me.group)
+            me.assert_same(out[0], np.float32([1, 11]) + me.rank)
+            me.assert_same(out[1], np.float32([3, 13]) + me.rank)
+
+
+def test_a_wrong_out_is_refused_before_sizes_are_exchanged(me):
+    t = Maker(me)
+    x, shared, foreign = t(3, 4), t(5, 4), [0.0]
+    if me.framework != "numpy":
+        foreign = me.random([3, 4])
+    with me.group.split(0) as group:
+        # Rank 1 makes none of these calls, so one that began to exchange would never return.
+        for given, out, error, pattern in (
+            (x, t(2, 4, dtype="int32"), TypeError, r"out is int32.* is float32\[\*, 4\]"),
+            (x, t(2, 5), ValueError, r"out is float32\[2, 5\].* is float32\[\*, 4\]"),
+            (x, t(8), ValueError, r"out is float32\[8\]"),
+            (x, [foreign], TypeError, "out (must be a tensor|is a numpy)"),
+            (x, strided(me, t(5), (2, 4), (1, 1)), ValueError, "out .* elements share memory"),
+            ((x, x), t(2, 4), ValueError, "out holds 1"),
+            ((x, x), (shared[:2], shared[1:3]), ValueError, r"out\[0\] and out\[1\]"),
+        ) * (me.rank == 0):
+            with pytest.raises(error, match=f"^all_to_all: {pattern}"):
+                uc.all_to_all(given, send_sizes=[1, 2], out=out, group=group)
+        me.group.barrier()
+    parts, out = me.each([3, 4]), t(2 + 2 * me.rank, 4)
+    with pytest.raises(ValueError, match=r"all_to_all: out is float32\[3, 4\], but the result is"):
+        uc.all_to_all(x, send_sizes=[1, 2], out=t(3, 4), group=me.group)
+    assert uc.all_to_all(me.mine(parts), send_sizes=[1, 2], out=out, group=me.group) is out
+    me.assert_same(out, np.concatenate([np.split(part, [1])[me.rank] for part in parts]))
+
+
 @pytest.mark.frameworks("torch")
 def test_torch_tensors_without_data(me):
     import torch
@@ -327,6 +391,18 @@ def test_caller_mismatch(me, kind):
     describe, *shown = DISAGREEMENTS[kind]
     op, (args, kwargs) = describe(Maker(me), me.rank)
     assert_mismatch(me, lambda: getattr(uc, op)(*args, **kwargs, group=me.group), *shown)
+
+
+@pytest.mark.fails_group
+@pytest.mark.parametrize("known", [pytest.param(False, marks=pytest.mark.cpu_only), True])
+def test_mismatch_of_sizes_that_choose_different_algorithms(me, known):
+    inputs = [me.tensor(np.ones(length, np.float32)) for length in (8, 2**20)]
+    for x in inputs * 2 * known:  # nothing is then left to plan, and a device launches at once
+        uc.all_reduce(x, group=me.group)
+    small, large = (uc.explain("all_reduce", x, group=me.group) for x in inputs)
+    assert small.implementation != large.implementation or small.backends == ["nccl"]
+    shown = "float32[8]", f"float32[{2**20}]"
+    assert_mismatch(me, lambda: uc.all_reduce(inputs[me.rank], group=me.group), *shown)
 
 
 @pytest.mark.cpu_only

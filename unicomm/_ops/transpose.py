@@ -10,9 +10,10 @@ from .._group import integer
 from .._join import resolve
 from .._registry import portable
 from .._spec import INT64, Spec, Tensor
-from .base import Checked, Gradients, Intercepted, Node, Op, Site, Tensors, run
+from .base import Checked, Gradients, Intercepted, Node, Op, Plan, Site, Tensors, run
 from .checks import dimension, keywords, lengths, require_lengths, split
 from .exchange import exchange, slices, spans
+from .outputs import admit_unsized_out
 
 _MAX_TENSORS = 64
 
@@ -38,7 +39,7 @@ def all_to_all(
         return run(_ALL_TO_ALL, group, args, out)
     group = resolve(group)
     with group._lock:
-        recv_sizes = run(_SIZES, group, args).tolist()
+        recv_sizes = run(_SIZES, group, args, state=out).tolist()
         group._monitor.check()  # a device that gave up has left garbage
         return run(_ALL_TO_ALL, group, (*args[:-1], recv_sizes), out)
 
@@ -160,7 +161,12 @@ class _Sizes(_AllToAll):
                 f"with send_sizes, the tensors must have one length along concat_dim, "
                 f"not {', '.join(map(str, inputs))}"
             )
-        return Checked([], {"tell": told.pop()}, f"sizes for {checked.text}")
+        results = [(y, cut.concat_dim) for y, cut in zip(checked.outputs, cuts, strict=True)]
+        return Checked([], {"tell": told.pop(), "results": results}, f"sizes for {checked.text}")
+
+    def admit(self, plan: Plan, tensors: Tensors, out: Any) -> int:
+        admit_unsized_out(plan.framework, out, plan.call.params["results"])
+        return 0
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         return outputs[0]
