@@ -14,24 +14,28 @@ KERNEL(reduce, Stored* parts, *out; u64 count, elements, op;) {
 #if IS_FLOAT
 #include "rows.cuh"
 
-// A block for each token, with at least as many threads as slots.
+// A block for each token.
 KERNEL(sum_rows, const Stored* rows; const int* index, *keys; const float* weights; Stored * out;
        u64 slots, width;) {
   __shared__ int rows[256];
   __shared__ float weights[256];
   const u64 first = blockIdx.x * args.slots;
-  const u32 slot = threadIdx.x;
-  const int row = slot < args.slots ? args.index[first + slot] : -1;
-  if (row >= 0) {
-    int place = 0;
-    for (u32 other = 0; other < args.slots; ++other) {
-      const int order = args.keys ? args.keys[first + other] - args.keys[first + slot] : 0;
-      place += args.index[first + other] >= 0 && (order < 0 || (order == 0 && other < slot));
+  int used = 0;
+  // A token has at most 256 rows, but may have a slot for each rank of a larger group.
+  for (u32 base = 0; base < args.slots; base += blockDim.x) {
+    const u32 slot = base + threadIdx.x;
+    const int row = slot < args.slots ? args.index[first + slot] : -1;
+    if (row >= 0) {
+      int place = 0;
+      for (u32 other = 0; other < args.slots; ++other) {
+        const int order = args.keys ? args.keys[first + other] - args.keys[first + slot] : 0;
+        place += args.index[first + other] >= 0 && (order < 0 || (order == 0 && other < slot));
+      }
+      rows[place] = row;
+      weights[place] = args.weights ? args.weights[row] : 1.0f;
     }
-    rows[place] = row;
-    weights[place] = args.weights ? args.weights[row] : 1.0f;
+    used += __syncthreads_count(row >= 0);
   }
-  const int used = __syncthreads_count(row >= 0);
   for (u64 column = threadIdx.x * kLanes; column < args.width; column += blockDim.x * kLanes) {
     Values<> total{};
 #pragma unroll 4
