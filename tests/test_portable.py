@@ -11,6 +11,7 @@ import test_all_to_all
 import test_attention
 import test_collectives
 import test_gradients
+import test_limits
 import test_moe
 import test_mxfp8
 import test_norm
@@ -64,6 +65,7 @@ def test_edge_cases(me):
         test_collectives.test_moving_keeps_the_bits_of_every_dtype(me)
         test_attention.test_helix_merge_of_nothing(me)
         test_norm.test_zeros_and_nothing(me)
+        test_limits.test_as_many_dimensions_as_the_framework_has(me)
 
 
 def test_exchanges(me):

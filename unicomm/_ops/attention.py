@@ -99,9 +99,11 @@ class _HelixMerge(_HelixAllToAll):
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         framework, (partial_spec, stats_spec) = node.call.framework, node.call.inputs
         xp, wide = framework.namespace, widened(partial_spec.dtype)
+        # With one leading dim, since Paddle computes on fewer dims than a tensor can have.
+        rows, batch = node.call.outputs[0].matrix[0], len(partial_spec.shape) - 2
         partial, stats, grad = (
-            framework.cast(tensor, wide)
-            for tensor in (*helix_all_to_all(*saved, group=node.group), grads[0])
+            framework.reshape(framework.cast(tensor, wide), (rows, *tensor.shape[batch:]))
+            for tensor in (*helix_all_to_all(*saved, group=node.group), framework.dense(grads[0]))
         )
 
         def where(condition: Tensor, tensor: Tensor, otherwise: float) -> Tensor:
@@ -116,10 +118,14 @@ class _HelixMerge(_HelixAllToAll):
         # An ignored shard may hold NaN, which a zero weight would not remove.
         agreement = where(used, xp.sum(partial * grad[..., None, :], -1), 0)
         excess = agreement - xp.sum(weights * agreement, -1)[..., None]
-        return helix_all_to_all(
+        grad_partial, grad_stats = helix_all_to_all(
             framework.cast(weights[..., None] * grad[..., None, :], partial_spec.dtype),
             framework.cast(xp.stack([weights * excess, scale * excess], -1), stats_spec.dtype),
             group=node.group,
+        )
+        return (
+            framework.reshape(grad_partial, partial_spec.shape),
+            framework.reshape(grad_stats, stats_spec.shape),
         )
 
 

@@ -196,14 +196,14 @@ def _exchange_then_reduce(call: Call) -> Runner:
     (x,), (share,), params = call.inputs, call.outputs, call.params
     if params["quant"]:
         return mxfp8.quantized_reduce_scatter(call, x, params["dim"], params["sizes"])
-    stack = share.like((call.size, *share.shape))
+    stack = share.like((call.size, share.numel))  # x may have all the dims its framework allows
     sends, recvs = slices(x, params["dim"], params["sizes"]), spans([share.nbytes] * call.size)
     move, kernels = exchange(call, [x], [stack], [sends], [recvs]), call.kernels
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
         parts = [call.framework.empty(stack)]
         move(inputs, parts)
-        kernels.reduce(parts[0], params["op"], outputs[0])
+        kernels.reduce(parts[0], params["op"], call.framework.reshape(outputs[0], (share.numel,)))
 
     return run
 

@@ -123,7 +123,11 @@ class _Dispatch(Op):
             raise ValueError(f"x has {tokens} tokens, more than max_tokens={max_tokens}")
         slots = (max_tokens or tokens) * site.size * max(ids.shape[1], 1)
         if slots > MAX_SLOTS:
-            raise ValueError(f"tokens * K * ranks is {slots}, above the limit of {MAX_SLOTS}")
+            count = f"max_tokens={max_tokens}" if max_tokens else f"{tokens} tokens"
+            raise ValueError(
+                f"{count}, K={ids.shape[1]} and {site.size} ranks make {slots} slots, "
+                f"above the limit of {MAX_SLOTS}"
+            )
         params = {
             "num_experts": experts,
             "layout": layout,

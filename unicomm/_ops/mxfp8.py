@@ -100,7 +100,8 @@ def quantized_reduce_scatter(call: Call, x: Spec, dim: int, sizes: Sequence[int]
         sends = [spans(piece[i].nbytes for piece in pieces) for i in (0, 1)]
         sources = [x.like([sum(r.nbytes for r in send)], UINT8) for send in sends]
     mine = pieces[call.rank]
-    stacks = [spec.like((size, *spec.shape)) for spec in mine]
+    # As matrices, since x may have all the dims that its framework allows.
+    stacks, matrix = [spec.like((size, *spec.matrix)) for spec in mine], mine[0].matrix
     move = exchange(call, sources, stacks, sends, [spans([spec.nbytes] * size) for spec in mine])
     divisor = size if call.params["op"] == "avg" else 1
 
@@ -109,9 +110,10 @@ def quantized_reduce_scatter(call: Call, x: Spec, dim: int, sizes: Sequence[int]
         if aligned:
             kernels.quantize(inputs[0], False, *wire)
         else:
+            rows = framework.reshape(inputs[0], x.matrix)  # Paddle slices up to 6 dims
             for rank in range(size):
                 if pieces[rank][0].numel:
-                    piece = framework.dense(inputs[0][..., bounds[rank] : bounds[rank + 1]])
+                    piece = framework.dense(rows[:, bounds[rank] : bounds[rank + 1]])
                     data, scales = (
                         flat[send[rank].offset : send[rank].offset + send[rank].nbytes]
                         for flat, send in zip(wire, sends, strict=True)
@@ -119,7 +121,8 @@ def quantized_reduce_scatter(call: Call, x: Spec, dim: int, sizes: Sequence[int]
                     kernels.quantize(piece, False, data, scales)
         arrived = [*map(framework.empty, stacks)]
         move(wire, arrived)
-        kernels.dequantize(arrived[0], arrived[1], size, divisor, outputs[0])
+        total = framework.reshape(outputs[0], matrix)
+        kernels.dequantize(arrived[0], arrived[1], size, divisor, total)
 
     return run
 

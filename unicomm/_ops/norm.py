@@ -52,8 +52,12 @@ class _AllReduceRMSNorm(Op):
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         framework, x = node.call.framework, node.call.inputs[0]
         xp, width = framework.namespace, x.shape[-1]
-        h, weight, grad_normed, grad_h = (
-            framework.cast(tensor, widened(x.dtype)) for tensor in (*saved, *grads)
+        wide = widened(x.dtype)
+        weight = framework.cast(saved[1], wide)
+        # As matrices, since Paddle computes on fewer dims than a tensor can have.
+        h, grad_normed, grad_h = (
+            framework.reshape(framework.cast(framework.dense(tensor), wide), x.matrix)
+            for tensor in (saved[0], *grads)
         )
 
         def mean(tensor: Tensor) -> Tensor:
@@ -62,11 +66,10 @@ class _AllReduceRMSNorm(Op):
         scale = (mean(h * h) + node.call.params["eps"]) ** -0.5
         unit, grad_unit = h * scale, grad_normed * weight
         grad_h = grad_h + scale * (grad_unit - unit * mean(grad_unit * unit))
-        rows = framework.reshape(grad_normed * unit, x.matrix)
-        grad_x = None
+        grad_x, grad_h = None, framework.reshape(grad_h, x.shape)
         if node.needs[0]:
             grad_x = all_reduce(framework.cast(grad_h, x.dtype), group=node.group)
-        return grad_x, grad_h, xp.sum(rows, 0)
+        return grad_x, grad_h, xp.sum(grad_normed * unit, 0)
 
 
 @portable("all_reduce_rmsnorm")
