@@ -34,6 +34,51 @@ def test_work_follows_the_current_stream(me):
         assert total.tolist() == [3] * 1000
 
 
+@pytest.mark.sizes(2)
+def test_two_streams_use_one_group_at_once(me):
+    import torch
+
+    parts = [me.each([2**20]) for _ in range(4)]
+    tensors, streams = [*map(me.mine, parts)], [torch.cuda.Stream() for _ in range(2)]
+    uc.all_reduce(tensors[0], group=me.group)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[me.rank]):  # each rank holds back another stream
+        torch.cuda._sleep(100_000_000)
+    for turn, x in enumerate(tensors):
+        with torch.cuda.stream(streams[turn % 2]):
+            uc.all_reduce(x, out=x, group=me.group)
+    torch.cuda.synchronize()
+    for x, (first, second) in zip(tensors, parts, strict=True):
+        me.assert_same(x, first + second)
+
+
+@pytest.mark.sizes(2)
+def test_two_graphs_replay_in_turn_with_eager_calls_between(me):
+    import torch
+
+    cases = []
+    for length in (100, 1_000_000):
+        x, graph = torch.zeros(length, device="cuda"), torch.cuda.CUDAGraph()
+        uc.all_reduce(x, group=me.group)
+        with torch.cuda.graph(graph):
+            cases.append((x, graph, uc.all_reduce(x, group=me.group)))
+    for x, graph, total in cases * 3:
+        parts = me.each([len(x)])
+        x.copy_(me.mine(parts))
+        graph.replay()
+        me.assert_same(total, parts[0] + parts[1])
+        me.assert_same(uc.all_reduce(x, group=me.group), parts[0] + parts[1])
+
+
+@pytest.mark.sizes(2)
+def test_more_tokens_to_one_expert_than_an_arena_holds(me):
+    parts = me.each([3200, 4096])
+    ids, weights = (me.tensor(np.ones((3200, 1), dtype)) for dtype in ("int32", "float32"))
+    d = uc.moe_dispatch(me.mine(parts), ids, weights, 2, group=me.group)
+    me.assert_same(d.x, np.concatenate(parts)[: 6400 * me.rank])
+    me.assert_same(uc.moe_combine(d.x, d.handle), parts[me.rank])
+
+
 @pytest.mark.sizes(3)
 def test_shared_tensors_between_processes(me):
     inputs = me.each((1_500_000,))

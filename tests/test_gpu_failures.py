@@ -1,0 +1,86 @@
+"""A rank fails while the others' kernels wait for it, on either backend."""
+
+import os
+import signal
+
+import pytest
+
+from jobs import Jobs
+
+pytestmark = pytest.mark.gpu
+
+CONNECTED = """
+    import torch
+    group = uc.init()
+    x = torch.full([100_000], group.rank + 1.0, device="cuda")
+    uc.all_reduce(x)
+    group.check()
+    group.barrier()
+
+    def reduce_and_wait():
+        uc.all_reduce(x)
+        torch.cuda.synchronize()  # returns only once the waiting kernel has ended
+        group.check()
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(size, body):
+        # NCCL lets ranks share a GPU only if they seem to be hosts.
+        return jobs, jobs.start_ranks(
+            size,
+            CONNECTED + body,
+            each=lambda rank: {"NCCL_HOSTID": f"{os.getpid()}-{rank}"},
+            NCCL_SOCKET_IFNAME="lo",
+            UNICOMM_BACKENDS=os.environ.get("UNICOMM_BACKENDS"),
+        )
+
+    with Jobs(tmp_path) as jobs:
+        yield start
+
+
+@pytest.mark.parametrize("absence", ["late", "stopped"])
+def test_an_absent_rank_is_named_and_the_device_stays_usable(start, absence):
+    body = f"""
+    uc.init(timeout=2)
+    if group.rank == 1:
+        if {absence == "stopped"}:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        wait_for(0)
+    error = caught(reduce_and_wait)
+    report(group.rank, [error, x.sum().item()])
+    group.close()
+    """
+    jobs, (first, second) = start(2, body)
+    try:
+        jobs.finish(first)
+    finally:
+        second.send_signal(signal.SIGCONT)
+    jobs.finish(second)
+    for rank in range(2):
+        error, total = jobs.read(rank)
+        assert (error["type"], error["ranks"]) == ("CommTimeoutError", [1]), error
+        assert "all_reduce(float32[100000]" in error["text"]
+        assert total == 100_000 * (rank + 1)
+
+
+def test_the_survivors_of_a_kill_shrink_and_go_on(start):
+    body = """
+    if group.rank == 1:
+        time.sleep(0.3)
+        os.kill(os.getpid(), signal.SIGKILL)
+    error = caught(reduce_and_wait)
+    new = group.shrink()
+    totals = [uc.all_reduce(part, group=new) for part in (x[:8], x, x.repeat(30))]
+    new.check()
+    report(group.rank, [error, new.rank, new.size, torch.cat(totals).unique().tolist()])
+    new.barrier()
+    """
+    jobs, processes = start(3, body)
+    for process, status in zip(processes, (0, -signal.SIGKILL, 0), strict=True):
+        jobs.finish(process, status)
+    for new_rank, rank in enumerate((0, 2)):
+        error, *after = jobs.read(rank)
+        assert (error["type"], error["ranks"]) == ("PeerLostError", [1]), error
+        assert after == [new_rank, 2, [4]]
