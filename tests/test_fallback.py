@@ -1,0 +1,27 @@
+"""A plugin that serves only some group sizes."""
+
+import pytest
+
+from jobs import Jobs
+from test_plugins import VENDOR, install
+
+pytestmark = pytest.mark.cpu_only
+
+
+def test_all_ranks_fall_back_at_a_size_that_a_plugin_declines(tmp_path):
+    pairs_only = (
+        VENDOR
+        + """
+    def declines(call):
+        return "it serves 2 ranks" if call.size != 2 else None
+    """
+    )
+    body = """
+        world, x = uc.init(), np.ones(1)
+        part = world.split(world.rank // 2)
+        totals = [uc.all_reduce(x, group=group).item() for group in (world, part)]
+        report(world.rank, [*totals, uc.explain("all_reduce", x).declined["vendor.fill"]])
+    """
+    with Jobs(tmp_path) as jobs:
+        got = jobs.ranks(3, body, PYTHONPATH=install(jobs, pairs_only))
+    assert got == [[3, in_part, "it serves 2 ranks"] for in_part in (-1, -1, 1)]
