@@ -88,3 +88,45 @@ def test_two_known_calls_still_mismatch(me):
 
     with pytest.raises(uc.MismatchError, match=r"(?s)float32\[8\].*float32\[6\]"):
         disagree()
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.parametrize("offset", [0, 4, 1 << 20])
+def test_a_freed_storage_after_a_live_one(me, offset):
+    live, freed = (me.tensor(np.ones(offset + 4, np.float32))[offset:] for _ in range(2))
+    freed.untyped_storage().resize_(0)
+    for _ in range(2):
+        me.assert_same(uc.all_reduce(live, group=me.group), np.full(4, 2, np.float32))
+        uc.all_reduce(live, out=live.clone(), group=me.group)
+    for x, out in [(freed, None), (live, freed), (freed, freed)]:
+        with pytest.raises(TypeError, match="storage was freed"):
+            uc.all_reduce(x, out=out, group=me.group)
+
+
+@pytest.mark.frameworks("torch")
+def test_a_lazily_negated_view_after_a_plain_tensor(me):
+    import torch
+
+    parts = me.each((4,))
+    x, total = me.mine(parts), dense.reduce(parts)
+    for _ in range(2):
+        uc.all_reduce(x, group=me.exact)
+        uc.all_reduce(x, out=x.clone(), group=me.exact)
+    me.assert_same(uc.all_reduce(torch._neg_view(x), group=me.exact), -total)
+    out = torch._neg_view(x.clone())
+    me.assert_same(uc.all_reduce(x, out=out, group=me.exact).resolve_neg(), total)
+    both = torch._neg_view(x.clone())
+    uc.all_reduce(both, op="max", out=both, group=me.exact)
+    me.assert_same(both.resolve_neg(), -dense.reduce(parts, "min"))
+
+
+@pytest.mark.frameworks("numpy")
+@pytest.mark.fails_group
+@pytest.mark.cpu_only
+def test_long_calls_that_differ_at_their_ends(me):
+    fields = [(f"field_{index}", "i1") for index in range(60)]
+    tensors = [np.zeros(n, fields) for n in (8, 6)]
+    for x in tensors * 2:
+        uc.all_gather(x, group=me.group)
+    with pytest.raises(uc.MismatchError, match=r"(?s)field_0.*\.\.\..*\[8\].*\.\.\..*\[6\]"):
+        uc.all_gather(tensors[me.rank], group=me.group)

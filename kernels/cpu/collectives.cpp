@@ -32,22 +32,8 @@ size_t clip(size_t total, size_t first, size_t length) {
 
 }  // namespace
 
-// Leads the first slot of an exchange, where no rank knows what the others send each other.
-struct Collectives::Manifest {
-  enum Mode : uint64_t {
-    kShares,   // each peer's bytes stream through its share of the slot
-    kOneCopy,  // all peers get the same bytes, which stream through the whole slot
-    kDirect,   // peers read the sender's own memory
-  };
-  uint64_t steps;
-  Mode mode;
-  struct {
-    uint64_t length, address;
-  } to[kMaxRanks];
-};
-
 size_t Collectives::bytes(int size) {
-  return size * (sizeof(Counter) + 2 * slot_bytes(size, share_bytes(size)));
+  return size * (sizeof(Counter) + 2 * slot_bytes(size, share_bytes(size)) + sizeof(uint32_t));
 }
 
 Collectives::Collectives(char* memory, int rank, int size, Watch watch)
@@ -60,6 +46,11 @@ Collectives::Collectives(char* memory, int rank, int size, Watch watch)
       math_(math()) {}
 
 Counter& Collectives::counter(int rank) const { return reinterpret_cast<Counter*>(memory_)[rank]; }
+
+// Set for good once the rank has left an exchange by an exception. The flags follow the slots.
+std::atomic<uint32_t>& Collectives::departed(int rank) const {
+  return reinterpret_cast<std::atomic<uint32_t>*>(slot(size_, 0))[rank];
+}
 
 char* Collectives::slot(int rank, uint32_t step) const {
   return memory_ + size_ * sizeof(Counter) + (2 * rank + step % 2) * slot_bytes(size_, share_);
@@ -146,16 +137,51 @@ void Collectives::reduce_scatter(const std::vector<Operand>& input, char* out, D
 }
 
 void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received) {
-  exchange(sent, received, !processes_.empty());
+  try {
+    exchange(sent, received, !processes_.empty());
+  } catch (...) {
+    departed(rank_).exchange(1);  // the caller may now change memory that peers have yet to read
+    throw;
+  }
+}
+
+uint64_t Collectives::steps_for(Manifest::Mode mode, uint64_t longest) const {
+  if (mode == Manifest::kDirect || longest <= window(mode)) return 1;
+  return (longest - 1) / window(mode) + 1;
+}
+
+// The mode and the steps of a peer's manifest. Each is read once, so what is checked is what is
+// used. Too few steps would cut the message short, and too many would never end.
+std::pair<Manifest::Mode, uint64_t> Collectives::checked_plan(int peer, size_t expected,
+                                                              bool may_be_direct) const {
+  const volatile Manifest& theirs = *reinterpret_cast<const Manifest*>(incoming(peer));
+  const uint64_t length = theirs.to[rank_].length, steps = theirs.steps;
+  const Manifest::Mode mode = theirs.mode;
+  if (length != expected) throw LengthMismatch(peer, length, expected);
+  if (mode > (may_be_direct ? Manifest::kDirect : Manifest::kOneCopy))
+    throw CorruptMemory(peer, "copy mode", mode);
+  if (steps != steps_for(mode, length)) {
+    uint64_t longest = length;  // each of the other lengths is checked by its receiver
+    for_peers([&](int rank) {
+      if (rank != peer) longest = std::max(longest, uint64_t{theirs.to[rank].length});
+    });
+    if (steps != steps_for(mode, longest)) throw CorruptMemory(peer, "number of steps", steps);
+  }
+  return {mode, steps};
+}
+
+// Follows a direct read. It is a write, so that the read is ordered before the peer's departure.
+void Collectives::require_present(int peer) const {
+  if (departed(peer).fetch_or(0) == 0) return;
+  // The peer takes no further step. Waiting for one lets the watch raise the root cause.
+  waiter_.await(peer, peer + 1, step_ + 2, [&](int rank) -> Counter& { return counter(rank); });
+  throw std::runtime_error("rank " + std::to_string(peer) + " left during an exchange");
 }
 
 void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received,
-                           bool direct) {
+                           bool may_be_direct) {
   const size_t header = manifest_bytes(size_);
   const int next = (rank_ + 1) % size_;
-  auto window = [&](Manifest::Mode mode) {
-    return (mode == Manifest::kShares ? 1 : size_) * share_;
-  };
   auto place = [&](Manifest::Mode mode, int to) {
     return header + (mode == Manifest::kShares) * to * share_;
   };
@@ -163,11 +189,11 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
   Manifest& mine = *reinterpret_cast<Manifest*>(outgoing());
   bool one_copy = true;
   size_t longest = 0;
-  direct &= sent.size() == 1 && sent[0].picks == nullptr;
+  bool direct = may_be_direct && sent.size() == 1 && sent[0].picks == nullptr;
   for_peers([&](int peer) {
-    mine.to[peer] = {Stream(sent, peer).bytes(),
-                     uint64_t(sent[0].base + sent[0].regions[peer].offset)};
-    longest = std::max<size_t>(longest, mine.to[peer].length);
+    const size_t length = Stream(sent, peer).bytes();
+    mine.to[peer] = {length, uint64_t(sent[0].base + sent[0].regions[peer].offset)};
+    longest = std::max(longest, length);
     direct &= sent[0].regions[peer].rows == 1;
     for (const Operand& operand : sent) one_copy &= operand.regions[peer] == operand.regions[next];
   });
@@ -176,8 +202,8 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
   const Manifest::Mode mode = mine.mode = direct     ? Manifest::kDirect
                                           : one_copy ? Manifest::kOneCopy
                                                      : Manifest::kShares;
-  const size_t my_window = window(mode), staged = direct ? 0 : longest;
-  const uint64_t my_steps = mine.steps = std::max<size_t>(1, (staged + my_window - 1) / my_window);
+  const size_t my_window = window(mode);
+  const uint64_t my_steps = mine.steps = steps_for(mode, longest);
 
   const Stream own(received, rank_);
   const bool large = own.bytes() >= kStreamingBytes;
@@ -204,14 +230,15 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
     for_peers([&](int peer) {
       const Stream to(received, peer);
       if (step == 0) {
-        const Manifest& theirs = *reinterpret_cast<const Manifest*>(incoming(peer));
-        if (theirs.to[rank_].length != to.bytes())
-          throw LengthMismatch(peer, theirs.to[rank_].length, to.bytes());
-        modes[peer] = theirs.mode;
-        steps = std::max(steps, theirs.steps);
-        if (theirs.mode == Manifest::kDirect) {
+        const auto [their_mode, their_steps] = checked_plan(peer, to.bytes(), may_be_direct);
+        modes[peer] = their_mode;
+        steps = std::max(steps, their_steps);
+        if (their_mode == Manifest::kDirect) {
           anyone_direct = true;
-          reads_worked &= read_directly(peer, theirs.to[rank_].address, to);
+          // Only the kernel follows this address, and it refuses one that the peer has not mapped.
+          const auto address = reinterpret_cast<const Manifest*>(incoming(peer))->to[rank_].address;
+          reads_worked &= read_directly(peer, address, to);
+          require_present(peer);
         }
       }
       if (const size_t length = window(modes[peer]); modes[peer] != Manifest::kDirect)

@@ -21,6 +21,20 @@ struct LengthMismatch : std::exception {
       : peer(peer), sent(sent), expected(expected) {}
 };
 
+// Leads the first slot of an exchange, where no rank knows what the others send each other.
+struct Manifest {
+  enum Mode : uint64_t {
+    kShares,   // each peer's bytes stream through its share of the slot
+    kOneCopy,  // all peers get the same bytes, which stream through the whole slot
+    kDirect,   // peers read the sender's own memory
+  };
+  uint64_t steps;
+  Mode mode;
+  struct {
+    uint64_t length, address;
+  } to[kMaxRanks];
+};
+
 class Collectives {
  public:
   static size_t bytes(int size);
@@ -32,7 +46,8 @@ class Collectives {
   // Every rank reduces its share and the others copy it: a step more, 1/W of the arithmetic.
   void all_reduce_two_shot(const char* x, char* out, size_t bytes, DType, ReduceOp);
   void reduce_scatter(const std::vector<Operand>& input, char* out, DType, ReduceOp);
-  // Throws LengthMismatch if a peer sends more or less than `received` has room for.
+  // Throws LengthMismatch if a peer sends more or less than `received` has room for, and
+  // CorruptMemory if its manifest is impossible.
   void exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received);
 
   // Collective. Finds out whether the kernel lets all ranks read each other's private memory, which
@@ -40,18 +55,26 @@ class Collectives {
   void enable_direct_reads();
 
  private:
-  struct Manifest;
+  friend struct Inspector;  // of tests/native
   enum Kind { kAllReduce, kReduceScatter, kExchange, kKinds };
 
+  size_t window(Manifest::Mode mode) const {
+    return (mode == Manifest::kShares ? 1 : size_) * share_;
+  }
+  uint64_t steps_for(Manifest::Mode, uint64_t longest) const;
+  std::pair<Manifest::Mode, uint64_t> checked_plan(int peer, size_t expected,
+                                                   bool may_be_direct) const;
+  void require_present(int peer) const;
   bool read_directly(int peer, uint64_t address, const Stream& to) const;
   bool all_agree(bool mine);
   void exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received,
-                bool direct);
+                bool may_be_direct);
   PathChoice::Trial trial(Kind kind, size_t bytes) {
     return {choices_[kind][63 - __builtin_clzll(bytes | 1)], bytes};
   }
 
   Counter& counter(int rank) const;
+  std::atomic<uint32_t>& departed(int rank) const;
   char* slot(int rank, uint32_t step) const;
   char* outgoing() const { return slot(rank_, step_ + 1); }
   const char* incoming(int peer) const { return slot(peer, step_); }

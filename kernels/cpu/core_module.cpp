@@ -6,20 +6,20 @@ using namespace unicomm;
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // groups may live until the process ends
-  nb::class_<Journal>(module, "Journal")
+  nb::class_<PythonJournal>(module, "Journal")
       .def(nb::init<nb::ndarray<uint8_t>, int, int>())
-      .def_static("nbytes", &Journal::bytes)
-      .def_rw("origin", &Journal::origin)
-      .def("enter", &Journal::enter)
-      .def("dissenter", &Journal::dissenter)
-      .def("barrier", &Journal::barrier, nb::call_guard<nb::gil_scoped_release>())
-      .def("chain", &Journal::chain)
-      .def("calls", &Journal::calls)
-      .def("entry", &Journal::entry)
-      .def("report", &Journal::report)
-      .def("failure", &Journal::failure)
-      .def("close", &Journal::close)
-      .def("closed", &Journal::closed);
+      .def_static("nbytes", &PythonJournal::bytes)
+      .def_rw("origin", &PythonJournal::origin)
+      .def("enter", &PythonJournal::enter)
+      .def("dissenter", &PythonJournal::dissenter)
+      .def("barrier", &PythonJournal::barrier, nb::call_guard<nb::gil_scoped_release>())
+      .def("chain", &PythonJournal::chain)
+      .def("calls", &PythonJournal::calls)
+      .def("entry", &PythonJournal::entry)
+      .def("report", &PythonJournal::report)
+      .def("failure", &PythonJournal::failure)
+      .def("close", &PythonJournal::close)
+      .def("closed", &PythonJournal::closed);
   nb::class_<Shortcuts>(module, "Shortcuts")
       .def(nb::init<nb::object, nb::handle, nb::object>())
       .def(

@@ -4,19 +4,15 @@
 // therefore sees a disagreement before it has sent a byte, whichever backend each would have used.
 #pragma once
 
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/function.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 #include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
 
 #include "wait.h"
-
-namespace nb = nanobind;
 
 namespace unicomm {
 
@@ -27,16 +23,69 @@ constexpr size_t kReportBytes = 16384;
 // A stamp is one atomic word: the lap of the ring above the fingerprint.
 constexpr int kFingerprintBits = 48;
 constexpr uint64_t kFingerprintMask = (uint64_t{1} << kFingerprintBits) - 1;
+constexpr uint64_t kLaps = (1 << (64 - kFingerprintBits)) - 1;  // lap 0 is a blank stamp's
+
+// Writes at most `capacity` bytes and returns how many. A longer text loses its middle.
+inline size_t abridge(std::string_view text, char* to, size_t capacity) {
+  if (text.size() <= capacity) return text.copy(to, text.size());
+  constexpr std::string_view kGap = "...";
+  auto inside_character = [&](size_t at) { return (text[at] & 0xC0) == 0x80; };  // of UTF-8
+  size_t head = (capacity - kGap.size()) / 2, tail = text.size() - head;
+  while (head > 0 && inside_character(head)) --head;
+  while (tail < text.size() && inside_character(tail)) ++tail;
+  size_t length = text.copy(to, head);
+  length += kGap.copy(to + length, kGap.size());
+  return length + text.copy(to + length, text.size() - tail, tail);
+}
+
+// A peer may have left out the terminator.
+inline std::string read_text(const char* from, size_t capacity) {
+  return {from, strnlen(from, capacity)};
+}
+
+struct Entry {
+  std::string text;
+  uint64_t subject, origin;
+};
+
+// A sequence lock: its rank may overwrite it while others read, and never waits for them. A reader
+// that sees any new word also sees that `call` has changed.
+struct SharedEntry {
+  static constexpr size_t kWords = kTextBytes / sizeof(uint64_t);
+  std::atomic<uint64_t> call;  // 0 during a write
+  std::atomic<uint64_t> subject, origin, words[kWords];
+
+  void write(uint64_t number, std::string_view text, uint64_t new_subject, uint64_t new_origin) {
+    char padded[kTextBytes + sizeof(uint64_t)];
+    const size_t length = abridge(text, padded, kTextBytes - 1);
+    std::memset(padded + length, 0, sizeof(uint64_t));
+    call.store(0, std::memory_order_relaxed);
+    subject.store(new_subject, std::memory_order_release);
+    origin.store(new_origin, std::memory_order_release);
+    for (size_t index = 0; index <= length / sizeof(uint64_t); ++index) {
+      uint64_t word;
+      std::memcpy(&word, padded + index * sizeof word, sizeof word);
+      words[index].store(word, std::memory_order_release);
+    }
+    call.store(number, std::memory_order_release);
+  }
+
+  std::optional<Entry> read(uint64_t number) const {
+    if (number == 0 || call.load() != number) return std::nullopt;
+    uint64_t text[kWords];
+    std::copy_n(words, kWords, text);
+    Entry entry{read_text(reinterpret_cast<char*>(text), kTextBytes), subject, origin};
+    if (call.load() != number) return std::nullopt;
+    return entry;
+  }
+};
 
 struct Page {
   Counter arrivals;
   std::atomic<uint64_t> calls;
   std::atomic<bool> closed;
   alignas(128) std::atomic<uint64_t> stamps[kEntries];
-  struct {
-    uint64_t subject, origin;
-    char text[kTextBytes];
-  } entries[kEntries];
+  SharedEntry entries[kEntries];
   char report[kReportBytes];
 };
 
@@ -44,44 +93,34 @@ struct alignas(128) Header {
   std::atomic<uint32_t> reporter;  // one more than the first rank to report a failure
 };
 
-inline void write_text(char* to, size_t capacity, const nb::bytes& text) {
-  const size_t length = std::min(text.size(), capacity - 1);
-  std::memcpy(to, text.c_str(), length);
-  to[length] = 0;
-}
-
-inline nb::bytes read_text(const char* from, size_t capacity) {
-  return nb::bytes(from, strnlen(from, capacity));
-}
-
+// One thread at a time makes calls: enter, dissenter, chain and barrier. Any may use the rest.
 class Journal {
  public:
   static size_t bytes(int size) { return sizeof(Header) + size * sizeof(Page); }
 
-  Journal(nb::ndarray<uint8_t> memory, int rank, int size)
-      : memory_(memory),
-        header_(reinterpret_cast<Header*>(memory.data())),
+  Journal(char* memory, int rank, int size)
+      : header_(reinterpret_cast<Header*>(memory)),
         pages_(reinterpret_cast<Page*>(header_ + 1)),
         rank_(rank),
-        size_(size) {
-    if (memory.size() < bytes(size)) throw nb::value_error("the journal's memory is too small");
-  }
+        size_(size),
+        calls_(page(rank).calls.load()),
+        arrivals_(page(rank).arrivals.value.load()) {}
 
   // The number of the call whose backward pass is running, or 0. It is part of each call's
   // identity: gradients of one shape would otherwise pair with any call that looks alike.
   uint64_t origin = 0;
 
   // Records the next call. False if the group has failed or a peer made another call.
-  bool enter(uint64_t fingerprint, const nb::bytes& text, uint64_t subject) {
+  bool enter(uint64_t fingerprint, std::string_view text, uint64_t subject) {
     if (header_->reporter.load(std::memory_order_relaxed) != 0) return false;
-    // Chained, so that a disagreement still shows after its entry has been overwritten.
-    chain_ = (chain_ ^ fingerprint ^ (subject << 17) ^ (origin << 32)) * 0x9E3779B97F4A7C15;
+    // Chained, so that a disagreement still shows after its entry has been overwritten. The
+    // factors are odd, so that every bit of a call's number counts.
+    chain_ ^= fingerprint ^ (subject * 0xBF58476D1CE4E5B9) ^ (origin * 0x94D049BB133111EB);
+    chain_ *= 0x9E3779B97F4A7C15;
     chain_ ^= chain_ >> 29;
     Page& mine = pages_[rank_];
     const size_t entry = ++calls_ % kEntries;
-    mine.entries[entry].subject = subject;
-    mine.entries[entry].origin = origin;
-    write_text(mine.entries[entry].text, kTextBytes, text);
+    mine.entries[entry].write(calls_, text, subject, origin);
     mine.calls.store(calls_, std::memory_order_release);
     mine.stamps[entry].store(lap(calls_) << kFingerprintBits | (chain_ & kFingerprintMask));
     return dissenter() < 0;
@@ -91,8 +130,10 @@ class Journal {
   int dissenter() const {
     const uint64_t mine = pages_[rank_].stamps[calls_ % kEntries].load(std::memory_order_relaxed);
     for (int peer = 0; peer < size_; ++peer) {
-      const uint64_t difference = pages_[peer].stamps[calls_ % kEntries].load() ^ mine;
-      if (difference != 0 && difference <= kFingerprintMask) return peer;
+      const uint64_t theirs = pages_[peer].stamps[calls_ % kEntries].load();
+      if (theirs == mine || (theirs ^ mine) > kFingerprintMask) continue;
+      // Laps wrap, so a very old stamp can seem to be of this one.
+      if (calls(peer) - calls_ < kLaps * kEntries) return peer;
     }
     return -1;
   }
@@ -109,48 +150,47 @@ class Journal {
 
   uint64_t calls(int rank) const { return page(rank).calls.load(std::memory_order_acquire); }
 
-  nb::object entry(int rank, uint64_t call) const {
-    if (page(rank).stamps[call % kEntries].load() >> kFingerprintBits != lap(call))
-      return nb::none();
-    const auto& entry = page(rank).entries[call % kEntries];
-    return nb::make_tuple(read_text(entry.text, kTextBytes), entry.subject, entry.origin);
+  // Empty if the call is still to come, or has been overwritten.
+  std::optional<Entry> entry(int rank, uint64_t call) const {
+    return page(rank).entries[call % kEntries].read(call);
   }
 
   // Only the first report counts, so that every rank names the same cause.
-  void report(const nb::bytes& text) {
+  void report(std::string_view text) {
+    const std::lock_guard<std::mutex> lock(reporting_);
     uint32_t none = 0;
     if (header_->reporter.load() != none) return;
-    write_text(pages_[rank_].report, kReportBytes, text);
+    char* const to = pages_[rank_].report;
+    to[abridge(text, to, kReportBytes - 1)] = 0;
     header_->reporter.compare_exchange_strong(none, rank_ + 1);
   }
 
-  std::optional<nb::bytes> failure() const {
+  std::optional<std::string> failure() const {
     const uint32_t reporter = header_->reporter.load();
     if (reporter == 0) return std::nullopt;
-    return read_text(page(reporter - 1).report, kReportBytes);
+    if (reporter > uint32_t(size_))
+      throw std::runtime_error("the group's shared memory is corrupt: it names rank " +
+                               std::to_string(reporter - 1) + " as the first to fail");
+    return read_text(pages_[reporter - 1].report, kReportBytes);
   }
 
-  // Gives up the mapping too. No other method may follow.
-  void close() {
-    pages_[rank_].closed.store(true);
-    memory_ = {};
-  }
+  void close() { pages_[rank_].closed.store(true); }
   bool closed(int rank) const { return page(rank).closed.load(); }
 
  private:
-  static uint64_t lap(uint64_t call) { return (call / kEntries + 1) & 0xFFFF; }
+  static uint64_t lap(uint64_t call) { return call / kEntries % kLaps + 1; }
 
   const Page& page(int rank) const {
-    if (rank < 0 || rank >= size_) throw nb::index_error("no such rank");
+    if (rank < 0 || rank >= size_) throw std::out_of_range("no such rank");
     return pages_[rank];
   }
 
-  nb::ndarray<uint8_t> memory_;
   Header* header_;
   Page* pages_;
   int rank_, size_;
-  uint64_t calls_ = 0, chain_ = 0;
-  uint32_t arrivals_ = 0;
+  uint64_t calls_, chain_ = 0;
+  uint32_t arrivals_;
+  std::mutex reporting_;  // a rank's threads share one page
 };
 
 }  // namespace unicomm

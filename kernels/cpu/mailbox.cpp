@@ -37,6 +37,8 @@ void Mailbox::stream(Ring& ring, Counter& mine, Counter& theirs, uint32_t lead, 
     const uint32_t length = std::min<size_t>(bytes - done, piece - position % piece);
     waiter_.await(peer, peer + 1, position + length - lead,
                   [&](int) -> Counter& { return theirs; });
+    const uint32_t seen = theirs.value.load(std::memory_order_relaxed);
+    if (seen + lead - position > capacity_) throw CorruptMemory(peer, "place in a mailbox", seen);
     copy(reinterpret_cast<char*>(&ring + 1) + position % capacity_, done, length);
     mine.publish(position += length);
     done += length;

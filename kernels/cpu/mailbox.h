@@ -18,6 +18,7 @@ class Mailbox {
   void read(int peer, char* data, size_t bytes);
 
  private:
+  friend struct Inspector;  // of tests/native
   struct Ring {
     Counter written, consumed;
   };

@@ -57,9 +57,10 @@ auto bind(void (Engine::*method)(Args...)) {
 template <class Engine>
 struct Mapped : Engine {
   Mapped(nb::ndarray<uint8_t> memory, int rank, int size, Watch watch)
-      : Engine(checked(memory, size), rank, size, std::move(watch)), memory(memory) {}
+      : Engine(checked(memory, rank, size), rank, size, std::move(watch)), memory(memory) {}
 
-  static char* checked(nb::ndarray<uint8_t>& memory, int size) {
+  static char* checked(nb::ndarray<uint8_t>& memory, int rank, int size) {
+    if (rank < 0 || rank >= size) throw nb::index_error("no such rank");
     if (size > kMaxRanks || memory.size() < Engine::bytes(size))
       throw nb::value_error("the shared memory is too small for the group");
     return reinterpret_cast<char*>(memory.data());

@@ -7,7 +7,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "journal.h"
+#include "python_journal.h"
 #include "tensor_view.h"
 
 namespace unicomm {
@@ -25,7 +25,7 @@ class Shortcuts {
 
   Shortcuts(nb::object journal, nb::handle lock, nb::object reject)
       : owner_(journal),
-        journal_(nb::cast<Journal*>(journal)),
+        journal_(nb::cast<PythonJournal*>(journal)),
         acquire_(lock.attr("acquire")),
         release_(lock.attr("release")),
         reject_(reject) {}
@@ -57,7 +57,7 @@ class Shortcuts {
         return nb::none();
       for (nb::handle allocate : entry->allocators) {
         const nb::object output = allocate();
-        if (!operands.take(*this, output.ptr())) return nb::none();
+        if (!operands.take(*this, output.ptr(), true)) return nb::none();
         outputs.append(output);
       }
     } else if (operands.overlap(entry->in_place)) {
@@ -84,9 +84,12 @@ class Shortcuts {
     size_t count = 0, inputs = 0;
     std::string key;
 
-    bool take(Shortcuts& owner, PyObject* tensor) {
+    // A tensor is `plain` if its memory is known to hold its values.
+    bool take(Shortcuts& owner, PyObject* tensor, bool plain = false) {
       const TensorViewer* viewer = owner.viewer_of(tensor);
-      return viewer && count < kMax && viewer->view(tensor, key, extents[count++]);
+      if (!viewer || count == kMax) return false;
+      Extent& extent = extents[count++];
+      return viewer->view(tensor, key, extent) && (plain || viewer->is_plain(tensor, extent));
     }
 
     bool overlap(bool in_place) const {
@@ -129,7 +132,7 @@ class Shortcuts {
     for (size_t i = operands.count; i < total; ++i)
       if (!describe_value(operands.key, arg(i))) return false;
     operands.inputs = operands.count;
-    return out.is_none() || operands.take(*this, out.ptr());
+    return out.is_none() || operands.take(*this, out.ptr(), operands.inputs && out.is(arg(0)));
   }
 
   static bool describe_value(std::string& key, PyObject* value, bool nested = false) {
@@ -158,7 +161,7 @@ class Shortcuts {
   }
 
   nb::object owner_;
-  Journal* journal_;
+  PythonJournal* journal_;
   nb::object acquire_, release_, reject_;
   std::vector<TensorViewer> viewers_;
   std::unordered_map<std::string, std::shared_ptr<Entry>> entries_;

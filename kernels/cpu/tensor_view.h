@@ -15,13 +15,16 @@ void append(std::string& key, const T& value) {
 
 struct Extent {
   uintptr_t address;
-  size_t bytes;
+  size_t bytes, item_bytes;
 };
 
 // Views the tensors of one Python type, through DLPack's C exchange API or the buffer protocol.
 class TensorViewer {
  public:
-  explicit TensorViewer(nanobind::handle type) : type_(nanobind::borrow(type)) {
+  explicit TensorViewer(nanobind::handle type)
+      : type_(nanobind::borrow(type)),
+        is_neg_(nanobind::getattr(type, "is_neg", nanobind::handle())),
+        storage_offset_(nanobind::getattr(type, "storage_offset", nanobind::handle())) {
     const auto capsule = nanobind::getattr(type, "__dlpack_c_exchange_api__", nanobind::none());
     if (!PyCapsule_IsValid(capsule.ptr(), kCapsule)) return;
     const auto* api = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), kCapsule));
@@ -38,7 +41,26 @@ class TensorViewer {
     return viewed;
   }
 
+  // False if the viewed memory does not hold the tensor's values. torch hides two such cases from
+  // DLPack: a lazy negation, and a view of a freed storage, whose address is its offset alone.
+  bool is_plain(PyObject* object, const Extent& extent) const {
+    if (is_neg_ && ask(is_neg_, object) != 0) return false;
+    if (!storage_offset_ || extent.address >= kBeyondAnyOffset) return true;
+    const int64_t offset = ask(storage_offset_, object);
+    return offset >= 0 && extent.address > offset * extent.item_bytes;
+  }
+
  private:
+  static constexpr uint64_t kBeyondAnyOffset = uint64_t{1} << 44;
+
+  // The method's result, or -1 if it raises.
+  static int64_t ask(nanobind::handle method, PyObject* object) {
+    const auto answer = nanobind::steal(PyObject_Vectorcall(method.ptr(), &object, 1, nullptr));
+    const int64_t value = answer ? PyLong_AsLongLong(answer.ptr()) : -1;
+    if (value < 0) PyErr_Clear();
+    return value;
+  }
+
   // The layouts of DLTensor and DLPackExchangeAPI in DLPack 1.x.
   struct Tensor {
     void* data;
@@ -56,8 +78,7 @@ class TensorViewer {
   static constexpr const char* kCapsule = "dlpack_exchange_api";
   static constexpr uint8_t kUnsigned = 1, kComplex = 5;
 
-  // torch hides lazy conjugation and negation from DLPack. Only complex tensors have the first,
-  // and only their strided imaginary parts the second; hence the strictness about strides.
+  // torch hides lazy conjugation from DLPack, so complex tensors are left out.
   bool from_dlpack(PyObject* object, std::string& key, Extent& extent) const {
     Tensor tensor{};
     if (view_(object, &tensor) != 0 || tensor.code == kComplex || tensor.ndim == 0) return false;
@@ -67,7 +88,8 @@ class TensorViewer {
     key.append(reinterpret_cast<const char*>(&tensor.device_type), 16);  // through `lanes`
     key.append(reinterpret_cast<const char*>(tensor.shape), tensor.ndim * sizeof(int64_t));
     extent = {uintptr_t(tensor.data) + tensor.byte_offset,
-              size_t(elements) * tensor.bits * tensor.lanes / 8};
+              size_t(elements) * tensor.bits * tensor.lanes / 8,
+              size_t(tensor.bits) * tensor.lanes / 8};
     // torch shows uint4 and its kin as 8-bit integers.
     if (tensor.code <= kUnsigned && tensor.bits == 8)
       append(key, nanobind::hash(nanobind::getattr(object, "dtype")));
@@ -82,12 +104,12 @@ class TensorViewer {
     append(key, buffer.ndim);
     key.append(reinterpret_cast<const char*>(buffer.shape), buffer.ndim * sizeof(Py_ssize_t));
     key.append(buffer.format).push_back(0);
-    extent = {uintptr_t(buffer.buf), size_t(buffer.len)};
+    extent = {uintptr_t(buffer.buf), size_t(buffer.len), size_t(buffer.itemsize)};
     PyBuffer_Release(&buffer);
     return true;
   }
 
-  nanobind::object type_;
+  nanobind::object type_, is_neg_, storage_offset_;
   int (*view_)(void*, Tensor*) = nullptr;
 };
 

@@ -11,9 +11,18 @@
 #include <climits>
 #include <cstdint>
 #include <functional>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 namespace unicomm {
+
+// A value in shared memory that no working peer would have written.
+struct CorruptMemory : std::runtime_error {
+  CorruptMemory(int peer, const char* what, uint64_t value)
+      : std::runtime_error("the group's shared memory is corrupt: rank " + std::to_string(peer) +
+                           " gives " + std::to_string(value) + " as its " + what) {}
+};
 
 // One writer, many readers. Two cache lines, because CPUs prefetch lines in pairs.
 struct alignas(128) Counter {
@@ -26,7 +35,8 @@ struct alignas(128) Counter {
     if (sleepers.load() != 0) syscall(SYS_futex, &value, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
-  // Compares by signed distance, which survives wrapping.
+  // Compares by signed distance, which survives wrapping. A target must therefore come from this
+  // counter's own sequence: one shared with busier counters could get 2^31 ahead of it.
   bool reached(uint32_t target) const {
     return static_cast<int32_t>(value.load(std::memory_order_acquire) - target) >= 0;
   }
