@@ -9,6 +9,7 @@ import inspect
 
 import pytest
 
+from jobs import Jobs
 from ranks import WORLD, Pool, Team, modules_of
 
 FRAMEWORKS = ("torch", "paddle", "numpy", "mixed")
@@ -28,6 +29,11 @@ def pytest_addoption(parser):
         help="any of %(default)s; in a mixed group even ranks use torch and odd ranks Paddle",
     )
     parser.addoption("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.addoption(
+        "--hosts",
+        choices=("torch", "paddle", "mpi"),
+        help="run only the op tests, on two hosts that meet through this library",
+    )
 
 
 def chosen_frameworks(config):
@@ -63,6 +69,8 @@ def pytest_collection_modifyitems(config, items):
         params = getattr(getattr(item, "callspec", None), "params", {})
         placed = isinstance(params.get("me", Team("", 1)), Team)
         named = isinstance(params.get("framework", ""), str)
+        if config.getoption("hosts") and getattr(params.get("me"), "size", 1) == 1:
+            return False
         return placed and named and not item.get_closest_marker(unwanted)
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
@@ -83,8 +91,14 @@ def pool(pytestconfig):
         for module in modules_of(name):
             if importlib.util.find_spec(module) is None:
                 pytest.fail(f"{module} is not installed: install it, or narrow --frameworks")
-    with Pool(pytestconfig.getoption("device")) as pool:
+    with Pool(pytestconfig.getoption("device"), network=pytestconfig.getoption("hosts")) as pool:
         yield pool
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with Jobs(tmp_path) as jobs:
+        yield jobs
 
 
 @pytest.fixture

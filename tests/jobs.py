@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 HANG_SECONDS = 120
 UNICOMM = (sys.executable, "-m", "unicomm")
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 
 _LAUNCHER_VARIABLES = ("UNICOMM_", "PADDLE_", "OMPI_", "PMI", "SLURM_", "MASTER_", "LOCAL_")
 _PRELUDE = '''\
@@ -137,6 +138,10 @@ class Jobs:
         path = self.folder / f"{name}.json"
         wait_until(path.exists)
         return json.loads(path.read_text())
+
+
+def blame(report):
+    return report["type"], report.get("ranks")
 
 
 def wait_until(condition):

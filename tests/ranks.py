@@ -5,12 +5,13 @@ import faulthandler
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Client, Connection, wait
 from typing import NamedTuple
 
 import cloudpickle
@@ -18,9 +19,12 @@ import numpy as np
 import pytest
 
 import unicomm as uc
+from hosts import Hosts
 from tensors import TOLERANCE, kit_for, random_array
 
 WORLD = 4
+#: The host of each rank, with a network: groups of 1 + 1, 1 + 2 and 2 + 2, not in runs.
+LAYOUT = (0, 1, 1, 0)
 #: Bounds each wait inside unicomm. A body gets three times as long.
 TIMEOUT_SECONDS = 60
 
@@ -45,21 +49,23 @@ class RankFailure(AssertionError):
 class Pool:
     """Starts its processes at the first `run`, and again after a crash or a hang."""
 
-    def __init__(self, device="cpu", size=WORLD, env=None):
+    def __init__(self, device="cpu", size=WORLD, env=None, network=None):
+        """With a `network` ("torch", "paddle" or "mpi"), the ranks are on two hosts."""
         self.device, self._size, self._env = device, size, env or {}
+        self._network, self._resources = network, contextlib.ExitStack()
         self._processes, self._pipes, self._logs = [], [], []
         self._stale = set()
 
     def run(self, body, team, arguments=None, *, fails_group=False):
         """Calls `body(me, **arguments)` on each rank of the team, and returns the results."""
         __tracebackhide__ = True
-        if not self._processes:
-            self._start()
         # By value, a body keeps the asserts that pytest has rewritten.
         cloudpickle.register_pickle_by_value(module := sys.modules[body.__module__])
         request = cloudpickle.dumps((body, tuple(team), arguments or {}, fails_group, self._stale))
         cloudpickle.unregister_pickle_by_value(module)
         try:
+            if not self._processes:
+                self._start()
             replies = self._ask(request)
         except BaseException:
             self._stop(grace=0)
@@ -80,28 +86,41 @@ class Pool:
         self._stop(grace=20)
 
     def _start(self):
-        job = secrets.token_hex(8)
-        for rank in range(self._size):
-            env = {
-                **os.environ,
-                "UNICOMM_JOB": job,
-                "UNICOMM_RANK": str(rank),
-                "UNICOMM_SIZE": str(self._size),
-                "OMP_NUM_THREADS": "1",
-                **self._env,
-            }
-            if self.device == "cuda":  # NCCL lets ranks share a GPU only if they seem to be hosts
-                env.update(NCCL_HOSTID=f"{job}-{rank}", NCCL_SOCKET_IFNAME="lo")
-            ours, theirs = Pipe()
+        folder = self._resources.enter_context(tempfile.TemporaryDirectory())
+        listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(address := f"{folder}/pool")
+        listener.listen(self._size)
+        for words, variables in self._commands(folder):
+            env = {**os.environ, "OMP_NUM_THREADS": "1", **variables, **self._env}
             log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
-            with theirs:
-                command = [sys.executable, __file__, str(theirs.fileno()), self.device]
-                process = subprocess.Popen(
-                    command, env=env, pass_fds=[theirs.fileno()], stdout=log, stderr=log
-                )
-            self._processes.append(process)
-            self._pipes.append(ours)
+            command = [*words, __file__, address, self.device]
+            self._processes.append(
+                subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            )
             self._logs.append(log)
+        while len(self._pipes) < self._size:
+            if not wait([listener], 0.1):
+                if any(process.poll() is not None for process in self._processes):
+                    raise RankFailure(f"a rank has died\n{self._output()}")
+                continue
+            self._pipes.append(Connection(listener.accept()[0].detach()))
+        self._pipes = [pipe for _, pipe in sorted((pipe.recv(), pipe) for pipe in self._pipes)]
+
+    def _commands(self, folder):
+        job = secrets.token_hex(8)
+        hosts = self._network and self._resources.enter_context(Hosts())
+        if self._network == "mpi":
+            yield hosts.mpiexec(LAYOUT[: self._size], folder), {}
+            return
+        for rank in range(self._size):
+            # NCCL lets ranks share a GPU only if each seems to be a host.
+            variables = {"NCCL_HOSTID": f"{job}-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+            if hosts:
+                variables |= hosts.variables(self._network, rank, self._size)
+            else:
+                variables |= {"UNICOMM_JOB": job, "UNICOMM_RANK": str(rank)}
+                variables["UNICOMM_SIZE"] = str(self._size)
+            yield [*(hosts.on(LAYOUT[rank]) if hosts else ()), sys.executable], variables
 
     def _ask(self, request):
         replies, deadline = {}, time.monotonic() + 3 * TIMEOUT_SECONDS
@@ -141,6 +160,7 @@ class Pool:
                 process.wait(max(0, deadline - time.monotonic()))
             process.kill()
             process.wait()
+        self._resources.close()
         self._processes, self._pipes, self._logs, self._stale = [], [], [], set()
 
 
@@ -208,12 +228,13 @@ class Rank:
         return self._groups[self.size, deterministic]
 
 
-def _serve(pipe, device):
+def _serve(address, device):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     # Tests get only groups split from these two, so no failure reaches them.
     roots = {False: uc.init(timeout=TIMEOUT_SECONDS).split(0), True: uc.init(deterministic=True)}
-    rank, groups = roots[True].rank, {}
+    rank, groups, pipe = roots[True].rank, {}, Client(address)
+    pipe.send(rank)
     while True:
         try:
             body, team, arguments, fails_group, stale = cloudpickle.loads(pipe.recv_bytes())
@@ -244,4 +265,4 @@ def _serve(pipe, device):
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), sys.argv[2])
+    _serve(*sys.argv[1:])

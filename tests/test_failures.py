@@ -5,22 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from jobs import Jobs
+from jobs import KILL, UNICOMM, blame
 
 pytestmark = pytest.mark.cpu_only
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        yield jobs
-
-
-KILL = "os.kill(os.getpid(), signal.SIGKILL)"
-
-
-def blame(report):
-    return report["type"], report.get("ranks")
 
 
 @pytest.mark.parametrize(
@@ -228,3 +215,56 @@ def test_many_splits_leak_nothing(jobs):
     """
     for early, late in jobs.ranks(2, body):
         assert late == early
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_that_ends_before_it_joins(jobs, absent):
+    script = jobs.script(f"""
+        if (rank := int(os.environ["UNICOMM_RANK"])) != {absent}:
+            report(rank, caught(uc.init, timeout=1e6))
+    """)
+    jobs.run(*UNICOMM, "run", "-n", 3, script)
+    for rank in {0, 1, 2} - {absent}:
+        assert blame(jobs.read(rank)) == ("PeerLostError", [absent])
+
+
+@pytest.mark.parametrize("step", ["_monitor.Monitor", "_peers.Peers", "_planner.Planner"])
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_aborts_during_start_up(jobs, step, victim):
+    body = f"""
+        if (rank := int(os.environ["UNICOMM_RANK"])) == {victim}:
+            uc.{step}.__init__ = lambda *args: {KILL}
+        report(rank, caught(uc.init, timeout=1e6))
+    """
+    reports = jobs.ranks(3, body, killed=[victim])
+    assert [*map(blame, filter(None, reports))] == [("PeerLostError", [victim])] * 2
+
+
+def test_a_stopped_rank_is_named_with_each_ranks_latest_calls(jobs):
+    body = """
+        world, x = uc.init(), np.ones(4)
+        uc.all_reduce(x), uc.all_gather(x), world.barrier()
+        if world.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        uc.init(timeout=2)
+        report(world.rank, caught(uc.broadcast, x))
+    """
+    first, stopped, last = jobs.start_ranks(3, body)
+    jobs.finish(first), jobs.finish(last), stopped.kill()
+    assert jobs.read(0) == jobs.read(2)
+    assert blame(jobs.read(0)) == ("CommTimeoutError", [1])
+    for line in ("rank 1, call 3: barrier", "rank 1, call 2: all_gather", "2, call 4: broadcast"):
+        assert line in jobs.read(0)["text"]
+
+
+def test_a_rank_that_exits_on_a_failure_is_not_taken_for_its_cause(jobs):
+    body = f"""
+        world, x = uc.init(), np.ones(4)
+        if world.rank == 0:
+            {KILL}
+        if world.rank == 2:
+            wait_for(1), time.sleep(0.5)
+        report(world.rank, caught(uc.recv, x, world.rank - 1))
+        os._exit(0)
+    """
+    assert [*map(blame, jobs.ranks(3, body, killed=[0])[1:])] == [("PeerLostError", [0])] * 2

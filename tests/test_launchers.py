@@ -3,16 +3,10 @@ import sys
 import pytest
 
 import unicomm as uc
-from jobs import UNICOMM, Jobs, free_port
+from jobs import UNICOMM, free_port
 from unicomm._cli.bench import mpiexec
 
 pytestmark = pytest.mark.cpu_only
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        yield jobs
 
 
 def command(launcher, size, jobs):
@@ -221,7 +215,13 @@ def test_bad_timeouts(timeout):
         ({"RANK": 2, "WORLD_SIZE": 2}, "ValueError", "RANK=2"),
         ({"RANK": "x", "WORLD_SIZE": 2}, "ValueError", "RANK must be an integer"),
         ({"RANK": 0, "WORLD_SIZE": 257}, "ValueError", "at most 256"),
-        ({"RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2}, "UnsupportedError", "several hosts"),
+        ({"RANK": 0, "WORLD_SIZE": 10**12}, "ValueError", "at most 4096"),
+        ({"UNICOMM_CHECK": "yes"}, "ValueError", "UNICOMM_CHECK must be 0 or 1"),
+        (
+            {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2},
+            "UnsupportedError",
+            "set MASTER_ADDR",
+        ),
     ],
 )
 def test_bad_environments(jobs, variables, error, text):

@@ -89,6 +89,21 @@ class Call:
         planner = self._planner
         return planner.runner(planner.call(op, inputs, outputs, params, self.framework))
 
+    def on_host(self) -> Call | None:
+        """The call among this host's ranks alone, to ask for steps of a call that spans hosts.
+
+        None, on all ranks alike, if no backend connects those on the call's device.
+        """
+        planner = self._planner.on_host
+        if planner is None or not planner.reaches(self.device):
+            return None
+        return replace(self, rank=planner.peers.rank, size=planner.peers.size, _planner=planner)
+
+    @property
+    def hosts(self) -> Sequence[int]:
+        """By rank: the first rank on its host."""
+        return self._planner.peers.hosts
+
     def _has_step(
         self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], /, **params: Any
     ) -> bool:
@@ -125,6 +140,10 @@ class Backend(ABC):
 
     def unavailable(self) -> str | None:
         """Why this process cannot use the backend, if it cannot."""
+        return None
+
+    def unfit(self, peers: Peers) -> str | None:
+        """Why it cannot serve these ranks, if it cannot. Not collective, but all must agree."""
         return None
 
     @abstractmethod

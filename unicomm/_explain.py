@@ -59,7 +59,7 @@ def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explana
             call = message_call(op, group._planner, framework, spec, peer)
     except (TypeError, ValueError) as error:
         raise named(op, error) from None
-    return _Rehearsal(group._planner).explain(call)
+    return _Rehearsal(call._planner).explain(call)
 
 
 class _Rehearsal(Planner):

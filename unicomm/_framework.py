@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
 
+from ._network import Network
 from ._spec import Device, DType, Spec, Tensor
 
 
@@ -152,3 +153,5 @@ class NativeGroup:
     size: int
     #: Collective: every rank's bytes, which have one length, joined in rank order.
     all_gather: Callable[[bytes], bytes]
+    #: Collective: the means to reach its ranks, by their numbers here, if they span hosts.
+    network: Callable[[], Network] | None = None

@@ -12,16 +12,20 @@ from collections.abc import Callable, Hashable, Iterator
 from multiprocessing import util as multiprocessing_util
 from typing import Any
 
-from ._errors import CommError
+from ._errors import CommError, CommTimeoutError, UnsupportedError
 from ._kernels import Cell
 from ._link import Link
 from ._monitor import Monitor
 from ._native import Shortcuts
 from ._peers import Peers
-from ._planner import Planner, local_offer
+from ._placement import Placement
+from ._planner import Planner, allowed_backends, local_offer
 from ._spec import CPU, Device
+from ._survivors import regroup
+from ._wire import Wire
 
-MAX_RANKS = 256
+MAX_RANKS = 256  # on one host
+_MAX_RANKS_IN_ALL = 4096
 
 _open_groups: dict[Group, None] = {}
 _hooked_process: int | None = None
@@ -41,9 +45,14 @@ class Group:
         timeout: float,
         deterministic: bool,
         poll: Callable[[], None] = lambda: None,
+        placement: Placement | None = None,
     ) -> None:
-        if size > MAX_RANKS:
-            raise ValueError(f"a group has at most {MAX_RANKS} ranks, not {size}")
+        if placement and not needs_network(any(placement.hosts), placement.network.engine):
+            placement = None
+        hosts = placement.hosts if placement else [0] * min(size, MAX_RANKS + 1)
+        require_size(size)
+        if max(Counter(hosts).values()) > MAX_RANKS:
+            raise ValueError(f"a group of {size} ranks may have at most {MAX_RANKS} on one host")
         self._rank, self._size = rank, size
         self._lock = threading.RLock()
         #: Why the group takes no more calls.
@@ -56,20 +65,36 @@ class Group:
         self._messages: Counter[tuple[str, int]] = Counter()
         self._message_locks: dict[tuple[str, int], threading.Lock] = defaultdict(threading.Lock)
         self._pairs: dict[int, Planner] = {}
-        self._links = [link := Link(key, rank, range(size), timeout, poll)]
+        self._placement = placement
+        #: What `shrink` has put in this group's place.
+        self._successor: Group | None = None
+        self._wire: Wire | None = None
+        offer = local_offer()
+        near = [r for r, host in enumerate(hosts) if host == hosts[rank]]
+        self._links = [link := Link(f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll)]
         with contextlib.ExitStack() as undo:
             undo.callback(link.close)
-            self._monitor = Monitor(link)
-            undo.callback(self._monitor.close)
-            link.poll = self._monitor.check
-            self._shortcuts = Shortcuts(self._monitor.journal, self._lock, self._monitor.reject)
+            monitor = self._monitor = Monitor(link, placement, f"unicomm/{key}")
+            undo.callback(monitor.close)
+            link.poll = monitor.check
+            self._shortcuts = Shortcuts(monitor.journal, self._lock, monitor.reject)
+            if placement:
+                self._wire = Wire(f"unicomm/{key}/wire", placement, monitor)
+                undo.callback(self._wire._close, True)
+            undo.push(
+                lambda kind, error, trace: monitor.abandon("set-up", error) if error else None
+            )
+            peers = Peers(link, monitor, list(range(size)), self._wire)
             keys, wishes, offers = zip(
-                *link.gather([secrets.token_hex(16), deterministic, local_offer()]), strict=True
+                *peers.gather([secrets.token_hex(16), deterministic, offer]), strict=True
             )
             self._key = keys[0]
-            peers = Peers(link, self._monitor, list(range(size)))
-            self._planner = Planner(peers, self._monitor, list(offers), any(wishes))
-            self._planner.connect_all(CPU)
+            planner = self._planner = Planner(peers, monitor, list(offers), any(wishes))
+            planner.connect_all(CPU)
+            if placement:
+                on_host = Planner(Peers(link, monitor, near), monitor, list(offers), False)
+                on_host.connect_all(CPU)
+                planner.on_host = on_host if all(peers.gather(on_host.reaches(CPU))) else None
             undo.pop_all()
         _close_at_exit(self)
 
@@ -91,25 +116,57 @@ class Group:
             ]
 
         with self._turn("split", wish) as (mine, _):
-            self._monitor.barrier()
-            wishes = self._links[0].gather(wish())
+            self._planner.peers._barrier()
+            wishes = self._planner.peers.gather(wish())
             if mine is None:
                 return None
             members = sorted((k, rank) for rank, (c, k) in enumerate(wishes) if c == mine)
             ranks = [rank for _, rank in members]
             return Group(
-                f"{self._key}/{self._monitor.journal.calls(self.rank)}/{mine}",
+                f"{self._key}/{self._monitor.calls}/{mine}",
                 ranks.index(self.rank),
                 len(ranks),
                 self._monitor.timeout,
                 self._planner.deterministic,
                 self._watcher(ranks),
+                self._placement and self._placement.of(ranks),
             )
+
+    def shrink(self) -> Group:
+        """Collective among the survivors of a failure: a new group of them, in their old order.
+
+        It closes this group and takes its place. A rank that a CommTimeoutError has named is not
+        waited for, and one that does not call within the timeout is left out too.
+        """
+        with self._lock:
+            self._require_open()
+            monitor = self._monitor
+            if any(monitor.hosts):
+                raise UnsupportedError("shrink: the group spans several hosts; restart the job")
+            with contextlib.suppress(CommError):
+                monitor.check_peers()  # so that a lost rank, and not this call, is the cause
+            failure = monitor.fail(CommError(f"rank {self.rank} has called shrink", [self.rank]))
+
+            def form(attempt: int, ranks: list[int], poll: Callable[[], None]) -> Group:
+                return Group(
+                    f"{self._key}/shrink/{attempt}",
+                    ranks.index(self.rank),
+                    len(ranks),
+                    monitor.timeout,
+                    self._planner.deterministic,
+                    poll,
+                    self._placement and self._placement.of(ranks),
+                )
+
+            late = failure.ranks if isinstance(failure, CommTimeoutError) else []
+            self._successor = regroup(monitor, late, form)
+            self.close()
+            return self._successor
 
     def barrier(self) -> None:
         """Returns once every rank has called it. It does not wait for device work."""
         with self._turn("barrier"):
-            self._monitor.barrier()
+            self._planner.peers._barrier()
 
     def check(self) -> None:
         """Waits for the group's queued device work and raises its error, if any."""
@@ -132,9 +189,11 @@ class Group:
                     steps.callback(link.close)
                 for planner in (self._planner, *self._pairs.values()):
                     steps.callback(planner.close)
+                failure = self._monitor.failure()  # aborts device work if there is one
+                if self._wire:  # after the monitor has said that this is no crash
+                    steps.callback(self._wire._close, isinstance(failure, CommTimeoutError))
                 steps.callback(self._monitor.close)
                 with contextlib.suppress(CommError):
-                    self._monitor.failure()  # aborts device work if there is one
                     self._synchronize()
 
     def __enter__(self) -> Group:
@@ -160,6 +219,11 @@ class Group:
     def _synchronize(self) -> None:
         for planner in (self._planner, *self._pairs.values()):
             planner.synchronize()
+        if self._wire:
+            self._wire._flush()
+
+    def _latest(self) -> Group:
+        return self._successor._latest() if self._successor else self
 
     @contextlib.contextmanager
     def _turn(self, op: str, check: Callable[[], Any] = lambda: None) -> Iterator[Any]:
@@ -179,10 +243,11 @@ class Group:
 
     def _watcher(self, ranks: list[int]) -> Callable[[], None]:
         """A poll for the set-up among some ranks of this group, which notices their exit."""
-        gone: list[int] = []
+        hosts, gone = self._monitor.hosts, list[int]()
+        near = [rank for rank in ranks if hosts[rank] == hosts[self.rank]]
 
         def poll() -> None:
-            gone[:] = self._monitor.watch(ranks, 0, gone)
+            gone[:] = self._monitor.watch(near, 0, gone)
 
         return poll
 
@@ -191,15 +256,12 @@ class Group:
         if peer not in self._pairs:
             ranks = sorted((self.rank, peer))
             monitor = self._monitor
-            link = Link(
-                f"{self._key}/{ranks}",
-                ranks.index(self.rank),
-                ranks,
-                monitor.timeout,
-                self._watcher(ranks),
-            )
-            self._links.append(link)
-            peers = Peers(link, monitor, ranks)
+            if monitor.hosts[peer] == monitor.hosts[self.rank]:
+                key, rank = f"{self._key}/{ranks}", ranks.index(self.rank)
+                self._links.append(Link(key, rank, ranks, monitor.timeout, self._watcher(ranks)))
+                peers = Peers(self._links[-1], monitor, ranks)
+            else:
+                peers = Peers(None, monitor, ranks, self._wire)
             self._pairs[peer] = Planner(peers, monitor, self._planner.offers, False)
         return self._pairs[peer]
 
@@ -218,6 +280,17 @@ class Group:
         self._forget_plans()
         for link in self._links:
             link.close()
+
+
+def require_size(size: int) -> None:
+    if size > _MAX_RANKS_IN_ALL:
+        raise ValueError(f"a group has at most {_MAX_RANKS_IN_ALL} ranks, not {size}")
+
+
+def needs_network(spans_hosts: bool, engine: str) -> bool:
+    """On one host too, if the user leaves CPU tensors no other way."""
+    allowed = allowed_backends()
+    return spans_hosts or (engine in allowed and "shm" not in allowed)
 
 
 def integer(name: str, value: Any) -> int:

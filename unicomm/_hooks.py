@@ -9,6 +9,7 @@ import pluggy
 from ._backend import Backend, Implementation
 from ._framework import FrameworkLoader, NativeGroup
 from ._kernels import KernelsLoader
+from ._network import Network, Rendezvous
 
 hookspec = pluggy.HookspecMarker("unicomm")
 hookimpl = pluggy.HookimplMarker("unicomm")
@@ -41,3 +42,8 @@ def unicomm_kernels() -> Iterable[KernelsLoader]:
 @hookspec(firstresult=True)
 def unicomm_adopt(native: object) -> NativeGroup | None:
     """Describes another library's process group, or returns None if it is not this plugin's."""
+
+
+@hookspec(firstresult=True)
+def unicomm_network(rendezvous: Rendezvous) -> Network | None:
+    """Reaches a job that spans hosts, or returns None if the kind is not this plugin's."""

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
+import functools
 import math
 import numbers
 import os
 import secrets
 import threading
-from pathlib import Path
 
 from ._errors import UnsupportedError, name_ranks
 from ._framework import NativeGroup
-from ._group import Group
-from ._launchers import find_job
+from ._group import Group, needs_network, require_size
+from ._launchers import Job, find_job
+from ._network import Network, Rendezvous
+from ._placement import Placement, first_alike, meet, place
 from ._registry import registry
 
 _DEFAULT_TIMEOUT_SECONDS = 600
@@ -35,9 +36,10 @@ def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
     global _world, _world_process
     seconds = _seconds("init", timeout)
     with _lock:
+        _world = _world and _world._latest()
         # A forked child keeps the parent's unusable group rather than join in the parent's place.
         if _world is None or (_world._ended and _world_process == os.getpid()):
-            _world = Group(*find_job(), seconds, bool(deterministic))
+            _world = _join(find_job(), seconds, bool(deterministic))
             _world_process = os.getpid()
         else:
             _world._require_open()
@@ -60,13 +62,7 @@ def adopt(native: object, *, timeout: float | None = None, deterministic: bool =
                     "group must be a unicomm Group, a torch ProcessGroup or DeviceMesh, a Paddle "
                     f"Group or an mpi4py Comm, not {type(native).__name__}"
                 )
-            group = _cached(described.owner) or Group(
-                _agree_on_key(described),
-                described.rank,
-                described.size,
-                seconds,
-                bool(deterministic),
-            )
+            group = _cached(described.owner) or _beside(described, seconds, bool(deterministic))
             for owner in (native, described.owner):
                 _adopted[id(owner)] = owner, group
         group._configure(None if timeout is None else seconds, deterministic)
@@ -82,23 +78,53 @@ def resolve(group: object) -> Group:
 
 def _cached(native: object) -> Group | None:
     _, group = _adopted.get(id(native), (None, None))
+    group = group and group._latest()
     return group if group and not group._ended else None
 
 
-def _agree_on_key(native: NativeGroup) -> str:
-    # Ranks can meet if they share a kernel, a network namespace and a user. A hostname says less.
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    place = f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
-    mine = hashlib.sha256(place.encode()).digest() + secrets.token_bytes(32)
-    joined = native.all_gather(mine) if native.size > 1 else mine
-    strangers = [r for r in range(native.size) if joined[64 * r : 64 * r + 32] != joined[:32]]
-    if strangers:
+def _join(job: Job, timeout: float, deterministic: bool) -> Group:
+    require_size(job.size)
+    key, placement, where = job.key, None, job.rendezvous
+    if where and job.size > 1:
+        engine = "mpi" if where.kind == "mpi" else "gloo"
+        if needs_network(job.spans_hosts is not False, engine):
+            try:
+                key, placement = meet(_network(where), job.rank, job.size, timeout)
+            except UnsupportedError:
+                if job.spans_hosts is not None:  # else the ranks may well be on this host
+                    raise
+    return Group(key, job.rank, job.size, timeout, deterministic, job.poll, placement)
+
+
+@functools.cache  # rank 0 may hold the store, which must outlive a first group
+def _network(where: Rendezvous) -> Network:
+    network: Network | None = registry().manager.hook.unicomm_network(rendezvous=where)
+    if network is None:
         raise UnsupportedError(
-            f"adopt: {name_ranks(strangers)} cannot share memory with rank 0, "
-            "and a group must be on one host",
-            strangers,
+            f"init: this launcher's hosts meet through {where.kind}; "
+            f"install unicomm's `{where.kind}` extra"
         )
-    return joined[32:64].hex()
+    return network
+
+
+def _beside(native: NativeGroup, timeout: float, deterministic: bool) -> Group:
+    require_size(native.size)
+    wanted = native.network is not None and any(needs_network(False, e) for e in ("gloo", "mpi"))
+    mine = f"{place()}{secrets.token_hex(16)}{wanted:d}".encode()
+    joined = native.all_gather(mine) if native.size > 1 else mine
+    cards = [joined[at : at + len(mine)].decode() for at in range(0, len(joined), len(mine))]
+    hosts, placement = first_alike([card[:32] for card in cards]), None
+    if native.size > 1 and (any(hosts) or all(card[-1] == "1" for card in cards)):
+        if native.network is None:
+            strangers = [rank for rank, host in enumerate(hosts) if host]
+            raise UnsupportedError(
+                f"adopt: {name_ranks(strangers)} cannot share memory with rank 0, "
+                "and this kind of group offers no network",
+                strangers,
+            )
+        placement = Placement(native.network(), [*range(native.size)], hosts)
+    key = cards[0][32:64]
+    return Group(key, native.rank, native.size, timeout, deterministic, placement=placement)
 
 
 def _seconds(op: str, timeout: object) -> float:

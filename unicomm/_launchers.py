@@ -5,18 +5,31 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import re
 import secrets
 import socket
+from pathlib import Path
 from typing import NamedTuple
 
-from ._errors import UnsupportedError
+from ._errors import PeerLostError, UnsupportedError
+from ._network import Rendezvous
 
 
 class Job(NamedTuple):
-    #: Equal for the ranks of one job, and for no two jobs that run on a host together.
+    #: Equal for the ranks of one job on a host, and for no two jobs that run there together.
     key: str
     rank: int
     size: int
+    #: None if the launcher does not say.
+    spans_hosts: bool | None = False
+    rendezvous: Rendezvous | None = None
+
+    def poll(self) -> None:
+        """Raises if `unicomm run` has seen a rank end. Only it knows of one that never joined."""
+        with contextlib.suppress(KeyError, OSError, IndexError):
+            if self.key.startswith("['UNICOMM_RANK'"):
+                first = int(Path(os.environ["UNICOMM_ENDED"]).read_text().split()[0])
+                raise PeerLostError(f"rank {first} exited before the group was set up", [first])
 
 
 class _Launcher(NamedTuple):
@@ -24,6 +37,8 @@ class _Launcher(NamedTuple):
     size: str
     local_size: str
     identity: tuple[str, ...]
+    #: The kind of rendezvous between hosts.
+    meeting: str = "torch"
 
 
 # Innermost first: torchrun under srun sets both sets of variables.
@@ -34,6 +49,7 @@ _LAUNCHERS = (
         "PADDLE_TRAINERS_NUM",
         "PADDLE_LOCAL_SIZE",
         ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"),
+        "paddle",
     ),
     _Launcher(
         "RANK",
@@ -46,8 +62,9 @@ _LAUNCHERS = (
         "OMPI_COMM_WORLD_SIZE",
         "OMPI_COMM_WORLD_LOCAL_SIZE",
         ("PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_orte_precondition_transports"),
+        "mpi",
     ),
-    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ("PMI_PORT", "PMI_JOBID")),
+    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ("PMI_PORT", "PMI_JOBID"), "mpi"),
     _Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
 )
 
@@ -63,15 +80,6 @@ def _read(launcher: _Launcher) -> Job:
     rank, size = _number(launcher.rank), _number(launcher.size)
     if not 0 <= rank < size:
         raise ValueError(f"init: {launcher.rank}={rank} is not a rank of {launcher.size}={size}")
-    if launcher.local_size in os.environ:
-        spans_hosts = _number(launcher.local_size) != size
-    else:
-        spans_hosts = os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
-    if spans_hosts:
-        raise UnsupportedError(
-            f"init: the job's {size} ranks span several hosts, and a group must be on one. "
-            "Pass each host's process group to adopt instead."
-        )
     identity = [os.environ.get(name, "") for name in launcher.identity]
     if launcher.rank == "PMI_RANK":
         identity.append(_process_manager())
@@ -79,7 +87,45 @@ def _read(launcher: _Launcher) -> Job:
         identity.append(str(parent.pid))
     if not any(identity):
         identity.append(str(os.getppid()))
-    return Job(repr([launcher.rank, *identity]), rank, size)
+    where = _rendezvous(launcher, rank, size)
+    spans_hosts = _spans_hosts(launcher, size, where)
+    if spans_hosts and where is None:
+        raise UnsupportedError(
+            f"init: the job's {size} ranks span several hosts; set MASTER_ADDR and MASTER_PORT"
+        )
+    return Job(repr([launcher.rank, *identity]), rank, size, spans_hosts, where)
+
+
+def _spans_hosts(launcher: _Launcher, size: int, where: Rendezvous | None) -> bool | None:
+    if launcher.local_size in os.environ:
+        return _number(launcher.local_size) != size
+    if os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1" and launcher.rank != "RANK":
+        return True
+    if launcher.rank == "SLURM_PROCID" or where is None or where.kind == "mpi":
+        return False
+    if launcher.meeting == "paddle":
+        endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
+        return len({endpoint.rpartition(":")[0] for endpoint in endpoints}) > 1
+    return False if re.fullmatch(r"localhost|::1|127\.[\d.]+", where.host) else None
+
+
+def _rendezvous(launcher: _Launcher, rank: int, size: int) -> Rendezvous | None:
+    kind, variables = launcher.meeting, os.environ
+    under_srun = launcher.rank == "SLURM_PROCID"
+    if kind == "mpi" or (under_srun and "PMIX_RANK" in variables):
+        return Rendezvous("mpi", rank, size, "", 0)
+    if variables.get("MASTER_ADDR") and variables.get("MASTER_PORT") and kind == "torch":
+        return Rendezvous(kind, rank, size, variables["MASTER_ADDR"], _number("MASTER_PORT"))
+    if kind == "paddle":  # where Paddle's own store is
+        master = variables.get("PADDLE_MASTER") or variables.get("PADDLE_TRAINER_ENDPOINTS", "")
+        host, _, port = master.split(",")[0].rpartition(":")
+        return Rendezvous(kind, rank, size, host, int(port)) if port.isdecimal() else None
+    if under_srun and "SLURM_STEP_NODELIST" in variables:
+        # The first of `gpu[08-11,20],cpu3` is gpu08.
+        firsts = re.sub(r"\[(\d+)[^]]*]", r"\1", variables["SLURM_STEP_NODELIST"])
+        step = _number("SLURM_JOB_ID") * 97 + _number("SLURM_STEP_ID")
+        return Rendezvous(kind, rank, size, firsts.split(",")[0], 20000 + step % 10000)
+    return None
 
 
 def _number(name: str) -> int:

@@ -38,7 +38,7 @@ class Link:
     ) -> None:
         self.key, self.rank, self.size = key, rank, len(names)
         self.timeout, self.poll = timeout, poll
-        self._names = names
+        self.names = names
         self._sockets: dict[int, socket.socket] = {}
         # Abstract names leave no file behind. Anyone may take one, hence a random suffix.
         self._prefix = f"unicomm-{hashlib.sha256(key.encode()).hexdigest()[:32]}-"
@@ -148,7 +148,7 @@ class Link:
         start = time.monotonic()
         while late := missing():
             if time.monotonic() - start > self.timeout + grace:
-                names = [self._names[rank] for rank in late]
+                names = [self.names[rank] for rank in late]
                 raise CommTimeoutError(
                     f"{name_ranks(names)} did not join within {self.timeout:g} s", names
                 )
@@ -176,7 +176,7 @@ class Link:
         return message["value"]
 
     def _lost(self, peer: int) -> PeerLostError:
-        name = self._names[peer]
+        name = self.names[peer]
         return PeerLostError(f"rank {name} exited while the group was being set up", [name])
 
     @contextlib.contextmanager

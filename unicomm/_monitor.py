@@ -9,17 +9,25 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 from . import _errors
 from ._errors import CommError, CommTimeoutError, MismatchError, PeerLostError, name_ranks
 from ._link import Link
 from ._native import Journal
+from ._placement import Placement
+from ._roster import Roster, Status
 
 _PATROL_SECONDS = 0.05
 _RECENT_CALLS = 3
+_NO_RECORD = "none on record"
 _MAX_RANKS_SHOWN = 8
+_MAX_REPORT_CHARACTERS = 8000
+# A rank that has noticed a failure may exit before its report has arrived.
+_ROOT_CAUSE_SECONDS = 0.3
+# A message from a rank on another host may arrive this long after the news that it has closed.
+_IN_FLIGHT_SECONDS = 3.0
 
 
 def signature(text: str) -> tuple[int, bytes]:
@@ -33,22 +41,51 @@ _REFUSED = signature("refused")[0]
 
 
 class Monitor:
-    def __init__(self, link: Link) -> None:
-        self.rank, self.size, self.timeout = link.rank, link.size, link.timeout
-        nbytes = Journal.nbytes(self.size)
-        self._file = link.share_file(nbytes)
-        self.journal = Journal(mmap.mmap(self._file, nbytes), self.rank, self.size)
-        # A rank is alive while it holds this lock. The kernel frees it however the process ends,
-        # and a forked child does not inherit it.
-        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self.rank)
-        processes = link.gather([os.stat("/proc/self/ns/pid").st_ino, os.getpid()])
-        #: Whether each rank is a thread of this process.
-        self.in_process = [process == processes[self.rank] for process in processes]
+    """The journal covers the ranks on this host, and the roster, if there is one, the others."""
+
+    def __init__(self, link: Link, placement: Placement | None, key: str) -> None:
+        self.rank, self.timeout = link.names[link.rank], link.timeout
+        #: By rank: the first rank on its host.
+        self.hosts = placement.hosts if placement else [0] * link.size
+        self.size = len(self.hosts)
+        #: By rank on this host: its page in the journal.
+        self._pages = {rank: page for page, rank in enumerate(link.names)}
+        self._journal_bytes = Journal.nbytes(link.size)
+        self._file = link.share_file(self._journal_bytes)
+        try:
+            self.journal = Journal(mmap.mmap(self._file, self._journal_bytes), link.rank, link.size)
+            # A rank is alive while it holds this lock. The kernel frees it however the process
+            # ends, and a forked child does not inherit it.
+            fcntl.lockf(self._file, fcntl.LOCK_EX, 1, link.rank)
+            processes = link.gather([os.stat("/proc/self/ns/pid").st_ino, os.getpid()])
+        except BaseException:
+            os.close(self._file)
+            raise
+        #: The ranks that are threads of this process.
+        self.in_process = {
+            r for r, n in self._pages.items() if processes[n] == processes[link.rank]
+        }
+        #: Whether the connection to a rank on another host has ended.
+        self.is_broken: Callable[[int], bool] = lambda rank: False
+        self._roster = placement and Roster(key, self.rank, placement, self._status, self._latch)
+        #: Every rank is watched by one on the host before it.
+        self._watched = _ring_neighbours(self.hosts, self.rank)
+        self._refused: int | None = None
         self._faults: list[Callable[[], CommError | None]] = []
         self._aborts: list[Callable[[], None]] = []
         self._abort_lock = threading.Lock()
         self._closing = threading.Event()
         self._watchdog: threading.Thread | None = None
+
+    @property
+    def calls(self) -> int:
+        """The number of this rank's latest call."""
+        return self.journal.calls(self._pages[self.rank])
+
+    def latest_call(self) -> str:
+        number = self.calls
+        after = " (after a refused call)" * (self._refused == number - 1)
+        return f"call {number}{after}, {self._entry(self.rank, number)}"
 
     def enter(self, text: str) -> None:
         if not self.journal.enter(*signature(text), 0):
@@ -61,16 +98,20 @@ class Monitor:
         """Why the journal did not take this rank's latest call."""
         if failure := self.failure():
             return failure
-        number = self.journal.calls(self.rank)
-        ranks = sorted({self.rank, self.journal.dissenter()} - {-1})
+        dissenter = self.journal.dissenter()
+        ranks = [r for r, page in self._pages.items() if page == dissenter or r == self.rank]
+        return self.fail(self._disagreement(ranks, self.calls))
+
+    def _disagreement(self, ranks: list[int], number: int) -> MismatchError:
         calls = "".join(f"\n  rank {rank}: {self._entry(rank, number)}" for rank in ranks)
-        return self.fail(MismatchError(f"ranks disagree on call {number}:{calls}", ranks))
+        return MismatchError(f"ranks disagree on call {number}:{calls}", ranks)
 
     def refuse(self, op: str, error: BaseException) -> None:
         """Counts a call that never started, so that no peer pairs its own with the next one."""
         text = f"{op} refused with {type(error).__name__}: {error}"
         if not self.journal.enter(_REFUSED, text.encode(errors="replace"), 0):
             self._rejection()
+        self._refused = self.calls
 
     def abandon(self, op: str, error: BaseException) -> None:
         """Fails the group after an error in the middle of a call, which peers may be waiting on."""
@@ -81,7 +122,13 @@ class Monitor:
 
     def fail(self, error: CommError) -> CommError:
         """Fails the group. Returns the first failure that any rank reported: the root cause."""
-        self.journal.report(json.dumps(_errors.encode(error)).encode())
+        kind, message, ranks = _errors.encode(error)
+        # The journal would cut a longer report in the middle of its JSON.
+        while len(report := json.dumps([kind, message, ranks])) > _MAX_REPORT_CHARACTERS:
+            message, ranks = message[: len(message) // 2], ranks[: max(256, len(ranks) // 2)]
+        if self._roster and self.journal.failure() is None:
+            self._roster.announce(report.encode())
+        self._latch(report.encode())
         return self.failure() or error
 
     def failure(self) -> CommError | None:
@@ -111,26 +158,83 @@ class Monitor:
         self._raise_if_lost([rank for rank in missing if rank in gone_before])
         if waited > self.timeout:
             raise self.fail(self.timeout_error(missing))
-        return [rank for rank in missing if self._is_gone(rank)]
+        return [rank for rank in missing if self.is_gone(rank)]
+
+    def watch_remote(self, peers: list[int], waited: float, in_call: bool) -> None:
+        """One tick of a wait for some of `peers`, over a channel that reports a death itself."""
+        assert self._roster
+        self.check()
+        self._roster.follow(peers)
+        self._compare_with(peers)
+        closed = [rank for rank in peers if self._roster.status(rank).closed]
+        if in_call:
+            self._raise_if_lost(self._behind(closed))
+        else:
+            self._raise_if_lost([r for r in closed if self._roster.age(r) > _IN_FLIGHT_SECONDS])
+        if waited > self.timeout:
+            raise self.fail(self.timeout_error(peers))
+
+    def connection_lost(self, ranks: list[int]) -> CommError:
+        """Fails the group, with the root cause if that is known or soon will be."""
+        deadline = time.monotonic() + _ROOT_CAUSE_SECONDS
+        while self.failure() is None and time.monotonic() < deadline:
+            if self._roster:
+                self._roster.follow(ranks)
+            time.sleep(_PATROL_SECONDS)
+        return self.fail(self._loss(ranks))
 
     def barrier(self) -> None:
-        self.journal.barrier(self.watch)
+        """Among the ranks on this host."""
+        ranks = [*self._pages]
+        self.journal.barrier(lambda pages, *more: self.watch([ranks[n] for n in pages], *more))
 
     def check_peers(self) -> None:
         """Raises if the group has failed, or if a rank has gone that queued work may need."""
         self.check()
-        gone = [rank for rank in range(self.size) if self._is_gone(rank)]
-        behind = self._behind()
-        self._raise_if_lost([r for r in gone if r in behind or not self.journal.closed(r)])
+        gone = [rank for rank in (*self._pages, *self._watched) if self.is_gone(rank)]
+        behind = self._behind(gone)
+        self._raise_if_lost([r for r in gone if r in behind or not self._has_closed(r)])
 
-    def timeout_error(self, waiting_for: list[int]) -> CommTimeoutError:
-        late = self._behind() or waiting_for
-        lines = [f"{name_ranks(late)} did not arrive within {self.timeout:g} s. Latest calls:"]
-        for rank in sorted({self.rank, *late[:_MAX_RANKS_SHOWN]}):
-            last = self.journal.calls(rank)
-            for number in range(max(1, last - _RECENT_CALLS + 1), last + 1):
+    def timeout_error(self, waiting_for: list[int]) -> CommError:
+        known, silent, notes = [*self._pages], [], []
+        if self._roster and self.failure() is None:
+            if (found := self._roster.silent()) is None:
+                silent = [rank for rank in range(self.size) if rank not in self._pages]
+                notes = [f"The host of rank {self.rank} cannot reach the job's store."]
+            else:
+                known, silent = [*range(self.size)], found
+                notes = [f"Nothing is heard from {name_ranks(silent)}."] * bool(silent)
+        late = sorted({*self._behind(known), *silent}) or waiting_for
+        headline = f"{name_ranks(late)} did not arrive within {self.timeout:g} s."
+        lines = [" ".join([headline, *notes, "Latest calls:"])]
+        shown = [*dict.fromkeys([self.rank, *late, *known])][:_MAX_RANKS_SHOWN]
+        for rank in sorted(shown):
+            for number in self._recent(rank):
                 lines.append(f"  rank {rank}, call {number}: {self._entry(rank, number)}")
         return CommTimeoutError("\n".join(lines), late)
+
+    def is_gone(self, rank: int) -> bool:
+        if rank not in self._pages:
+            assert self._roster
+            self._roster.follow([rank])
+            return self._has_closed(rank) or self.is_broken(rank)
+        if self._has_closed(rank) or rank in self.in_process:
+            return self._has_closed(rank)
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, self._pages[rank])
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def append(self, record: object) -> None:
+        """Adds to a log that this host's ranks share, and that works after a failure too."""
+        line = f"\n{json.dumps(record)}\n".encode()
+        os.pwritev(self._file, [line], -1, os.RWF_APPEND)
+
+    def appended(self) -> list[Any]:
+        length = os.fstat(self._file).st_size - self._journal_bytes
+        text = os.pread(self._file, length, self._journal_bytes)
+        return [json.loads(line) for line in text.split(b"\n")[:-1] if line]
 
     def supervise(
         self, fault: Callable[[], CommError | None], abort: Callable[[], None] | None = None
@@ -147,6 +251,9 @@ class Monitor:
         self._closing.set()
         if self._watchdog is not None:
             self._watchdog.join()
+        if self._roster:
+            self._roster.close()
+        self.is_broken = lambda rank: False
         self._faults.clear()
         self._aborts.clear()
         self.journal.close()
@@ -159,40 +266,89 @@ class Monitor:
         try:
             while not self._closing.wait(_PATROL_SECONDS):
                 self.check_peers()
-                behind = {rank: self.journal.calls(rank) for rank in self._behind()}
+                self._compare_with(self._watched)
+                ranks = self._behind([*self._pages, *self._watched])
+                behind = {rank: self._calls(rank) for rank in ranks}
                 if not behind or behind != progress:
                     progress, since = behind, time.monotonic()
                 elif time.monotonic() - since > self.timeout:
                     raise self.fail(self.timeout_error(list(behind)))
+                if mute := [r for r in self._watched if self._silence(r) > self.timeout]:
+                    raise self.fail(self.timeout_error(mute))
         except CommError:
             pass  # the journal has it, and the user's next call raises it
 
-    def _behind(self) -> list[int]:
-        mine = self.journal.calls(self.rank)
-        return [rank for rank in range(self.size) if self.journal.calls(rank) < mine]
+    def _latch(self, report: bytes) -> None:
+        self.journal.report(report)
 
-    def _is_gone(self, rank: int) -> bool:
-        if self.journal.closed(rank) or self.in_process[rank]:
-            return self.journal.closed(rank)
-        try:
-            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
+    def _status(self) -> Status:
+        numbers = self._recent(self.rank)
+        return Status(numbers.stop - 1, [self._entry(self.rank, number) for number in numbers])
+
+    def _silence(self, rank: int) -> float:
+        return 0 if not self._roster or self._has_closed(rank) else self._roster.age(rank)
+
+    def _compare_with(self, ranks: list[int]) -> None:
+        """Finds calls that differ between hosts after the fact, where they have caused a wait."""
+        for number in self._recent(self.rank):
+            for rank in ranks:
+                calls = {self._entry(caller, number) for caller in (rank, self.rank)} - {_NO_RECORD}
+                if len(calls) > 1 and not all(" refused with " in call for call in calls):
+                    raise self.fail(self._disagreement(sorted((rank, self.rank)), number))
+
+    def _calls(self, rank: int) -> int:
+        if self._roster and rank not in self._pages:
+            return self._roster.status(rank).calls
+        return self.journal.calls(self._pages[rank])
+
+    def _recent(self, rank: int) -> range:
+        last = self._calls(rank)
+        return range(max(1, last - _RECENT_CALLS + 1), last + 1)
+
+    def _has_closed(self, rank: int) -> bool:
+        if self._roster and rank not in self._pages:
+            return self._roster.status(rank).closed
+        return self.journal.closed(self._pages[rank])
+
+    def _behind(self, ranks: Iterable[int]) -> list[int]:
+        mine = self.calls
+        return [rank for rank in ranks if self._calls(rank) < mine]
 
     def _raise_if_lost(self, lost: list[int]) -> None:
+        unheard = [r for r in lost if r not in self._pages and not self._has_closed(r)]
+        if unheard:  # its connection may have ended ahead of the news that it closed in good order
+            time.sleep(_ROOT_CAUSE_SECONDS)
+            lost = [r for r in lost if not self._has_closed(r) or self._behind([r])]
         if lost:
-            last = self._entry(lost[0], self.journal.calls(lost[0]))
-            message = f"{name_ranks(lost)} exited or closed the group. Last call: {last}"
-            raise self.fail(PeerLostError(message, lost))
+            raise self.fail(self._loss(lost))
+
+    def _loss(self, lost: list[int]) -> PeerLostError:
+        last = self._entry(lost[0], self._calls(lost[0]))
+        known = "call" if lost[0] in self._pages else "call heard of"
+        message = f"{name_ranks(lost)} exited or closed the group. Last {known}: {last}"
+        return PeerLostError(message, lost)
 
     def _entry(self, rank: int, number: int) -> str:
-        entry = self.journal.entry(rank, number)
+        if self._roster and rank not in self._pages:
+            status = self._roster.status(rank)
+            texts = dict(enumerate(status.recent, status.calls - len(status.recent) + 1))
+            return texts.get(number, _NO_RECORD)
+        entry = self.journal.entry(self._pages[rank], number)
         if entry is None:
-            return "none on record"
+            return _NO_RECORD
         text, subject, origin = entry
         return (
             text.decode(errors="replace")
             + (f", handle from call {subject}" if subject else "")
             + (f", in the backward pass of call {origin}" if origin else "")
         )
+
+
+def _ring_neighbours(hosts: list[int], rank: int) -> list[int]:
+    """This rank's share of the ranks on the next host."""
+    order = sorted(set(hosts))
+    following = order[(order.index(hosts[rank]) + 1) % len(order)]
+    here, there = (
+        [r for r, h in enumerate(hosts) if h == host] for host in (hosts[rank], following)
+    )
+    return [] if here == there else there[here.index(rank) :: len(here)]

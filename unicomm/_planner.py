@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from . import _crosscheck
 from ._backend import Call, Connection, Implementation, Runner
 from ._errors import UnsupportedError
 from ._framework import Framework
@@ -20,12 +21,17 @@ from ._tuning import TUNED_OP, Table, agreed_table
 _log = logging.getLogger("unicomm")
 
 
+def allowed_backends() -> list[str]:
+    """Empty if all are."""
+    return os.environ.get("UNICOMM_BACKENDS", "").replace(",", " ").lower().split()
+
+
 def local_offer() -> dict[str, Any]:
     """What this rank can run. The group uses only what every rank offers."""
-    setting = os.environ.get("UNICOMM_BACKENDS", "")
     return {
-        "allowed": setting.replace(",", " ").lower().split(),
-        "implementations": [[found.op, found.label] for found in registry().implementations],
+        "allowed": allowed_backends(),
+        "implementations": [f"{found.op} {found.label}" for found in registry().implementations],
+        "checks": _crosscheck.is_wanted(),
     }
 
 
@@ -35,6 +41,10 @@ class Planner:
     ) -> None:
         self.peers, self.monitor, self.offers = peers, monitor, offers
         self.deterministic = deterministic
+        #: Whether any rank has set UNICOMM_CHECK.
+        self.checks = any(offer["checks"] for offer in offers)
+        #: The planner for this host's share of a group that spans several.
+        self.on_host: Planner | None = None
         #: By backend: the connection and its device.
         self.connections: dict[str, tuple[Connection, Device]] = {}
         #: By device type: the tuning that all ranks use.
@@ -70,11 +80,25 @@ class Planner:
     def portable(self, call: Call) -> Runner:
         return PORTABLE[call.op](call)
 
+    def reaches(self, device: Device) -> bool:
+        return any(connected == device for _, connected in self.connections.values())
+
+    def whole_call_runner(self, call: Call) -> Runner:
+        runner = self.runner(call)
+        if self.checks and any(self.peers.hosts):
+            return _crosscheck.after(self.peers._barrier, runner)
+        return runner
+
     def runner(self, call: Call) -> Runner:
         chosen, reasons = self.choose(call, self._connect)
         if chosen is not None:
             _log.debug("%s of %s runs on %s", call.op, call.inputs, chosen.label)
-            return chosen.build(call, self.connections[chosen.backend][0])
+            runner = chosen.build(call, self.connections[chosen.backend][0])
+            if self.checks and call.op == "exchange_bytes":
+                return _crosscheck.after(
+                    lambda: _crosscheck.compare_sizes(self.peers, call), runner
+                )
+            return runner
         lines = [f"\n  {call.op} on {label}: {reason}" for label, reason in reasons.items()]
         try:
             if call.op in PORTABLE:
@@ -120,7 +144,7 @@ class Planner:
     def table(self, device: Device) -> Table:
         """Collective the first time for each device type."""
         if device.type not in self.tables:
-            self.monitor.barrier()  # unlike a gather, it names a late rank and its latest calls
+            self.peers._barrier()  # unlike a gather, it names a late rank and its latest calls
             self.tables[device.type] = agreed_table(self.peers, device)
         return self.tables[device.type]
 
@@ -138,14 +162,17 @@ class Planner:
     def close(self) -> None:
         while self.connections:
             self.connections.popitem()[1][0].close()
+        if self.on_host:
+            self.on_host.close()
 
     def _veto(self, found: Implementation) -> str | None:
         for rank, offer in enumerate(self.offers):
-            if [found.op, found.label] not in offer["implementations"]:
+            if f"{found.op} {found.label}" not in offer["implementations"]:
                 return f"it is not installed on rank {rank}"
             if offer["allowed"] and found.backend not in offer["allowed"]:
                 return f"UNICOMM_BACKENDS={','.join(offer['allowed'])} leaves it out (rank {rank})"
-        return None
+        backend = registry().backends.get(found.backend)
+        return backend.unfit(self.peers) if backend else None
 
     def _connect(self, name: str, device: Device) -> str | None:
         """Collective the first time: all ranks get here in the same call, as they choose alike."""

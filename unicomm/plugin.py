@@ -13,9 +13,12 @@ from ._backend import (
 from ._framework import Framework, FrameworkLoader, GradientNode, NativeGroup
 from ._hooks import hookimpl
 from ._kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
+from ._network import Channel, Message, Network, Rendezvous
 from ._ops.exchange import slices
 from ._peers import Peers
 from ._spec import Device, DType, Spec, Tensor
+from ._wire import Wire
+from ._worker import Worker
 
 __all__ = [
     "MXFP8_BLOCK",
@@ -23,6 +26,7 @@ __all__ = [
     "Buckets",
     "Call",
     "Cell",
+    "Channel",
     "Connection",
     "DType",
     "Device",
@@ -32,14 +36,19 @@ __all__ = [
     "Implementation",
     "Kernels",
     "KernelsLoader",
+    "Message",
     "NativeGroup",
+    "Network",
     "Peers",
     "PointerRunner",
     "Region",
+    "Rendezvous",
     "Route",
     "Runner",
     "Spec",
     "Tensor",
+    "Wire",
+    "Worker",
     "hookimpl",
     "slices",
 ]

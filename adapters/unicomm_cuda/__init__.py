@@ -27,6 +27,9 @@ class Cuda(Backend):
     def unavailable(self) -> str | None:
         return cuda_problem()
 
+    def unfit(self, peers: Peers) -> str | None:
+        return "the ranks are on several hosts" if any(peers.hosts) else None
+
     def connect(self, peers: Peers, device: Device) -> Connection:
         from ._connect import connect
 

@@ -1,11 +1,13 @@
-"""Lets unicomm adopt mpi4py communicators."""
+"""Lets unicomm adopt mpi4py communicators, and reach other hosts through MPI."""
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from typing import Any
 
-from unicomm.plugin import NativeGroup, hookimpl
+from unicomm import UnsupportedError
+from unicomm.plugin import NativeGroup, Network, Rendezvous, hookimpl
 
 
 @hookimpl
@@ -21,4 +23,24 @@ def unicomm_adopt(native: Any) -> NativeGroup | None:
         native.Allgather(data, everyone)
         return bytes(everyone)
 
-    return NativeGroup(native, native.rank, native.size, all_gather)
+    return NativeGroup(native, native.rank, native.size, all_gather, lambda: _network(native))
+
+
+@hookimpl
+def unicomm_network(rendezvous: Rendezvous) -> Network | None:
+    if rendezvous.kind != "mpi" or importlib.util.find_spec("mpi4py") is None:
+        return None
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.size != rendezvous.size:
+        raise UnsupportedError(
+            f"init: the launcher started {rendezvous.size} ranks, but mpi4py's library, "
+            f"{MPI.get_vendor()[0]}, sees {MPI.COMM_WORLD.size}; use that library's launcher"
+        )
+    return _network(MPI.COMM_WORLD)
+
+
+def _network(comm: Any) -> Network:
+    from ._network import MpiNetwork
+
+    return MpiNetwork(comm)

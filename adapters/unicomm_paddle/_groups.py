@@ -8,6 +8,8 @@ from paddle.distributed.communication.group import Group
 
 from unicomm.plugin import NativeGroup
 
+from ._gloo import PaddleNetwork
+
 
 def describe(native: Any) -> NativeGroup | None:
     if not isinstance(native, Group):
@@ -21,4 +23,5 @@ def describe(native: Any) -> NativeGroup | None:
         dist.all_gather(everyone, paddle.to_tensor(list(data), dtype="uint8"), group=native)
         return b"".join(bytes(part.tolist()) for part in everyone)
 
-    return NativeGroup(native, ranks.index(dist.get_rank()), len(ranks), all_gather)
+    rank = ranks.index(dist.get_rank())
+    return NativeGroup(native, rank, len(ranks), all_gather, lambda: PaddleNetwork(rank))

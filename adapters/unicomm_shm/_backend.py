@@ -29,6 +29,7 @@ _LABEL_BYTES = 128
 
 class Segments(Connection):
     def __init__(self, peers: Peers) -> None:
+        self.names = peers.names
         self.collectives, self.mailbox = (
             engine(
                 peers.share_memory(engine.nbytes(peers.size)), peers.rank, peers.size, peers.watch
@@ -45,6 +46,9 @@ class Segments(Connection):
 class Shm(Backend):
     name = "shm"
     device_type = "cpu"
+
+    def unfit(self, peers: Peers) -> str | None:
+        return "the ranks are on several hosts" if any(peers.hosts) else None
 
     def connect(self, peers: Peers, device: Device) -> Segments:
         return Segments(peers)
@@ -69,9 +73,10 @@ def _reduce_scatter(call: Call, segments: Segments) -> Runner:
 
 
 def _exchange(call: Call, segments: Segments) -> Runner:
-    routes, rank = call.params["routes"], call.rank
+    routes, rank = call.params["routes"], segments.names[call.rank]
 
     def mismatch(peer: int, given: int, expected: int) -> None:
+        peer = segments.names[peer]
         raise MismatchError(
             f"ranks disagree on the sizes of an exchange: rank {peer} sends {given} bytes "
             f"to rank {rank}, which expects {expected}",
@@ -115,10 +120,11 @@ def _recv(call: Call, segments: Segments) -> Runner:
             sent, expected = (
                 t.decode(errors="replace").strip() for t in (buffer.raw, label(inputs[0]))
             )
+            sender, receiver = segments.names[peer], segments.names[call.rank]
             raise MismatchError(
-                f"ranks disagree on a message:\n  rank {peer}: send({sent})"
-                f"\n  rank {call.rank}: recv({expected})",
-                [peer, call.rank],
+                f"ranks disagree on a message:\n  rank {sender}: send({sent})"
+                f"\n  rank {receiver}: recv({expected})",
+                [sender, receiver],
             )
         read(peer, call.framework.pointer(outputs[0]), nbytes)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 
-from unicomm.plugin import Framework, FrameworkLoader, NativeGroup, hookimpl
+from unicomm.plugin import Framework, FrameworkLoader, NativeGroup, Network, Rendezvous, hookimpl
 
 
 def _load() -> Framework:
@@ -25,3 +26,12 @@ def unicomm_adopt(native: object) -> NativeGroup | None:
     from ._groups import describe
 
     return describe(native)
+
+
+@hookimpl
+def unicomm_network(rendezvous: Rendezvous) -> Network | None:
+    if rendezvous.kind != "torch" or importlib.util.find_spec("torch") is None:
+        return None
+    from ._gloo import launched
+
+    return launched(rendezvous)

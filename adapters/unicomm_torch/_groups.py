@@ -8,6 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from unicomm.plugin import NativeGroup
 
+from ._gloo import adopted
+
 
 def describe(native: Any) -> NativeGroup | None:
     if isinstance(native, DeviceMesh):
@@ -26,4 +28,4 @@ def describe(native: Any) -> NativeGroup | None:
         dist.all_gather(everyone, mine, group=native)
         return bytes(torch.cat(everyone).tolist())
 
-    return NativeGroup(native, native.rank(), native.size(), all_gather)
+    return NativeGroup(native, native.rank(), native.size(), all_gather, lambda: adopted(native))

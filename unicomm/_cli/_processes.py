@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .._machine import cores
@@ -47,12 +47,18 @@ def launch(command: Sequence[str], size: int) -> int:
         "MASTER_PORT": str(port),
     }
     own = ("UNICOMM_RANK", "RANK", "LOCAL_RANK")
-    return supervise(
-        [Process(f"rank {r}", command, shared | dict.fromkeys(own, str(r))) for r in range(size)]
-    )
+    with open(os.memfd_create("unicomm-ended"), "w") as ended:
+        shared["UNICOMM_ENDED"] = f"/proc/{os.getpid()}/fd/{ended.fileno()}"
+        return supervise(
+            [
+                Process(f"rank {r}", command, shared | dict.fromkeys(own, str(r)))
+                for r in range(size)
+            ],
+            lambda name: print(name.removeprefix("rank "), file=ended, flush=True),
+        )
 
 
-def supervise(processes: Sequence[Process]) -> int:
+def supervise(processes: Sequence[Process], on_end: Callable[[str], object] = str) -> int:
     """Runs the processes until all end or one fails. Returns the first failure's exit status."""
     job = _Job()
     with job.catching_signals():
@@ -60,7 +66,7 @@ def supervise(processes: Sequence[Process]) -> int:
             for process in processes:
                 if not job.signals:
                     job.start(process)
-            job.wait()
+            job.wait(on_end)
             if job.signals:
                 note(f"stopping the job on {signal.Signals(job.signals[0]).name}")
             elif job.running:
@@ -96,11 +102,12 @@ class _Job:
         self._children.append(child)
         self.running[child.pid] = process.name
 
-    def wait(self) -> None:
+    def wait(self, on_end: Callable[[str], object]) -> None:
         deadline = float("inf")
         while self.running and not self.signals and time.monotonic() < deadline:
             time.sleep(_TICK_SECONDS)
             for name, ended in self._ended():
+                on_end(name)
                 if ended.si_code != os.CLD_EXITED:
                     note(f"{name} was killed by {_signal_name(ended.si_status)}")
                     self.status = self.status or 128 + ended.si_status

@@ -150,7 +150,7 @@ class Node:
         self._plan, self.state = plan, state
         self.name, self.call, self.group = plan.op.name, plan.call, plan.group
         self._journal = plan.group._monitor.journal
-        self._number = self._journal.calls(plan.call.rank)
+        self._number = plan.group._monitor.calls
         self.needs: Sequence[bool] = ()
         #: Whether this rank has done its part of the forward call.
         self.ran = False
@@ -238,7 +238,7 @@ def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state:
         node = None
         try:
             if plan.runner is None:
-                plan.runner = group._planner.runner(plan.call)
+                plan.runner = group._planner.whole_call_runner(plan.call)
             if type(plan.runner) is PointerRunner and plan.call.outputs:
                 plan.add_shortcut(plan.runner, args, out)
             if out is not None:

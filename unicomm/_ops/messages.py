@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from .. import _crosscheck
 from .._backend import Call
 from .._errors import UnsupportedError
 from .._framework import Framework
@@ -28,6 +29,11 @@ def recv(out: Tensor, src: int, *, group: Any = None) -> Tensor:
 
 
 def message_call(op: str, planner: Planner, framework: Framework, spec: Spec, peer: int) -> Call:
+    """`peer` is a rank of the group. One on this host is reached without the network."""
+    near = planner.on_host
+    if near and peer in near.peers.names and near.reaches(spec.device):
+        planner = near
+    peer = planner.peers.names.index(peer)
     specs = ([spec], []) if op == "send" else ([], [spec])
     return planner.call(op, *specs, {"peer": peer}, framework)
 
@@ -85,5 +91,13 @@ def _runner(group: Group, op: str, peer: int, framework: Framework, spec: Spec) 
     if spec.device != CPU:  # CPU backends have been connected since the group began
         with group._lock:
             planner = group._pair(peer)
-        peer = 1 - planner.peers.rank
-    return planner.runner(message_call(op, planner, framework, spec, peer))
+    call = message_call(op, planner, framework, spec, peer)
+    runner = call._planner.runner(call)
+    if planner.checks and spec.device != CPU:
+        return _crosscheck.after(
+            lambda: _crosscheck.compare_message(
+                planner.peers, op, f"message {group._messages[op, peer]}, {spec}"
+            ),
+            runner,
+        )
+    return runner

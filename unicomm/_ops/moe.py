@@ -141,7 +141,7 @@ class _Dispatch(Op):
         experts, kernels = call.params["num_experts"], call.kernels
         waits = call.params["max_tokens"] is None or call.device == CPU
         stray = _stray_cell(group, call, waits)
-        handle._group, handle._number = group, group._monitor.journal.calls(group.rank) + 1
+        handle._group, handle._number = group, group._monitor.calls + 1
         handle._ids = framework.empty(call.inputs[1].like(dtype=INT32))
         kernels.narrow_ids(framework.dense(tensors[1]), experts, handle._ids, stray)
         if waits:

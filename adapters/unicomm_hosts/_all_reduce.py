@@ -1,0 +1,93 @@
+"""All-reduce through each host's memory first, so that a host sends its data once.
+
+The host's ranks reduce a share each. The owners of one share, one on each host, reduce it among
+themselves. Then the host gathers the shares.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from unicomm.plugin import Call, Runner, Spec
+
+from ._transfers import Wired, memory
+
+_MIN_SHARE_BYTES = 256 << 10
+#: Up to this, every host sends its whole share to every other, which saves a round trip.
+_ONE_SHOT_BYTES_SENT = 32 << 10
+
+
+def declines(call: Call) -> str | None:
+    if call.params["quant"]:
+        return "it does not quantise"
+    if call.on_host() is None:
+        return "no backend connects the ranks of a host"
+    if call.deterministic and "float" in call.inputs[0].dtype.name:
+        return "the group is deterministic, and this sums each host's ranks first"
+    if call.params["op"] == "avg" and len(set(Counter(call.hosts).values())) > 1:
+        return "the hosts have different numbers of ranks, so their averages weigh differently"
+    return None
+
+
+def by_host(call: Call, wired: Wired) -> Runner:
+    framework, host = call.framework, call.on_host()
+    assert host
+    flat = call.inputs[0].like([call.inputs[0].numel])
+    members: dict[int, list[int]] = {}
+    for rank, first in enumerate(call.hosts):
+        members.setdefault(first, []).append(rank)
+    shares = max(1, min(flat.nbytes // _MIN_SHARE_BYTES, *map(len, members.values())))
+    sizes = (*_even(flat.numel, shares), *[0] * (host.size - shares))
+    share = flat.like([sizes[host.rank]])
+    scatter = host.step("reduce_scatter", [flat], [share], dim=0, sizes=sizes, **call.params)
+    gather = host.step("all_gather", [share], [flat], dim=0, sizes=sizes)
+    owners = [ranks[host.rank] for ranks in members.values()] if host.rank < shares else []
+    across = _among(call, wired, owners, share) if owners else None
+
+    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        mine = call.kernels.empty(share)
+        scatter([framework.reshape(inputs[0], flat.shape)], [mine])
+        if across:
+            across(mine)
+        gather([mine], [framework.reshape(outputs[0], flat.shape)])
+
+    return run
+
+
+def _among(call: Call, wired: Wired, owners: list[int], share: Spec) -> Callable[[Any], None]:
+    """An all-reduce in place, straight over the wire."""
+    kernels, itemsize, me = call.kernels, share.dtype.itemsize, owners.index(call.rank)
+    one_shot = len(owners) == 2 or share.nbytes * (len(owners) - 1) <= _ONE_SHOT_BYTES_SENT
+    if one_shot:
+        bounds = [(0, share.numel)] * len(owners)
+    else:
+        ends = [*accumulate(_even(share.numel, len(owners)), initial=0)]
+        bounds = [*pairwise(ends)]
+    start, end = bounds[me]
+    stack, row = share.like([len(owners), end - start]), (end - start) * itemsize
+    others = [(index, owner) for index, owner in enumerate(owners) if index != me]
+
+    def reduce(mine: Any) -> None:
+        parts = kernels.empty(stack)
+        whole, rows = memory(call, mine, share.nbytes), memory(call, parts, stack.nbytes)
+        pieces = [whole[first * itemsize : last * itemsize] for first, last in bounds]
+        theirs = {owner: [pieces[index]] for index, owner in others}
+
+        def keep_own() -> None:
+            rows[me * row : (me + 1) * row] = pieces[me]
+
+        arrivals = {owner: [rows[index * row : (index + 1) * row]] for index, owner in others}
+        wired.wire.exchange(theirs, arrivals, (mine, parts), keep_own)
+        if row:
+            kernels.reduce(parts, call.params["op"], mine if one_shot else mine[start:end])
+        if not one_shot:
+            wired.wire.exchange({owner: [pieces[me]] for _, owner in others}, theirs, mine)
+
+    return reduce
+
+
+def _even(total: int, parts: int) -> list[int]:
+    return [(total + part) // parts for part in range(parts)]

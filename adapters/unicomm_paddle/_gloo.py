@@ -1,0 +1,153 @@
+"""Reaches other hosts through Paddle's store and its Gloo.
+
+That Gloo matches messages by a count that each group keeps, and its calls block. So each direction
+of each pair of ranks gets a group of two and a thread, when it is first used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from unicomm import CommError, PeerLostError
+from unicomm.plugin import Channel, Message, Network, Worker
+
+_STORE_SECONDS = 1_000_000  # unicomm bounds each wait itself
+_FIRST_GROUP = 1 << 20  # above the numbers of the program's own groups
+
+
+def _store_client() -> Any:
+    """A connection of one's own: Paddle's are not safe for threads to share."""
+    master = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
+    host, _, port = master.split(",")[0].rpartition(":")
+    return core.TCPStore(host, int(port), False, 0, _STORE_SECONDS)
+
+
+class PaddleNetwork(Network):
+    engine = "gloo"
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._store: Any = None
+        self._known: set[str] = set()
+        self._lock = threading.Lock()
+
+    def post(self, key: str, value: bytes, readers: Sequence[int]) -> None:
+        with self._connected() as store:
+            store.set(key, value)
+            if key not in self._known:
+                store.add(f"{key}?", 1)
+                self._known.add(key)
+
+    def read(self, key: str) -> bytes | None:
+        with self._connected() as store:
+            if key not in self._known and not store.add(f"{key}?", 0):  # `get` would wait
+                return None
+            self._known.add(key)
+            return bytes(store.get(key))
+
+    def channel(self, key: str, ranks: Sequence[int]) -> Channel:
+        return _GlooChannel(self, key, ranks.index(self._rank))
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Any]:
+        with self._lock:
+            try:
+                if self._store is None:
+                    core.create_or_get_global_tcp_store()  # rank 0 holds it
+                    self._store = _store_client()
+                yield self._store
+            except (RuntimeError, ValueError, OSError) as error:
+                raise ConnectionError(str(error).strip().partition("\n")[0]) from None
+
+
+class _GlooChannel(Channel):
+    def __init__(self, network: Network, key: str, rank: int) -> None:
+        self._network, self._key, self._rank = network, key, rank
+        self._pipes: dict[tuple[int, int, int], _Pipe] = {}
+
+    def transfer(
+        self,
+        lane: int,
+        sends: Sequence[Message],
+        recvs: Sequence[Message],
+        tick: Callable[[], None],
+    ) -> None:
+        moves = [((self._rank, peer, lane), peer, data) for peer, data in sends]
+        moves += (((peer, self._rank, lane), peer, data) for peer, data in recvs)
+        # One at a time, as Paddle's table of groups has no lock; in order, so that no ring waits.
+        for ends, peer in sorted({(ends, peer) for ends, peer, _ in moves}):
+            if ends not in self._pipes:
+                name = f"{self._key}/{ends}"
+                self._pipes[ends] = _Pipe(self._network, name, peer, ends[0] == self._rank)
+        pipes = self._pipes
+        jobs = [
+            pipes[ends].worker.submit(partial(pipes[ends].move, data)) for ends, _, data in moves
+        ]
+        for job in wait(jobs, return_when=FIRST_EXCEPTION).done:
+            job.result()
+
+    def close(self, stalled: bool) -> None:
+        for pipe in list(self._pipes.values()):  # Paddle never frees the groups themselves
+            pipe.worker.close()
+
+
+class _Pipe:
+    """Paddle's Gloo closes a connection after a wait of 30 s, so both ends then open another."""
+
+    def __init__(self, network: Network, name: str, peer: int, sends: bool) -> None:
+        self._network, self._name, self._peer, self._sends = network, name, peer, sends
+        self._generation = self._moved = 0
+        self._group = self._connect()
+        self.worker = Worker()
+
+    def move(self, data: memoryview) -> None:
+        tensor = paddle.from_dlpack(np.frombuffer(data, np.uint8))
+        while True:
+            try:
+                if self._sends:
+                    self._group.send(tensor, 1, True)
+                else:
+                    self._group.recv(tensor, 0, True)
+            except RuntimeError as error:
+                self._renew(str(error))
+            else:
+                self._moved += 1
+                return
+
+    def _renew(self, error: str) -> None:
+        key, moved = f"{self._name}/{self._generation}/expired", str(self._moved).encode()
+        try:
+            if "TIMEOUT" in error:
+                self._network.post(key, moved, ())
+            # The other end posts only after it has closed the connection.
+            found = next(filter(None, (self._network.read(key) for _ in range(4))), None)
+        except ConnectionError:
+            found = None
+        if found != moved:
+            raise PeerLostError(error, [self._peer])
+        self._generation += 1
+        self._group = self._connect()
+
+    def _connect(self) -> Any:
+        key = f"{self._name}/{self._generation}"
+        try:
+            store = _store_client()
+            if self._sends:  # a group's number names its keys in the store, so none may repeat
+                store.set(key, str(_FIRST_GROUP + store.add("unicomm/groups", 1)))
+            return core.ProcessGroupGloo.create(store, int(not self._sends), 2, int(store.get(key)))
+        except (RuntimeError, ValueError) as error:
+            raise CommError(
+                f"Gloo could not connect to rank {self._peer}: {error}. "
+                "GLOO_SOCKET_IFNAME chooses the network interface.",
+                [self._peer],
+            ) from None

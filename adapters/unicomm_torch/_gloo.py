@@ -1,0 +1,115 @@
+"""Reaches other hosts through torch's store and a Gloo process group of unicomm's own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from unicomm import CommError, PeerLostError
+from unicomm.plugin import Channel, Message, Network, Rendezvous
+
+_FOR_EVER = timedelta(days=3650)  # unicomm bounds each wait itself
+_UNUSED_TAG = 1 << 20
+
+
+def launched(where: Rendezvous) -> Network:
+    # torchrun's agent holds the store. Else rank 0 does, and shares it with init_process_group.
+    holds = where.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return _TorchNetwork(
+        where.rank,
+        lambda: dist.TCPStore(
+            where.host,
+            where.port,
+            is_master=holds,
+            timeout=timedelta(days=1),
+            wait_for_workers=False,
+            multi_tenant=True,
+        ),
+    )
+
+
+def adopted(group: Any) -> Network:
+    store = dist.distributed_c10d._get_process_group_store(group)
+    return _TorchNetwork(group.rank(), store.clone)
+
+
+class _TorchNetwork(Network):
+    engine = "gloo"
+
+    def __init__(self, rank: int, connect: Callable[[], Any]) -> None:
+        self._rank, self._connect = rank, connect
+        self._store: Any = None
+        self._lock = threading.Lock()
+
+    def post(self, key: str, value: bytes, readers: Sequence[int]) -> None:
+        with self._connected() as store:
+            store.set(key, value)
+
+    def read(self, key: str) -> bytes | None:
+        with self._connected() as store:
+            return store.get(key) if store.check([key]) else None
+
+    def channel(self, key: str, ranks: Sequence[int]) -> Channel:
+        rank = ranks.index(self._rank)
+        try:
+            with self._connected() as store:
+                own = dist.PrefixStore(key, store.clone())  # Gloo's waits block a connection
+            return _GlooChannel(dist.ProcessGroupGloo(own, rank, len(ranks), _FOR_EVER))
+        except (RuntimeError, ConnectionError) as error:
+            raise CommError(
+                f"Gloo could not connect rank {rank}: {error}. "
+                "GLOO_SOCKET_IFNAME chooses the network interface."
+            ) from None
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Any]:
+        try:
+            with self._lock:
+                self._store = self._store or self._connect()
+            yield self._store
+        except dist.DistError as error:
+            raise ConnectionError(str(error).partition("\n")[0]) from None
+
+
+class _GlooChannel(Channel):
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._byte = torch.empty(1, dtype=torch.uint8, device="cpu")
+
+    def transfer(
+        self,
+        lane: int,
+        sends: Sequence[Message],
+        recvs: Sequence[Message],
+        tick: Callable[[], None],
+    ) -> None:
+        works, peer = [], -1
+        try:
+            for start, messages in ((self._group.recv, recvs), (self._group.send, sends)):
+                for peer, data in messages:
+                    tensor = torch.frombuffer(data, dtype=torch.uint8)
+                    works.append((peer, start([tensor], peer, lane)))
+            for peer, work in works:  # noqa: B007
+                work.wait()
+        except RuntimeError as error:
+            raise PeerLostError(str(error), [peer]) from None
+
+    def is_broken(self, peer: int) -> bool:
+        try:
+            self._group.recv([self._byte], peer, _UNUSED_TAG)  # refused once the socket has closed
+        except RuntimeError:
+            return True
+        return False
+
+    def close(self, stalled: bool) -> None:
+        # Gloo has no abort, but a timeout closes every connection and ends every wait.
+        for peer in set(range(self._group.size())) - {self._group.rank()}:
+            with contextlib.suppress(RuntimeError):
+                self._group.recv([self._byte], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

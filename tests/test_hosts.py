@@ -1,0 +1,279 @@
+"""Two hosts of two ranks each. `pytest --hosts` runs the op tests there too."""
+
+import sys
+
+import pytest
+
+from hosts import ADDRESSES, INTERFACE, PORT, Hosts
+from jobs import UNICOMM, blame
+from unicomm._cli.bench import mpiexec
+from unicomm._launchers import find_job
+
+pytestmark = pytest.mark.cpu_only
+
+LAYOUT = (0, 0, 1, 1)
+
+
+@pytest.fixture
+def hosts():
+    with Hosts() as hosts:
+        yield hosts
+
+
+def start(jobs, hosts, network, body, layout=LAYOUT, **variables):
+    """Ranks with no launcher to stop them, except under MPI."""
+    script = jobs.script(body)
+    if network == "mpi":
+        return [jobs.start(*hosts.mpiexec(layout, jobs.folder), script, **variables)]
+    return [
+        jobs.start(
+            *hosts.on(host),
+            sys.executable,
+            script,
+            **hosts.variables(network, rank, len(layout)) | variables,
+        )
+        for rank, host in enumerate(layout)
+    ]
+
+
+def run(jobs, hosts, network, body, layout=LAYOUT, **variables):
+    for process in start(jobs, hosts, network, body, layout, **variables):
+        jobs.finish(process)
+    return [jobs.read(rank) for rank in range(len(layout))]
+
+
+def commands(launcher, jobs, hosts):
+    """What to run on each host before a script's name, and with which variables."""
+    python, gloo = sys.executable, {"GLOO_SOCKET_IFNAME": INTERFACE}
+    if launcher == "mpiexec":
+        yield hosts.mpiexec(LAYOUT, jobs.folder), {}
+    for host in range(2):
+        if launcher == "torchrun":
+            options = f"--nnodes 2 --nproc-per-node 2 --node-rank {host} --master-port {PORT}"
+            words = ["torch.distributed.run", *options.split(), "--master-addr", ADDRESSES[0]]
+            yield [*hosts.on(host), python, "-m", *words], gloo
+        if launcher == "paddle":
+            options = f"--nnodes 2 --nproc_per_node 2 --rank {host} --host {ADDRESSES[host]}"
+            options += f" --master {ADDRESSES[0]}:{PORT} --log_dir log{host}"
+            yield (
+                [*hosts.on(host), python, "-m", "paddle.distributed.launch", *options.split()],
+                gloo,
+            )
+        for rank in (2 * host, 2 * host + 1) * (launcher == "srun"):
+            step = {"PROCID": rank, "STEP_NUM_TASKS": 4, "STEP_NUM_NODES": 2, "STEP_ID": 0}
+            step |= {"JOB_ID": 41, "STEP_NODELIST": "10.77.0.[1-2]"}
+            yield [*hosts.on(host), python], gloo | {f"SLURM_{k}": v for k, v in step.items()}
+
+
+ADOPTED = {
+    "torchrun": "import torch.distributed as d; d.init_process_group('gloo'); native = d.group.WORLD",
+    "paddle": "import paddle.distributed as d; native = d.init_parallel_env()",
+    "mpiexec": "from mpi4py import MPI; native = MPI.COMM_WORLD",
+    "srun": "native = world",
+}
+
+
+@pytest.mark.parametrize("launcher", ADOPTED)
+def test_init_and_adopt_under_each_launcher(jobs, hosts, launcher):
+    script = jobs.script(f"""
+        os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+        world = uc.init()
+        {ADOPTED[launcher]}
+        rank, x = world.rank, np.ones(4, np.float32)
+        near, far = world.split(rank // 2), world.split(rank % 2)
+        exact = uc.adopt(native, deterministic=True)
+        terms = np.full(100_001, [1e8, 1, -1e8, 1][rank], np.float32)
+        report(rank, {{
+            "members": [members(group, rank) for group in (world, exact, near, far)],
+            "backends": [uc.explain("all_reduce", x, group=g).backends for g in (near, far)],
+            "exact": np.unique(uc.all_reduce(terms, group=exact)).tolist(),
+            "shrink": caught(world.shrink)["type"],
+        }})
+        exact.barrier()
+    """)
+    started = [jobs.start(*words, script, **env) for words, env in commands(launcher, jobs, hosts)]
+    for process in started:
+        jobs.finish(process)
+    for rank in range(4):
+        pairs = [[rank & 2, rank | 1], [rank & 1, rank | 2]]
+        assert jobs.read(rank) == {
+            "members": [[0, 1, 2, 3], [0, 1, 2, 3], *pairs],
+            "backends": [["shm"], ["mpi" if launcher == "mpiexec" else "gloo"]],
+            "exact": [1],
+            "shrink": "UnsupportedError",
+        }
+
+
+def test_each_host_sends_an_all_reduce_once(jobs, hosts):
+    body = """
+        world, x = uc.init(), np.arange(4 << 20, dtype=np.int32)
+        report(world.rank, bool((uc.all_reduce(x + world.rank) == 4 * x + 6).all()))
+    """
+    assert run(jobs, hosts, "torch", body) == [True] * 4
+    for host in range(2):
+        assert 1 <= hosts.bytes_sent(host) / (16 << 20) < 1.1
+
+
+def test_all_reduce_among_three_hosts_of_unequal_size(jobs, hosts):
+    body = """
+        rank = int(os.environ["RANK"])
+        uc._placement.place = lambda: "abacb"[rank]  # the second namespace plays two hosts
+        world, wrong = uc.init(), []
+        for length in (0, 1, 2, 5000, 300_001):
+            inputs = np.random.default_rng(length).integers(-99, 99, (world.size, length)) * 10.0
+            for op, dense in (("sum", np.sum), ("avg", np.mean), ("min", np.min)):
+                if not np.array_equal(uc.all_reduce(inputs[rank], op=op), dense(inputs, 0)):
+                    wrong.append([length, op])
+        report(rank, [wrong, uc.explain("all_reduce", inputs[0]).implementation])
+    """
+    assert run(jobs, hosts, "torch", body, (0, 1, 0, 1, 1)) == [[[], "gloo.by_host"]] * 5
+
+
+@pytest.mark.parametrize(("network", "victim"), [("torch", 3), ("torch", 0), ("paddle", 2)])
+def test_a_killed_rank_is_named_on_both_hosts(jobs, hosts, network, victim):
+    body = """
+        world, x = uc.init(), np.ones(1 << 20, np.float32)
+        def work():
+            while True:
+                uc.all_reduce(x)
+                report(f"busy{world.rank}")
+        report(world.rank, caught(work))
+    """
+    processes = start(jobs, hosts, network, body)
+    jobs.read(f"busy{victim}")
+    processes[victim].kill()
+    for rank in {0, 1, 2, 3} - {victim}:
+        assert blame(jobs.read(rank)) == ("PeerLostError", [victim])
+        jobs.finish(processes[rank], None if network == "paddle" else 0)
+
+
+@pytest.mark.parametrize("network", ["torch", "paddle", "mpi"])
+def test_a_cut_link_is_a_timeout_that_names_the_other_side(jobs, hosts, network):
+    body = """
+        world, x = uc.init(), np.ones(1 << 20, np.float32)
+        uc.all_reduce(x), world.barrier()
+        uc.init(timeout=3)
+        report(f"ready{world.rank}"), wait_for("cut")
+        report(world.rank, caught(uc.all_reduce, x))
+        world.close()
+        [wait_for(rank) for rank in range(4)]
+    """
+    processes = start(jobs, hosts, network, body)
+    for rank in range(4):
+        jobs.read(f"ready{rank}")
+    hosts.cut()
+    (jobs.folder / "cut.json").write_text("true")
+    for rank in range(4):
+        assert blame(jobs.read(rank)) == ("CommTimeoutError", [2, 3] if rank < 2 else [0, 1])
+    for process in processes * (network != "mpi"):  # mpiexec has lost its other half too
+        jobs.finish(process)
+
+
+@pytest.mark.parametrize("network", ["torch", "mpi"])
+def test_other_failures_reach_both_hosts_and_spare_other_groups(jobs, hosts, network):
+    body = """
+        world, x = uc.init(), np.ones(4)
+        rank, found = world.rank, {}
+        def attempt(name, call):
+            group = world.split(0)
+            uc.all_reduce(x, group=group), world.barrier()
+            found[name] = caught(call, group)
+            world.barrier(), group.close()
+        def closed(group):
+            group.close() if rank == 2 else uc.all_gather(x, group=group)
+        def late(group):
+            uc.adopt(group, timeout=2)
+            if rank == 3:
+                wait_for("gave up")
+            found["late"] = caught(uc.all_reduce, x, group=group)
+            report("gave up") if rank == 0 else None
+        def interrupted(group):
+            if rank == 0:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            uc.recv(x, (rank + 2) % 4, group=group)
+        attempt("size", lambda g: uc.all_reduce(np.ones(8 << 16 * (rank // 2)), group=g))
+        attempt("op", lambda g: g.barrier() if rank < 2 else uc.all_gather(x, group=g))
+        attempt("closed", closed)
+        attempt("interrupted", interrupted)
+        attempt("", late)
+        report(rank, found)
+        world.barrier()
+    """
+    processes = start(jobs, hosts, network, body)
+    for rank in range(4):
+        found = jobs.read(rank)
+        assert found["size"]["type"] == found["op"]["type"] == "MismatchError"
+        assert "float64[8]" in found["size"]["text"]
+        assert "float64[524288]" in found["size"]["text"]
+        assert blame(found["closed"]) == (("PeerLostError", [2]) if rank != 2 else (None, None))
+        interrupted = ("PeerLostError", [0]) if rank else ("KeyboardInterrupt", None)
+        assert blame(found["interrupted"]) == interrupted
+        assert blame(found["late"]) == ("CommTimeoutError", [3])
+        assert "rank 3, call 1: all_reduce(float64[4]" in found["late"]["text"]
+    for process in processes:
+        jobs.finish(process, None if network == "mpi" else 0)
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_that_never_joins_is_named(jobs, hosts, absent):
+    body = f"""
+        import torch
+        report(f"ready{{(rank := int(os.environ['RANK']))}}")
+        [wait_for(f"ready{{other}}") for other in range(3)]
+        report(rank, rank != {absent} and caught(uc.init, timeout=3))
+        [wait_for(other) for other in range(3)]
+    """
+    reports = run(jobs, hosts, "torch", body, (0, 1, 1))
+    assert [*map(blame, filter(None, reports))] == [("CommTimeoutError", [absent])] * 2
+
+
+def test_paddles_gloo_outlasts_its_own_timeout_of_30_seconds(jobs, hosts):
+    body = """
+        world = uc.init()
+        time.sleep(33 * world.rank)
+        report(world.rank, members(world, world.rank))
+    """
+    assert run(jobs, hosts, "paddle", body, (0, 1)) == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("network", ["torch", "mpi"])
+def test_groups_across_hosts_leak_nothing_and_init_can_repeat(jobs, hosts, network):
+    body = """
+        counts = []
+        for turn in range(12):
+            with uc.init() as world, world.split(0) as part:
+                got, peer = np.zeros(1, int), 1 - part.rank
+                uc.send(got + turn, peer, group=part), uc.recv(got, peer, group=part)
+                assert members(part, int(got[0])) == [turn] * 2
+            time.sleep(0.5 * (turn in (3, 11)))
+            counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
+        report(world.rank, [counts[3], counts[11]])
+        wait_for(peer)
+    """
+    for early, late in run(jobs, hosts, network, body, (0, 1)):
+        assert late == early
+
+
+@pytest.mark.parametrize("engine", ["gloo", "mpi"])
+def test_either_backend_can_be_asked_for_on_one_host(jobs, engine):
+    script = jobs.script("""
+        world = uc.init()
+        report(world.rank, [members(world, world.rank), uc.explain("all_reduce", np.ones(1)).backends])
+        world.barrier()
+    """)
+    words = (
+        [*UNICOMM, "run", "-n", 2] if engine == "gloo" else [*mpiexec.find(2)[0], sys.executable]
+    )
+    jobs.run(*words, script, UNICOMM_BACKENDS=engine)
+    assert jobs.read(0) == jobs.read(1) == [[0, 1], [engine]]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("gpu[08-11,20],cpu3", "gpu08"), ("a,b", "a"), ("r[1-2]n[3,5]", "r1n3")]
+)
+def test_under_srun_the_store_is_on_the_first_node(monkeypatch, nodes, first):
+    step = {"PROCID": 1, "STEP_NUM_TASKS": 4, "STEP_NUM_NODES": 2, "STEP_ID": 0, "JOB_ID": 7}
+    for name, value in (step | {"STEP_NODELIST": nodes}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert find_job().rendezvous.host == first
