@@ -8,6 +8,7 @@ from .bench import bench
 from .demo import demo
 from .info import info
 from .run import run
+from .soak import soak
 from .tune import tune
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ app.command()(demo)
 app.command()(info)
 app.command()(bench)
 app.command()(tune)
+app.command()(soak)
 
 
 def main() -> None:

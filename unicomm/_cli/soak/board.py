@@ -1,0 +1,79 @@
+"""What the supervisor and the ranks tell each other. It outlasts a killed rank."""
+
+from __future__ import annotations
+
+import enum
+import json
+import mmap
+import tempfile
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+_NAME_BYTES = 32
+
+
+class Phase(enum.IntEnum):
+    STARTING = 0
+    BETWEEN = 1
+    OP = 2
+    SPLIT = 3
+
+
+class Orders(NamedTuple):
+    """For one life of the job."""
+
+    seed: int
+    size: int
+    first: int
+    #: The op before which the ranks stop. With None they go on until one of them is lost.
+    end: int | None
+    #: From this op on they split before each one, so that a kill is likely to land in a split.
+    splits_from: int | None
+    timeout: float
+
+
+class Board:
+    """Made before the ranks are forked, each of which then sets `rank`."""
+
+    def __init__(self, orders: Orders) -> None:
+        self.orders, self.rank, size = orders, 0, orders.size
+        self._logs = [tempfile.TemporaryFile(buffering=0) for _ in range(size)]  # noqa: SIM115
+        memory = memoryview(mmap.mmap(-1, size * (4 * 8 + _NAME_BYTES)))
+        words, self._names = memory[: 4 * 8 * size].cast("q"), memory[4 * 8 * size :]
+        #: By rank: the ops finished in this life, the same after the shrink, the Phase, and the
+        #: number of the latest barrier entered.
+        self.done, self.done_shrunk, self.phases, self.barriers = (
+            words[row * size : (row + 1) * size] for row in range(4)
+        )
+
+    def enter(self, phase: Phase, name: str) -> None:
+        self._name(self.rank)[:] = name.encode().ljust(_NAME_BYTES)
+        self.phases[self.rank] = phase
+
+    def leave(self) -> None:
+        self.phases[self.rank] = Phase.BETWEEN
+
+    def whereabouts(self, rank: int) -> str:
+        if self.phases[rank] == Phase.STARTING:
+            return f"rank {rank} was starting"
+        side = "after" if self.phases[rank] == Phase.BETWEEN else "in"
+        name = self._name(rank).tobytes().decode().strip()
+        return f"rank {rank} was at op {self.orders.first + self.done[rank]}, {side} {name}"
+
+    def post(self, kind: str, **facts: Any) -> None:
+        event = {"kind": kind, "rank": self.rank, **facts}
+        self._logs[self.rank].write(json.dumps(event).encode() + b"\n")
+
+    def collect(self) -> defaultdict[str, list[dict[str, Any]]]:
+        """Every event by its kind. Call it once, after the ranks have ended."""
+        events = defaultdict(list)
+        for log in self._logs:
+            with log:
+                log.seek(0)
+                *lines, _cut_by_a_kill = log.read().split(b"\n")
+            for event in map(json.loads, lines):
+                events[event["kind"]].append(event)
+        return events
+
+    def _name(self, rank: int) -> memoryview:
+        return self._names[rank * _NAME_BYTES : (rank + 1) * _NAME_BYTES]
