@@ -18,6 +18,7 @@ MARKERS = (
     "frameworks(*names): the only frameworks that the test applies to",
     "fails_group: the test makes its group fail, so the next test gets a new one",
     "cpu_only: deselected with --device cuda",
+    "one_host: deselected with --hosts",
     "gpu: deselected with --device cpu",
 )
 
@@ -69,7 +70,8 @@ def pytest_collection_modifyitems(config, items):
         params = getattr(getattr(item, "callspec", None), "params", {})
         placed = isinstance(params.get("me", Team("", 1)), Team)
         named = isinstance(params.get("framework", ""), str)
-        if config.getoption("hosts") and getattr(params.get("me"), "size", 1) == 1:
+        alone = getattr(params.get("me"), "size", 1) == 1 or item.get_closest_marker("one_host")
+        if config.getoption("hosts") and alone:
             return False
         return placed and named and not item.get_closest_marker(unwanted)
 

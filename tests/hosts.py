@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from jobs import free_port, wait_until
 from unicomm._cli.bench import mpiexec
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
@@ -26,7 +27,11 @@ class Hosts:
             for host, address in enumerate(ADDRESSES):
                 self._run(host, f"ip address add {address}/24 dev {INTERFACE}")
                 self._run(host, "ip link set lo up")
+                self._run(host, f"ip link set {INTERFACE} addrgenmode none")
                 self._run(host, f"ip link set {INTERFACE} up")
+            for host in range(2):  # MPI skips an interface until the kernel has noticed its carrier
+                show = f"ip link show {INTERFACE}"
+                wait_until(lambda host=host, show=show: b"state UP" in self._run(host, show))
         except BaseException:
             self.__exit__()
             raise
@@ -60,7 +65,7 @@ class Hosts:
 
     def variables(self, store, rank, size):
         """What a launcher of that framework gives a rank. Rank 0 must be on host 0."""
-        common = {"GLOO_SOCKET_IFNAME": INTERFACE, "NCCL_SOCKET_IFNAME": INTERFACE}
+        common = {"GLOO_SOCKET_IFNAME": INTERFACE}
         if store == "paddle":
             numbers = {"PADDLE_TRAINER_ID": rank, "PADDLE_TRAINERS_NUM": size}
             own = {**numbers, "PADDLE_LOCAL_SIZE": 1, "PADDLE_MASTER": f"{ADDRESSES[0]}:{PORT}"}
@@ -72,14 +77,17 @@ class Hosts:
     def mpiexec(self, layout, folder):
         """MPICH's launcher, for ranks on the hosts of `layout`. A script stands in for ssh."""
         cases = "".join(
-            f'{address}) shift; exec {" ".join(self.on(host))} sh -c "$*";;\n'
-            for host, address in enumerate(ADDRESSES)
+            f'{address}) shift; exec nsenter --target={holder.pid} --net sh -c "$*";;\n'
+            for holder, address in zip(self._holders, ADDRESSES, strict=True)
         )
         shell = Path(folder, "remote-shell")
         shell.write_text(f'#!/bin/sh\ncase "$1" in\n{cases}esac\n')
         shell.chmod(0o755)
         where = ",".join(f"{ADDRESSES[host]}:1" for host in layout)
         options = f"-launcher rsh -iface {INTERFACE} -hosts {where} -n {len(layout)}".split()
+        # UCX would notice that the hosts are one machine, and bypass the link.
+        options += ["-genv", "MPIR_CVAR_CH4_NETMOD", "ofi", "-genv", "FI_PROVIDER", "tcp"]
+        options += f"-genv FI_TCP_IFACE {INTERFACE}".split()
         program = mpiexec.find(2).command[0]
         return [*self.on(0), program, "-launcher-exec", str(shell), *options, sys.executable]
 
@@ -95,4 +103,21 @@ class Hosts:
 
     def _run(self, host, command):
         path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-        subprocess.run([*self.on(host), *command.split()], check=True, env={"PATH": path})
+        return subprocess.check_output([*self.on(host), *command.split()], env={"PATH": path})
+
+
+class PretendedHosts:
+    """For GPU machines, which often forbid namespaces. Ranks put PRETENDED_HOST for their place."""
+
+    def __init__(self, layout):
+        self._layout, self._port = layout, free_port()
+
+    def on(self, host):
+        return []
+
+    def variables(self, store, rank, size):
+        own = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": 1}
+        own |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self._port}
+        own |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
+        own |= {"PRETENDED_HOST": self._layout[rank], "NCCL_HOSTID": f"{self._port}-{rank}"}
+        return {name: str(value) for name, value in own.items()}

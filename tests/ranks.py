@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
-from hosts import Hosts
+from hosts import Hosts, PretendedHosts
 from tensors import TOLERANCE, kit_for, random_array
 
 WORLD = 4
@@ -108,7 +108,11 @@ class Pool:
 
     def _commands(self, folder):
         job = secrets.token_hex(8)
-        hosts = self._network and self._resources.enter_context(Hosts())
+        hosts = self._network and (
+            self._resources.enter_context(Hosts())
+            if self.device == "cpu"
+            else PretendedHosts(LAYOUT)
+        )
         if self._network == "mpi":
             yield hosts.mpiexec(LAYOUT[: self._size], folder), {}
             return
@@ -231,6 +235,8 @@ class Rank:
 def _serve(address, device):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
+    if "PRETENDED_HOST" in os.environ:
+        uc._placement.place = lambda: os.environ["PRETENDED_HOST"]
     # Tests get only groups split from these two, so no failure reaches them.
     roots = {False: uc.init(timeout=TIMEOUT_SECONDS).split(0), True: uc.init(deterministic=True)}
     rank, groups, pipe = roots[True].rank, {}, Client(address)

@@ -7,15 +7,9 @@ import sys
 import pytest
 
 import unicomm as uc
-from jobs import UNICOMM, Jobs, is_running, wait_until
+from jobs import UNICOMM, is_running, wait_until
 
 pytestmark = pytest.mark.cpu_only
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        yield jobs
 
 
 def customize(jobs, code):

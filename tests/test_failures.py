@@ -198,25 +198,6 @@ def test_shared_memory_is_bounded_and_leaves_nothing_behind(jobs):
     assert not {path.name for path in Path("/dev/shm").glob("*unicomm*")} - before
 
 
-def test_many_splits_leak_nothing(jobs):
-    body = """
-        import gc
-        gc.disable()  # close must free them itself
-        world, x, counts = uc.init(), np.ones(4), []
-        for turn in range(60):
-            with world.split(0) as part:
-                uc.all_reduce(x, group=part)
-                uc.recv(x, 0, group=part) if part.rank else uc.send(x, 1, group=part)
-            if turn in (4, 59):
-                mappings = Path("/proc/self/maps").read_text().count("memfd:")
-                descriptors = len(os.listdir("/proc/self/fd"))
-                counts.append([descriptors, mappings, threading.active_count()])
-        report(world.rank, counts)
-    """
-    for early, late in jobs.ranks(2, body):
-        assert late == early
-
-
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_that_ends_before_it_joins(jobs, absent):
     script = jobs.script(f"""
@@ -238,6 +219,17 @@ def test_a_rank_that_aborts_during_start_up(jobs, step, victim):
     """
     reports = jobs.ranks(3, body, killed=[victim])
     assert [*map(blame, filter(None, reports))] == [("PeerLostError", [victim])] * 2
+
+
+@pytest.mark.parametrize("step", ["_link.Link", "_monitor.Monitor", "_planner.Planner"])
+def test_a_rank_killed_inside_split_is_named_as_the_parent_group_knows_it(jobs, step):
+    body = f"""
+        world = uc.init()
+        if world.rank == 2:
+            uc.{step}.__init__ = lambda *args: {KILL}
+        report(world.rank, caught(world.split, 0, -world.rank))
+    """
+    assert [*map(blame, jobs.ranks(3, body, killed=[2])[:2])] == [("PeerLostError", [2])] * 2
 
 
 def test_a_stopped_rank_is_named_with_each_ranks_latest_calls(jobs):

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch")]
 
 
 @pytest.mark.sizes(2)
+@pytest.mark.one_host
 def test_the_chosen_backend_really_runs(me):
     x = me.tensor(np.ones(8, np.float32))
     me.assert_same(uc.all_reduce(x, group=me.group), np.full(8, 2, np.float32))

@@ -66,7 +66,7 @@ def commands(launcher, jobs, hosts):
 
 
 ADOPTED = {
-    "torchrun": "import torch.distributed as d; d.init_process_group('gloo'); native = d.group.WORLD",
+    "torchrun": "import torch.distributed as d; d.init_process_group(); native = d.group.WORLD",
     "paddle": "import paddle.distributed as d; native = d.init_parallel_env()",
     "mpiexec": "from mpi4py import MPI; native = MPI.COMM_WORLD",
     "srun": "native = world",
@@ -104,12 +104,13 @@ def test_init_and_adopt_under_each_launcher(jobs, hosts, launcher):
         }
 
 
-def test_each_host_sends_an_all_reduce_once(jobs, hosts):
+@pytest.mark.parametrize("network", ["torch", "mpi"])
+def test_each_host_sends_an_all_reduce_once(jobs, hosts, network):
     body = """
         world, x = uc.init(), np.arange(4 << 20, dtype=np.int32)
         report(world.rank, bool((uc.all_reduce(x + world.rank) == 4 * x + 6).all()))
     """
-    assert run(jobs, hosts, "torch", body) == [True] * 4
+    assert run(jobs, hosts, network, body) == [True] * 4
     for host in range(2):
         assert 1 <= hosts.bytes_sent(host) / (16 << 20) < 1.1
 
@@ -258,8 +259,8 @@ def test_groups_across_hosts_leak_nothing_and_init_can_repeat(jobs, hosts, netwo
 @pytest.mark.parametrize("engine", ["gloo", "mpi"])
 def test_either_backend_can_be_asked_for_on_one_host(jobs, engine):
     script = jobs.script("""
-        world = uc.init()
-        report(world.rank, [members(world, world.rank), uc.explain("all_reduce", np.ones(1)).backends])
+        world, x = uc.init(), np.ones(1)
+        report(world.rank, [members(world, world.rank), uc.explain("all_reduce", x).backends])
         world.barrier()
     """)
     words = (

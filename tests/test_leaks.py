@@ -5,15 +5,7 @@ import sys
 
 import pytest
 
-from jobs import Jobs
-
 pytestmark = pytest.mark.cpu_only
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        yield jobs
 
 
 MANY_GROUPS = """

@@ -9,15 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from jobs import UNICOMM, Jobs
+from jobs import UNICOMM
 
 pytestmark = pytest.mark.cpu_only
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        yield jobs
 
 
 ADAPTERS = sorted(

@@ -19,7 +19,7 @@ import unicomm as uc
 from unicomm._ops import routes_exchange
 from unicomm._registry import registry
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.one_host]
 
 
 def contiguous_only(call):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
-from jobs import UNICOMM, Jobs
+from jobs import UNICOMM
 from unicomm._cli.tune.sweep import crossovers
 from unicomm._spec import CPU, FLOAT32, INT32, Device, Spec
 from unicomm._tuning import hardware
@@ -82,12 +82,6 @@ HASTY_PLUGIN = """
     def unicomm_implementations():
         return [Implementation("all_reduce", "hasty", "copy", build)]
 """
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        yield jobs
 
 
 @pytest.fixture

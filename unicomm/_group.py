@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator
 from multiprocessing import util as multiprocessing_util
 from typing import Any
 
-from ._errors import CommError, CommTimeoutError, UnsupportedError
+from ._errors import CommError, CommTimeoutError, UnsupportedError, name_ranks
 from ._kernels import Cell
 from ._link import Link
 from ._monitor import Monitor
@@ -122,15 +122,15 @@ class Group:
                 return None
             members = sorted((k, rank) for rank, (c, k) in enumerate(wishes) if c == mine)
             ranks = [rank for _, rank in members]
-            return Group(
-                f"{self._key}/{self._monitor.calls}/{mine}",
-                ranks.index(self.rank),
-                len(ranks),
-                self._monitor.timeout,
-                self._planner.deterministic,
-                self._watcher(ranks),
-                self._placement and self._placement.of(ranks),
-            )
+            try:
+                return self._subgroup(f"{self._monitor.calls}/{mine}", ranks, self._watcher(ranks))
+            except CommError as error:
+                self._monitor.check()
+                blamed = [ranks[rank] for rank in error.ranks]  # it counts in the new group
+                message = (
+                    f"split failed at {name_ranks(blamed or ranks)}. In the new group, {error}"
+                )
+                raise type(error)(message, blamed) from None
 
     def shrink(self) -> Group:
         """Collective among the survivors of a failure: a new group of them, in their old order.
@@ -147,19 +147,8 @@ class Group:
                 monitor.check_peers()  # so that a lost rank, and not this call, is the cause
             failure = monitor.fail(CommError(f"rank {self.rank} has called shrink", [self.rank]))
 
-            def form(attempt: int, ranks: list[int], poll: Callable[[], None]) -> Group:
-                return Group(
-                    f"{self._key}/shrink/{attempt}",
-                    ranks.index(self.rank),
-                    len(ranks),
-                    monitor.timeout,
-                    self._planner.deterministic,
-                    poll,
-                    self._placement and self._placement.of(ranks),
-                )
-
             late = failure.ranks if isinstance(failure, CommTimeoutError) else []
-            self._successor = regroup(monitor, late, form)
+            self._successor = regroup(monitor, late, self._subgroup)
             self.close()
             return self._successor
 
@@ -221,6 +210,17 @@ class Group:
             planner.synchronize()
         if self._wire:
             self._wire._flush()
+
+    def _subgroup(self, name: str, ranks: list[int], poll: Callable[[], None]) -> Group:
+        return Group(
+            f"{self._key}/{name}",
+            ranks.index(self.rank),
+            len(ranks),
+            self._monitor.timeout,
+            self._planner.deterministic,
+            poll,
+            self._placement and self._placement.of(ranks),
+        )
 
     def _latest(self) -> Group:
         return self._successor._latest() if self._successor else self

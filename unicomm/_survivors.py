@@ -21,9 +21,9 @@ _POLL_SECONDS = 0.005
 
 
 def regroup(
-    monitor: Monitor, late: Collection[int], form: Callable[[int, list[int], Any], Group]
+    monitor: Monitor, late: Collection[int], form: Callable[[str, list[int], Any], Group]
 ) -> Group:
-    """`form(attempt, ranks, poll)` makes the group. `late` ranks have had their time already."""
+    """`form(name, ranks, poll)` makes the group. `late` ranks have had their time already."""
     for attempt in itertools.count():
         log = _Attempt(monitor, attempt)
         log.write("here")
@@ -35,7 +35,7 @@ def regroup(
             )
         group = None
         with contextlib.suppress(PeerLostError, CommTimeoutError):
-            group = form(attempt, members, log.watcher(members))
+            group = form(f"shrink/{attempt}", members, log.watcher(members))
         if group is None:
             log.write("failed")
         log.write("tried")

@@ -23,7 +23,7 @@ def unicomm_adopt(native: Any) -> NativeGroup | None:
         native.Allgather(data, everyone)
         return bytes(everyone)
 
-    return NativeGroup(native, native.rank, native.size, all_gather, lambda: _network(native))
+    return NativeGroup(native, native.rank, native.size, all_gather, lambda: _over(native))
 
 
 @hookimpl
@@ -37,10 +37,10 @@ def unicomm_network(rendezvous: Rendezvous) -> Network | None:
             f"init: the launcher started {rendezvous.size} ranks, but mpi4py's library, "
             f"{MPI.get_vendor()[0]}, sees {MPI.COMM_WORLD.size}; use that library's launcher"
         )
-    return _network(MPI.COMM_WORLD)
+    return _over(MPI.COMM_WORLD)
 
 
-def _network(comm: Any) -> Network:
+def _over(comm: Any) -> Network:
     from ._network import MpiNetwork
 
     return MpiNetwork(comm)

@@ -7,7 +7,9 @@ of each pair of ranks gets a group of two and a thread, when it is first used.
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
@@ -25,11 +27,23 @@ _STORE_SECONDS = 1_000_000  # unicomm bounds each wait itself
 _FIRST_GROUP = 1 << 20  # above the numbers of the program's own groups
 
 
-def _store_client() -> Any:
-    """A connection of one's own: Paddle's are not safe for threads to share."""
+def _master() -> tuple[str, int]:
     master = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
     host, _, port = master.split(",")[0].rpartition(":")
-    return core.TCPStore(host, int(port), False, 0, _STORE_SECONDS)
+    return host, int(port)
+
+
+def _store(host: str, port: int, holds: bool = False) -> Any:
+    """A connection of one's own: Paddle's are not safe for threads to share."""
+    return core.TCPStore(host, port, holds, 0, _STORE_SECONDS)
+
+
+def _free_address() -> tuple[str, int]:
+    """On the interface that leads to the job's store."""
+    with socket.socket(type=socket.SOCK_DGRAM) as route, socket.socket() as probe:
+        route.connect(_master())  # sends nothing
+        probe.bind(("", 0))
+        return route.getsockname()[0], probe.getsockname()[1]
 
 
 class PaddleNetwork(Network):
@@ -64,7 +78,7 @@ class PaddleNetwork(Network):
             try:
                 if self._store is None:
                     core.create_or_get_global_tcp_store()  # rank 0 holds it
-                    self._store = _store_client()
+                    self._store = _store(*_master())
                 yield self._store
             except (RuntimeError, ValueError, OSError) as error:
                 raise ConnectionError(str(error).strip().partition("\n")[0]) from None
@@ -141,10 +155,16 @@ class _Pipe:
     def _connect(self) -> Any:
         key = f"{self._name}/{self._generation}"
         try:
-            store = _store_client()
-            if self._sends:  # a group's number names its keys in the store, so none may repeat
-                store.set(key, str(_FIRST_GROUP + store.add("unicomm/groups", 1)))
-            return core.ProcessGroupGloo.create(store, int(not self._sends), 2, int(store.get(key)))
+            # Every Gloo group of Paddle's writes the keys "0" and "1", so each needs its own store.
+            shared = _store(*_master())
+            if self._sends:
+                number, address = _FIRST_GROUP + shared.add("unicomm/groups", 1), _free_address()
+                store = _store(*address, holds=True)
+                shared.set(key, json.dumps([number, address]))
+            else:
+                number, address = json.loads(shared.get(key))
+                store = _store(*address)
+            return core.ProcessGroupGloo.create(store, int(not self._sends), 2, number)
         except (RuntimeError, ValueError) as error:
             raise CommError(
                 f"Gloo could not connect to rank {self._peer}: {error}. "

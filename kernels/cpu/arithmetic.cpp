@@ -143,7 +143,7 @@ void merge_attention(DType dtype, const char* partial, const float* stats, size_
   with_float(dtype, [&](auto element) {
     using E = decltype(element);
     const size_t row_bytes = width * sizeof(typename E::Stored);
-    Term terms[kMaxRanks];
+    Term terms[kMaxShards];
     for (size_t row = 0; row < rows; ++row, stats += 2 * shards) {
       auto empty = [&](int s) {
         return stats[2 * s + 1] == 0 || stats[2 * s] == -__builtin_inff();

@@ -14,7 +14,8 @@ enum class DType {
 // clang-format on
 enum class ReduceOp { sum, avg, max, min, prod };
 
-constexpr int kMaxRanks = 256;
+constexpr int kMaxRanks = 256;    // on one host
+constexpr int kMaxShards = 4096;  // a rank each, on any host
 constexpr int kMaxRowsPerToken = 256;
 
 struct Math {
