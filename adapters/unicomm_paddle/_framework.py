@@ -137,7 +137,8 @@ class Paddle(Framework):
             self.copy(target, self.cast(total, _dtype(target.dtype)))
 
     def stream(self, device: Device) -> int:
-        return int(paddle.device.current_stream(_place(device)).stream_base.cuda_stream)
+        stream = paddle.device.current_stream(_place(device)).stream_base
+        return int(stream.cuda_stream if device.type == "cuda" else stream.raw_stream)
 
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
         return paddle.from_dlpack(memory).view(_native(spec.dtype.name)).view(list(spec.shape))

@@ -140,6 +140,8 @@ class Torch(Framework):
         target.add_(addend)
 
     def stream(self, device: Device) -> int:
+        if device.type == "npu":  # this getter first launches the ops in torch_npu's task queue
+            return int(torch.npu.current_stream(device.ordinal).npu_stream)
         return torch._C._cuda_getCurrentRawStream(device.ordinal)  # type: ignore[no-any-return]
 
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
