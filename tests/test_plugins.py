@@ -1,6 +1,7 @@
 import ast
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -47,6 +48,11 @@ VENDOR = """
     def unicomm_implementations():
         return [Implementation("all_reduce", "vendor", "fill", build, declines, priority=1000)]
 """
+GUIDE = "\n".join(
+    re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/plugins.md").read_text(), re.S
+    )
+)
 REDUCE = """
     world, results = uc.init(), {}
     for dtype in ("float32", "float64"):
@@ -137,6 +143,70 @@ def test_no_allowed_backend_is_an_error_that_spares_the_group(jobs):
         assert "UNICOMM_BACKENDS=nccl leaves it out" in error["text"]
 
 
+@pytest.mark.frameworks("torch", "paddle")
+def test_the_guides_plugin_adds_an_op_with_a_gradient_and_a_faster_form(jobs, framework):
+    body = f"""
+        import {framework} as library
+        from vendor_plugin import rotate
+        rank, x = uc.init().rank, library.ones([2]) * uc.init().rank
+        x.requires_grad = True
+        y = rotate(x, steps=1)
+        (y * (rank + 1)).sum().backward()
+        alone = uc.init().split(rank)
+        report(rank, [
+            y.tolist(), x.grad.tolist(), uc.explain("rotate", x).backends,
+            caught(rotate, x, steps="far")["text"],
+            uc.all_gather(x, group=alone).tolist(),
+            [uc.explain("all_gather", x, group=g).implementation for g in (alone, None)],
+        ])
+    """
+    for rank, got in enumerate(jobs.ranks(3, body, PYTHONPATH=install(jobs, GUIDE))):
+        assert got == [
+            [(rank - 1) % 3] * 2,
+            [(rank + 1) % 3 + 1] * 2,
+            ["shm"],
+            "rotate: steps must be an integer, not 'far'",
+            [rank] * 2,
+            ["shm.acme_copy", "portable"],
+        ]
+
+
+def test_a_plugin_adds_a_framework(jobs):
+    plugin = """
+        import numpy as np
+        from unicomm.plugin import FrameworkLoader, hookimpl
+        from unicomm_numpy._framework import NumPy
+
+        class Box:
+            def __init__(self, array):
+                self.array = array
+
+        def unboxing(method):
+            return lambda self, *args: method(NumPy(), *(getattr(a, "array", a) for a in args))
+
+        class Boxes(NumPy):
+            name, tensor_type = "boxes", Box
+            spec, pointer, strides, is_dense, is_writable, copy = map(unboxing, (
+                NumPy.spec, NumPy.pointer, NumPy.strides, NumPy.is_dense, NumPy.is_writable,
+                NumPy.copy,
+            ))
+            key = lambda self, box: (Box, self.spec(box))
+            empty = lambda self, spec: Box(super(Boxes, self).empty(spec))
+
+        @hookimpl
+        def unicomm_frameworks():
+            return [FrameworkLoader("vendor_plugin", Boxes)]
+    """
+    body = """
+        from vendor_plugin import Box
+        x = np.arange(6.0)[::2] + uc.init().rank
+        total = uc.all_reduce(x if uc.init().rank else Box(x))
+        report(uc.init().rank, [type(total).__name__, getattr(total, "array", total).tolist()])
+    """
+    reports = jobs.ranks(2, body, PYTHONPATH=install(jobs, plugin))
+    assert reports == [["Box", [1, 5, 9]], ["ndarray", [1, 5, 9]]]
+
+
 HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
 
 
@@ -150,8 +220,16 @@ HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
         (HOOK + "unicomm_backend(): return []", "unicomm_backend"),
         (HOOK + "unicomm_implementations(): return ['fast']", "'fast'"),
         (VENDOR.replace('"vendor", "cpu"', '"shm", "cpu"'), "already provides shm"),
+        (VENDOR.replace('"vendor", "fill"', '"shm", "one_shot"'), "shm.one_shot for all_reduce"),
+        (VENDOR.replace("[Vendor()]", "[Vendor(), Vendor()]"), "provides vendor twice"),
+        (GUIDE.replace('"rotate"', '"broadcast"'), "already provides broadcast"),
+        (VENDOR + "    UNICOMM_API = 2", "UNICOMM_API = 2, but this unicomm's is 1"),
+        (VENDOR + "    UNICOMM_API = '1'", "UNICOMM_API = '1'"),
     ],
-    ids=["import", "exit", "hook", "argument", "misspelt", "result", "name-taken"],
+    ids=[
+        *("import", "exit", "hook", "argument", "misspelt", "result", "name-taken"),
+        *("label-taken", "name-twice", "op-taken", "newer-api", "api-text"),
+    ],
 )
 def test_a_broken_plugin_is_reported_and_harms_nothing(jobs, source, reason):
     folder = install(jobs, source)

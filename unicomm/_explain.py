@@ -32,10 +32,9 @@ class Explanation(str):
 
 def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explanation:
     """Explains the call `unicomm.<op>(*args, group=group, **kwargs)`. It is not collective."""
-    package = sys.modules[__name__.partition(".")[0]]
-    require_choice(
-        "explain: op", op, [n for n in package.__all__ if n in (*PORTABLE, "send", "recv")]
-    )
+    package, added = sys.modules[__name__.partition(".")[0]], registry().ops
+    built_in = [name for name in package.__all__ if name in (*PORTABLE, "send", "recv")]
+    require_choice("explain: op", op, [*built_in, *added])
     if op == "moe_combine":  # it takes its group from the handle
         named_args = dict(zip(("y", "handle"), args, strict=False), **kwargs)
         if isinstance(handle := named_args.get("handle"), Handle):
@@ -45,7 +44,7 @@ def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explana
     else:
         kwargs["group"] = Intercepted
     try:
-        getattr(package, op)(*args, **kwargs)
+        (added[op].function if op in added else getattr(package, op))(*args, **kwargs)
     except Intercepted as intercepted:
         definition, arguments = intercepted.args
     group = resolve(group)

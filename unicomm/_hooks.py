@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from ._backend import Backend, Implementation
+from ._backend import Backend, Call, Implementation, Runner
 from ._framework import FrameworkLoader, NativeGroup
 from ._kernels import KernelsLoader
 from ._network import Network, Rendezvous
 
+if TYPE_CHECKING:
+    from ._ops.base import Op
+
 hookspec = pluggy.HookspecMarker("unicomm")
 hookimpl = pluggy.HookimplMarker("unicomm")
+
+#: Rises when the plugin API gains something. A plugin names the one it needs as `UNICOMM_API`.
+API_VERSION = 1
+
+
+@dataclass(frozen=True)
+class NewOp:
+    """An op that a plugin defines."""
+
+    op: Op
+    #: What users call. It takes `group=`, and passes that and `op` to `run`.
+    function: Callable[..., Any]
+    #: Its form in terms of other ops, for the backends that have no implementation of it.
+    portable: Callable[[Call], Runner]
 
 
 @hookspec
@@ -30,6 +49,12 @@ def unicomm_backends() -> Iterable[Backend]:
 @hookspec
 def unicomm_implementations() -> Iterable[Implementation]:
     """Implementations of ops, on this plugin's backends or another's."""
+    return ()
+
+
+@hookspec
+def unicomm_ops() -> Iterable[NewOp]:
+    """The ops that the plugin adds."""
     return ()
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from importlib import metadata
 from typing import Any, ParamSpec, TypeVar
 
@@ -24,6 +25,7 @@ Builder = Callable[[Call], Runner]
 
 #: Each op's form in terms of other ops and local kernels, for when no backend has its own.
 PORTABLE: dict[str, Builder] = {}
+_WITHOUT_PORTABLE_FORM = ("exchange_bytes", "send", "recv", "barrier", "split")
 #: Filled as tensors are met.
 FRAMEWORK_BY_TYPE: dict[type, Framework] = {}
 
@@ -38,6 +40,7 @@ class Registry:
         self.backends: dict[str, Backend] = {}
         self.kernels: dict[str, KernelsLoader] = {}
         self.implementations: list[Implementation] = []
+        self.ops: dict[str, _hooks.NewOp] = {}
         #: For each entry point, why it could not be loaded, or None.
         self.plugins: dict[str, str | None] = {}
         self.manager = pluggy.PluginManager("unicomm")
@@ -58,6 +61,11 @@ class Registry:
         self.implementations.sort(key=lambda found: (-found.priority, found.label))
 
     def _add(self, name: str, plugin: object) -> None:
+        needed = getattr(plugin, "UNICOMM_API", 1)
+        if type(needed) is not int or not 1 <= needed <= _hooks.API_VERSION:
+            raise ValueError(
+                f"it has UNICOMM_API = {needed!r}, but this unicomm's is {_hooks.API_VERSION}"
+            )
         others = self.manager.get_plugins()
         self.manager.register(plugin, name)
         self.manager.check_pending()
@@ -73,17 +81,34 @@ class Registry:
         frameworks = offered("unicomm_frameworks", FrameworkLoader)
         backends = offered("unicomm_backends", Backend)
         kernels = offered("unicomm_kernels", KernelsLoader)
-        additions: list[tuple[dict[str, Any], dict[str, Any]]] = [
-            (self.frameworks, {item.module: item for item in frameworks}),
-            (self.backends, {item.name: item for item in backends}),
-            (self.kernels, {item.device_type: item for item in kernels}),
+        ops = offered("unicomm_ops", _hooks.NewOp)
+        implementations = offered("unicomm_implementations", Implementation)
+        additions: list[tuple[dict[str, Any], list[tuple[str, Any]]]] = [
+            (self.frameworks, [(item.module, item) for item in frameworks]),
+            (self.backends, [(item.name, item) for item in backends]),
+            (self.kernels, [(item.device_type, item) for item in kernels]),
+            (self.ops, [(item.op.name, item) for item in ops]),
         ]
         for table, new in additions:
-            if taken := table.keys() & new.keys():
-                raise ValueError(f"another plugin already provides {', '.join(sorted(taken))}")
-        self.implementations += offered("unicomm_implementations", Implementation)
+            _require_free([name for name, _ in new], table)
+        _require_free([item.op.name for item in ops], [*PORTABLE, *_WITHOUT_PORTABLE_FORM])
+        _require_free(map(_full_name, implementations), map(_full_name, self.implementations))
+        self.implementations += implementations
+        PORTABLE.update((item.op.name, item.portable) for item in ops)
         for table, new in additions:
             table.update(new)
+
+
+def _full_name(found: Implementation) -> str:
+    return f"{found.label} for {found.op}"
+
+
+def _require_free(names: Iterable[str], used: Iterable[str]) -> None:
+    counts = Counter(names)
+    if taken := counts.keys() & set(used):
+        raise ValueError(f"unicomm or another plugin already provides {', '.join(sorted(taken))}")
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise ValueError(f"it provides {', '.join(repeated)} twice")
 
 
 def _once(function: Callable[P, T]) -> Callable[P, T]:

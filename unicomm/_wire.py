@@ -11,8 +11,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import numpy as np
-
 from ._errors import CommError, MismatchError, PeerLostError
 from ._monitor import Monitor, signature
 from ._network import Channel, Message
@@ -177,7 +175,7 @@ class Wire:
             else:
                 bodies[0].extend(_pieces(peer, views))
             heads.append((peer, memoryview(head)))
-        slots = [(peer, np.empty(_HEADER.size + _INLINE_BYTES, np.uint8).data) for peer in recvs]
+        slots = [(peer, memoryview(bytearray(_HEADER.size + _INLINE_BYTES))) for peer in recvs]
         self._channel.transfer(lane, heads, slots, tick)
         for peer, slot in slots:
             views, at = recvs[peer], _HEADER.size

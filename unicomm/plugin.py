@@ -11,9 +11,10 @@ from ._backend import (
     Runner,
 )
 from ._framework import Framework, FrameworkLoader, GradientNode, NativeGroup
-from ._hooks import hookimpl
+from ._hooks import API_VERSION, NewOp, hookimpl
 from ._kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
 from ._network import Channel, Message, Network, Rendezvous
+from ._ops.base import Checked, Node, Op, Site, run
 from ._ops.exchange import slices
 from ._peers import Peers
 from ._spec import Device, DType, Spec, Tensor
@@ -21,12 +22,14 @@ from ._wire import Wire
 from ._worker import Worker
 
 __all__ = [
+    "API_VERSION",
     "MXFP8_BLOCK",
     "Backend",
     "Buckets",
     "Call",
     "Cell",
     "Channel",
+    "Checked",
     "Connection",
     "DType",
     "Device",
@@ -39,16 +42,21 @@ __all__ = [
     "Message",
     "NativeGroup",
     "Network",
+    "NewOp",
+    "Node",
+    "Op",
     "Peers",
     "PointerRunner",
     "Region",
     "Rendezvous",
     "Route",
     "Runner",
+    "Site",
     "Spec",
     "Tensor",
     "Wire",
     "Worker",
     "hookimpl",
+    "run",
     "slices",
 ]

@@ -15,8 +15,9 @@ import typer
 
 from .. import __version__
 from .._backend import Backend
+from .._hooks import API_VERSION
 from .._machine import cores, cpu_name, cuda_names
-from .._planner import local_offer
+from .._planner import allowed_backends
 from .._registry import load_framework, registry
 from ._terminal import console, explain, table
 
@@ -35,10 +36,11 @@ def info(
         }
     python = platform.python_version()
     if as_json:
-        print(json.dumps({"version": __version__, "python": python, **sections}, indent=2))
+        versions = {"version": __version__, "plugin_api": API_VERSION, "python": python}
+        print(json.dumps(versions | sections, indent=2))
         return
     out = console()
-    out.print(f"unicomm {__version__}, Python {python}\n")
+    out.print(f"unicomm {__version__}, plugin API {API_VERSION}, Python {python}\n")
     for title, entries in sections.items():
         rows = table(title.capitalize(), ["name", "available", "details"])
         for entry in entries:
@@ -80,7 +82,7 @@ def _cuda_devices() -> list[dict[str, Any]]:
 
 
 def _backend(backend: Backend) -> dict[str, Any]:
-    allowed = local_offer()["allowed"]
+    allowed = allowed_backends()
     try:
         reason = backend.unavailable()
     except Exception as error:
