@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
 
+from ._errors import UnsupportedError
 from ._network import Network
 from ._spec import Device, DType, Spec, Tensor
+from ._tensor_ops import TensorOps
 
 
 class GradientNode(Protocol):
@@ -133,6 +135,13 @@ class Framework(ABC):
     def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Runs `node.forward` and records the node in the autograd graph."""
         raise NotImplementedError(f"{self.name} has no autograd")
+
+    def tensor_ops(self, device: Device) -> TensorOps:
+        """For a device without kernels. `namespace` then needs `sqrt`, `minimum` and `maximum`."""
+        raise UnsupportedError(
+            f"the local steps on {device.type} tensors need a plugin's kernels or the framework's "
+            f"own operations, and the {self.name} adapter has no tensor_ops"
+        )
 
 
 @dataclass(frozen=True)

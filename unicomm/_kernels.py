@@ -57,6 +57,10 @@ class Kernels(ABC):
     def cell(self) -> Cell:
         """A new cell that holds 0."""
 
+    def clear(self, cell: Cell) -> None:
+        """Puts 0 back in a cell that no queued work writes."""
+        cell.host.value = 0
+
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for the current stream."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import threading
 from collections import Counter
@@ -14,8 +15,8 @@ import pluggy
 
 from . import _hooks
 from ._backend import Backend, Call, Implementation, Runner
-from ._errors import UnsupportedError
 from ._framework import Framework, FrameworkLoader
+from ._framework_kernels import FrameworkKernels
 from ._kernels import Kernels, KernelsLoader
 from ._spec import Device, Tensor
 
@@ -145,7 +146,10 @@ def framework_of(tensor: Tensor) -> Framework | None:
 
 @functools.cache
 def kernels_for(framework: Framework, device: Device) -> Kernels:
+    choice = os.environ.get("UNICOMM_KERNELS", "")
+    if choice not in ("", "framework"):
+        raise ValueError(f"UNICOMM_KERNELS must be 'framework' or unset, not {choice!r}")
     loader = registry().kernels.get(device.type)
-    if loader is None:
-        raise UnsupportedError(f"no plugin has kernels for {device.type} tensors")
+    if choice or loader is None:
+        return FrameworkKernels(framework, device)
     return loader.load(framework, device)

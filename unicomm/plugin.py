@@ -18,6 +18,7 @@ from ._ops.base import Checked, Node, Op, Site, run
 from ._ops.exchange import slices
 from ._peers import Peers
 from ._spec import Device, DType, Spec, Tensor
+from ._tensor_ops import TensorOps
 from ._wire import Wire
 from ._worker import Worker
 
@@ -54,6 +55,7 @@ __all__ = [
     "Site",
     "Spec",
     "Tensor",
+    "TensorOps",
     "Wire",
     "Worker",
     "hookimpl",

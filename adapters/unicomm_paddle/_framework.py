@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor
+from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor, TensorOps
 
 from ._autograd import differentiate
 
@@ -151,6 +151,11 @@ class Paddle(Framework):
 
     def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return differentiate(node, inputs)
+
+    def tensor_ops(self, device: Device) -> TensorOps:
+        from ._tensor_ops import PaddleOps
+
+        return PaddleOps(device)
 
     def _raw(self, tensor: Tensor) -> Any:
         size = tensor.element_size()

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor
+from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor, TensorOps
 
 from ._autograd import Bridge
+from ._tensor_ops import TorchOps
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
@@ -158,3 +159,6 @@ class Torch(Framework):
 
     def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return Bridge.apply(node, *inputs)  # type: ignore[no-any-return]
+
+    def tensor_ops(self, device: Device) -> TensorOps:
+        return TorchOps(device)

@@ -146,8 +146,8 @@ class _Dispatch(Op):
         kernels.narrow_ids(framework.dense(tensors[1]), experts, handle._ids, stray)
         if waits:
             kernels.synchronize()
-            found, stray.host.value = stray.host.value, 0
-            if found:
+            if found := stray.host.value:
+                kernels.clear(stray)
                 group._monitor.check()  # ids from a device that gave up are garbage
                 raise ValueError(
                     f"topk_ids holds {found}, but with num_experts={experts} "

@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import paddle
+
+from unicomm.plugin import DType, Tensor, TensorOps
+
+from ._framework import _native, _place, _without_amp
+
+
+class PaddleOps(TensorOps):
+    @contextlib.contextmanager
+    def plain(self) -> Iterator[None]:
+        with paddle.no_grad(), _without_amp():
+            yield
+
+    def full(self, shape: Sequence[int], value: float, dtype: DType) -> Tensor:
+        return paddle._C_ops.full(list(shape), value, _native(dtype.name), _place(self.device))
+
+    def arange(self, length: int) -> Tensor:
+        # Paddle's arange keeps its bounds in tensors, and reads them back from the device.
+        ones = paddle._C_ops.full([length], 1, paddle.int32, _place(self.device))
+        return self.cumsum(ones) - ones
+
+    def view(self, tensor: Tensor, dtype: DType) -> Tensor:
+        native = _native(dtype.name)
+        return tensor if tensor.dtype == native else tensor.view(native)
+
+    def concatenate(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
+        return paddle.concat(list(tensors), dim)
+
+    def take(self, rows: Tensor, index: Tensor) -> Tensor:
+        return paddle.gather(rows, index, axis=0)
+
+    def add_at(self, length: int, index: Tensor, values: Tensor) -> Tensor:
+        zeros = paddle._C_ops.full([length], 0, values.dtype, _place(self.device))
+        return paddle.scatter_nd_add(zeros, index.unsqueeze(-1), values)
+
+    def argsort(self, keys: Tensor) -> Tensor:
+        return paddle.argsort(keys, axis=-1, stable=True)
+
+    def cumsum(self, vector: Tensor) -> Tensor:
+        return paddle._C_ops.cumsum(vector, 0, False, False, False)
+
+    def host_word(self) -> Tensor:
+        word = paddle._C_ops.full([1], 0, paddle.int64, paddle.CPUPlace())
+        return word.pin_memory() if self.device.type == "cuda" else word
+
+    def post(self, word: Tensor, source: Tensor) -> None:
+        word.copy_(source, False)
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            paddle.device.current_stream(_place(self.device)).synchronize()
