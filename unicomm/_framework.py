@@ -40,6 +40,8 @@ class Framework(ABC):
     #: For gradients: NumPy's `exp`, `where`, `sum`, `amax`, `stack`, `full_like`, `real` and
     #: `imag`, and `complex(real, imag)`.
     namespace: ModuleType
+    #: A dict, and the key at which it holds True while the profiler is on. Every call reads it.
+    profiler_flag: tuple[dict[str, Any], str] = ({"on": False}, "on")
 
     @abstractmethod
     def spec(self, tensor: Tensor) -> Spec:
@@ -128,6 +130,10 @@ class Framework(ABC):
 
     def mark_written(self, tensor: Tensor) -> None:  # noqa: B027
         """Tells autograd that the tensor's memory has changed behind its back."""
+
+    def begin_span(self, name: str) -> Callable[[], object]:
+        """Starts a named range in the profiler, and returns the function that ends it."""
+        return lambda: None
 
     def needs_grad(self, tensors: Sequence[Tensor]) -> bool:
         return False

@@ -19,6 +19,7 @@ class Journal:
     def closed(self, rank: int, /) -> bool: ...
 
 class Shortcuts:
+    lacks_entry: bool
     def __init__(self, journal: Journal, lock: object, reject: Callable[[], None], /) -> None: ...
     def add(
         self, op: object, args: tuple[Any, ...], out: Any, inputs: int, entry: tuple[Any, ...], /

@@ -12,13 +12,12 @@ from ._backend import Call, Connection, Implementation, Runner
 from ._errors import UnsupportedError
 from ._framework import Framework
 from ._kernels import Kernels
+from ._log import apply_log_setting, log
 from ._monitor import Monitor
 from ._peers import Peers
 from ._registry import PORTABLE, kernels_for, registry
 from ._spec import Device, Spec
 from ._tuning import TUNED_OP, Table, agreed_table
-
-_log = logging.getLogger("unicomm")
 
 
 def allowed_backends() -> list[str]:
@@ -39,6 +38,7 @@ class Planner:
     def __init__(
         self, peers: Peers, monitor: Monitor, offers: list[dict[str, Any]], deterministic: bool
     ) -> None:
+        apply_log_setting()
         self.peers, self.monitor, self.offers = peers, monitor, offers
         self.deterministic = deterministic
         #: Whether any rank has set UNICOMM_CHECK.
@@ -51,6 +51,7 @@ class Planner:
         self.tables: dict[str, Table] = {}
         #: By backend: why it could not connect.
         self._unconnectable: dict[str, str] = {}
+        self._logged: set[tuple[str, Device, str]] = set()
         #: By op: each implementation, and why the group cannot use it.
         self._candidates: dict[str, list[tuple[Implementation, str | None]]] = {}
         for found in registry().implementations:
@@ -78,6 +79,7 @@ class Planner:
         return self.choose(call, self._connect)[0] is not None
 
     def portable(self, call: Call) -> Runner:
+        self._log_choice(call, "portable")
         return PORTABLE[call.op](call)
 
     def reaches(self, device: Device) -> bool:
@@ -92,7 +94,7 @@ class Planner:
     def runner(self, call: Call) -> Runner:
         chosen, reasons = self.choose(call, self._connect)
         if chosen is not None:
-            _log.debug("%s of %s runs on %s", call.op, call.inputs, chosen.label)
+            self._log_choice(call, chosen.label)
             runner = chosen.build(call, self.connections[chosen.backend][0])
             if self.checks and call.op == "exchange_bytes":
                 return _crosscheck.after(
@@ -165,6 +167,17 @@ class Planner:
         if self.on_host:
             self.on_host.close()
 
+    def _log_choice(self, call: Call, label: str) -> None:
+        """Not for each new shape: token counts make those without end."""
+        choice = call.op, call.device, label
+        if log.isEnabledFor(logging.DEBUG) and choice not in self._logged:
+            self._logged.add(choice)
+            specs = ", ".join(map(str, call.inputs or call.outputs))
+            log.debug("%s: %s(%s) on %s: %s", self._who(), call.op, specs, call.device, label)
+
+    def _who(self) -> str:
+        return f"rank {self.monitor.rank} of {len(self.monitor.hosts)}"
+
     def _veto(self, found: Implementation) -> str | None:
         for rank, offer in enumerate(self.offers):
             if f"{found.op} {found.label}" not in offer["implementations"]:
@@ -182,7 +195,7 @@ class Planner:
                 self.peers.agree(backend.unavailable())
                 connection = backend.connect(self.peers, device)
             except UnsupportedError as error:
-                _log.info("backend %s is unavailable: %s", name, error)
+                log.info("%s: backend %s is unavailable: %s", self._who(), name, error)
                 return self._unconnectable.setdefault(name, str(error))
             self.connections[name] = connection, device
             if connection.asynchronous:

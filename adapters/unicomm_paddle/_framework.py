@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,6 +57,7 @@ class Paddle(Framework):
     name = "paddle"
     tensor_type = paddle.Tensor
     namespace = paddle
+    profiler_flag = vars(paddle.profiler.utils), "_is_profiler_used"
 
     def spec(self, tensor: Tensor) -> Spec:
         if tensor.is_dist() or not tensor.is_dense():
@@ -145,6 +146,11 @@ class Paddle(Framework):
 
     def mark_written(self, tensor: Tensor) -> None:
         tensor._bump_inplace_version()
+
+    def begin_span(self, name: str) -> Callable[[], object]:
+        span = paddle.profiler.RecordEvent(name)
+        span.begin()
+        return span.end  # type: ignore[no-any-return]
 
     def needs_grad(self, tensors: Sequence[Tensor]) -> bool:
         return not all(t.stop_gradient for t in tensors) and paddle.is_grad_enabled()

@@ -61,6 +61,7 @@ class Torch(Framework):
     name = "torch"
     tensor_type = torch.Tensor
     namespace = torch
+    profiler_flag = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
     def spec(self, tensor: Tensor) -> Spec:
         if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
@@ -153,6 +154,11 @@ class Torch(Framework):
 
     def mark_written(self, tensor: Tensor) -> None:
         torch._C._increment_version((tensor,))
+
+    def begin_span(self, name: str) -> Callable[[], object]:
+        span = torch._C._profiler._RecordFunctionFast(name)
+        span.__enter__()
+        return lambda: span.__exit__(None, None, None)
 
     def needs_grad(self, tensors: Sequence[Tensor]) -> bool:
         return torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()  # type: ignore[no-any-return]

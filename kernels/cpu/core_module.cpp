@@ -28,9 +28,11 @@ NB_MODULE(_native, module) {
              nb::tuple entry) {
             self.add(op, args, out, inputs,
                      {nb::cast<uint64_t>(entry[0]), nb::cast<nb::bytes>(entry[1]),
-                      nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7]});
+                      nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7],
+                      entry[8], entry[9]});
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def_ro("lacks_entry", &Shortcuts::lacks_entry)
       .def("clear", &Shortcuts::clear)
       .def("call", &Shortcuts::call, nb::arg(), nb::arg(), nb::arg().none());
 }

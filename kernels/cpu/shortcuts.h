@@ -20,8 +20,12 @@ class Shortcuts {
     nb::bytes text;
     bool in_place;
     nb::object run, needs_grad, allocators, result, mark_written;
+    nb::object profiler_flags, profiler_key;
     bool live = true;
   };
+
+  // Whether the latest call would qualify, had its key been added.
+  bool lacks_entry = false;
 
   Shortcuts(nb::object journal, nb::handle lock, nb::object reject)
       : owner_(journal),
@@ -46,10 +50,14 @@ class Shortcuts {
   // The call's result, or None if it has no shortcut.
   nb::object call(nb::handle op, nb::tuple args, nb::handle out) {
     Operands operands;
+    lacks_entry = false;
     if (!describe(op, args, out, operands)) return nb::none();
     const auto found = entries_.find(operands.key);
-    if (found == entries_.end()) return nb::none();
+    lacks_entry = found == entries_.end();
+    if (lacks_entry) return nb::none();
     const std::shared_ptr<Entry> entry = found->second;
+    if (PyDict_GetItemWithError(entry->profiler_flags.ptr(), entry->profiler_key.ptr()) == Py_True)
+      return nb::none();  // Python names the call in the profile
 
     nb::list outputs;
     if (out.is_none()) {

@@ -111,6 +111,7 @@ class Plan:
             f"{op.name}({checked.text}) on {self.call.device.type}{mode}"
         )
         self.runner: Runner | None = None
+        self.offered_shortcut = False
         self.allocators = tuple(map(self.framework.allocator, checked.outputs))
         self.input_bytes = [spec.nbytes for spec in inputs]
         self.output_bytes = [spec.nbytes for spec in checked.outputs]
@@ -129,7 +130,9 @@ class Plan:
             self.allocators,
             functools.partial(op.result, call),
             framework.mark_written,
+            *framework.profiler_flag,
         )
+        self.offered_shortcut = True
         self.group._shortcuts.add(op, args, out, len(call.inputs), entry)
 
     def execute(self, tensors: Tensors, state: Any, outputs: list[Tensor] | None) -> list[Tensor]:
@@ -180,12 +183,16 @@ class Node:
             None if spec is None else framework.zeros(spec) if grad is None else grad
             for grad, spec in zip(grads, self._outputs, strict=True)
         ]
+        flags, key = framework.profiler_flag
         with self.group._lock:
+            end_span = framework.begin_span(f"unicomm.{self.name}.backward") if flags[key] else None
             self._journal.origin = self._number
             try:
                 results = self._plan.op.backward(self, saved, whole)
             finally:
                 self._journal.origin = 0
+                if end_span:
+                    end_span()
         return [
             framework.cast(result, spec.dtype) if needed and result is not None else None
             for result, spec, needed in zip(results, self.call.inputs, needs, strict=True)
@@ -235,11 +242,18 @@ def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state:
         monitor = group._monitor
         if not monitor.journal.enter(plan.fingerprint, plan.text, subject):
             monitor.reject()
-        node = None
+        node = end_span = None
         try:
+            flags, key = framework.profiler_flag
+            if flags[key]:
+                end_span = framework.begin_span(f"unicomm.{op.name}")
             if plan.runner is None:
                 plan.runner = group._planner.whole_call_runner(plan.call)
-            if type(plan.runner) is PointerRunner and plan.call.outputs:
+            if (
+                type(plan.runner) is PointerRunner
+                and (group._shortcuts.lacks_entry or not plan.offered_shortcut)
+                and plan.call.outputs
+            ):
                 plan.add_shortcut(plan.runner, args, out)
             if out is not None:
                 results = plan.execute(tensors, None, targets if direct else None)
@@ -259,6 +273,9 @@ def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state:
             if plan.runner is not None or not isinstance(error, UnsupportedError):
                 monitor.abandon(op.name, error)
             raise
+        finally:
+            if end_span:
+                end_span()
 
 
 def named(op: str, error: Exception) -> Exception:

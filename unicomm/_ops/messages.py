@@ -69,6 +69,8 @@ def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, gro
             raise named(op, error) from None
         monitor, number = group._monitor, group._messages[op, peer]
         monitor.check()
+        flags, flag = framework.profiler_flag
+        end_span = framework.begin_span(f"unicomm.{op}") if flags[flag] else None
         try:
             key = op, peer, framework, spec
             runner = group._plans.get(key) or remember(group, key, _runner(group, *key))
@@ -84,6 +86,9 @@ def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, gro
             if not isinstance(error, UnsupportedError):
                 monitor.abandon(op, error)
             raise
+        finally:
+            if end_span:
+                end_span()
 
 
 def _runner(group: Group, op: str, peer: int, framework: Framework, spec: Spec) -> Any:
