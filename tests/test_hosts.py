@@ -1,11 +1,12 @@
 """Two hosts of two ranks each. `pytest --hosts` runs the op tests there too."""
 
+import signal
 import sys
 
 import pytest
 
 from hosts import ADDRESSES, INTERFACE, PORT, Hosts
-from jobs import UNICOMM, blame
+from jobs import KILL, UNICOMM, blame
 from unicomm._cli.bench import mpiexec
 from unicomm._launchers import find_job
 
@@ -214,6 +215,71 @@ def test_other_failures_reach_both_hosts_and_spare_other_groups(jobs, hosts, net
         assert "rank 3, call 1: all_reduce(float64[4]" in found["late"]["text"]
     for process in processes:
         jobs.finish(process, None if network == "mpi" else 0)
+
+
+@pytest.mark.parametrize(
+    ("network", "ending"),
+    [("torch", ""), ("paddle", ""), ("mpi", ""), ("mpi", "sys.modules['mpi4py.MPI'].Finalize()")],
+)
+def test_the_others_go_on_after_rank_0_has_finished(jobs, hosts, network, ending):
+    body = f"""
+        world = uc.init()
+        rest = world.split(0 if world.rank else None)
+        world.barrier()
+        if rest is None:
+            report(0, None)
+            {ending}
+        else:
+            wait_for(0), time.sleep(3)
+            found = members(rest.split(0), world.rank)
+            report(world.rank, [found, caught(uc.all_gather, np.ones(1))["ranks"]])
+    """
+    assert run(jobs, hosts, network, body, (0, 1, 0))[1:] == [[[1, 2], [0]]] * 2
+
+
+def test_check_does_not_wait_for_a_buffered_send_but_exit_does(jobs, hosts):
+    body = """
+        world, x, got = uc.init(), np.arange(50_000), np.zeros((2, 50_000), int)
+        peer = 1 - world.rank
+        uc.send(x + world.rank, peer), world.check(), uc.recv(got[0], peer)
+        if world.rank == 0:
+            uc.send(-x, peer), report(0, bool((got[0] == x + 1).all()))
+        else:
+            wait_for(0), time.sleep(1), uc.recv(got[1], peer)
+            report(1, bool((got == [x, -x]).all()))
+    """
+    assert run(jobs, hosts, "torch", body, (0, 1)) == [True, True]
+
+
+def test_a_forked_child_does_not_hide_its_parents_death_from_another_host(jobs, hosts):
+    body = f"""
+        world = uc.init()
+        uc.init(timeout=20)
+        if (child := os.fork()) == 0:
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0 and members(world, world.rank) == [0, 1]
+        world.barrier()
+        if world.rank == 1:
+            if os.fork() == 0:
+                wait_for(0), os._exit(0)
+            {KILL}
+        report(0, caught(world.barrier))
+    """
+    survivor, victim = start(jobs, hosts, "torch", body, (0, 1))
+    assert blame(jobs.read(0)) == ("PeerLostError", [1])
+    jobs.finish(survivor)
+    jobs.finish(victim, -signal.SIGKILL)
+
+
+def test_ranks_that_turn_out_to_share_a_host_free_the_stores_port(jobs, hosts):
+    body = f"""
+        import torch.distributed as dist
+        world = uc.init()
+        store = dist.TCPStore("{ADDRESSES[0]}", {PORT}, 2, world.rank == 0)
+        world.close()
+        report(world.rank, members(uc.init(), world.rank))
+    """
+    assert run(jobs, hosts, "torch", body, (0, 0)) == [[0, 1]] * 2
 
 
 @pytest.mark.parametrize("absent", [0, 2])

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import secrets
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from multiprocessing import util as multiprocessing_util
 from typing import Any
 
+from . import _lifetime
 from ._errors import CommError, CommTimeoutError, UnsupportedError, name_ranks
 from ._kernels import Cell
 from ._link import Link
@@ -26,9 +25,6 @@ from ._wire import Wire
 
 MAX_RANKS = 256  # on one host
 _MAX_RANKS_IN_ALL = 4096
-
-_open_groups: dict[Group, None] = {}
-_hooked_process: int | None = None
 
 
 class Group:
@@ -96,7 +92,7 @@ class Group:
                 on_host.connect_all(CPU)
                 planner.on_host = on_host if all(peers.gather(on_host.reaches(CPU))) else None
             undo.pop_all()
-        _close_at_exit(self)
+        _lifetime.opened(self)
 
     @property
     def rank(self) -> int:
@@ -171,7 +167,7 @@ class Group:
             if self._ended:
                 return
             self._ended = "the group is closed"
-            del _open_groups[self]
+            _lifetime.closed(self)
             self._forget_plans()
             with contextlib.ExitStack() as steps:
                 for link in self._links:
@@ -183,7 +179,7 @@ class Group:
                     steps.callback(self._wire._close, isinstance(failure, CommTimeoutError))
                 steps.callback(self._monitor.close)
                 with contextlib.suppress(CommError):
-                    self._synchronize()
+                    self._synchronize(sends=True)
 
     def __enter__(self) -> Group:
         return self
@@ -205,11 +201,12 @@ class Group:
         self._plans.clear()
         self._shortcuts.clear()
 
-    def _synchronize(self) -> None:
+    def _synchronize(self, sends: bool = False) -> None:
+        """A buffered send may wait for its receive, so only `close` waits for `sends`."""
         for planner in (self._planner, *self._pairs.values()):
             planner.synchronize()
         if self._wire:
-            self._wire._flush()
+            self._wire._flush(wait=sends)
 
     def _subgroup(self, name: str, ranks: list[int], poll: Callable[[], None]) -> Group:
         return Group(
@@ -298,28 +295,3 @@ def integer(name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
-
-
-def _close_at_exit(group: Group) -> None:
-    global _hooked_process
-    if _hooked_process is None:
-        os.register_at_fork(after_in_child=_disown_all)
-    if _hooked_process != os.getpid():
-        # Unlike atexit, this also runs in the children of multiprocessing.
-        multiprocessing_util.Finalize(None, _close_all, exitpriority=0)
-        _hooked_process = os.getpid()
-    _open_groups[group] = None
-
-
-def _close_all() -> None:
-    for group in reversed(list(_open_groups)):
-        if group._lock.acquire(blocking=False):  # a daemon thread may be inside a call
-            try:
-                group.close()
-            finally:
-                group._lock.release()
-
-
-def _disown_all() -> None:
-    while _open_groups:
-        _open_groups.popitem()[0]._disown()

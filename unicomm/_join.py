@@ -9,6 +9,7 @@ import os
 import secrets
 import threading
 
+from . import _lifetime
 from ._errors import UnsupportedError, name_ranks
 from ._framework import NativeGroup
 from ._group import Group, needs_network, require_size
@@ -24,6 +25,8 @@ _world: Group | None = None
 _world_process = 0
 #: By id. Each entry keeps its object alive, so that the id is not reused.
 _adopted: dict[int, tuple[object, Group]] = {}
+#: The jobs whose launcher did not say so, but whose ranks were found to share a host.
+_on_one_host: set[Rendezvous] = set()
 
 
 def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
@@ -87,13 +90,25 @@ def _join(job: Job, timeout: float, deterministic: bool) -> Group:
     key, placement, where = job.key, None, job.rendezvous
     if where and job.size > 1:
         engine = "mpi" if where.kind == "mpi" else "gloo"
-        if needs_network(job.spans_hosts is not False, engine):
+        if needs_network(job.spans_hosts is not False and where not in _on_one_host, engine):
             try:
                 key, placement = meet(_network(where), job.rank, job.size, timeout)
             except UnsupportedError:
                 if job.spans_hosts is not None:  # else the ranks may well be on this host
                     raise
-    return Group(key, job.rank, job.size, timeout, deterministic, job.poll, placement)
+    group = Group(key, job.rank, job.size, timeout, deterministic, job.poll, placement)
+    if where and placement and not group._placement:  # the program may want the store's port
+        _on_one_host.add(where)
+        _network.cache_clear()
+        del placement
+        group._planner.peers.gather(None)
+    return _keeping_the_store(group)
+
+
+def _keeping_the_store(group: Group) -> Group:
+    if group._placement and group._placement.network.holds_store:
+        _lifetime.before_leaving(group._placement.network, group._monitor.outlast)
+    return group
 
 
 @functools.cache  # rank 0 may hold the store, which must outlive a first group
@@ -124,7 +139,8 @@ def _beside(native: NativeGroup, timeout: float, deterministic: bool) -> Group:
             )
         placement = Placement(native.network(), [*range(native.size)], hosts)
     key = cards[0][32:64]
-    return Group(key, native.rank, native.size, timeout, deterministic, placement=placement)
+    group = Group(key, native.rank, native.size, timeout, deterministic, placement=placement)
+    return _keeping_the_store(group)
 
 
 def _seconds(op: str, timeout: object) -> float:

@@ -260,6 +260,10 @@ class Monitor:
         os.close(self._file)
         del self.journal
 
+    def outlast(self, in_haste: bool) -> None:
+        if self._roster:
+            self._roster.outlast(self.timeout, in_haste)
+
     def _patrol(self) -> None:
         progress: dict[int, int] = {}
         since = time.monotonic()
@@ -286,7 +290,9 @@ class Monitor:
         return Status(numbers.stop - 1, [self._entry(self.rank, number) for number in numbers])
 
     def _silence(self, rank: int) -> float:
-        return 0 if not self._roster or self._has_closed(rank) else self._roster.age(rank)
+        if not self._roster or self._roster.orphaned or self._has_closed(rank):
+            return 0
+        return self._roster.age(rank)
 
     def _compare_with(self, ranks: list[int]) -> None:
         """Finds calls that differ between hosts after the fact, where they have caused a wait."""

@@ -56,6 +56,8 @@ class Network(ABC):
 
     #: The backend that runs on its channels.
     engine: str
+    #: The store ends with this process, which therefore waits for the others at exit.
+    holds_store = False
 
     @abstractmethod
     def post(self, key: str, value: bytes, readers: Sequence[int]) -> None:

@@ -19,6 +19,8 @@ _STORE_CALLS_A_SECOND = 2000  # from all ranks together
 _READS_A_TICK = 4
 #: How long a rank waits for the store before it takes itself to be cut off.
 _PATIENCE_SECONDS = 1.5
+#: The store's holder does not stay for ranks that have shown no life for so long.
+_MUTE_SECONDS = 5.0
 
 
 class Status(NamedTuple):
@@ -48,6 +50,9 @@ class Roster:
         #: By rank: its latest status, and when that was first seen.
         self._heard: dict[int, tuple[Status, float]] = {}
         self._wanted: dict[int, None] = {}
+        #: The store has gone with the rank that held it, so silence says nothing.
+        self.orphaned = False
+        self._failed = False
         self._closing = threading.Event()
         self._worker = Worker()
         self._thread = threading.Thread(target=self._keep_up, name="unicomm-roster", daemon=True)
@@ -87,9 +92,32 @@ class Roster:
         self._closing.set()
         last = self._status()._replace(closed=True)
         self._status, self._latch = lambda: last, lambda report: None
-        self._worker.submit(self._beat)
+        if not self.orphaned:
+            self._worker.submit(self._beat)
         self._worker.close(_PATIENCE_SECONDS)
         self._thread.join()
+
+    def outlast(self, timeout: float, in_haste: bool) -> None:
+        """After `close`: keeps the store's holder until the other ranks have closed or died.
+
+        After a failure it stays only long enough for them to learn the cause.
+        """
+        start = time.monotonic()
+        deadline = start + (_PATIENCE_SECONDS if in_haste or self._failed else timeout)
+        others = [rank for rank in range(len(self._addresses)) if rank != self._rank]
+
+        def attend() -> None:
+            while others and time.monotonic() < deadline:
+                self._refresh(rank := others[-1])
+                mute = min(self.age(rank), time.monotonic() - start) > _MUTE_SECONDS
+                if mute or self.status(rank).closed:
+                    others.pop()
+                else:
+                    time.sleep(self._tick)
+
+        worker = Worker()
+        worker.submit(attend)
+        worker.close(deadline - start + _PATIENCE_SECONDS)
 
     def _ask(self, job: Callable[..., None], *args: object) -> bool:
         future = self._worker.submit(lambda: job(*args))
@@ -99,7 +127,8 @@ class Roster:
         turn: Future[None] | None = None
         while not self._closing.wait(self._tick):
             if turn is None or turn.done():
-                if turn and turn.exception():  # the store has gone with the rank that held it
+                if turn and turn.exception():
+                    self.orphaned = True
                     return
                 turn = self._worker.submit(self._turn)
 
@@ -124,8 +153,10 @@ class Roster:
 
     def _settle(self, report: bytes | None) -> None:
         if first := self._network.read(f"{self._key}/failure"):
+            self._failed = True
             self._latch(first)
         elif report:
+            self._failed = True
             self._post("failure", report)
 
     def _post(self, name: str, value: bytes) -> None:

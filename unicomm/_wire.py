@@ -107,9 +107,9 @@ class Wire:
                 raise CommError(f"rank {peer} offers {length} bytes of set-up data", [peer])
         return step(data, lengths)
 
-    def _flush(self) -> None:
+    def _flush(self, wait: bool) -> None:
         for peer, queue in list(self._buffered.items()):
-            while queue:
+            while queue and (wait or queue[0][0].done()):
                 self._wait(queue.popleft()[0], [peer], _MESSAGES)
 
     def _close(self, stalled: bool) -> None:

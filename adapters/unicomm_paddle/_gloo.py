@@ -11,9 +11,11 @@ import json
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
+from multiprocessing.util import Finalize
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,25 @@ from unicomm.plugin import Channel, Message, Network, Worker
 
 _STORE_SECONDS = 1_000_000  # unicomm bounds each wait itself
 _FIRST_GROUP = 1 << 20  # above the numbers of the program's own groups
+_EXIT_SECONDS = 3.0
+
+_calls_in_paddle: list[None] = []
+
+
+@contextlib.contextmanager
+def _inside_paddle() -> Iterator[None]:
+    _calls_in_paddle.append(None)
+    try:
+        yield
+    finally:
+        _calls_in_paddle.pop()
+
+
+def _await_abandoned_calls() -> None:
+    """One that returns while Python shuts down aborts the process, and a peer's exit ends it."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while _calls_in_paddle and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _master() -> tuple[str, int]:
@@ -51,8 +72,10 @@ class PaddleNetwork(Network):
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
+        self.holds_store = os.environ.get("PADDLE_TRAINER_ID") == "0"
         self._store: Any = None
         self._known: set[str] = set()
+        Finalize(None, _await_abandoned_calls, exitpriority=-1)
         self._lock = threading.Lock()
 
     def post(self, key: str, value: bytes, readers: Sequence[int]) -> None:
@@ -89,6 +112,7 @@ class _GlooChannel(Channel):
         self._network, self._key, self._rank = network, key, rank
         self._pipes: dict[tuple[int, int, int], _Pipe] = {}
 
+    @_inside_paddle()
     def transfer(
         self,
         lane: int,
@@ -124,6 +148,7 @@ class _Pipe:
         self._group = self._connect()
         self.worker = Worker()
 
+    @_inside_paddle()
     def move(self, data: memoryview) -> None:
         tensor = paddle.from_dlpack(np.frombuffer(data, np.uint8))
         while True:

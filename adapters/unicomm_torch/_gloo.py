@@ -15,15 +15,17 @@ import torch.distributed as dist
 from unicomm import CommError, PeerLostError
 from unicomm.plugin import Channel, Message, Network, Rendezvous
 
+from ._sockets import withheld_from_children
+
 _FOR_EVER = timedelta(days=3650)  # unicomm bounds each wait itself
 _UNUSED_TAG = 1 << 20
 
 
 def launched(where: Rendezvous) -> Network:
-    # torchrun's agent holds the store. Else rank 0 does, and shares it with init_process_group.
-    holds = where.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    holds = _holds_store(where.rank)
     return _TorchNetwork(
         where.rank,
+        holds,
         lambda: dist.TCPStore(
             where.host,
             where.port,
@@ -37,14 +39,19 @@ def launched(where: Rendezvous) -> Network:
 
 def adopted(group: Any) -> Network:
     store = dist.distributed_c10d._get_process_group_store(group)
-    return _TorchNetwork(group.rank(), store.clone)
+    return _TorchNetwork(group.rank(), _holds_store(dist.get_rank()), store.clone)
+
+
+def _holds_store(rank: int) -> bool:
+    """torchrun's agent does. Else rank 0 does, and shares it with init_process_group."""
+    return rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 class _TorchNetwork(Network):
     engine = "gloo"
 
-    def __init__(self, rank: int, connect: Callable[[], Any]) -> None:
-        self._rank, self._connect = rank, connect
+    def __init__(self, rank: int, holds_store: bool, connect: Callable[[], Any]) -> None:
+        self._rank, self.holds_store, self._connect = rank, holds_store, connect
         self._store: Any = None
         self._lock = threading.Lock()
 
@@ -61,7 +68,8 @@ class _TorchNetwork(Network):
         try:
             with self._connected() as store:
                 own = dist.PrefixStore(key, store.clone())  # Gloo's waits block a connection
-            return _GlooChannel(dist.ProcessGroupGloo(own, rank, len(ranks), _FOR_EVER))
+            with withheld_from_children():
+                return _GlooChannel(dist.ProcessGroupGloo(own, rank, len(ranks), _FOR_EVER))
         except (RuntimeError, ConnectionError) as error:
             raise CommError(
                 f"Gloo could not connect rank {rank}: {error}. "
