@@ -9,19 +9,18 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import _errors
 from ._errors import CommError, CommTimeoutError, MismatchError, PeerLostError, name_ranks
+from ._history import NO_RECORD, History
 from ._link import Link
 from ._native import Journal
 from ._placement import Placement
-from ._roster import Roster, Status
+from ._roster import Roster
 
 _PATROL_SECONDS = 0.05
-_RECENT_CALLS = 3
-_NO_RECORD = "none on record"
 _MAX_RANKS_SHOWN = 8
 _MAX_REPORT_CHARACTERS = 8000
 # A rank that has noticed a failure may exit before its report has arrived.
@@ -67,7 +66,9 @@ class Monitor:
         }
         #: Whether the connection to a rank on another host has ended.
         self.is_broken: Callable[[int], bool] = lambda rank: False
-        self._roster = placement and Roster(key, self.rank, placement, self._status, self._latch)
+        self._history = history = History(self.rank, self.journal, self._pages)
+        self._roster = placement and Roster(key, self.rank, placement, history.status, self._latch)
+        history.roster = self._roster
         #: Every rank is watched by one on the host before it.
         self._watched = _ring_neighbours(self.hosts, self.rank)
         self._refused: int | None = None
@@ -85,7 +86,7 @@ class Monitor:
     def latest_call(self) -> str:
         number = self.calls
         after = " (after a refused call)" * (self._refused == number - 1)
-        return f"call {number}{after}, {self._entry(self.rank, number)}"
+        return f"call {number}{after}, {self._history.entry(self.rank, number)}"
 
     def enter(self, text: str) -> None:
         if not self.journal.enter(*signature(text), 0):
@@ -103,7 +104,7 @@ class Monitor:
         return self.fail(self._disagreement(ranks, self.calls))
 
     def _disagreement(self, ranks: list[int], number: int) -> MismatchError:
-        calls = "".join(f"\n  rank {rank}: {self._entry(rank, number)}" for rank in ranks)
+        calls = "".join(f"\n  rank {rank}: {self._history.entry(rank, number)}" for rank in ranks)
         return MismatchError(f"ranks disagree on call {number}:{calls}", ranks)
 
     def refuse(self, op: str, error: BaseException) -> None:
@@ -168,7 +169,7 @@ class Monitor:
         self._compare_with(peers)
         closed = [rank for rank in peers if self._roster.status(rank).closed]
         if in_call:
-            self._raise_if_lost(self._behind(closed))
+            self._raise_if_lost(self._history.behind(closed))
         else:
             self._raise_if_lost([r for r in closed if self._roster.age(r) > _IN_FLIGHT_SECONDS])
         if waited > self.timeout:
@@ -192,8 +193,8 @@ class Monitor:
         """Raises if the group has failed, or if a rank has gone that queued work may need."""
         self.check()
         gone = [rank for rank in (*self._pages, *self._watched) if self.is_gone(rank)]
-        behind = self._behind(gone)
-        self._raise_if_lost([r for r in gone if r in behind or not self._has_closed(r)])
+        behind = self._history.behind(gone)
+        self._raise_if_lost([r for r in gone if r in behind or not self._history.has_closed(r)])
 
     def timeout_error(self, waiting_for: list[int]) -> CommError:
         known, silent, notes = [*self._pages], [], []
@@ -204,22 +205,22 @@ class Monitor:
             else:
                 known, silent = [*range(self.size)], found
                 notes = [f"Nothing is heard from {name_ranks(silent)}."] * bool(silent)
-        late = sorted({*self._behind(known), *silent}) or waiting_for
+        late = sorted({*self._history.behind(known), *silent}) or waiting_for
         headline = f"{name_ranks(late)} did not arrive within {self.timeout:g} s."
         lines = [" ".join([headline, *notes, "Latest calls:"])]
         shown = [*dict.fromkeys([self.rank, *late, *known])][:_MAX_RANKS_SHOWN]
         for rank in sorted(shown):
-            for number in self._recent(rank):
-                lines.append(f"  rank {rank}, call {number}: {self._entry(rank, number)}")
+            for number in self._history.recent(rank):
+                lines.append(f"  rank {rank}, call {number}: {self._history.entry(rank, number)}")
         return CommTimeoutError("\n".join(lines), late)
 
     def is_gone(self, rank: int) -> bool:
         if rank not in self._pages:
             assert self._roster
             self._roster.follow([rank])
-            return self._has_closed(rank) or self.is_broken(rank)
-        if self._has_closed(rank) or rank in self.in_process:
-            return self._has_closed(rank)
+            return self._history.has_closed(rank) or self.is_broken(rank)
+        if self._history.has_closed(rank) or rank in self.in_process:
+            return self._history.has_closed(rank)
         try:
             fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, self._pages[rank])
         except (BlockingIOError, PermissionError):
@@ -258,7 +259,7 @@ class Monitor:
         self._aborts.clear()
         self.journal.close()
         os.close(self._file)
-        del self.journal
+        del self.journal, self._history
 
     def outlast(self, in_haste: bool) -> None:
         if self._roster:
@@ -271,13 +272,13 @@ class Monitor:
             while not self._closing.wait(_PATROL_SECONDS):
                 self.check_peers()
                 self._compare_with(self._watched)
-                ranks = self._behind([*self._pages, *self._watched])
-                behind = {rank: self._calls(rank) for rank in ranks}
+                ranks = self._history.behind([*self._pages, *self._watched])
+                behind = {rank: self._history.calls(rank) for rank in ranks}
                 if not behind or behind != progress:
                     progress, since = behind, time.monotonic()
                 elif time.monotonic() - since > self.timeout:
                     raise self.fail(self.timeout_error(list(behind)))
-                if mute := [r for r in self._watched if self._silence(r) > self.timeout]:
+                if mute := [r for r in self._watched if self._history.silence(r) > self.timeout]:
                     raise self.fail(self.timeout_error(mute))
         except CommError:
             pass  # the journal has it, and the user's next call raises it
@@ -285,69 +286,29 @@ class Monitor:
     def _latch(self, report: bytes) -> None:
         self.journal.report(report)
 
-    def _status(self) -> Status:
-        numbers = self._recent(self.rank)
-        return Status(numbers.stop - 1, [self._entry(self.rank, number) for number in numbers])
-
-    def _silence(self, rank: int) -> float:
-        if not self._roster or self._roster.orphaned or self._has_closed(rank):
-            return 0
-        return self._roster.age(rank)
-
     def _compare_with(self, ranks: list[int]) -> None:
         """Finds calls that differ between hosts after the fact, where they have caused a wait."""
-        for number in self._recent(self.rank):
+        for number in self._history.recent(self.rank):
             for rank in ranks:
-                calls = {self._entry(caller, number) for caller in (rank, self.rank)} - {_NO_RECORD}
+                calls = {self._history.entry(caller, number) for caller in (rank, self.rank)} - {
+                    NO_RECORD
+                }
                 if len(calls) > 1 and not all(" refused with " in call for call in calls):
                     raise self.fail(self._disagreement(sorted((rank, self.rank)), number))
 
-    def _calls(self, rank: int) -> int:
-        if self._roster and rank not in self._pages:
-            return self._roster.status(rank).calls
-        return self.journal.calls(self._pages[rank])
-
-    def _recent(self, rank: int) -> range:
-        last = self._calls(rank)
-        return range(max(1, last - _RECENT_CALLS + 1), last + 1)
-
-    def _has_closed(self, rank: int) -> bool:
-        if self._roster and rank not in self._pages:
-            return self._roster.status(rank).closed
-        return self.journal.closed(self._pages[rank])
-
-    def _behind(self, ranks: Iterable[int]) -> list[int]:
-        mine = self.calls
-        return [rank for rank in ranks if self._calls(rank) < mine]
-
     def _raise_if_lost(self, lost: list[int]) -> None:
-        unheard = [r for r in lost if r not in self._pages and not self._has_closed(r)]
+        unheard = [r for r in lost if r not in self._pages and not self._history.has_closed(r)]
         if unheard:  # its connection may have ended ahead of the news that it closed in good order
             time.sleep(_ROOT_CAUSE_SECONDS)
-            lost = [r for r in lost if not self._has_closed(r) or self._behind([r])]
+            lost = [r for r in lost if not self._history.has_closed(r) or self._history.behind([r])]
         if lost:
             raise self.fail(self._loss(lost))
 
     def _loss(self, lost: list[int]) -> PeerLostError:
-        last = self._entry(lost[0], self._calls(lost[0]))
+        last = self._history.entry(lost[0], self._history.calls(lost[0]))
         known = "call" if lost[0] in self._pages else "call heard of"
         message = f"{name_ranks(lost)} exited or closed the group. Last {known}: {last}"
         return PeerLostError(message, lost)
-
-    def _entry(self, rank: int, number: int) -> str:
-        if self._roster and rank not in self._pages:
-            status = self._roster.status(rank)
-            texts = dict(enumerate(status.recent, status.calls - len(status.recent) + 1))
-            return texts.get(number, _NO_RECORD)
-        entry = self.journal.entry(self._pages[rank], number)
-        if entry is None:
-            return _NO_RECORD
-        text, subject, origin = entry
-        return (
-            text.decode(errors="replace")
-            + (f", handle from call {subject}" if subject else "")
-            + (f", in the backward pass of call {origin}" if origin else "")
-        )
 
 
 def _ring_neighbours(hosts: list[int], rank: int) -> list[int]:
