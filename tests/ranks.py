@@ -12,34 +12,20 @@ import tempfile
 import time
 import traceback
 from multiprocessing.connection import Client, Connection, wait
-from typing import NamedTuple
 
 import cloudpickle
-import numpy as np
 import pytest
 
 import unicomm as uc
 from hosts import Hosts, PretendedHosts
-from tensors import TOLERANCE, kit_for, random_array
+from unicomm._conformance.rank import Rank, Team
+from unicomm._conformance.rank import modules_of as modules_of
 
 WORLD = 4
 #: The host of each rank, with a network: groups of 1 + 1, 1 + 2 and 2 + 2, not in runs.
 LAYOUT = (0, 1, 1, 0)
 #: Bounds each wait inside unicomm. A body gets three times as long.
 TIMEOUT_SECONDS = 60
-
-
-class Team(NamedTuple):
-    framework: str
-    size: int
-
-    def __str__(self):
-        return f"{self.framework}-W{self.size}"
-
-
-def modules_of(framework):
-    """Rank r uses entry r, counting round."""
-    return ("torch", "paddle") if framework == "mixed" else (framework,)
 
 
 class RankFailure(AssertionError):
@@ -166,70 +152,6 @@ class Pool:
             process.wait()
         self._resources.close()
         self._processes, self._pipes, self._logs, self._stale = [], [], [], set()
-
-
-class Rank:
-    """What a test body knows. `rng` gives every rank the same numbers, so each knows all inputs."""
-
-    def __init__(self, rank, team, device, groups):
-        self.rank, self.size, self.device = rank, team.size, device
-        modules = modules_of(team.framework)
-        self.framework = modules[rank % len(modules)]
-        self.kit = kit_for(self.framework, device)
-        self.tensor, self.numpy = self.kit.tensor, self.kit.numpy
-        self.rng = np.random.default_rng(team.size)
-        self._groups, self.used = groups, set()
-
-    @property
-    def group(self):
-        return self._use(False)
-
-    @property
-    def exact(self):
-        """A deterministic group, which keeps unicomm's order of summation on every backend."""
-        return self._use(True)
-
-    def random(self, shape, dtype="float32"):
-        return random_array(self.rng, shape, dtype)
-
-    def each(self, shape, dtype="float32"):
-        """A random array for each rank."""
-        return [self.random(shape, dtype) for _ in range(self.size)]
-
-    def mine(self, arrays, layout="dense", grad=False):
-        return self.tensor(arrays[self.rank], layout, grad)
-
-    def assert_same(self, tensor, expected):
-        """The framework, device, dtype, shape and every bit."""
-        __tracebackhide__ = True
-        found, expected = self.numpy(tensor), np.asarray(expected)
-        assert (found.dtype, found.shape) == (expected.dtype, expected.shape), (
-            f"got {found.dtype}{found.shape}, not {expected.dtype}{expected.shape}"
-        )
-        if found.tobytes() != expected.tobytes():
-            left, right = (
-                np.frombuffer(a.tobytes(), np.uint8).reshape(a.size, -1) for a in (found, expected)
-            )
-            wrong = np.flatnonzero((left != right).any(1))
-            raise AssertionError(
-                f"{len(wrong)} elements of {found.dtype}{found.shape} differ, from {wrong[:5]}: "
-                f"{found.ravel()[wrong[:5]]}, not {expected.ravel()[wrong[:5]]}"
-            )
-
-    def assert_close(self, tensor, expected, dtype="float32", *, precision=None, scale=None):
-        """Within a few roundings to `precision` of `scale`, by default the largest value."""
-        __tracebackhide__ = True
-        found, expected = self.numpy(tensor), np.asarray(expected, np.float64)
-        assert (found.dtype.name, found.shape) == (dtype, expected.shape), (
-            f"got {found.dtype}{found.shape}, not {dtype}{expected.shape}"
-        )
-        scale = np.abs(expected).max(initial=0) if scale is None else scale
-        bound = TOLERANCE[precision or dtype] * scale
-        np.testing.assert_allclose(found.astype(np.float64), expected, 0, bound, equal_nan=False)
-
-    def _use(self, deterministic):
-        self.used.add((self.size, deterministic))
-        return self._groups[self.size, deterministic]
 
 
 def _serve(address, device):

@@ -1,64 +1,13 @@
 """Send and receive. On a device a send waits for its receive, so no test relies on buffering."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
 import unicomm as uc
-from tensors import LAYOUTS, random_bits
+from contract import as_tests
+from unicomm._conformance import cases
 
-
-def deliver(me, message, src, dst, sent="dense", received="dense"):
-    if me.rank == src:
-        x = me.tensor(message, sent)
-        assert uc.send(x, dst, group=me.group) is None
-        me.assert_same(x, message)
-    if me.rank == dst:
-        out = me.tensor(np.zeros_like(message), received)
-        assert uc.recv(out, src, group=me.group) is out
-        me.assert_same(out, message)
-
-
-@pytest.mark.sizes(2)
-def test_every_size_in_both_directions(me):
-    for shape in ([], [0], [1], [131_072], [900_001], [3]):
-        deliver(me, me.random(shape), 0, 1)
-        deliver(me, me.random(shape), 1, 0)
-
-
-@pytest.mark.sizes(2)
-def test_dtypes_and_layouts(me):
-    for index, dtype in enumerate(["bool", "bfloat16", "int64", "complex64"]):
-        deliver(me, random_bits(me.rng, [5, 7], dtype), 1, 0, LAYOUTS[index], LAYOUTS[index - 1])
-
-
-@pytest.mark.sizes(3, 4)
-def test_a_ring_between_collectives(me):
-    for _ in range(2):
-        for src in range(me.size):
-            deliver(me, me.random([1000]), src, (src + 1) % me.size)
-        me.assert_same(uc.all_reduce(me.tensor([1]), group=me.group), [me.size])
-
-
-@pytest.mark.sizes(2)
-def test_messages_keep_their_order(me):
-    messages = [me.random([9]) for _ in range(12)]
-    tensors = [me.tensor(m if me.rank == 0 else np.zeros_like(m)) for m in messages]
-    for tensor in tensors:
-        (uc.recv if me.rank else uc.send)(tensor, 1 - me.rank, group=me.group)
-    for tensor, message in zip(tensors, messages, strict=True):
-        me.assert_same(tensor, message)
-
-
-@pytest.mark.cpu_only
-@pytest.mark.sizes(2)
-def test_one_thread_sends_while_another_receives(me):
-    parts, peer = me.each([900_001]), 1 - me.rank
-    with ThreadPoolExecutor(1) as thread:
-        sending = thread.submit(uc.send, me.mine(parts), peer, group=me.group)
-        me.assert_same(uc.recv(me.mine(parts), peer, group=me.group), parts[peer])
-        sending.result()
+globals().update(as_tests(cases.messages))
 
 
 @pytest.mark.cpu_only

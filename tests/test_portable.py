@@ -16,6 +16,7 @@ import test_moe
 import test_mxfp8
 import test_norm
 import unicomm as uc
+from unicomm._conformance.layers import LAYERS
 from unicomm._ops import routes_exchange
 from unicomm._registry import registry
 
@@ -82,7 +83,7 @@ def test_exchanges(me):
 
 
 @pytest.mark.parametrize("bytes_only", [True, False])
-@test_moe.both_layouts
+@pytest.mark.parametrize("layout", ["expert", "rank"])
 def test_moe_layer(me, layout, bytes_only):
     with like_a_device(me, bytes_only) as me:
         for max_tokens in (None, 11):
@@ -101,5 +102,5 @@ def test_moe_layer(me, layout, bytes_only):
 @pytest.mark.sizes(1, 3)
 def test_backward_passes(me, bytes_only):
     with like_a_device(me, bytes_only) as me:
-        for build in test_gradients.CASES.values():
-            test_gradients.test_gradients(me, build)
+        for name in LAYERS:
+            test_gradients.test_every_op(me, name)

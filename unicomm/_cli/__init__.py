@@ -5,6 +5,7 @@ from __future__ import annotations
 import typer
 
 from .bench import bench
+from .conformance import conformance
 from .demo import demo
 from .info import info
 from .run import run
@@ -24,6 +25,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(demo)
 app.command()(info)
 app.command()(bench)
+app.command()(conformance)
 app.command()(tune)
 app.command()(soak)
 

@@ -1,0 +1,17 @@
+"""Importing a family of cases adds it to `CASES`."""
+
+from ..case import CASES
+from . import all_to_all, attention, collectives, gradients, matmul, messages, moe, mxfp8, norm
+
+__all__ = [
+    "CASES",
+    "all_to_all",
+    "attention",
+    "collectives",
+    "gradients",
+    "matmul",
+    "messages",
+    "moe",
+    "mxfp8",
+    "norm",
+]
