@@ -29,6 +29,9 @@ def pytest_addoption(parser):
         default=",".join(FRAMEWORKS),
         help="any of %(default)s; in a mixed group even ranks use torch and odd ranks Paddle",
     )
+    parser.addoption(
+        "--strictly", action="store_true", help="leave out the tests that need no framework"
+    )
     parser.addoption("--device", default="cpu", choices=("cpu", "cuda"))
     parser.addoption(
         "--hosts",
@@ -72,6 +75,11 @@ def pytest_collection_modifyitems(config, items):
         named = isinstance(params.get("framework", ""), str)
         alone = getattr(params.get("me"), "size", 1) == 1 or item.get_closest_marker("one_host")
         if config.getoption("hosts") and alone:
+            return False
+        marker = item.get_closest_marker("frameworks")
+        if marker and not set(marker.args) & set(chosen_frameworks(config)):
+            return False
+        if config.getoption("strictly") and not (marker or {"me", "framework"} & params.keys()):
             return False
         return placed and named and not item.get_closest_marker(unwanted)
 

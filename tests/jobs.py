@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 HANG_SECONDS = 120
 UNICOMM = (sys.executable, "-m", "unicomm")
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
@@ -162,3 +164,8 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def needs(framework, *values):
+    """A test's parameters, by default the framework's name, that run only where it is chosen."""
+    return pytest.param(*values or [framework], marks=pytest.mark.frameworks(framework))

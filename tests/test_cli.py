@@ -121,6 +121,7 @@ def test_bad_arguments_are_refused_before_anything_runs(jobs, command, message):
     assert not list(jobs.folder.glob("out.*"))
 
 
+@pytest.mark.frameworks("mixed")
 def test_demo_covers_every_framework(jobs):
     out = jobs.run(*UNICOMM, "demo").out
     lineups = [line.split("  ")[0].strip() for line in out.splitlines() if "ok" in line.split()]
@@ -158,6 +159,7 @@ def test_info_says_why_something_is_unavailable(jobs):
 SMALL = ("--sizes", "4K,8KiB", "--tokens", 8, "--shapes", "12x16x8", "--batches", 1)
 
 
+@pytest.mark.frameworks("torch")
 def test_bench_measures_every_op_beside_the_peers(jobs):
     ended = jobs.run(*UNICOMM, "bench", *SMALL, "--json", "b.json", "--plot", "b.png")
     results = jobs.read("b")

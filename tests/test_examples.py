@@ -18,6 +18,7 @@ def train(jobs, *options):
     return np.array([row for row in rows if row and row[0].isdigit()], float)
 
 
+@pytest.mark.frameworks("mixed")
 def test_the_moe_transformer_learns_alike_in_every_framework(tmp_path):
     with Jobs(tmp_path) as jobs:
         torch, paddle = (train(jobs, "--framework", name) for name in ("torch", "paddle"))

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import unicomm as uc
-from jobs import UNICOMM, free_port
+from jobs import UNICOMM, free_port, needs
 from unicomm._cli.bench import mpiexec
 
 pytestmark = pytest.mark.cpu_only
@@ -37,7 +37,9 @@ def launch(jobs, launcher, size, body):
     return [jobs.read(rank) for rank in range(size)]
 
 
-@pytest.mark.parametrize("launcher", ["unicomm", "torchrun", "paddle", "mpiexec"])
+@pytest.mark.parametrize(
+    "launcher", ["unicomm", needs("torch", "torchrun"), needs("paddle"), "mpiexec"]
+)
 def test_init_joins_the_launchers_job(jobs, launcher):
     reports = launch(
         jobs,
@@ -53,6 +55,7 @@ def test_init_joins_the_launchers_job(jobs, launcher):
     assert reports == [[rank, 3, [0, 1, 2], True] for rank in range(3)]
 
 
+@pytest.mark.frameworks("paddle")
 def test_init_under_paddles_spawn(jobs):
     script = jobs.script("""
         def work():
@@ -105,6 +108,7 @@ def test_two_jobs_at_once_never_meet(jobs, launcher):
         assert jobs.read(f"{job}-0") == jobs.read(f"{job}-1") == [job, job]
 
 
+@pytest.mark.frameworks("torch")
 def test_adopt_torch_groups(jobs):
     body = """
         import torch.distributed as dist
@@ -137,6 +141,7 @@ def test_adopt_torch_groups(jobs):
         }
 
 
+@pytest.mark.frameworks("paddle")
 def test_adopt_paddle_groups(jobs):
     body = """
         import paddle.distributed as dist

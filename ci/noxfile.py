@@ -1,0 +1,152 @@
+"""The CI matrix. Each job has an environment of its own, installed from the built wheel.
+
+`nox -f ci/noxfile.py` runs all that need no accelerator; `-s torch` runs one, and `-l` lists them.
+Arguments after `--` go to pytest.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).resolve().parents[1]
+WHEELS = ROOT / ".nox" / "wheel"
+EXTRAS = nox.project.load_toml(ROOT / "pyproject.toml")["project"]["optional-dependencies"]
+#: What the `test` extra holds only for one framework's sake, by the start of its name.
+FRAMEWORK_PACKAGES = {"torch": ("torch", "transformers", "accelerate"), "paddle": ("paddle",)}
+#: The longest first, as two run at a time.
+MATRIX = ("numpy", "torch", "both", "paddle", "ascend", "vendor", "lint")
+
+nox.options.sessions = ["matrix"]
+nox.options.envdir = str(ROOT / ".nox")
+nox.options.default_venv_backend = "virtualenv"
+
+
+def wheel(session: nox.Session) -> str:
+    """Builds it, unless `matrix` has just done so."""
+    if not os.environ.get("UNICOMM_CI_BUILT"):
+        shutil.rmtree(WHEELS, ignore_errors=True)
+        build = ("-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", WHEELS, ROOT)
+        session.run_install(sys.executable, *build, external=True)
+    return str(next(WHEELS.glob("unicomm-*.whl")))
+
+
+def install(session: nox.Session, *frameworks: str) -> None:
+    """The wheel and the test tools, with exactly these frameworks."""
+    absent = [name for name in FRAMEWORK_PACKAGES if name not in frameworks]
+    unwanted = tuple(start for name in absent for start in FRAMEWORK_PACKAGES[name])
+    packages = [package for package in EXTRAS["test"] if not package.startswith(unwanted)]
+    session.install("--no-compile", wheel(session), *packages)
+    session.chdir(session.create_tmp())  # where the source cannot stand in for the wheel
+    strays = f"[name for name in {absent} if importlib.util.find_spec(name)] or None"
+    imports = ", ".join(["importlib.util", "sys", "unicomm", *frameworks])
+    session.run("python", "-c", f"import {imports}; sys.exit({strays})")
+
+
+def pytest(session: nox.Session, *options: str, path: str = "tests") -> None:
+    session.run("pytest", ROOT / path, "-q", "--durations=8", *options, *session.posargs)
+
+
+@nox.session
+def numpy(session: nox.Session) -> None:
+    """No framework: the ops on NumPy, and every test that needs none."""
+    install(session)
+    pytest(session, "--frameworks=numpy")
+
+
+@nox.session
+def torch(session: nox.Session) -> None:
+    """torch alone, on one host and on two."""
+    install(session, "torch")
+    pytest(session, "--frameworks=torch", "--strictly")
+    pytest(session, "--frameworks=torch", "--hosts=torch", "-k", "W4")
+
+
+@nox.session
+def paddle(session: nox.Session) -> None:
+    """Paddle alone, on one host and on two."""
+    install(session, "paddle")
+    pytest(session, "--frameworks=paddle", "--strictly")
+    pytest(session, "--frameworks=paddle", "--hosts=paddle", "-k", "W3")
+
+
+@nox.session
+def both(session: nox.Session) -> None:
+    """Groups that mix torch and Paddle, on one host and under MPI on two."""
+    install(session, "torch", "paddle")
+    pytest(session, "--frameworks=mixed", "--strictly")
+    pytest(session, "--frameworks=mixed", "--hosts=mpi", "-k", "W4")
+
+
+@nox.session
+def ascend(session: nox.Session) -> None:
+    """The real torch_npu on a stand-in runtime."""
+    install(session, "torch", "paddle")
+    pytest(session, path="tests/ascend")
+
+
+@nox.session
+def vendor(session: nox.Session) -> None:
+    """The example vendor's package gets every op and gradient."""
+    install(session, "torch", "paddle")
+    session.install(ROOT / "examples" / "vendor_backend")
+    session.run("unicomm", "conformance", "--backend=vendor")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code, mypy on the source, and clang-format."""
+    session.install(f"{wheel(session)}[lint,plot]")
+    session.chdir(ROOT)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    patterns = ("*.cpp", "*.h", "*.cu", "*.cuh")
+    files = subprocess.check_output(["git", "ls-files", *patterns], text=True).splitlines()
+    session.run("clang-format", "--dry-run", "--Werror", *files)
+
+
+@nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
+def gpu(session: nox.Session) -> None:
+    """On a machine with a CUDA build of torch."""
+    session.install(f"{wheel(session)}[cuda]", "cloudpickle", "gfloat", "hypothesis", "pytest")
+    session.run(ROOT / ".ci" / "gpu", external=True)
+
+
+@nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
+def npu(session: nox.Session) -> None:
+    """On a machine with two NPUs, CANN and torch_npu."""
+    session.install(wheel(session))
+    session.chdir(session.create_tmp())
+    session.run("unicomm", "conformance", "-n", "2", "--backend=hccl")
+
+
+@nox.session(venv_backend="none")
+def matrix(session: nox.Session) -> None:
+    """Every job that needs no accelerator, two at a time."""
+    wheel(session)
+
+    def run(job: str) -> bool:
+        start = time.monotonic()
+        done = subprocess.run(
+            [sys.executable, "-m", "nox", "-f", __file__, "-s", job, "--", *session.posargs],
+            env={**os.environ, "UNICOMM_CI_BUILT": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        print(f"\n===== {job}: {time.monotonic() - start:.0f} s\n{done.stdout}", flush=True)
+        return done.returncode == 0
+
+    with ThreadPoolExecutor(2) as lanes:
+        passed = dict(zip(MATRIX, lanes.map(run, MATRIX), strict=True))
+    if failed := [job for job in MATRIX if not passed[job]]:
+        session.error(f"failed: {', '.join(failed)}")
