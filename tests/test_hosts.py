@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hosts import ADDRESSES, INTERFACE, PORT, Hosts
-from jobs import KILL, UNICOMM, blame
+from jobs import KILL, UNICOMM, blame, needs
 from unicomm._cli.bench import mpiexec
 from unicomm._launchers import find_job
 
@@ -74,7 +74,9 @@ ADOPTED = {
 }
 
 
-@pytest.mark.parametrize("launcher", ADOPTED)
+@pytest.mark.parametrize(
+    "launcher", [needs("torch", "torchrun"), needs("paddle"), "mpiexec", needs("torch", "srun")]
+)
 def test_init_and_adopt_under_each_launcher(jobs, hosts, launcher):
     script = jobs.script(f"""
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
@@ -105,7 +107,7 @@ def test_init_and_adopt_under_each_launcher(jobs, hosts, launcher):
         }
 
 
-@pytest.mark.parametrize("network", ["torch", "mpi"])
+@pytest.mark.parametrize("network", [needs("torch"), "mpi"])
 def test_each_host_sends_an_all_reduce_once(jobs, hosts, network):
     body = """
         world, x = uc.init(), np.arange(4 << 20, dtype=np.int32)
@@ -116,6 +118,7 @@ def test_each_host_sends_an_all_reduce_once(jobs, hosts, network):
         assert 1 <= hosts.bytes_sent(host) / (16 << 20) < 1.1
 
 
+@pytest.mark.frameworks("torch")
 def test_all_reduce_among_three_hosts_of_unequal_size(jobs, hosts):
     body = """
         rank = int(os.environ["RANK"])
@@ -131,7 +134,10 @@ def test_all_reduce_among_three_hosts_of_unequal_size(jobs, hosts):
     assert run(jobs, hosts, "torch", body, (0, 1, 0, 1, 1)) == [[[], "gloo.by_host"]] * 5
 
 
-@pytest.mark.parametrize(("network", "victim"), [("torch", 3), ("torch", 0), ("paddle", 2)])
+@pytest.mark.parametrize(
+    ("network", "victim"),
+    [needs(name, name, rank) for name, rank in (("torch", 3), ("torch", 0), ("paddle", 2))],
+)
 def test_a_killed_rank_is_named_on_both_hosts(jobs, hosts, network, victim):
     body = """
         world, x = uc.init(), np.ones(1 << 20, np.float32)
@@ -149,7 +155,7 @@ def test_a_killed_rank_is_named_on_both_hosts(jobs, hosts, network, victim):
         jobs.finish(processes[rank], None if network == "paddle" else 0)
 
 
-@pytest.mark.parametrize("network", ["torch", "paddle", "mpi"])
+@pytest.mark.parametrize("network", [needs("torch"), needs("paddle"), "mpi"])
 def test_a_cut_link_is_a_timeout_that_names_the_other_side(jobs, hosts, network):
     body = """
         world, x = uc.init(), np.ones(1 << 20, np.float32)
@@ -171,7 +177,7 @@ def test_a_cut_link_is_a_timeout_that_names_the_other_side(jobs, hosts, network)
         jobs.finish(process)
 
 
-@pytest.mark.parametrize("network", ["torch", "mpi"])
+@pytest.mark.parametrize("network", [needs("torch"), "mpi"])
 def test_other_failures_reach_both_hosts_and_spare_other_groups(jobs, hosts, network):
     body = """
         world, x = uc.init(), np.ones(4)
@@ -219,7 +225,12 @@ def test_other_failures_reach_both_hosts_and_spare_other_groups(jobs, hosts, net
 
 @pytest.mark.parametrize(
     ("network", "ending"),
-    [("torch", ""), ("paddle", ""), ("mpi", ""), ("mpi", "sys.modules['mpi4py.MPI'].Finalize()")],
+    [
+        needs("torch", "torch", ""),
+        needs("paddle", "paddle", ""),
+        ("mpi", ""),
+        ("mpi", "sys.modules['mpi4py.MPI'].Finalize()"),
+    ],
 )
 def test_the_others_go_on_after_rank_0_has_finished(jobs, hosts, network, ending):
     body = f"""
@@ -237,6 +248,7 @@ def test_the_others_go_on_after_rank_0_has_finished(jobs, hosts, network, ending
     assert run(jobs, hosts, network, body, (0, 1, 0))[1:] == [[[1, 2], [0]]] * 2
 
 
+@pytest.mark.frameworks("torch")
 def test_check_does_not_wait_for_a_buffered_send_but_exit_does(jobs, hosts):
     body = """
         world, x, got = uc.init(), np.arange(50_000), np.zeros((2, 50_000), int)
@@ -251,6 +263,7 @@ def test_check_does_not_wait_for_a_buffered_send_but_exit_does(jobs, hosts):
     assert run(jobs, hosts, "torch", body, (0, 1)) == [True, True]
 
 
+@pytest.mark.frameworks("torch")
 def test_a_forked_child_does_not_hide_its_parents_death_from_another_host(jobs, hosts):
     body = f"""
         world = uc.init()
@@ -271,6 +284,7 @@ def test_a_forked_child_does_not_hide_its_parents_death_from_another_host(jobs, 
     jobs.finish(victim, -signal.SIGKILL)
 
 
+@pytest.mark.frameworks("torch")
 def test_ranks_that_turn_out_to_share_a_host_free_the_stores_port(jobs, hosts):
     body = f"""
         import torch.distributed as dist
@@ -283,6 +297,7 @@ def test_ranks_that_turn_out_to_share_a_host_free_the_stores_port(jobs, hosts):
 
 
 @pytest.mark.parametrize("absent", [0, 2])
+@pytest.mark.frameworks("torch")
 def test_a_rank_that_never_joins_is_named(jobs, hosts, absent):
     body = f"""
         import torch
@@ -295,6 +310,7 @@ def test_a_rank_that_never_joins_is_named(jobs, hosts, absent):
     assert [*map(blame, filter(None, reports))] == [("CommTimeoutError", [absent])] * 2
 
 
+@pytest.mark.frameworks("paddle")
 def test_paddles_gloo_outlasts_its_own_timeout_of_30_seconds(jobs, hosts):
     body = """
         world = uc.init()
@@ -304,7 +320,7 @@ def test_paddles_gloo_outlasts_its_own_timeout_of_30_seconds(jobs, hosts):
     assert run(jobs, hosts, "paddle", body, (0, 1)) == [[0, 1]] * 2
 
 
-@pytest.mark.parametrize("network", ["torch", "mpi"])
+@pytest.mark.parametrize("network", [needs("torch"), "mpi"])
 def test_groups_across_hosts_leak_nothing_and_init_can_repeat(jobs, hosts, network):
     body = """
         counts = []
@@ -322,7 +338,7 @@ def test_groups_across_hosts_leak_nothing_and_init_can_repeat(jobs, hosts, netwo
         assert late == early
 
 
-@pytest.mark.parametrize("engine", ["gloo", "mpi"])
+@pytest.mark.parametrize("engine", [needs("torch", "gloo"), "mpi"])
 def test_either_backend_can_be_asked_for_on_one_host(jobs, engine):
     script = jobs.script("""
         world, x = uc.init(), np.ones(1)

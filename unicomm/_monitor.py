@@ -27,6 +27,7 @@ _MAX_REPORT_CHARACTERS = 8000
 _ROOT_CAUSE_SECONDS = 0.3
 # A message from a rank on another host may arrive this long after the news that it has closed.
 _IN_FLIGHT_SECONDS = 3.0
+_QUIET_SECONDS = 0.6  # two missed heartbeats
 
 
 def signature(text: str) -> tuple[int, bytes]:
@@ -218,7 +219,8 @@ class Monitor:
         if rank not in self._pages:
             assert self._roster
             self._roster.follow([rank])
-            return self._history.has_closed(rank) or self.is_broken(rank)
+            quiet = self._roster.age(rank) > _QUIET_SECONDS  # each probe costs memory
+            return self._history.has_closed(rank) or (quiet and self.is_broken(rank))
         if self._history.has_closed(rank) or rank in self.in_process:
             return self._history.has_closed(rank)
         try:
