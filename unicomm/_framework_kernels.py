@@ -119,12 +119,13 @@ class FrameworkKernels(Kernels):
             place = place + ops.take(gaps, bucket)
         if buckets.by_token:
             items = items // integer(number)
-        # Unused items add 0, each at a place of its own where possible.
-        target = self._xp.where(used, place, self._least(items, length))
-        entries = self._where(used, items + integer(1), 0)
+        placed = used & (place < integer(length))
+        # The other items add 0, each at a place of its own where possible.
+        target = self._xp.where(placed, place, self._least(items, length))
+        entries = self._where(placed, items + integer(1), 0)
         self._store(ops.add_at(length + 1, target, entries)[:length] - integer(1), order)
         self._store(self._cast(sizes[:number], INT64), counts)
-        self._store(self._where(used, place, -1), position)
+        self._store(self._where(placed, place, -1), position)
         if keys is not None:
             self._store(self._where(used, bucket, -1), keys)
 
@@ -336,7 +337,9 @@ class FrameworkKernels(Kernels):
         """Stores floats. Which NaN an operation returns varies, so results use only one."""
         dtype = self.framework.spec(out).dtype
         word, nan = _WORDS[dtype.itemsize], (1 << 8 * dtype.itemsize - 1) - 1
-        bits = self._ops.view(self._cast(values, dtype), word)
+        bits = self._ops.view(
+            self._ops.narrow(values, dtype) if dtype.itemsize == 2 else values, word
+        )
         bits = self._cast(bits, _WORDS[max(dtype.itemsize, 4)])  # Paddle cannot select int16
         self._store(self._cast(self._where(values == values, bits, nan), word), out)
 

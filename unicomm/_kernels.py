@@ -88,6 +88,7 @@ class Kernels(ABC):
         `counts` (int64) gets each bucket's size. `order` gets the flat slot, or the token, at each
         sorted place. `position` is its inverse: `[T, K]`, or `[T, buckets]` by token. `keys` gets
         each slot's bucket. The last three are int32 and hold -1 where they have no entry.
+        Off the CPU, an item whose place lies beyond `order` must get none.
         """
 
     @abstractmethod

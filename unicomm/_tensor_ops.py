@@ -37,6 +37,10 @@ class TensorOps(ABC):
         """A dense tensor's memory as another type of the same size."""
 
     @abstractmethod
+    def narrow(self, values: Tensor, dtype: DType) -> Tensor:
+        """float32 as a 16-bit float, to the nearest value and ties to even, subnormals too."""
+
+    @abstractmethod
     def concatenate(self, tensors: Sequence[Tensor], dim: int) -> Tensor: ...
 
     @abstractmethod

@@ -28,6 +28,14 @@ class PaddleOps(TensorOps):
         native = _native(dtype.name)
         return tensor if tensor.dtype == native else tensor.view(native)
 
+    def narrow(self, values: Tensor, dtype: DType) -> Tensor:
+        if dtype.name == "float16" and self.device.type == "cpu":
+            # The CPU's cast rounds subnormals wrongly. Adding 0.5 rounds to their step, 2^-24.
+            magnitude = values.abs()
+            steps = paddle.copysign((magnitude + 0.5) - 0.5, values)
+            values = paddle.where(magnitude < 2.0**-14, steps, values)
+        return paddle._C_ops.cast(values, _native(dtype.name))
+
     def concatenate(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
         return paddle.concat(list(tensors), dim)
 

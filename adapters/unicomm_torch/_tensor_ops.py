@@ -25,6 +25,9 @@ class TorchOps(TensorOps):
     def view(self, tensor: Tensor, dtype: DType) -> Tensor:
         return tensor.view(getattr(torch, dtype.name))
 
+    def narrow(self, values: Tensor, dtype: DType) -> Tensor:
+        return values.to(getattr(torch, dtype.name))
+
     def concatenate(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
         return torch.cat(tuple(tensors), dim)
 

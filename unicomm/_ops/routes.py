@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._backend import Call
+from .._errors import CommError
 from .._kernels import Buckets
 from .._spec import INT32, INT64, DType, Spec, Tensor
 
@@ -55,6 +56,10 @@ class Routes(ABC):
     @abstractmethod
     def return_weights(self, weights: Tensor) -> Tensor:
         """Values shaped like the dispatched weights, back in their `[T, K]` slots."""
+
+    def _impossible(self, what: str, ranks: Sequence[int] = ()) -> CommError:
+        """For a count from another rank that must not size or index anything."""
+        return CommError(f"moe_dispatch: rank {self.call.rank} was told of {what}", [*ranks])
 
     def _local_slots(self, values: Tensor) -> Tensor:
         """`[arrivals, K]` values, with 0 in the slots of other ranks."""

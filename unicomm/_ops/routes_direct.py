@@ -47,7 +47,10 @@ class DirectRoutes(Routes):
                 [framework.from_ints([self._tokens], call.device)], [1] * call.size
             )
             self._sizes: Sequence[int] = self._read(counts)
-            if sum(self._sizes) * self._top_k > MAX_SLOTS:
+            for rank, tokens in enumerate(self._sizes):
+                if tokens < 0 or (rank == call.rank and tokens != self._tokens):
+                    raise self._impossible(f"{tokens} tokens on rank {rank}", [rank])
+            if sum(self._sizes) * max(self._top_k, 1) > MAX_SLOTS:
                 raise OverflowError(f"moe_dispatch: the ranks have more than {MAX_SLOTS} slots")
             return
         self._sizes = [self._limit] * call.size

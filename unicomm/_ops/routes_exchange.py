@@ -55,8 +55,7 @@ class ExchangeRoutes(Routes):
             exchange_counts([table], [table])
             counts = table.tolist()
             check()  # a device that gave up has left garbage
-            if sum(counts[2]) * top_k > MAX_SLOTS:
-                raise OverflowError(f"moe_dispatch: more than {MAX_SLOTS} slots arrive at one rank")
+            self._check_arrivals(counts[2], counts[3])
         self._out = _Leg(counts[0], counts[2])
         self._back = _Leg(counts[3], counts[1]) if self._by_expert else _Leg(counts[2], counts[0])
         self.rows = sum(self._back.sent) if self._limit is None else self._most_rows
@@ -74,15 +73,12 @@ class ExchangeRoutes(Routes):
 
         first, arrivals = self.call.rank * local, sum(self._out.received)
         slots = self.rows if self._by_expert else arrivals * top_k
+        slots_in_order = self._slots_to_return(ids) if self._by_expert else None
         experts = self._experts = self._sort(ids, Buckets(first, 1, local), slots)
         if self._by_expert:
             self._row_sources = experts.order
-            room = self._out.received[0] * top_k if self._padded else 0
-            by_source = Buckets(first, local, self.call.size if room else 1, room, segment=room)
-            returning = sum(self._back.sent)
-            slots_in_order = self._sort(ids, by_source, returning).order
             self._returning = self._take_slots(
-                experts.position, slots_in_order, (returning,), MINUS_ONE
+                experts.position, slots_in_order, (sum(self._back.sent),), MINUS_ONE
             )
             ids = self._take_slots(experts.keys, experts.order, (self.rows, 1), MINUS_ONE)
             weights = self._take_slots(weights, experts.order, (self.rows, 1))
@@ -109,6 +105,26 @@ class ExchangeRoutes(Routes):
         if self._returning is not None:
             weights = self._take(weights, self._returning, (sum(self._back.sent), self._top_k))
         return self._sum(self._move([(self._local_slots(weights), None)], self._back)[0], None)
+
+    def _check_arrivals(self, tokens: Sequence[int], slots: Sequence[int]) -> None:
+        most = MAX_SLOTS if self._limit is None else self._limit
+        for rank, (count, used) in enumerate(zip(tokens, slots, strict=True)):
+            if not (0 <= count <= most and count <= used <= count * self._top_k):
+                raise self._impossible(f"{count} tokens in {used} slots from rank {rank}", [rank])
+        if sum(tokens) * self._top_k > MAX_SLOTS:
+            raise OverflowError(f"moe_dispatch: more than {MAX_SLOTS} slots arrive at one rank")
+
+    def _slots_to_return(self, ids: Tensor) -> Tensor:
+        """The arrived slots of this rank's experts, by source rank."""
+        call, local, promised = self.call, self._local, sum(self._back.sent)
+        room = self._out.received[0] * self._top_k if self._padded else 0
+        by_source = Buckets(call.rank * local, local, call.size if room else 1, room, segment=room)
+        slots = self._sort(ids, by_source, ids.shape[0] * self._top_k)
+        # The counts size the tables that the ids fill. On a device, where a look would cost a wait,
+        # the sort drops what does not fit.
+        if call.device == CPU and (found := sum(slots.counts.tolist())) != promised:
+            raise self._impossible(f"{promised} slots, but the ids that arrived fill {found}")
+        return slots.order
 
     def _sum(self, returned: Tensor, weights: Tensor | None) -> Tensor:
         out = self._kernels.empty(self._framework.spec(returned).resized(0, self._tokens))

@@ -1,0 +1,58 @@
+"""Counts that arrive damaged must fail a dispatch before they size or index anything."""
+
+import numpy as np
+import pytest
+
+import unicomm as uc
+from unicomm._ops.routes_direct import DirectRoutes
+from unicomm._ops.routes_exchange import ExchangeRoutes
+
+pytestmark = [
+    pytest.mark.cpu_only,
+    pytest.mark.one_host,
+    pytest.mark.fails_group,
+    pytest.mark.frameworks("numpy"),
+    pytest.mark.sizes(2),
+]
+
+
+def dispatch(me, max_tokens=None):
+    """Each rank sends each rank 3 tokens in 6 slots."""
+    ids = np.tile(np.arange(4), (3, 1))
+    x, weights = me.random([3, 8]), me.random([3, 4])
+    return uc.moe_dispatch(x, ids, weights, 4, max_tokens=max_tokens, group=me.group)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "slots", "max_tokens", "message"),
+    [
+        (-1, 6, None, "-1 tokens in 6 slots from rank 1"),
+        (2**40, 2**40, None, f"{2**40} tokens in {2**40} slots from rank 1"),
+        (3, 2, None, "3 tokens in 2 slots from rank 1"),
+        (3, 13, None, "3 tokens in 13 slots from rank 1"),
+        (4, 6, 3, "4 tokens in 6 slots from rank 1"),
+        (3, 3, None, "9 slots, but the ids that arrived fill 12"),
+    ],
+)
+def test_counts_of_an_exchange(me, tokens, slots, max_tokens, message):
+    construct = ExchangeRoutes.__init__
+
+    def with_damage(self, call, exchange_counts, *args):
+        def exchange_then_damage(inputs, outputs):
+            exchange_counts(inputs, outputs)
+            outputs[0][2:, 1] = tokens, slots
+
+        construct(self, call, exchange_then_damage, *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ExchangeRoutes, "__init__", with_damage)
+        with pytest.raises(uc.CommError, match=message):
+            dispatch(me, max_tokens)
+
+
+def test_counts_of_a_gather(me):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DirectRoutes, "plan", lambda call: lambda *a: DirectRoutes(call, {}, *a))
+        patch.setattr(DirectRoutes, "_read", lambda self, counts: [3, -3])
+        with pytest.raises(uc.CommError, match="-3 tokens on rank 1"):
+            dispatch(me)
