@@ -1,0 +1,1 @@
+"""What the layers of `unicomm_torch` and `unicomm_paddle` share. It is private to those two."""

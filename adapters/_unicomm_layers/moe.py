@@ -1,0 +1,141 @@
+"""A mixture of experts whose experts are divided among the ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import unicomm as uc
+from unicomm.plugin import Tensor
+
+from . import replicas
+from .base import Layer
+
+
+class MoE(Layer):
+    def __init__(
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        make_expert: Callable[[], Any],
+        *,
+        normalize: bool = True,
+        sequence_parallel: bool = True,
+        group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        """Collective. `make_expert()` builds one expert, from `[rows, hidden_size]` to rows."""
+        self._join(group, sequence_parallel)
+        mine, kit = self._divide(hidden_size, num_experts, top_k, normalize), self._kit
+        if hasattr(make_expert, "forward") or not callable(make_expert):
+            problem = f"make_expert must build a module, not be a {type(make_expert).__name__}"
+            raise TypeError(self._message(problem))
+        weight = self._new_weight(self.hidden_size, self.num_experts, device, dtype)
+        seed, experts = self._agree_on_seed(weight), {}
+        with self._seeded(weight, seed):
+            self.router = kit.bare_linear(weight)
+            kit.fill_uniform(weight, self.hidden_size**-0.5)
+        for number in mine:
+            with self._seeded(weight, seed + 1 + number):
+                experts[str(number)] = make_expert()
+        self.experts = kit.module_dict(experts)
+        if device is not None:
+            self.experts.to(device=device)
+        if dtype is not None:
+            self.experts.to(dtype=weight.dtype)
+
+    @classmethod
+    def from_dense(
+        cls,
+        dense: Any,
+        *,
+        top_k: int | None = None,
+        normalize: bool | None = None,
+        sequence_parallel: bool = True,
+        group: Any = None,
+    ) -> MoE:
+        """Copies the router and this rank's experts from a layer that all ranks hold alike.
+
+        `dense` has a Linear named `router` or `gate`, and a list of `experts`. `top_k` defaults to
+        its attribute of that name; `normalize` to its `normalize` or `norm_topk_prob`, else True.
+        """
+        self = cls.__new__(cls)
+        self._join(group, sequence_parallel)
+        router, experts = self._parts(dense)
+        if top_k is None:
+            top_k = getattr(dense, "top_k", None)
+        if normalize is None:
+            normalize = getattr(dense, "normalize", getattr(dense, "norm_topk_prob", True))
+        hidden_size, num_experts = self._linear_sizes("the router", router)
+        if len(experts) != num_experts:
+            problem = f"the router scores {num_experts} experts, but dense has {len(experts)}"
+            raise ValueError(self._message(problem))
+        mine = self._divide(hidden_size, num_experts, top_k, bool(normalize))
+        self.router = self._kit.copy_module(router)
+        self.experts = self._kit.module_dict(
+            {str(number): self._kit.copy_module(experts[number]) for number in mine}
+        )
+        self.training = dense.training
+        return self
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """From this rank's `[T, num_experts]` logits to `[T, K]` expert ids and weights.
+
+        Override it for another rule, or to keep the logits for a balancing loss.
+        """
+        softmax = self._kit.namespace.nn.functional.softmax
+        logits = self._kit.cast(logits, self._kit.namespace.float32)
+        if self.normalize:
+            best, ids = logits.topk(self.top_k)
+            return ids, softmax(best, -1)
+        weights, ids = softmax(logits, -1).topk(self.top_k)
+        return ids, weights
+
+    def forward(self, x: Tensor) -> Tensor:
+        kit, group = self._kit, self.group
+        self._require_features(x, self.hidden_size)
+        count = math.prod(x.shape[:-1])
+        tokens = x.reshape([count, self.hidden_size])
+        if self.sequence_parallel:
+            y = self._mix(tokens)
+        else:  # or the experts would work on every token W times
+            sizes = [(count + rank) // group.size for rank in range(group.size)]
+            y = self._mix(replicas.take_part(kit, group, tokens, 0, sizes))
+            y = replicas.join_parts(kit, group, y, 0, sizes)
+        return y.reshape([*x.shape[:-1], y.shape[-1]])
+
+    def extra_repr(self) -> str:
+        return self._describe("num_experts", "top_k", "normalize")
+
+    def _mix(self, tokens: Tensor) -> Tensor:
+        kit, group, router = self._kit, self.group, self.router
+        tokens, *scoring = replicas.apply_to_parts(kit, group, tokens, router.weight, router.bias)
+        ids, weights = self.route(kit.linear(tokens, *scoring))
+        d = uc.moe_dispatch(tokens, ids, weights, self.num_experts, group=group)
+        # An expert with no rows runs too, so that it gets a gradient and every rank one graph.
+        batches = zip(self.experts.values(), d.x.split(d.tokens_per_expert.tolist()), strict=True)
+        rows = kit.namespace.concat([kit.call(expert, batch) for expert, batch in batches])
+        return uc.moe_combine(rows, d.handle, weights=d.topk_weights)
+
+    def _divide(self, hidden_size: int, num_experts: int, top_k: Any, normalize: bool) -> range:
+        """Records the settings. Returns the numbers of this rank's experts."""
+        self.hidden_size = self._count("hidden_size", hidden_size)
+        self.num_experts = self._count("num_experts", num_experts)
+        self.top_k, self.normalize = self._count("top_k", top_k), normalize
+        if self.top_k > self.num_experts:
+            raise ValueError(self._message(f"top_k={top_k} exceeds num_experts={num_experts}"))
+        return range(self.num_experts)[self._share("num_experts", self.num_experts)]
+
+    def _parts(self, dense: Any) -> tuple[Any, list[Any]]:
+        name = "router" if hasattr(dense, "router") else "gate"
+        if not hasattr(dense, name) or not hasattr(getattr(dense, "experts", None), "__iter__"):
+            problem = "must have a `router` or `gate`, and a list of `experts`"
+            raise TypeError(self._message(f"dense, a {type(dense).__name__}, {problem}"))
+        lost = [key for key in dense.state_dict() if key.split(".")[0] not in (name, "experts")]
+        if lost:
+            problem = f"dense holds more than a router and experts: {', '.join(lost)}"
+            raise ValueError(self._message(problem))
+        return getattr(dense, name), [*dense.experts]

@@ -1,0 +1,330 @@
+"""The parallel layers against the framework's own dense ones."""
+
+import contextlib
+import copy
+import functools
+import importlib
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import dense_modules as modules
+import unicomm as uc
+from dense import uneven
+from dense_modules import HIDDEN, assert_acts_alike, part
+
+pytestmark = pytest.mark.frameworks("torch", "paddle", "mixed")
+alone = pytest.mark.frameworks("torch", "paddle")
+BOTH = (False, True)
+
+
+def layers(me):
+    return importlib.import_module(f"unicomm_{me.framework}.nn")
+
+
+def cut(me, *axes, sizes=None):
+    return lambda array: functools.reduce(lambda a, axis: part(me, a, axis, sizes), axes, array)
+
+
+def seed(me, number):
+    (me.kit.module.manual_seed if me.framework == "torch" else me.kit.module.seed)(number)
+
+
+def arrays(me, module):
+    return {name: me.numpy(tensor) for name, tensor in module.state_dict().items()}
+
+
+def assert_same_gradient(me, parameter, original, axis=None, precision=None, scale=None):
+    assert me.kit.needs_grad(parameter) == me.kit.needs_grad(original)
+    if not me.kit.needs_grad(original):
+        assert parameter.grad is None
+        return
+    whole = me.numpy(original.grad)
+    scale = scale or float(np.abs(whole).max())
+    expected, dtype = part(me, whole, axis), whole.dtype.name
+    me.assert_close(parameter.grad, expected, dtype, precision=precision, scale=scale)
+
+
+def assert_linear_gradients(me, layer, dense, precision=None):
+    column = isinstance(layer, layers(me).ColumnParallelLinear)
+    axis = int(column != (me.framework == "torch"))
+    assert_same_gradient(me, layer.weight, dense.weight, axis, precision)
+    assert (layer.bias is None) == (dense.bias is None)
+    if dense.bias is not None:
+        assert_same_gradient(me, layer.bias, dense.bias, 0 if column else None, precision)
+
+
+def assert_moe_gradients(me, layer, dense, precision=None):
+    originals = dict(dense.named_parameters())
+    # The router's gradient is a difference of terms as large as the experts' gradients.
+    scale = max(float(p.grad.abs().max()) for p in originals.values() if p.grad is not None)
+    for name, parameter in layer.named_parameters():
+        original = originals[name.replace("router", "gate")]
+        assert_same_gradient(me, parameter, original, precision=precision, scale=scale)
+
+
+def mlp(me, sequence_parallel, dtype="float32", frozen=()):
+    """A dense MLP and its parallel copy. `frozen` numbers its parameters."""
+    nn, options = layers(me), {"sequence_parallel": sequence_parallel, "group": me.group}
+    up, down = modules.linear(me, HIDDEN, 12, dtype=dtype), modules.linear(me, 12, 5, dtype=dtype)
+    dense = modules.sequence(me, up, down)
+    for number in frozen:
+        [*dense.parameters()][number].requires_grad = False
+    column = nn.ColumnParallelLinear.from_dense(up, **options)
+    return dense, modules.sequence(me, column, nn.RowParallelLinear.from_dense(down, **options))
+
+
+def check_mlp(me, dense, parallel, dtype="float32", precision=None):
+    x, grad = me.random([2 * me.size, 3, HIDDEN]), me.random([2 * me.size, 3, 5])
+    tokens = cut(me, 0 if parallel[0].sequence_parallel else None)
+    assert_acts_alike(me, parallel, dense, x, grad, tokens, tokens, dtype, precision)
+    for index in (0, 2):
+        assert_linear_gradients(me, parallel[index], dense[index], precision)
+
+
+def test_linear_layers_match_the_dense_one(me):
+    nn = layers(me)
+    shapes = ([2 * me.size], [me.size, 3], [0], [me.size, 0])
+    for column, split, whole, bias, lead in itertools.product(BOTH, BOTH, BOTH, BOTH, shapes):
+        dense = modules.linear(me, 12, 24, bias, "float64")
+        options = {"sequence_parallel": split, "group": me.group}
+        tokens, features = cut(me, 0 if split else None), cut(me, None if whole else -1)
+        if column:
+            layer = nn.ColumnParallelLinear.from_dense(dense, gather_output=whole, **options)
+        else:
+            layer = nn.RowParallelLinear.from_dense(dense, input_is_parallel=not whole, **options)
+        cuts = (tokens, features) if column else (features, tokens)
+        x, grad = me.random([*lead, 12], "float64"), me.random([*lead, 24], "float64")
+        assert layer.weight.is_contiguous()
+        assert_acts_alike(me, layer, dense, x, grad, *cuts, "float64")
+        assert_linear_gradients(me, layer, dense)
+
+
+@pytest.mark.sizes(3)
+def test_an_mlp_accumulates_gradients_and_keeps_parameters_frozen(me):
+    for split, frozen in itertools.product(BOTH, [(), (0, 3), (1, 2), (0, 1, 2, 3)]):
+        dense, parallel = mlp(me, split, frozen=frozen)
+        check_mlp(me, dense, parallel)
+        check_mlp(me, dense, parallel)
+
+
+@pytest.mark.sizes(2)
+def test_inputs_need_no_gradient(me):
+    for split in BOTH:
+        dense, parallel = mlp(me, split, frozen=(0, 1))
+        x, tokens = me.random([4, HIDDEN]), cut(me, 0 if split else None)
+        dense(me.tensor(x)).square().sum().backward()
+        parallel(me.tensor(tokens(x))).square().sum().backward()
+        assert_linear_gradients(me, parallel[2], dense[2])
+
+
+def test_moe_matches_the_dense_one(me):
+    experts = max(4, 2 * me.size)  # on three ranks, the router's weight is square
+    for split, normalize, lead in itertools.product(BOTH, BOTH, ([], [3])):
+        # With `lead`, no token goes to rank 0's experts; without, none to the last expert.
+        dense = modules.moe(me, experts, 2, normalize, (0, 1) if lead else (experts - 1,))
+        layer = layers(me).ExpertParallelMoE.from_dense(
+            dense, sequence_parallel=split, group=me.group
+        )
+        assert len(layer.experts) == experts // me.size
+        sizes = uneven(me.size)
+        for length in [sum(sizes)] if split else [1, 7]:
+            x, grad = (me.random([length, *lead, HIDDEN]) for _ in range(2))
+            tokens = cut(me, 0 if split else None, sizes=sizes)
+            assert_acts_alike(me, layer, dense, x, grad, tokens, tokens)
+            assert_moe_gradients(me, layer, dense)
+
+
+@pytest.mark.sizes(2)
+def test_moe_keeps_parameters_frozen(me):
+    for split, frozen in itertools.product(BOTH, ("gate", "gate.weight", "experts", "experts.1")):
+        dense = modules.moe(me, 4, 2, shunned=[2])
+        for name, parameter in dense.named_parameters():
+            parameter.requires_grad = not name.startswith(frozen)
+        layer = layers(me).ExpertParallelMoE.from_dense(
+            dense, sequence_parallel=split, group=me.group
+        )
+        x, tokens = me.random([3, HIDDEN]), cut(me, 0 if split else None, sizes=uneven(2))
+        dense(me.tensor(x)).square().sum().backward()
+        layer(me.tensor(tokens(x))).square().sum().backward()
+        assert_moe_gradients(me, layer, dense)
+
+
+@pytest.mark.sizes(2)
+def test_moe_takes_another_routing_rule(me):
+    class LastExpert(layers(me).ExpertParallelMoE):
+        def route(self, logits):
+            return me.tensor(np.full((len(logits), 1), 3)), logits[:, 3:]
+
+    dense, x = modules.moe(me, 4, 1), me.mine(me.each([5, HIDDEN]))
+    expected = dense.experts[3](x) * dense.gate(x)[:, 3:]
+    me.assert_close(LastExpert.from_dense(dense, group=me.group)(x), me.numpy(expected))
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_autocast(me):
+    for split in BOTH:
+        dense, parallel = mlp(me, split)
+        dense_moe = modules.moe(me, 2, 2)  # with a choice, rounding could change it
+        moe = layers(me).ExpertParallelMoE.from_dense(
+            dense_moe, sequence_parallel=split, group=me.group
+        )
+        autocast = me.kit.module.autocast(me.device, me.kit.dtype("bfloat16"))
+        for module in (parallel, moe):
+            module.forward = autocast(module.forward)
+        check_mlp(me, dense, parallel, "bfloat16", "bfloat16")
+        x, grad, tokens = (
+            me.random([8, HIDDEN]),
+            me.random([8, HIDDEN]),
+            cut(me, 0 if split else None),
+        )
+        assert_acts_alike(me, moe, dense_moe, x, grad, tokens, tokens, "bfloat16", "bfloat16")
+        assert_moe_gradients(me, moe, dense_moe, "bfloat16")
+
+
+@pytest.mark.frameworks("paddle")
+@pytest.mark.sizes(2)
+def test_fused_layers_follow_paddles_amp(me):
+    paddle, (dense, parallel) = me.kit.module, mlp(me, True)
+    x, grad = me.random([4, HIDDEN]), me.random([4, 12])
+    with contextlib.ExitStack() as amp:  # on a CPU, Paddle refuses to turn it on
+        amp.enter_context(mock.patch.object(paddle, "is_autocast_enabled", return_value=True))
+        amp.enter_context(mock.patch.object(paddle, "get_autocast_dtype", return_value="bfloat16"))
+        cuts = cut(me, 0), cut(me, -1)
+        assert_acts_alike(me, parallel[0], dense[0], x, grad, *cuts, "bfloat16", "bfloat16")
+    assert_linear_gradients(me, parallel[0], dense[0], "bfloat16")
+
+
+def new_layers(me, group, **options):
+
+    nn, fw = layers(me), me.kit.module
+    options |= {"group": group, "device": me.device}
+    return fw.nn.Sequential(
+        nn.ColumnParallelLinear(HIDDEN, 400, sequence_parallel=True, **options),
+        nn.RowParallelLinear(400, HIDDEN, sequence_parallel=True, **options),
+        nn.ExpertParallelMoE(HIDDEN, 4, 2, lambda: fw.nn.Linear(HIDDEN, HIDDEN), **options),
+    )
+
+
+@alone
+@pytest.mark.sizes(4)
+def test_new_weights_differ_between_shards_and_agree_between_replicas(me):
+    def distinct(array):
+        copies = me.numpy(uc.all_gather(me.tensor(array[None]), group=me.group))
+        return [[np.array_equal(a, b) for a in copies].index(True) for b in copies]
+
+    with me.group.split(me.rank // 2) as pair:
+        for number in (7, 7 + me.rank % 2):  # the ranks of a group need not be seeded alike
+            seed(me, number)
+            state, again = arrays(me, new_layers(me, pair)), arrays(me, new_layers(me, pair))
+            first, second = (f"2.experts.{2 * pair.rank + e}.weight" for e in range(2))
+            for name in ("0.weight", "0.bias", "1.weight", first, second):
+                assert distinct(state[name]) == [0, 1, 0, 1], name
+            for name in ("1.bias", "2.router.weight"):
+                assert distinct(state[name]) == [0, 0, 0, 0], name
+            assert not np.array_equal(state[first], state[second])
+            assert not np.array_equal(state["0.weight"], again["0.weight"])
+            after = distinct(me.numpy(me.kit.module.rand([4], device=me.device)))
+            assert after == [0, 0, 0, 0] or any(distinct(np.array([number])))
+    assert 0.049 < np.abs(state["1.weight"]).max() <= 400**-0.5  # of the whole layer's inputs
+
+
+@alone
+@pytest.mark.sizes(2)
+def test_dtypes_state_dicts_and_copies(me):
+    for dtype in ("bfloat16", me.kit.dtype("float64")):
+        found = {tensor.dtype for tensor in new_layers(me, me.group, dtype=dtype).parameters()}
+        assert found == {me.kit.dtype("bfloat16") if isinstance(dtype, str) else dtype}
+    model, other = new_layers(me, me.group), new_layers(me, me.group)
+    experts = [f"2.experts.{2 * me.rank + e}" for e in range(2)]
+    names = [f"{module}.{name}" for module in ("0", "1", *experts) for name in ("weight", "bias")]
+    assert {*model.state_dict()} == {*names, "2.router.weight"}
+    assert "in_features=400, out_features=6" in repr(model)
+
+    x, twin = me.mine(me.each([3, HIDDEN])), copy.deepcopy(model)
+    y = me.numpy(model(x))
+    assert not np.allclose(me.numpy(other(x)), y)
+    modules.load(me, other, model.state_dict())
+    me.assert_close(other(x), y)
+    twin(x).sum().backward()
+    assert all(parameter.grad is None for parameter in model.parameters())
+    if me.framework == "torch":
+        me.kit.module.optim.SGD(twin.parameters(), 0.1).step()
+    else:
+        me.kit.module.optimizer.SGD(0.1, twin.parameters()).step()
+    before, after = arrays(me, model), arrays(me, twin)
+    assert not any(np.array_equal(before[name], after[name]) for name in names[:4])
+    me.assert_close(model(x), y)
+
+
+@alone
+@pytest.mark.sizes(1)
+def test_from_dense_copies_and_draws_nothing(me):
+    dense = modules.linear(me, 4, 4)
+    dense.eval()
+    seed(me, 1)
+    layer = layers(me).RowParallelLinear.from_dense(dense, group=me.group)
+    drawn = me.kit.module.rand([3]).tolist()
+    seed(me, 1)
+    assert drawn == me.kit.module.rand([3]).tolist()
+    assert not layer.training
+    before = arrays(me, dense)
+    layer.reset_parameters()
+    for name, array in arrays(me, layer).items():
+        me.assert_same(dense.state_dict()[name], before[name])
+        assert not np.array_equal(array, before[name])
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_a_layer_can_start_on_the_meta_device(me):
+    layer = layers(me).RowParallelLinear(8, 3, group=me.group, device="meta")
+    assert layer.weight.is_meta
+    layer.to_empty(device=me.device).reset_parameters()
+    assert 0 < np.abs(me.numpy(layer.weight)).max() <= 8**-0.5
+    me.assert_same(uc.broadcast(layer.bias, group=me.group), me.numpy(layer.bias))
+
+
+@alone
+@pytest.mark.sizes(2)
+def test_bad_input(me):
+    nn, fw = layers(me), me.kit.module
+    column, row, moe = nn.ColumnParallelLinear, nn.RowParallelLinear, nn.ExpertParallelMoE
+    shared, short, unsure = (modules.moe(me, 4, 2) for _ in range(3))
+    shared.shared_expert, short.gate = modules.linear(me, 2, 2), modules.linear(me, HIDDEN, 6)
+    del unsure.top_k
+
+    class Scaled(fw.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    for error, text, build, *args in [
+        (
+            ValueError,
+            "ColumnParallelLinear: out_features=5 is not divisible by the 2",
+            column,
+            4,
+            5,
+        ),
+        (ValueError, "in_features=3 is not divisible", row.from_dense, fw.nn.Linear(3, 4)),
+        (ValueError, "in_features must be at least 1, not 0", row, 0, 4),
+        (TypeError, "out_features must be an integer, not 4.0", row, 4, 4.0),
+        (TypeError, f"dense must be a {me.framework}.nn.Linear", row.from_dense, Scaled(4, 4)),
+        (ValueError, "num_experts=3 is not divisible", moe, 4, 3, 1, fw.nn.Tanh),
+        (ValueError, "top_k=3 exceeds num_experts=2", moe, 4, 2, 3, fw.nn.Tanh),
+        (TypeError, "make_expert must build a module", moe, 4, 2, 1, fw.nn.Tanh()),
+        (TypeError, "must have a `router` or `gate`", moe.from_dense, fw.nn.Tanh()),
+        (ValueError, "more than a router and experts: shared_expert", moe.from_dense, shared),
+        (ValueError, "scores 6 experts, but dense has 4", moe.from_dense, short),
+        (TypeError, "top_k must be an integer, not None", moe.from_dense, unsure),
+    ]:
+        with pytest.raises(error, match=text):
+            build(*args, group=me.group)
+    layer = row(8, 4, sequence_parallel=True, group=me.group, device=me.device)
+    with pytest.raises(ValueError, match=r"RowParallelLinear: x must be \[..., 4\], not \[2, 8\]"):
+        layer(me.tensor(me.random([2, 8])))
+    with pytest.raises(ValueError, match="divisible"):
+        layer(me.tensor(me.random([3, 4])))
