@@ -1,0 +1,33 @@
+"""Guards against tensors on an NPU whose memory is not what their strides say."""
+
+from __future__ import annotations
+
+import sys
+
+from unicomm.plugin import Call, Tensor
+
+#: The aclFormats that are row-major: NCHW, NHWC, ND and NCDHW. The others are tiled.
+_PLAIN_FORMATS = (0, 1, 2, 30)
+#: Without the first, which the vendor's images turn off, writes to a view go to a copy.
+_PADDLE_FLAGS = {"FLAGS_use_stride_kernel": True, "FLAGS_npu_storage_format": False}
+
+
+def address(call: Call, tensor: Tensor) -> int:
+    if call.framework.name == "torch":
+        found = sys.modules["torch_npu"].get_npu_format(tensor)
+        if found not in _PLAIN_FORMATS:
+            raise TypeError(
+                f"{call.op}: a tensor has torch_npu's private format {found}; "
+                "convert it with torch_npu.npu_format_cast(x, 2)"
+            )
+    return call.framework.pointer(tensor)
+
+
+def paddle_problem() -> str | None:
+    paddle = sys.modules.get("paddle")
+    if paddle is None or "npu" not in (paddle.device.get_all_custom_device_type() or ()):
+        return None
+    for flag, value in paddle.get_flags([*_PADDLE_FLAGS]).items():
+        if value != _PADDLE_FLAGS[flag]:
+            return f"with Paddle it needs {flag}={int(not value)}"
+    return None
