@@ -8,6 +8,7 @@ import pytest
 import dense
 import unicomm as uc
 from moe_layer import check_layer, random_routing
+from tensors import kit_for
 from test_portable import like_a_device
 from unicomm._framework_kernels import FrameworkKernels
 from unicomm._ops import moe
@@ -136,3 +137,13 @@ def test_the_variable_forces_the_framework_kernels(me):
                 uc.mxfp8_quantize(x)
         else:
             assert type(kernels_for(framework, framework.spec(x).device)) is FrameworkKernels
+
+
+@pytest.mark.frameworks("mixed")
+@pytest.mark.sizes(2)
+def test_two_frameworks_take_turns_on_one_group(me):
+    with without_kernels(me) as me:
+        for kit in (kit_for("torch", "cpu"), kit_for("paddle", "cpu")):
+            x, ids = kit.tensor(np.float32([[me.rank]])), kit.tensor([[1 - me.rank]])
+            d = uc.moe_dispatch(x, ids, x, 2, group=me.group)
+            assert kit.numpy(d.x).tolist() == [[1 - me.rank]]

@@ -88,7 +88,9 @@ class FrameworkKernels(Kernels):
         valid = (ids >= unused) & (ids < self._number(experts, spec.dtype))
         self._store(self._cast(self._xp.where(valid, ids, unused), INT32), out)
         # The device keeps the id, or a later call could erase it before the host has looked.
-        last = self._xp.amax(self._where(valid, 0, self._ops.arange(spec.numel) + self._int(1)), 0)
+        last = self._ops.largest(
+            self._where(valid, 0, self._ops.arange(spec.numel) + self._int(1)), 0
+        )
         known = self._ops.concatenate([mirror.on_device, self._cast(ids, INT64)], 0)
         self._store(self._ops.take(known, self._reshape(last, (1,))), mirror.on_device)
         self._ops.post(mirror.on_host, mirror.on_device)
@@ -170,7 +172,7 @@ class FrameworkKernels(Kernels):
         bits = view(self._in_blocks(self._cast(self._reshape(x, spec.matrix), FLOAT32)), INT32)
         # Magnitudes order like their bits, with infinity and NaN on top.
         magnitude = bits & integer(_MAGNITUDE)
-        largest = self._xp.amax(magnitude, -1)[..., None]
+        largest = self._ops.largest(magnitude, -1)[..., None]
         finite = largest < integer(_EXPONENT)
         largest = self._where(finite, largest, 0)
         if round_up:  # carries into the exponent above 1.75, the significand of 448
@@ -226,7 +228,7 @@ class FrameworkKernels(Kernels):
         stats = self._reshape(stats, (rows, shards, 2))
         peak, mass = stats[:, :, :1], stats[:, :, 1:]
         used = (mass != self._number(0, FLOAT32)) & (peak != self._number(-math.inf, FLOAT32))
-        largest = xp.amax(self._where(used, peak, -math.inf), 1)[:, None]
+        largest = self._ops.largest(self._where(used, peak, -math.inf), 1)[:, None]
         weights = self._where(used, mass * xp.exp(peak - largest), 0)
         weights = self._cast(weights / xp.sum(weights, 1)[:, None], wide)
         terms = self._cast(self._reshape(partial, (rows, shards, width)), wide) * weights
@@ -275,7 +277,7 @@ class FrameworkKernels(Kernels):
             return bucket
         every = ops.arange(number)
         hits = self._cast(self._reshape(bucket, (tokens, top_k, 1)) == every, INT32)
-        return self._flat(self._where(self._xp.amax(hits, 1) > integer(0), every, number))
+        return self._flat(self._where(self._ops.largest(hits, 1) > integer(0), every, number))
 
     def _argsort(self, keys: Tensor) -> Tensor:
         """Of experts or ranks, which float32 holds exactly."""

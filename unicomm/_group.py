@@ -12,7 +12,7 @@ from typing import Any
 
 from . import _lifetime
 from ._errors import CommError, CommTimeoutError, UnsupportedError, name_ranks
-from ._kernels import Cell
+from ._kernels import Cell, Kernels
 from ._link import Link
 from ._monitor import Monitor
 from ._native import Shortcuts
@@ -56,7 +56,7 @@ class Group:
         self._plans: dict[Hashable, Any] = {}
         #: The device that the group serves, by device type.
         self._devices: dict[str, Device] = {}
-        self._stray_ids: dict[tuple[Device, bool], Cell] = {}
+        self._stray_ids: dict[tuple[Kernels, bool], Cell] = {}
         #: Sends and receives so far, and their locks, by op and peer.
         self._messages: Counter[tuple[str, int]] = Counter()
         self._message_locks: dict[tuple[str, int], threading.Lock] = defaultdict(threading.Lock)

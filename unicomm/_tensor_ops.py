@@ -56,6 +56,10 @@ class TensorOps(ABC):
         """Stable, along the last dimension."""
 
     @abstractmethod
+    def largest(self, tensor: Tensor, dim: int) -> Tensor:
+        """Without that dimension."""
+
+    @abstractmethod
     def cumsum(self, vector: Tensor) -> Tensor:
         """In the vector's type."""
 

@@ -49,6 +49,9 @@ class PaddleOps(TensorOps):
     def argsort(self, keys: Tensor) -> Tensor:
         return paddle.argsort(keys, axis=-1, stable=True)
 
+    def largest(self, tensor: Tensor, dim: int) -> Tensor:
+        return paddle.max(tensor, axis=dim)  # few devices have amax
+
     def cumsum(self, vector: Tensor) -> Tensor:
         return paddle._C_ops.cumsum(vector, 0, False, False, False)
 

@@ -40,6 +40,9 @@ class TorchOps(TensorOps):
     def argsort(self, keys: Tensor) -> Tensor:
         return torch.sort(keys, dim=-1, stable=True).indices
 
+    def largest(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor.amax(dim)
+
     def cumsum(self, vector: Tensor) -> Tensor:
         return vector.cumsum(0, dtype=vector.dtype)
 

@@ -167,7 +167,7 @@ class _Dispatch(Op):
 
 def _stray_cell(group: Group, call: Call, waits: bool) -> Cell:
     """Where a kernel leaves an id out of range. If no call waits for it, the group fails."""
-    key = call.device, waits
+    key = call.kernels, waits  # a cell belongs to the kernels that made it
     if key not in group._stray_ids:
         cell = group._stray_ids[key] = call.kernels.cell()
 
