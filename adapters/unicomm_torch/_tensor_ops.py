@@ -35,7 +35,7 @@ class TorchOps(TensorOps):
         return rows.index_select(0, index)
 
     def add_at(self, length: int, index: Tensor, values: Tensor) -> Tensor:
-        return values.new_zeros(length).index_add_(0, index, values)
+        return values.new_zeros(length).index_add(0, index, values)
 
     def argsort(self, keys: Tensor) -> Tensor:
         return torch.sort(keys, dim=-1, stable=True).indices
