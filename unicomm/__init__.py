@@ -7,6 +7,7 @@ from ._errors import CommError, CommTimeoutError, MismatchError, PeerLostError, 
 from ._explain import Explanation, explain
 from ._group import Group
 from ._join import adopt, init
+from ._ops import diversions as _diversions  # noqa: F401
 from ._ops.attention import helix_all_to_all, helix_merge, swap_batch_vocab
 from ._ops.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from ._ops.matmul import all_gather_matmul, matmul_reduce_scatter

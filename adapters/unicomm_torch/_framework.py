@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,6 +14,8 @@ from ._autograd import Bridge
 from ._tensor_ops import TorchOps
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+#: While torch.compile traces a call, the types that stand in for plain tensors.
+STAND_INS: contextvars.ContextVar[tuple[type, ...]] = contextvars.ContextVar("types", default=())
 
 
 @functools.cache
@@ -64,13 +67,14 @@ class Torch(Framework):
     profiler_flag = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
     def spec(self, tensor: Tensor) -> Spec:
-        if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+        stands_in = type(tensor) in STAND_INS.get()
+        if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH and not stands_in:
             raise TypeError(f"is a {type(tensor).__name__}; pass its plain local tensor")
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise TypeError("is a sparse, nested or quantized tensor, not a plain one")
         if tensor.is_meta:
             raise TypeError("is a meta tensor, which has no data")
-        if not _has_data(tensor) and tensor.numel():
+        if not stands_in and not _has_data(tensor) and tensor.numel():
             raise TypeError("has no data: its storage was freed, or torch.func has wrapped it")
         return Spec(tuple(tensor.shape), _dtype(tensor.dtype), _device(tensor.device))
 

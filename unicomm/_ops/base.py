@@ -22,6 +22,9 @@ _MAX_PLANS = 4096
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]
 
+#: The states that compiled calls have made, by group and ticket. See tracing.py.
+TICKETED: dict[tuple[Group, int], Any] = {}
+
 
 class Site(NamedTuple):
     """Where a call is made."""
@@ -150,7 +153,7 @@ class Node:
     """A differentiable call. It outlives the forward pass, so it holds no input or output."""
 
     def __init__(self, plan: Plan, state: Any) -> None:
-        self._plan, self.state = plan, state
+        self._plan, self._op, self.state = plan, plan.op, state
         self.name, self.call, self.group = plan.op.name, plan.call, plan.group
         self._journal = plan.group._monitor.journal
         self._number = plan.group._monitor.calls
@@ -161,7 +164,7 @@ class Node:
         self._outputs: list[Spec | None] = []
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        op = self._plan.op
+        op = self._op
         outputs = self._plan.execute(inputs, self.state, None)
         self.ran = True
         self._outputs = [
@@ -177,18 +180,22 @@ class Node:
 
     def backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
         framework = self.call.framework
-        self.needs = needs
         # An output that this rank's loss ignores may count in another's: its zeros must travel.
         whole = [
             None if spec is None else framework.zeros(spec) if grad is None else grad
             for grad, spec in zip(grads, self._outputs, strict=True)
         ]
+        return self._propagate(saved, whole, needs)
+
+    def _propagate(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        framework = self.call.framework
+        self.needs = needs
         flags, key = framework.profiler_flag
         with self.group._lock:
             end_span = framework.begin_span(f"unicomm.{self.name}.backward") if flags[key] else None
             self._journal.origin = self._number
             try:
-                results = self._plan.op.backward(self, saved, whole)
+                results = self._op.backward(self, saved, grads)
             finally:
                 self._journal.origin = 0
                 if end_span:
@@ -231,7 +238,11 @@ def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state:
                 plan = Plan(op, group, tensors, values)
                 framework = plan.framework
                 remember(group, (op, values, *map(framework.key, tensors)), plan)
-            subject = 0 if state is None else op.admit(plan, tensors, state)
+            subject = 0
+            if state is not None:
+                if hasattr(state, "_ticket"):  # it comes from compiled code
+                    state = TICKETED[group, state._ticket.item()]
+                subject = op.admit(plan, tensors, state)
             if out is not None:
                 targets, direct = admit_out(plan, tensors, out)
         except Exception as error:

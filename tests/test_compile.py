@@ -1,0 +1,233 @@
+"""Ops under torch.compile give the results and make the calls that they do eagerly.
+
+The other tests compare the eager ops with dense computations.
+"""
+
+import gc
+import sys
+
+import numpy as np
+import pytest
+
+import unicomm as uc
+
+pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(2)]
+
+
+def compiled(function, backend="aot_eager", fullgraph=True, **options):
+    import torch
+
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, fullgraph=fullgraph, **options)
+
+
+def outcome(me, function, arrays):
+    """The results, the gradients, and the text of each call made."""
+    import torch
+
+    monitor, first = me.group._monitor, me.group._monitor.calls
+    inputs = [me.mine(each, grad=each[0].dtype.kind == "f") for each in arrays]
+    results = function(*inputs)
+    loss = sum((result.float() ** 2).sum() for result in results if result.requires_grad)
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    return [*results, *torch.autograd.grad(loss, leaves)], monitor.calls - first
+
+
+def assert_like_eager(me, function, fast, arrays):
+    """Rank 1 also stays eager once, so that the journal compares the two sequences of calls."""
+    expected, calls = outcome(me, function, arrays)
+    for variant in (fast, function if me.rank else fast):
+        found, count = outcome(me, variant, arrays)
+        assert count == calls
+        for tensor, wanted in zip(found, expected, strict=True):
+            assert tensor.requires_grad == wanted.requires_grad
+            if wanted.is_floating_point():
+                me.assert_close(tensor, me.numpy(wanted), me.numpy(wanted).dtype.name)
+            else:
+                me.assert_same(tensor, me.numpy(wanted))
+
+
+def test_every_fixed_shape_op(me):
+    def model(x, w, bias):
+        group, rows = me.group, x.shape[0]
+        x = uc.all_reduce(x, op="avg", group=group)
+        x = uc.reduce_scatter(uc.all_gather(x, dim=1, group=group) * 0.5, dim=-1, group=group)
+        x, ids = uc.all_to_all((x + me.rank, x.detach().long()), group=group)
+        x = x + uc.broadcast(x, src=1, group=group)
+        y, gathered = uc.all_gather_matmul(x, w, bias=bias, return_gathered=True, group=group)
+        y = uc.matmul_reduce_scatter(y + gathered, w, trans_b=True, group=group)
+        normed, h = uc.all_reduce_rmsnorm(y, x, bias, eps=1e-3, group=group)
+        partial = normed.reshape(rows, 2, 16)
+        stats = (h[:, :4].reshape(rows, 2, 2) / 100).sigmoid()
+        return (
+            uc.swap_batch_vocab(normed, group=group),
+            uc.helix_merge(partial, stats, group=group),
+            uc.helix_all_to_all(partial, stats, group=group)[0],
+            uc.all_reduce(x, op="max", group=group),
+            uc.reduce_scatter(bias, sizes=[0, 32], group=group),
+            ids,
+        )
+
+    assert_like_eager(me, model, compiled(model), [*map(me.each, ([4, 32], [32, 32], [32]))])
+
+
+def test_mxfp8_and_autocast(me):
+    import torch
+
+    def model(x, w):
+        group, q = me.group, uc.mxfp8_quantize(x, rounding="ceil")
+        with torch.autocast(me.device, torch.bfloat16):
+            narrow = uc.all_gather_matmul(x, w, group=group)
+        return (
+            narrow,
+            uc.mxfp8_dequantize(uc.all_gather(q, group=group)),
+            uc.all_gather_matmul(q, w, out_dtype=torch.float32, group=group),
+            uc.matmul_reduce_scatter(x, uc.mxfp8_quantize(w), trans_b=True, group=group),
+            uc.all_reduce(x, quant="mxfp8", group=group),
+        )
+
+    assert_like_eager(me, model, compiled(model), [me.each([4, 32]), me.each([32, 32])])
+
+
+def moe_inputs(me, tokens):
+    ids = [me.rng.integers(-1, 4, (tokens, 2)) for _ in range(me.size)]
+    return [me.each([tokens, 32]), ids, me.each([tokens, 2])]
+
+
+def test_moe_with_max_tokens(me):
+    def model(x, ids, weights):
+        d = uc.moe_dispatch(x, ids, weights, 4, max_tokens=6, group=me.group)
+        e = uc.moe_dispatch(x, ids, weights, 4, "rank", "mxfp8", 6, group=me.group)
+        y = uc.moe_combine(d.x.tanh(), d.handle, weights=d.topk_weights)
+        z = uc.moe_combine(uc.mxfp8_dequantize(e.x), e.handle)
+        return y, z, d.topk_ids, e.topk_ids, e.topk_weights, d.tokens_per_expert
+
+    assert_like_eager(me, model, compiled(model), moe_inputs(me, 5))
+    gc.collect()
+    assert not uc._ops.base.TICKETED
+
+
+def test_what_cannot_be_traced_breaks_the_graph(me):
+    import torch
+
+    def model(x, ids, weights):
+        fixed = uc.moe_dispatch(x, ids, weights, 4, max_tokens=6, group=me.group)
+        d = uc.moe_dispatch(x, ids, weights, 4, group=me.group)
+        y = torch.compiler.disable(lambda: uc.moe_combine(fixed.x, fixed.handle))()
+        y = y + uc.moe_combine(d.x * 2, d.handle, weights=d.topk_weights)
+        return [uc.all_to_all(y, send_sizes=[2, 3], group=me.group)]
+
+    arrays = moe_inputs(me, 5)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="moe_dispatch cannot be traced"):
+        outcome(me, compiled(model), arrays)
+    assert_like_eager(me, model, compiled(model, fullgraph=False), arrays)
+
+
+def test_sizes_are_symbolic(me):
+    import torch
+
+    def model(x, w):
+        y = uc.all_gather_matmul(uc.all_gather(x, group=me.group), w, group=me.group)
+        y = uc.reduce_scatter(y, group=me.group)
+        return uc.all_reduce_rmsnorm(y, y, w[0], group=me.group)
+
+    fast = compiled(model, dynamic=True)
+    for rows in (3, 5, 8):
+        with torch.compiler.set_stance("default" if rows == 3 else "fail_on_recompile"):
+            assert_like_eager(me, model, fast, [me.each([rows, 4]), me.each([4, 6])])
+
+
+def test_out_and_messages(me):
+    def model(x, whole, inbox):
+        y = x * 2
+        assert uc.all_reduce(y, out=y, group=me.group) is not None
+        uc.all_gather(y + me.rank, out=whole[::2], group=me.group)
+        if me.rank == 0:
+            uc.send(y, 1, group=me.group)
+            uc.send(x, 1, group=me.group)
+            return y
+        return uc.recv(inbox, 0, group=me.group) - uc.recv(y, 0, group=me.group)
+
+    x, whole, inbox = me.tensor([1 + me.rank]), me.tensor([0] * 4), me.tensor([0])
+    me.assert_same(compiled(model)(x, whole, inbox), [[6], [5]][me.rank])
+    me.assert_same(whole, [6, 0, 7, 0])
+    me.assert_same(inbox, [[0], [6]][me.rank])
+
+
+def test_a_bad_argument_gives_the_usual_error_and_counts(me):
+    x = me.tensor(np.ones(3, np.float32))
+    for kind, call in [
+        (ValueError, lambda x: uc.reduce_scatter(x, group=me.group)),
+        (TypeError, lambda x: uc.all_reduce(x, out=x.double(), group=me.group)),
+    ]:
+        with pytest.raises(kind) as eager:
+            call(x)
+        for fullgraph in (True, False):
+            before = me.group._monitor.calls
+            with pytest.raises(kind) as traced:
+                compiled(call, fullgraph=fullgraph)(x)
+            assert str(traced.value).startswith(str(eager.value))
+            assert me.group._monitor.calls == before + 1
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_calls_are_not_moved_merged_or_dropped(me, backend):
+    """Left to itself, inductor moves the gather's gradient to the front, to save memory.
+
+    Nothing here is elementwise, as compiling a kernel takes longer than all the other tests.
+    """
+    import torch
+
+    def model(x, ids, weights, w, v):
+        group = me.group
+        gathered = uc.all_gather(w, group=group)
+        twice = [uc.all_reduce(ids, group=group) for _ in range(2)]
+        uc.broadcast(v, group=group)
+        x = uc.all_reduce(x @ v, group=group)
+        d = uc.moe_dispatch(x, ids, weights, 4, max_tokens=5, group=group)
+        y = uc.moe_combine(d.x, d.handle, weights=d.topk_weights)
+        (uc.recv if me.rank else uc.send)(torch.empty_like(ids), 1 - me.rank, group=group)
+        return y, gathered, *twice
+
+    x, ids, weights = moe_inputs(me, 5)
+    arrays = [x, ids, weights, me.each([64, 32]), me.each([32, 32])]
+    options = {"options": {"cpp.vec_isa_ok": False}} if backend == "inductor" else {}
+    assert_like_eager(me, model, compiled(model, backend, **options), arrays)
+
+
+def test_a_bad_group_gives_the_usual_error(me):
+    with pytest.raises(TypeError, match="group must be a unicomm Group"):
+        compiled(lambda x: uc.all_reduce(x, group=3))(me.tensor([1]))
+
+
+def test_a_checkpoint_repeats_no_call(me):
+    from torch.utils.checkpoint import checkpoint
+
+    def block(x, group=me.group):
+        x = uc.all_reduce(x.sin(), group=group).cos()
+        return [uc.all_gather(x * x, group=group).cos()]
+
+    def model(x):
+        return checkpoint(block, *checkpoint(block, x, use_reentrant=False), use_reentrant=False)
+
+    assert_like_eager(me, lambda x: block(*block(x)), compiled(model), [me.each([4])])
+
+
+def test_the_first_call_of_a_process_can_be_compiled(jobs, pytestconfig):
+    """Then with a closed default group, a torch group, and dynamo's graph run as it is."""
+    script = jobs.script(f"""
+        assert "torch" not in sys.modules
+        import torch, torch.distributed as dist
+
+        x = torch.ones(2, device={pytestconfig.getoption("device")!r})
+        fast = torch.compile(lambda x: uc.all_gather(x + 1), backend="aot_eager", fullgraph=True)
+        results = [fast(x)]
+        uc.init().close()
+        results += [fast(x), uc.all_gather(x + 1)]
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        reduce = lambda x, group: uc.all_reduce(x + 1, group=group)
+        results.append(torch.compile(reduce, backend="eager", fullgraph=True)(x, dist.group.WORLD))
+        report("results", [result.tolist() for result in results])
+    """)
+    jobs.run(sys.executable, script)
+    assert jobs.read("results") == [[2, 2]] * 4
