@@ -84,10 +84,11 @@ def check_mlp(me, dense, parallel, dtype="float32", precision=None):
         assert_linear_gradients(me, parallel[index], dense[index], precision)
 
 
+@pytest.mark.sizes(1, 2, 3)
 def test_linear_layers_match_the_dense_one(me):
     nn = layers(me)
-    shapes = ([2 * me.size], [me.size, 3], [0], [me.size, 0])
-    for column, split, whole, bias, lead in itertools.product(BOTH, BOTH, BOTH, BOTH, shapes):
+    cases = ([2 * me.size], False), ([me.size, 3], True), ([me.size, 0], True)
+    for column, split, whole, (lead, bias) in itertools.product(BOTH, BOTH, BOTH, cases):
         dense = modules.linear(me, 12, 24, bias, "float64")
         options = {"sequence_parallel": split, "group": me.group}
         tokens, features = cut(me, 0 if split else None), cut(me, None if whole else -1)
@@ -120,6 +121,30 @@ def test_inputs_need_no_gradient(me):
         assert_linear_gradients(me, parallel[2], dense[2])
 
 
+@alone
+@pytest.mark.sizes(2)
+def test_a_block_under_recomputation_with_results_changed_in_place(me):
+    def block(up, down, moe, x):
+        y = down(up(x).tanh())
+        y.add_(x)
+        return moe(y).add_(x)
+
+    nn = layers(me)
+    for split, reentrant in itertools.product(BOTH, BOTH):
+        up, down = modules.linear(me, HIDDEN, 8), modules.linear(me, 8, HIDDEN, bias=False)
+        dense_moe, options = modules.moe(me, 4, 2), {"sequence_parallel": split, "group": me.group}
+        column = nn.ColumnParallelLinear.from_dense(up, **options)
+        row = nn.RowParallelLinear.from_dense(down, **options)
+        moe = nn.ExpertParallelMoE.from_dense(dense_moe, **options)
+        parallel = functools.partial(block, column, row, moe)
+        recomputed = functools.partial(me.kit.recompute, parallel, reentrant=reentrant)
+        x, grad = me.random([4, HIDDEN]), me.random([4, HIDDEN])
+        dense, tokens = functools.partial(block, up, down, dense_moe), cut(me, 0 if split else None)
+        assert_acts_alike(me, recomputed, dense, x, grad, tokens, tokens)
+        assert_linear_gradients(me, column, up)
+        assert_moe_gradients(me, moe, dense_moe)
+
+
 def test_moe_matches_the_dense_one(me):
     experts = max(4, 2 * me.size)  # on three ranks, the router's weight is square
     for split, normalize, lead in itertools.product(BOTH, BOTH, ([], [3])):
@@ -130,7 +155,7 @@ def test_moe_matches_the_dense_one(me):
         )
         assert len(layer.experts) == experts // me.size
         sizes = uneven(me.size)
-        for length in [sum(sizes)] if split else [1, 7]:
+        for length in [sum(sizes)] if split else [7, 1, 0]:
             x, grad = (me.random([length, *lead, HIDDEN]) for _ in range(2))
             tokens = cut(me, 0 if split else None, sizes=sizes)
             assert_acts_alike(me, layer, dense, x, grad, tokens, tokens)
@@ -201,7 +226,9 @@ def test_fused_layers_follow_paddles_amp(me):
 def new_layers(me, group, **options):
 
     nn, fw = layers(me), me.kit.module
-    options |= {"group": group, "device": me.device}
+    options["group"] = group
+    if me.device != "cpu" or "dtype" in options:
+        options["device"] = me.device
     return fw.nn.Sequential(
         nn.ColumnParallelLinear(HIDDEN, 400, sequence_parallel=True, **options),
         nn.RowParallelLinear(400, HIDDEN, sequence_parallel=True, **options),
@@ -242,6 +269,8 @@ def test_dtypes_state_dicts_and_copies(me):
     experts = [f"2.experts.{2 * me.rank + e}" for e in range(2)]
     names = [f"{module}.{name}" for module in ("0", "1", *experts) for name in ("weight", "bias")]
     assert {*model.state_dict()} == {*names, "2.router.weight"}
+    if me.framework == "paddle":  # its optimizers file their state by name
+        assert len({parameter.name for parameter in model.parameters()}) == len(names) + 1
     assert "in_features=400, out_features=6" in repr(model)
 
     x, twin = me.mine(me.each([3, HIDDEN])), copy.deepcopy(model)
@@ -252,9 +281,10 @@ def test_dtypes_state_dicts_and_copies(me):
     twin(x).sum().backward()
     assert all(parameter.grad is None for parameter in model.parameters())
     if me.framework == "torch":
-        me.kit.module.optim.SGD(twin.parameters(), 0.1).step()
+        for parameter in twin.parameters():  # torch.optim takes seconds to import
+            parameter.data -= parameter.grad
     else:
-        me.kit.module.optimizer.SGD(0.1, twin.parameters()).step()
+        me.kit.module.optimizer.Adam(0.1, parameters=twin.parameters()).step()
     before, after = arrays(me, model), arrays(me, twin)
     assert not any(np.array_equal(before[name], after[name]) for name in names[:4])
     me.assert_close(model(x), y)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -64,9 +63,6 @@ class Toolkit(ABC):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.call(self.namespace.nn.functional.linear, x, weight, bias)
-
-    def copy_module(self, module: Any) -> Any:
-        return copy.deepcopy(module)
 
 
 class Layer:

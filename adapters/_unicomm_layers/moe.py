@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -74,9 +75,9 @@ class MoE(Layer):
             problem = f"the router scores {num_experts} experts, but dense has {len(experts)}"
             raise ValueError(self._message(problem))
         mine = self._divide(hidden_size, num_experts, top_k, bool(normalize))
-        self.router = self._kit.copy_module(router)
+        self.router = copy.deepcopy(router)
         self.experts = self._kit.module_dict(
-            {str(number): self._kit.copy_module(experts[number]) for number in mine}
+            {str(number): copy.deepcopy(experts[number]) for number in mine}
         )
         self.training = dense.training
         return self

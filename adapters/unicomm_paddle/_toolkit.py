@@ -84,9 +84,3 @@ class PaddleToolkit(Toolkit):
         filler = paddle.zeros([1, x.shape[-1]], x.dtype, device=x.place)
         y = function(paddle.concat([x.flatten(0, -2), filler]), *args)
         return y.split([0, 1])[0].reshape([*x.shape[:-1], y.shape[-1]])
-
-    def copy_module(self, module: Any) -> Any:
-        twin = super().copy_module(module)
-        for new, old in zip(twin.parameters(), module.parameters(), strict=True):
-            new.stop_gradient = old.stop_gradient  # Paddle's deepcopy thaws frozen parameters
-        return twin
