@@ -80,6 +80,9 @@ def test_helix_merge(me, rows, width):
     expected = (weights * np.stack(partial)).sum(0) / weights.sum(0)
     merged = uc.helix_merge(me.mine(partial), me.mine(stats), group=me.group)
     me.assert_close(merged, expected[:, me.rank])
+    if rows == 40_000:  # more than the inbox holds
+        explanation = uc.explain("helix_merge", me.mine(partial), me.mine(stats), group=me.group)
+        assert explanation.implementation == "portable"
 
 
 @pytest.mark.sizes(3)

@@ -66,8 +66,6 @@ def helix_merge(call: Call, arena: Arena) -> Runner:
     block_rows = min(THREADS // team, max(-(-rows // arena.blocks), _MIN_THREADS // team))
     blocks = min(arena.blocks, -(-rows // block_rows))
     turns = -(-rows // (blocks * block_rows))
-    if turns > _layout.inbox_cells(call.size, arena.blocks):
-        return call.portable()
     words = [0, 0, 0, rows, width, block_rows, turns, *arena.peer_words]
     launch = Launch(arena.gpu, blocks, _whole_warps(block_rows * team), words, overlap=True)
     return _runner(call, arena, launch, arena.function("helix", out.dtype, "helix_merge"))

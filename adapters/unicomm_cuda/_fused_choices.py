@@ -7,7 +7,7 @@ from collections.abc import Callable
 from unicomm.plugin import Call, Implementation
 
 from ._choices import late, too_many_ranks
-from ._layout import STAGE_TOTAL, THREADS, VECTOR_BYTES
+from ._layout import STAGE_TOTAL, THREADS, VECTOR_BYTES, inbox_cells
 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
 _NORM_BYTES_READ = 16 << 20
@@ -36,9 +36,13 @@ def _declines_norm(call: Call) -> str | None:
 
 
 def _declines_merge(call: Call) -> str | None:
-    partial = call.inputs[0]
-    too_wide = partial.shape[-1] * partial.dtype.itemsize > (THREADS - 1) * VECTOR_BYTES
-    return "a row does not fit a block" if too_wide else None
+    (out,) = call.outputs
+    rows, width = out.matrix
+    team = -(-width * out.dtype.itemsize // VECTOR_BYTES) + 1  # one thread takes the statistics
+    if team > THREADS:
+        return "a row does not fit a block"
+    room = inbox_cells(call.size, 1) * (THREADS // team)  # however many blocks share the inbox
+    return f"its inbox holds {room} rows" if rows > room else None
 
 
 def _declines_spread(call: Call) -> str | None:
