@@ -45,10 +45,12 @@ class Pool:
     def run(self, body, team, arguments=None, *, fails_group=False):
         """Calls `body(me, **arguments)` on each rank of the team, and returns the results."""
         __tracebackhide__ = True
-        # By value, a body keeps the asserts that pytest has rewritten.
-        cloudpickle.register_pickle_by_value(module := sys.modules[body.__module__])
+        # By value, a test keeps the asserts that pytest has rewritten. A case keeps its source.
+        if by_value := not body.__module__.startswith("unicomm."):
+            cloudpickle.register_pickle_by_value(module := sys.modules[body.__module__])
         request = cloudpickle.dumps((body, tuple(team), arguments or {}, fails_group, self._stale))
-        cloudpickle.unregister_pickle_by_value(module)
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
         try:
             if not self._processes:
                 self._start()
