@@ -59,8 +59,9 @@ def test_gradients_are_checked_without_torch(check, site):
     assert "PASS: 20 passed" in check("pipes", "-k", "every_op", framework="paddle", status=0)
 
 
-def test_a_case_takes_as_many_ranks_as_it_can(check):
-    assert "PASS: 8 passed, 0 failed" in check("pipes", "-n", 5, "-k", "mxfp8.", status=0)
+def test_cases_for_two_and_four_ranks_run_among_five(check):
+    text = check("pipes", "-n", 5, "-k", "order", status=0)
+    assert "PASS: 3 passed, 0 failed, 0 not offered, 0 skipped" in text
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +14,7 @@ Array = NDArray[Any]
 #: An array for each rank.
 Parts = Sequence[Array]
 
-_FOLDS: dict[str, np.ufunc] = {
+FOLDS: dict[str, np.ufunc] = {
     "sum": np.add,
     "avg": np.add,
     "max": np.maximum,
@@ -27,18 +27,32 @@ def wide(array: Any) -> Array:
     return np.asarray(array).astype(np.float64)
 
 
-def reduce(parts: Parts, op: str = "sum") -> Array:
-    """Widens 16-bit floats, folds the ranks in order and rounds once."""
+def fold(parts: Parts, op: str = "sum") -> Array:
+    """The reduction in rank order, with 16-bit floats widened and not yet rounded."""
     dtype = parts[0].dtype
-    inner = np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
+    total = parts[0].astype(np.float32 if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype)
+    for part in parts[1:]:
+        FOLDS[op](total, part.astype(total.dtype, copy=False), out=total)
+    if op == "avg":
+        total /= len(parts)
+    return total
+
+
+def reduce(parts: Parts, op: str = "sum") -> Array:
+    """`fold`, rounded once."""
     with np.errstate(all="ignore"):
-        total = functools.reduce(_FOLDS[op], (part.astype(inner) for part in parts))
-        return np.asarray(total / inner.type(len(parts)) if op == "avg" else total).astype(dtype)
+        return fold(parts, op).astype(parts[0].dtype)
 
 
 def cut(array: Array, sizes: int | Sequence[int], dim: int = 0) -> list[Array]:
     """`sizes` is a list of lengths or a number of equal slices."""
     return np.split(array, sizes if isinstance(sizes, int) else np.cumsum(sizes)[:-1], dim)
+
+
+def piece(array: Array, sizes: Sequence[int], index: int, dim: int = 0) -> Array:
+    """`cut(array, sizes, dim)[index]`, at less cost."""
+    edges = [0, *itertools.accumulate(sizes)]
+    return array[(slice(None),) * (dim % array.ndim) + (slice(edges[index], edges[index + 1]),)]
 
 
 def uneven(size: int) -> list[int]:
@@ -52,26 +66,24 @@ def rmsnorm(h: Array, weight: Array, eps: float) -> Any:
 
 def quantize(x: Array, rounding: str = "floor") -> tuple[Array, Array]:
     """MXFP8 of finite values, as data and scale bytes. A test holds it to gfloat."""
-    width = x.shape[-1]
-    count = -(-width // 32)
-    padded = np.zeros((*x.shape[:-1], count * 32))
-    padded[..., :width] = wide(x)
-    blocks = padded.reshape(*x.shape[:-1], count, 32)
-    fraction, exponent = np.frexp(np.abs(blocks).max(-1))
-    exponent = exponent - 9 + (rounding == "ceil") * (fraction > 0.875)
-    exponent = np.where(fraction == 0, -127, exponent.clip(-127, 127))
-    scaled = np.ldexp(blocks, -exponent[..., None]).clip(-448, 448).reshape(padded.shape)
-    data = scaled[..., :width].astype(np.float32).astype("float8_e4m3fn").view(np.uint8)
-    return data, (exponent + 127).astype(np.uint8)
+    x, width = x.astype(np.float64 if x.dtype == np.float64 else np.float32), x.shape[-1]
+    fraction, exponent = np.frexp(np.maximum.reduceat(np.abs(x), np.arange(0, width, 32), -1))
+    if rounding == "ceil":
+        exponent += fraction > 0.875
+    exponent = np.where(fraction == 0, -127, np.minimum(np.maximum(exponent - 9, -127), 127))
+    scaled = np.ldexp(x, -exponent.repeat(32, -1)[..., :width]).astype(np.float32, copy=False)
+    data = np.minimum(np.maximum(scaled, -448), 448).astype(ml_dtypes.float8_e4m3fn)
+    return data.view(np.uint8), (exponent + 127).astype(np.uint8)
 
 
-def dequantize(data: Array, scales: Array) -> Any:
-    exponent = np.repeat(scales.astype(int) - 127, 32, -1)[..., : data.shape[-1]]
-    return np.ldexp(wide(data.view("float8_e4m3fn")), exponent)
+def dequantize(data: Array, scales: Array, dtype: type = np.float64) -> Array:
+    exponent = (scales.astype(np.int32) - 127).repeat(32, -1)[..., : data.shape[-1]]
+    values: Array = np.ldexp(data.view(ml_dtypes.float8_e4m3fn).astype(dtype), exponent)
+    return values
 
 
 def through_mxfp8(x: Array) -> Array:
-    return np.asarray(dequantize(*quantize(x)), np.float32)
+    return dequantize(*quantize(x), np.float32)
 
 
 class Arrivals(NamedTuple):

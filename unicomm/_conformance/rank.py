@@ -63,6 +63,10 @@ class Rank:
         """A value for each rank, counting round."""
         return [values[rank % len(values)] for rank in range(self.size)]
 
+    def spreads(self, lengths: Sequence[int]) -> list[list[int]]:
+        """`by_rank`. Two ranks also get the rest, as a 0 leaves one of them with everything."""
+        return [self.by_rank(lengths[start:]) for start in ((0, 2) if self.size == 2 else (0,))]
+
     def mine(self, arrays: Parts, layout: str = "dense", grad: bool = False) -> Tensor:
         return self.tensor(arrays[self.rank], layout, grad)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import unicomm as uc
 
-from . import dense
+from ..._conformance import dense
 from .trial import FLOATS, MOVABLE, NARROW_FLOATS, NUMBERS, DType, Trial
 
 _BYTE = np.dtype(np.uint8)

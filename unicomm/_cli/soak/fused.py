@@ -10,8 +10,8 @@ import numpy as np
 
 import unicomm as uc
 
-from . import dense
-from .dense import Array
+from ..._conformance import dense
+from ..._conformance.dense import Array
 from .trial import FLOATS, MOVABLE, NARROW_FLOATS, DType, Trial
 
 _FLOAT32 = np.dtype(np.float32)

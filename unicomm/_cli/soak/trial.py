@@ -13,9 +13,9 @@ import ml_dtypes
 import numpy as np
 
 from ... import Group
+from ..._conformance.dense import Array
 from ..._ops.moe import Handle
 from .board import Board, Phase
-from .dense import Array
 
 DType = np.dtype[Any]
 Shape = Sequence[int]

@@ -166,7 +166,7 @@ def gather_and_scatter_along_any_dim(me: Rank, dim: int) -> None:
         lengths[dim] = length
         return lengths
 
-    for sizes in (None, dense.uneven(me.size)):
+    for sizes in (None, *me.spreads(dense.uneven(4))):
         lengths = sizes or [4] * me.size
         parts = [me.random(shape(length), "float16") for length in lengths]
         found = uc.all_gather(me.mine(parts), dim=dim, sizes=sizes, group=me.group)
@@ -179,13 +179,13 @@ def gather_and_scatter_along_any_dim(me: Rank, dim: int) -> None:
 
 @case(dim=[0, 1])
 def messages_of_many_slots(me: Rank, dim: int) -> None:
-    sizes = me.by_rank([701, 0, 3, 402])
-    parts = [me.random((n, 613) if dim == 0 else (613, n)) for n in sizes]
-    joined = np.concatenate(parts, dim)
-    me.assert_same(uc.all_gather(me.mine(parts), dim=dim, sizes=sizes, group=me.group), joined)
-    parts = me.each(joined.shape)
-    found = uc.reduce_scatter(me.mine(parts), dim=dim, sizes=sizes, group=me.exact)
-    me.assert_same(found, dense.cut(dense.reduce(parts), sizes, dim)[me.rank])
+    for sizes in me.spreads([701, 0, 3, 402]):
+        parts = [me.random((n, 613) if dim == 0 else (613, n)) for n in sizes]
+        joined = np.concatenate(parts, dim)
+        me.assert_same(uc.all_gather(me.mine(parts), dim=dim, sizes=sizes, group=me.group), joined)
+        parts = me.each(joined.shape)
+        found = uc.reduce_scatter(me.mine(parts), dim=dim, sizes=sizes, group=me.exact)
+        me.assert_same(found, dense.cut(dense.reduce(parts), sizes, dim)[me.rank])
 
 
 @case(sizes=[2])

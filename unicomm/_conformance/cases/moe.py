@@ -18,11 +18,12 @@ from ..tensors import FLOATS
 
 @case(layout=("expert", "rank"), max_tokens=[None, 11], quant=[None, "mxfp8"])
 def layer(me: Rank, layout: str, max_tokens: int | None, quant: str | None) -> None:
-    tokens, experts = me.by_rank([9, 0, 11, 4]), 3 * me.size
-    for dtype, id_dtype in (("float32", "int64"), ("bfloat16", "int32")):
-        x = [me.random([count, 40], dtype) for count in tokens]
-        ids, weights = random_routing(me, tokens, 3, experts, id_dtype)
-        check_layer(me, x, ids, weights, experts, layout, quant, max_tokens)
+    experts = 3 * me.size
+    for tokens in me.spreads([9, 0, 11, 4]):
+        for dtype, id_dtype in (("float32", "int64"), ("bfloat16", "int32")):
+            x = [me.random([count, 40], dtype) for count in tokens]
+            ids, weights = random_routing(me, tokens, 3, experts, id_dtype)
+            check_layer(me, x, ids, weights, experts, layout, quant, max_tokens)
 
 
 @case(layout=("expert", "rank"), sizes=[2])
