@@ -73,9 +73,14 @@ def test_cases_for_two_and_four_ranks_run_among_five(check):
     ],
     ids=["wrong rank order", "dropped tail", "ignored strides"],
 )
-def test_a_planted_fault_is_caught(check, backend, family, failing, passing):
-    # Neither a sound backend in the environment nor Python's -O may hide it.
-    text = check(backend, "-k", family, status=1, UNICOMM_BACKENDS="shm", PYTHONOPTIMIZE=1)
+def test_a_planted_fault_is_caught(check, site, backend, family, failing, passing):
+    # Neither a sound backend in the environment nor PYTHONOPTIMIZE may hide it. The second is set
+    # late, as the command itself would compile every module anew.
+    hook = Path(site.split(os.pathsep)[0], "sitecustomize.py")
+    hook.write_text(
+        "import os, sys\nif 'conformance' in sys.argv: os.environ['PYTHONOPTIMIZE'] = '1'"
+    )
+    text = check(backend, "-k", family, status=1, UNICOMM_BACKENDS="shm")
     failed = named("FAILED", text)
     assert any(name.endswith(failing) for name in failed)
     assert re.search(r"AssertionError: \d+ elements of .* differ", text)
