@@ -210,6 +210,17 @@ def test_autocast(me):
         assert_moe_gradients(me, moe, dense_moe, "bfloat16")
 
 
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_linear_layers_compile_into_one_graph(me):
+    for split in BOTH:
+        dense, parallel = mlp(me, split)
+        parallel.forward = me.kit.module.compile(
+            parallel.forward, fullgraph=True, backend="aot_eager"
+        )
+        check_mlp(me, dense, parallel)
+
+
 @pytest.mark.frameworks("paddle")
 @pytest.mark.sizes(2)
 def test_fused_layers_follow_paddles_amp(me):
