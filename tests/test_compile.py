@@ -172,7 +172,7 @@ def test_a_bad_argument_gives_the_usual_error_and_counts(me):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_calls_are_not_moved_merged_or_dropped(me, backend):
-    """Left to itself, inductor moves the gather's gradient to the front, to save memory.
+    """Left to itself, inductor moves the first gather to the end, to save memory.
 
     Nothing here is elementwise, as compiling a kernel takes longer than all the other tests.
     """
