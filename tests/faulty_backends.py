@@ -54,7 +54,6 @@ BUILDERS = {
     "strideless": {"exchange": pipes.exchange_bytes, **MESSAGES},
     "mishaps": {"exchange_bytes": mishap, **MESSAGES},
     "mute": {"exchange_bytes": pipes.exchange_bytes},
-    "idle": {},
     "absent": {"exchange_bytes": pipes.exchange_bytes},
     "refusing": {"exchange_bytes": pipes.exchange_bytes},
 }

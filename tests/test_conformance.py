@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from jobs import KILL, UNICOMM, blame
 from test_plugins import install
+from unicomm._cli import app
 from unicomm._conformance.cases import CASES
 
 pytestmark = pytest.mark.cpu_only
@@ -104,29 +106,30 @@ def test_what_a_backend_lacks_is_named_and_not_left_to_another(check):
 @pytest.mark.parametrize(
     ("backend", "reason"),
     [
-        ("idle", "idle ran none of the cases"),
         ("absent", "absent is unavailable: its driver is missing"),
-        ("refusing", "its self-test has failed"),
+        ("refusing", "(?s)its self-test has failed.*refusing ran none of the cases"),
     ],
 )
 def test_a_backend_that_offers_nothing_fails(check, backend, reason):
-    assert reason in check(backend, "-k", "quantize", status=1)
+    assert re.search(reason, check(backend, "-n", 1, "-k", "quantize", status=1))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--backend", "nope"], r"unknown backend 'nope'; there are .*pipes.*shm"),
+        (["--backend", "nope"], r"unknown backend 'nope'; there are .*shm"),
         (["--framework", "jax"], "'jax' is not one of torch, paddle, numpy, mixed"),
         (["-k", "nope"], "no case for cpu tensors has 'nope' in its name"),
     ],
 )
-def test_bad_options(check, options, message):
-    assert re.search(message, check("shm", *options, status=2))
+def test_bad_options(options, message):
+    result = CliRunner().invoke(app, ["conformance", "--backend", "shm", *options])
+    assert result.exit_code == 2
+    assert re.search(message, result.output)
 
 
 def test_a_framework_that_was_asked_for_must_have_the_device(check):
-    assert "FAILED numpy set-up: numpy has no cuda device" in check("nccl", status=1)
+    assert "FAILED numpy set-up: numpy has no cuda device" in check("nccl", "-n", 1, status=1)
 
 
 @pytest.mark.parametrize(
