@@ -54,6 +54,13 @@ def pytest(session: nox.Session, *options: str, path: str = "tests") -> None:
     session.run("pytest", ROOT / path, "-q", "--durations=8", *options, *session.posargs)
 
 
+def conform(session: nox.Session, *options: str) -> None:
+    report = str(session.run("unicomm", "conformance", *options, silent=True))
+    print(report)
+    if "0 failed, 0 not offered" not in report:
+        session.error("the backend does not get every op")
+
+
 @nox.session
 def numpy(session: nox.Session) -> None:
     """No framework: the ops on NumPy, and every test that needs none."""
@@ -97,7 +104,7 @@ def vendor(session: nox.Session) -> None:
     """The example vendor's package gets every op and gradient."""
     install(session, "torch", "paddle")
     session.install(ROOT / "examples" / "vendor_backend")
-    session.run("unicomm", "conformance", "--backend=vendor")
+    conform(session, "--backend=pipes", "--framework=torch", "--framework=paddle")
 
 
 @nox.session
@@ -108,6 +115,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("mypy", "examples/vendor_backend/unicomm_pipes.py")
     patterns = ("*.cpp", "*.h", "*.cu", "*.cuh")
     files = subprocess.check_output(["git", "ls-files", *patterns], text=True).splitlines()
     session.run("clang-format", "--dry-run", "--Werror", *files)
@@ -125,7 +133,7 @@ def npu(session: nox.Session) -> None:
     """On a machine with two NPUs, CANN and torch_npu."""
     session.install(wheel(session))
     session.chdir(session.create_tmp())
-    session.run("unicomm", "conformance", "-n", "2", "--backend=hccl")
+    conform(session, "--backend=hccl")
 
 
 @nox.session(venv_backend="none")

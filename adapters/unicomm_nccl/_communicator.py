@@ -17,6 +17,7 @@ from unicomm_cuda._streams import StreamConnection
 _TICK_SECONDS = 0.02
 # A peer's death breaks NCCL's sockets first. This gives the group time to name the dead rank.
 _ROOT_CAUSE_SECONDS = 0.3
+_ROOT_CAUSE_SECONDS_BETWEEN_HOSTS = 3.0
 _ABORT_SECONDS = 5.0
 _MIN_JOIN_SECONDS = 120.0  # set-up takes seconds even when every rank is there
 
@@ -25,6 +26,7 @@ class Communicator(StreamConnection):
     def __init__(self, peers: Peers, device: Device) -> None:
         super().__init__(peers, device)
         self._lock = threading.Lock()
+        self._grace = _ROOT_CAUSE_SECONDS_BETWEEN_HOSTS if any(peers.hosts) else _ROOT_CAUSE_SECONDS
         self._aborting: Future[None] | None = None
         self._failing_since: float | None = None
         mine = bytes(nccl.get_unique_id()).hex() if peers.rank == 0 else None
@@ -57,7 +59,7 @@ class Communicator(StreamConnection):
             with self.gpu:
                 yield comm
         except nccl.NCCLError as error:
-            time.sleep(_ROOT_CAUSE_SECONDS)
+            time.sleep(self._grace)
             self.peers.check()
             raise CommError(f"NCCL failed on rank {self.peers.rank}: {error}") from error
 
@@ -67,7 +69,7 @@ class Communicator(StreamConnection):
         if code in (nccl.Result.Success, nccl.Result.InProgress):
             return None
         self._failing_since = self._failing_since or time.monotonic()
-        if time.monotonic() - self._failing_since < _ROOT_CAUSE_SECONDS:
+        if time.monotonic() - self._failing_since < self._grace:
             return None
         return CommError(f"NCCL failed on rank {self.peers.rank}: {nccl.get_error_string(code)}")
 
