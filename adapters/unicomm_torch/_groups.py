@@ -11,7 +11,16 @@ from unicomm.plugin import NativeGroup
 from ._gloo import adopted
 
 
+class Described:
+    """Ranks that have no ProcessGroup yet, as unicomm's own backend for torch is making it."""
+
+    def __init__(self, description: NativeGroup) -> None:
+        self.description = description
+
+
 def describe(native: Any) -> NativeGroup | None:
+    if isinstance(native, Described):
+        return native.description
     if isinstance(native, DeviceMesh):
         if native.ndim != 1:
             raise ValueError(

@@ -1,0 +1,147 @@
+"""The handles that torch gets for calls."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as Pending
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import unicomm as uc
+from unicomm.plugin import Tensor
+
+
+class _Thread(threading.local):
+    in_callback = False
+
+
+_thread = _Thread()
+
+
+class Finished(dist.Work):  # type: ignore[misc]
+    """A call that has returned. On a device, it is in the caller's stream."""
+
+    def __init__(self, results: list[Tensor]) -> None:
+        super().__init__()
+        self._results = results
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return True
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return None
+
+    def result(self) -> list[Tensor]:
+        return self._results
+
+    def get_future(self) -> Any:
+        future = self._new_future()
+        future.set_result(self._results)
+        return future
+
+    def _new_future(self) -> Any:
+        return torch.futures.Future(devices=[*{t.device for t in self._results if t.is_cuda}])
+
+
+class Running(Finished):
+    """A call that ends with `outcome`, or for a device when the event that this holds is reached.
+
+    `hurry` does the call on this thread, if no other has begun to.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        results: list[Tensor],
+        outcome: Future[Any],
+        peers: Sequence[int] = (),
+        hurry: Callable[[Future[Any]], None] = lambda outcome: None,
+    ) -> None:
+        super().__init__(results)
+        self._name, self._outcome, self._peers, self._hurry = name, outcome, peers, hurry
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        limit = timeout.total_seconds() if timeout else 0  # torch passes 0 or less for none
+        if limit <= 0:
+            self._hurry(self._outcome)
+        try:
+            queued = self._outcome.result(limit if limit > 0 else None)
+        except Pending:
+            message = f"{self._name} did not finish within {limit:g} s"
+            raise uc.CommTimeoutError(message, self._peers) from None
+        if queued:
+            queued.hold_current_stream()
+        return True
+
+    def is_completed(self) -> bool:
+        if not self._outcome.done():
+            return False
+        queued = None if self.exception() else self._outcome.result()
+        return not queued or queued.is_reached()
+
+    def exception(self) -> BaseException | None:
+        return self._outcome.exception() if self._outcome.done() else None
+
+    def source_rank(self) -> int:
+        return self._peers[0]
+
+    _source_rank = source_rank
+
+    def get_future(self) -> Any:
+        if _thread.in_callback:  # which may wait for the future, on the thread that would run it
+            self._hurry(self._outcome)
+        future = self._new_future()
+
+        def settle(outcome: Future[Any]) -> None:
+            queued = None if outcome.exception() else outcome.result()
+            outer, _thread.in_callback = _thread.in_callback, True
+            try:
+                with queued.on_its_stream() if queued else contextlib.nullcontext():
+                    future.set_result(self._results)
+            finally:
+                _thread.in_callback = outer
+
+        def checked(settled: Any) -> list[Tensor]:
+            self._outcome.result()
+            return self._results
+
+        # torch's C++ takes `set_exception` for a result. Only a callback can fail a future.
+        chained = future.then(checked)
+        self._outcome.add_done_callback(settle)
+        return chained
+
+
+class Batch(Finished):
+    """The calls of a coalescing block."""
+
+    def __init__(self, works: Sequence[Finished]) -> None:
+        super().__init__([tensor for work in works for tensor in work.result()])
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (work.exception() for work in self._works)), None)
+
+    def get_future(self) -> Any:
+        self.wait()
+        return super().get_future()

@@ -1,0 +1,53 @@
+"""The torch.distributed backend in whole jobs: how it is found, how it ends, and a real model."""
+
+import ast
+import signal
+from pathlib import Path
+
+import pytest
+
+from jobs import KILL, UNICOMM, blame, free_port
+
+pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.cpu_only]
+
+SMOLLM2 = Path(__file__).parents[1] / "examples" / "smollm2" / "generate.py"
+
+
+def test_a_job_from_the_entry_point_to_a_killed_rank(jobs):
+    body = f"""
+    from importlib.metadata import entry_points
+    import torch, torch.distributed as dist
+
+    if not hasattr(dist.Backend, "_ensure_backend_registered"):  # what that does from torch 2.14 on
+        assert "UNICOMM" not in dist.Backend._plugins
+        (entry,) = entry_points(group="torch.distributed.backends", name="unicomm")
+        entry.load()()
+    for _ in range(2):
+        dist.init_process_group("unicomm")
+        rank, other = dist.get_rank(), dist.new_group()
+        dist.all_reduce(x := torch.tensor(rank + 1))
+        if not _:
+            dist.destroy_process_group()
+    waiting = dist.irecv(torch.empty(1), 1 - rank)
+    dist.barrier()
+    if rank == 1:
+        {KILL}
+    report(0, [x.item(), caught(waiting.wait), caught(dist.all_reduce, x, group=other)])
+    """
+    where = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    first, second = jobs.start_ranks(2, body, each=lambda rank: {"RANK": rank}, **where)
+    jobs.finish(second, -signal.SIGKILL)
+    jobs.finish(first)
+    total, *errors = jobs.read(0)
+    assert total == 3
+    assert [*map(blame, errors)] == [("PeerLostError", [1])] * 2
+
+
+def test_smollm2_on_three_ranks_gives_the_tokens_of_one_process(jobs):
+    options = "--compare", "--rounds", 1, "--tokens", 8
+    out = jobs.finish(jobs.start(*UNICOMM, "run", "-n", 3, SMOLLM2, *options), seconds=900).out
+    lines = dict(line.split(": ", 1) for line in out.splitlines() if ": [" in line)
+    assert len(ast.literal_eval(lines["one process"])) == 8
+    assert lines["unicomm"] == lines["gloo"] == lines["one process"]
+    assert "Paris" in out
+    assert "times as fast" in out
