@@ -89,7 +89,7 @@ def both(session: nox.Session) -> None:
     """Groups that mix torch and Paddle, on one host and under MPI on two."""
     install(session, "torch", "paddle")
     pytest(session, "--frameworks=mixed", "--strictly")
-    pytest(session, "--frameworks=mixed", "--hosts=mpi", "-k", "W4")
+    pytest(session, "--frameworks=mixed", "--hosts=mpi", "-k", "W2 or W4")
 
 
 @nox.session

@@ -85,9 +85,9 @@ class Monitor:
         return self.journal.calls(self._pages[self.rank])
 
     def latest_call(self) -> str:
-        number = self.calls
-        after = " (after a refused call)" * (self._refused == number - 1)
-        return f"call {number}{after}, {self._history.entry(self.rank, number)}"
+        number, entry = self.calls, self._history.entry
+        before = f", after {entry(self.rank, number - 1)}" if self._refused == number - 1 else ""
+        return f"{entry(self.rank, number)} (call {number}{before})"
 
     def enter(self, text: str) -> None:
         if not self.journal.enter(*signature(text), 0):
@@ -292,9 +292,8 @@ class Monitor:
         """Finds calls that differ between hosts after the fact, where they have caused a wait."""
         for number in self._history.recent(self.rank):
             for rank in ranks:
-                calls = {self._history.entry(caller, number) for caller in (rank, self.rank)} - {
-                    NO_RECORD
-                }
+                texts = (self._history.entry(caller, number) for caller in (rank, self.rank))
+                calls = set(texts) - {NO_RECORD}
                 if len(calls) > 1 and not all(" refused with " in call for call in calls):
                     raise self.fail(self._disagreement(sorted((rank, self.rank)), number))
 

@@ -24,7 +24,7 @@ Parts = Mapping[int, Sequence[memoryview]]
 _CALLS, _MESSAGES, _PAIRING = range(3)  # lanes
 #: Leads every transfer: the call's identity, a hash of the lengths, their sum, the call's text.
 #: Gloo ends the process if a message is longer than its buffer, so none is posted unchecked.
-_HEADER = struct.Struct("<QqQ255p")
+_HEADER = struct.Struct("<QqQ616s")
 _INLINE_BYTES = 32 << 10  # up to this, the data travels with the header
 _PIECE_BYTES = 1 << 30  # MPI before version 4 counts in 32 bits
 _BUFFERED_BYTES = 512 << 10  # for each peer, as on `shm`
@@ -195,7 +195,9 @@ class Wire:
         identity, *sizes, text = _HEADER.unpack_from(slot)
         rank, expected = self._monitor.rank, _measure(views)
         if identity != label[0]:
-            calls = sorted({rank: label[1], peer: text.decode(errors="replace")}.items())
+            calls = sorted(
+                {rank: label[1], peer: text.decode(errors="replace").rstrip("\0")}.items()
+            )
             lines = "".join(f"\n  rank {caller}: {call}" for caller, call in calls)
             raise MismatchError(f"ranks on different hosts disagree:{lines}", [rank, peer])
         if tuple(sizes) != expected:
