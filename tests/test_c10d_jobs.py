@@ -13,6 +13,11 @@ pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.cpu_only]
 SMOLLM2 = Path(__file__).parents[1] / "examples" / "smollm2" / "generate.py"
 
 
+def start_two(jobs, body):
+    where = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    return jobs.start_ranks(2, body, each=lambda rank: {"RANK": rank}, **where)
+
+
 def test_a_job_from_the_entry_point_to_a_killed_rank(jobs):
     body = f"""
     from importlib.metadata import entry_points
@@ -22,11 +27,11 @@ def test_a_job_from_the_entry_point_to_a_killed_rank(jobs):
         assert "UNICOMM" not in dist.Backend._plugins
         (entry,) = entry_points(group="torch.distributed.backends", name="unicomm")
         entry.load()()
-    for _ in range(2):
+    for again in (False, True):
         dist.init_process_group("unicomm")
         rank, other = dist.get_rank(), dist.new_group()
         dist.all_reduce(x := torch.tensor(rank + 1))
-        if not _:
+        if not again:
             dist.destroy_process_group()
     waiting = dist.irecv(torch.empty(1), 1 - rank)
     dist.barrier()
@@ -34,13 +39,35 @@ def test_a_job_from_the_entry_point_to_a_killed_rank(jobs):
         {KILL}
     report(0, [x.item(), caught(waiting.wait), caught(dist.all_reduce, x, group=other)])
     """
-    where = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
-    first, second = jobs.start_ranks(2, body, each=lambda rank: {"RANK": rank}, **where)
+    first, second = start_two(jobs, body)
     jobs.finish(second, -signal.SIGKILL)
     jobs.finish(first)
     total, *errors = jobs.read(0)
     assert total == 3
     assert [*map(blame, errors)] == [("PeerLostError", [1])] * 2
+
+
+def test_the_stores_holder_exits_with_calls_under_way_and_its_message_arrives(jobs):
+    body = """
+    import torch, torch.distributed as dist
+    import unicomm_torch.c10d
+
+    dist.init_process_group("unicomm")
+    other, x = dist.new_group(), torch.zeros(2)
+    if dist.get_rank() == 0:
+        dist.irecv(x, 1)
+        dist.isend(x + 5, 1)
+        dist.all_reduce(x + 1, group=other, async_op=True)
+    else:
+        wait_for("gone")
+        report(1, [dist.recv(x), x.tolist(), caught(dist.all_reduce, x, group=other)])
+    """
+    first, second = start_two(jobs, body)
+    jobs.finish(first)
+    (jobs.folder / "gone.json").write_text("true")
+    jobs.finish(second)
+    source, message, error = jobs.read(1)
+    assert (source, message, blame(error)) == (0, [5, 5], ("PeerLostError", [0]))
 
 
 def test_smollm2_on_three_ranks_gives_the_tokens_of_one_process(jobs):

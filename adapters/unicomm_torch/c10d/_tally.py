@@ -54,7 +54,9 @@ class Tally:
             self._worker.close(_CLOSE_SECONDS)
 
     def _connection(self) -> Any:
-        self._own = self._own or self._store.clone()  # the program's waits block the first
+        if self._own is None:
+            self._store.check(["asked"])  # raises if the store has gone; `clone` would keep trying
+            self._own = self._store.clone()  # the program's waits block the first
         return self._own
 
     def _post(self) -> None:
