@@ -12,7 +12,7 @@ from ranks import TIMEOUT_SECONDS, Pool, Team
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.cpu_only]
 
 SIZE = 3
-_MONITORED_CASES = "gloo", "gloo_rank_0_timeout", "gloo_subgroup", "failure_order", "wait_all_ranks"
+_MONITORED_CASES = "gloo", "gloo_subgroup", "failure_order", "wait_all_ranks"
 #: With a part of each one's error. docs/torch-distributed.md gives the reasons.
 EXPECTED_FAILURES = {
     **dict.fromkeys(
@@ -23,6 +23,7 @@ EXPECTED_FAILURES = {
         (f"test_monitored_barrier_{case}" for case in _MONITORED_CASES),
         "monitored_barrier is only implemented for GLOO",
     ),
+    "test_monitored_barrier_gloo_rank_0_timeout": "No backend type associated with device type",
 }
 
 
