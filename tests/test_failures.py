@@ -127,6 +127,18 @@ def test_ctrl_c_interrupts_a_wait_and_tells_the_peers(jobs):
     assert "KeyboardInterrupt" in jobs.read(1)["text"]
 
 
+def test_abort_from_another_thread_ends_every_ranks_wait(jobs):
+    body = """
+        world = uc.init(timeout=1e6)
+        if world.rank == 1:
+            threading.Timer(0.3, world.abort, ["gave up"]).start()
+        report(world.rank, caught(uc.recv, np.ones(1), 1 - world.rank))
+        world.close(), world.abort()
+    """
+    expected = {"type": "PeerLostError", "ranks": [1], "text": "rank 1 gave up"}
+    assert jobs.ranks(2, body) == [expected] * 2
+
+
 def test_a_forked_child_cannot_use_or_harm_the_group(jobs):
     body = """
         world, x = uc.init(), np.ones(4)

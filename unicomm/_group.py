@@ -8,10 +8,10 @@ import secrets
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _lifetime
-from ._errors import CommError, CommTimeoutError, UnsupportedError, name_ranks
+from ._errors import CommError, CommTimeoutError, PeerLostError, UnsupportedError, name_ranks
 from ._kernels import Cell, Kernels
 from ._link import Link
 from ._monitor import Monitor
@@ -53,6 +53,7 @@ class Group:
         self._lock = threading.RLock()
         #: Why the group takes no more calls.
         self._ended: str | None = None
+        self._is_inherited = False
         self._plans: dict[Hashable, Any] = {}
         #: The device that the group serves, by device type.
         self._devices: dict[str, Device] = {}
@@ -160,6 +161,11 @@ class Group:
             self._monitor.check()
             self._synchronize()
             self._monitor.check()
+
+    def abort(self, reason: str = "aborted the group") -> None:
+        """Fails the group from any thread: every rank's waits end with PeerLostError."""
+        if not self._is_inherited:
+            self._monitor.fail_if_open(PeerLostError(f"rank {self.rank} {reason}", [self.rank]))
 
     def close(self) -> None:
         """Waits for queued work and frees the group. Ranks that need this one get an error."""
@@ -272,11 +278,23 @@ class Group:
 
     def _disown(self) -> None:
         """In a forked child, where the parent's locks may be held for ever."""
-        self._lock = threading.RLock()
+        self._lock, self._is_inherited = threading.RLock(), True
         self._ended = "the group belongs to the process that this one was forked from"
         self._forget_plans()
         for link in self._links:
             link.close()
+
+
+def refuse(group: Group, op: str, message: str) -> NoReturn:
+    """Raises ValueError for a call that a wrapper around the ops rejects.
+
+    The call counts, so that no peer pairs its own with this rank's next one.
+    """
+    error = ValueError(f"{op}: {message}")
+    with group._lock:
+        if not group._ended:
+            group._monitor.refuse(op, error)
+    raise error
 
 
 def require_size(size: int) -> None:

@@ -66,6 +66,8 @@ def adopt(native: object, *, timeout: float | None = None, deterministic: bool =
                     f"Group or an mpi4py Comm, not {type(native).__name__}"
                 )
             group = _cached(described.owner) or _beside(described, seconds, bool(deterministic))
+            for stale in [key for key, (_, old) in _adopted.items() if old._latest()._ended]:
+                del _adopted[stale]
             for owner in (native, described.owner):
                 _adopted[id(owner)] = owner, group
         group._configure(None if timeout is None else seconds, deterministic)

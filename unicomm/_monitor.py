@@ -76,7 +76,7 @@ class Monitor:
         self._faults: list[Callable[[], CommError | None]] = []
         self._aborts: list[Callable[[], None]] = []
         self._abort_lock = threading.Lock()
-        self._closing = threading.Event()
+        self._closing, self._close_lock = threading.Event(), threading.Lock()
         self._watchdog: threading.Thread | None = None
 
     @property
@@ -132,6 +132,12 @@ class Monitor:
             self._roster.announce(report.encode())
         self._latch(report.encode())
         return self.failure() or error
+
+    def fail_if_open(self, error: CommError) -> None:
+        """For a thread that does not hold the group's lock."""
+        with self._close_lock:
+            if not self._closing.is_set():
+                self.fail(error)
 
     def failure(self) -> CommError | None:
         report = self.journal.failure()
@@ -251,7 +257,8 @@ class Monitor:
             self._watchdog.start()
 
     def close(self) -> None:
-        self._closing.set()
+        with self._close_lock:
+            self._closing.set()
         if self._watchdog is not None:
             self._watchdog.join()
         if self._roster:

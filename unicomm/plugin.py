@@ -11,6 +11,7 @@ from ._backend import (
     Runner,
 )
 from ._framework import Framework, FrameworkLoader, GradientNode, NativeGroup
+from ._group import refuse
 from ._hooks import API_VERSION, NewOp, hookimpl
 from ._kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
 from ._network import Channel, Message, Network, Rendezvous
@@ -59,6 +60,7 @@ __all__ = [
     "Wire",
     "Worker",
     "hookimpl",
+    "refuse",
     "run",
     "slices",
 ]

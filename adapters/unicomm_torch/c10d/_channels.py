@@ -21,7 +21,6 @@ import unicomm as uc
 from unicomm.plugin import Tensor, Worker
 
 from . import _streams
-from ._failing import fail
 from ._joining import join
 from ._messages import Messages
 
@@ -88,8 +87,7 @@ class Channels:
         for channel in self._channels.values():
             while channel.group and channel.end and not channel.end.is_reached():
                 if time.monotonic() > deadline:
-                    message = f"rank {self._rank} closed the group with a message under way"
-                    fail(channel.group, uc.PeerLostError(message, [self._rank]))
+                    channel.group.abort("closed the group with a message under way")
                     break
                 time.sleep(_POLL_SECONDS)
 

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 import unicomm as uc
-from unicomm.plugin import Tensor
+from unicomm.plugin import Tensor, refuse
 
 from . import _reductions
-from ._failing import refuse
 
 Tensors = list[Tensor]
 
@@ -132,7 +131,7 @@ def all_to_all_single(
         split = rows or [total // group.size] * group.size
         if sum(split) != total:
             into = f"the sizes {list(rows)}" if rows else f"{group.size} equal parts"
-            refuse(group, f"all_to_all: the {name}'s {total} rows do not split into {into}")
+            refuse(group, "all_to_all", f"the {name}'s {total} rows do not split into {into}")
         return [count * x.shape[1:].numel() for count in split]
 
     (out,), (x,) = outputs, inputs
@@ -153,7 +152,7 @@ def _scatter_reduction(
     flat = out.flatten()
     if sum(sizes) != len(x) or sizes[group.rank] != len(flat):
         counts = f"an input of {len(x)} elements in {group.size} parts"
-        refuse(group, f"reduce_scatter: {counts} does not give an output of {len(flat)}")
+        refuse(group, "reduce_scatter", f"{counts} does not give an output of {len(flat)}")
     _reductions.reduce(group, flat, x, options.reduceOp, sizes)
     _write_back(out, flat)
 
@@ -179,16 +178,16 @@ def _deal(flat: Tensor, outputs: Tensors) -> None:
 def _at_root(group: uc.Group, op: str, options: Any, count: int) -> list[int]:
     root = options.rootRank
     if not 0 <= root < group.size:
-        refuse(group, f"{op}: the root {root} is not a rank of a group of {group.size}")
+        refuse(group, op, f"the root {root} is not a rank of a group of {group.size}")
     return [count * (rank == root) for rank in range(group.size)]
 
 
 def _require_count(group: uc.Group, op: str, tensors: Tensors, count: int) -> None:
     if len(tensors) != count:
-        refuse(group, f"{op}: expected a list of {count} tensors, not {len(tensors)}")
+        refuse(group, op, f"expected a list of {count} tensors, not {len(tensors)}")
 
 
 def _require_dtype(group: uc.Group, op: str, tensors: Tensors, like: Tensor) -> None:
     for tensor in tensors:
         if tensor.dtype != like.dtype:
-            refuse(group, f"{op}: the tensors mix {like.dtype} and {tensor.dtype}")
+            refuse(group, op, f"the tensors mix {like.dtype} and {tensor.dtype}")

@@ -19,7 +19,6 @@ from unicomm.plugin import Tensor
 from . import _collectives, _streams
 from ._backlog import Backlog
 from ._channels import Channels
-from ._failing import fail
 from ._joining import join, seconds, unused_part
 from ._messages import Messages
 from ._work import Batch, Finished, Running
@@ -173,7 +172,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if not self._ended:
             error = uc.PeerLostError(f"rank {self.rank()} aborted the group", [self.rank()])
             for group in (self._group, *self._channels.groups()):
-                fail(group, error)
+                group.abort()
             self._close(error)
 
     def getBackendName(self) -> str:

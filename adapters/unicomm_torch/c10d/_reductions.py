@@ -10,9 +10,7 @@ import torch
 from torch.distributed import ReduceOp
 
 import unicomm as uc
-from unicomm.plugin import Tensor
-
-from ._failing import refuse
+from unicomm.plugin import Tensor, refuse
 
 _PLAIN = {
     ReduceOp.SUM: "sum",
@@ -39,7 +37,7 @@ def reduce(
     if name and dtype in _FLOATS:
         _plain(group, out, x, name, sizes)
     elif out.dtype != dtype:
-        refuse(group, f"the output is {out.dtype}, but the input is {dtype}")
+        refuse(group, "reduction", f"the output is {out.dtype}, but the input is {dtype}")
     elif dtype.is_complex and kind in (ReduceOp.SUM, ReduceOp.AVG, ReduceOp.PREMUL_SUM):
         pairs = out.new_empty((len(out), 2), dtype=dtype.to_real())
         parts = torch.view_as_real(x.resolve_conj()).reshape(-1)
@@ -52,7 +50,7 @@ def reduce(
         _plain(group, wide, x.float(), name, sizes)
         out.copy_(wide)
     elif dtype.is_floating_point or dtype.is_complex:
-        refuse(group, f"ReduceOp.{kind.name} does not take {dtype}")
+        refuse(group, "reduction", f"ReduceOp.{kind.name} does not take {dtype}")
     elif kind in _BITWISE:
         if sizes is None:
             parts = uc.all_gather(x, group=group)
@@ -63,7 +61,7 @@ def reduce(
     elif dtype == torch.bool and name in _LOGICAL:
         _plain(group, out.view(torch.uint8), x.view(torch.uint8), _LOGICAL[name], sizes)
     elif dtype == torch.bool or not name:
-        refuse(group, f"ReduceOp.{kind.name} does not take {dtype}")
+        refuse(group, "reduction", f"ReduceOp.{kind.name} does not take {dtype}")
     elif name == "avg":
         _plain(group, out, x, "sum", sizes)
         out.div_(group.size, rounding_mode="trunc")
@@ -73,7 +71,7 @@ def reduce(
 
 def sum_sparse(group: uc.Group, x: Tensor, op: Any) -> None:
     if op.op != ReduceOp.SUM:
-        refuse(group, f"a sparse tensor takes only ReduceOp.SUM, not {op.op.name}")
+        refuse(group, "reduction", f"a sparse tensor takes only ReduceOp.SUM, not {op.op.name}")
     mine = x.coalesce()
     indices, values = mine.indices(), mine.values()
     told = uc.all_gather(indices.new_tensor([[len(values), *x.shape]]), group=group).tolist()
