@@ -52,6 +52,12 @@ def _has_data(tensor: Any) -> bool:
         return False
 
 
+def _cast(tensor: Any, dtype: Any) -> Any:
+    if dtype == torch.float64 != tensor.dtype and tensor.device.type == "npu":
+        return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)  # `to` would give float32
+    return tensor.to(dtype)
+
+
 def _autocast(operand: Any) -> Any:
     if torch.is_tensor(operand) and operand.is_floating_point() and operand.dtype != torch.float64:
         device = operand.device.type
@@ -118,7 +124,7 @@ class Torch(Framework):
         target.detach().copy_(source.detach())
 
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
-        return tensor.to(getattr(torch, dtype.name))
+        return _cast(tensor, getattr(torch, dtype.name))
 
     def transpose(self, matrix: Tensor) -> Tensor:
         return matrix.t()
@@ -136,7 +142,7 @@ class Torch(Framework):
             if a.is_cuda and a.itemsize == 2 and wide == torch.float32 and a.numel() and b.numel():
                 torch.mm(a, b, out_dtype=wide, out=product)
             else:
-                torch.mm(a.to(wide), b.to(wide), out=product)
+                torch.mm(_cast(a, wide), _cast(b, wide), out=product)
         if bias is not None:
             product.add_(bias)
         if product is not out:

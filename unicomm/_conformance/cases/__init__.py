@@ -1,7 +1,18 @@
 """Importing a family of cases adds it to `CASES`."""
 
 from ..case import CASES
-from . import all_to_all, attention, collectives, gradients, matmul, messages, moe, mxfp8, norm
+from . import (
+    all_to_all,
+    attention,
+    collectives,
+    gradients,
+    matmul,
+    messages,
+    model_shapes,
+    moe,
+    mxfp8,
+    norm,
+)
 
 __all__ = [
     "CASES",
@@ -11,6 +22,7 @@ __all__ = [
     "gradients",
     "matmul",
     "messages",
+    "model_shapes",
     "moe",
     "mxfp8",
     "norm",

@@ -1,0 +1,103 @@
+"""torch_npu's fused ops. Its C++ checks the arguments and makes the results, which NumPy fills."""
+
+import functools
+
+import numpy as np
+import torch
+import torch_npu
+
+from . import cann, kernels
+from .aten import alias, wait
+
+_ACL_E4M3, _ACL_E8M0 = "36", "37"
+
+
+def install():
+    for name, fill in (
+        ("npu_all_gather_base_mm", _gather),
+        ("npu_mm_reduce_scatter_base", _scatter),
+        ("npu_all_gather_quant_mm", _gather_mxfp8),
+        ("npu_quant_mm_reduce_scatter", _scatter_mxfp8),
+        ("npu_moe_distribute_dispatch_v2", _dispatch),
+        ("npu_moe_distribute_combine_v2", _combine),
+    ):
+        setattr(torch_npu, name, functools.partial(_run, name, getattr(torch_npu, name), fill))
+
+
+def _run(name, op, fill, *args, **kwargs):
+    cann().StandInTensorTypes()
+    results = op(*args, **kwargs)
+    wait()
+    kernels.calls[name] += 1
+    outputs = results if isinstance(results, tuple) else [results]
+    fill([*map(_array, outputs)], *map(_array, args), **{k: _array(v) for k, v in kwargs.items()})
+    return results
+
+
+def _array(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    bits = alias(value).view(getattr(torch, f"int{8 * value.itemsize}"))
+    return bits.numpy().view(str(value.dtype).removeprefix("torch."))
+
+
+def _check_base(x1, x2, name, size, bias=None, comm_mode=None):
+    assert comm_mode == "ai_cpu", "the default differs between ops"
+    kernels.check_halves(x1)
+    kernels.check_matmul(x1, x2, name, size, bias)
+
+
+def _gather(outputs, *operands, **options):
+    _check_base(*operands, **options)
+    outputs[0][...], outputs[1][...] = kernels.gather_matmul(*operands)
+
+
+def _scatter(outputs, *operands, **options):
+    _check_base(*operands, **options)
+    outputs[0][...] = kernels.matmul_scatter(*operands)
+
+
+def _dequantized(x1, x2, name, size, *, x1_scale, x2_scale, group_sizes, comm_mode, **dtypes):
+    assert kernels.is_chip("Ascend950DT")
+    kernels.check_matmul(x1, x2, name, size, dtypes.get("bias"))
+    told = cann().StandInTensorTypes().decode().split()
+    assert told.count(_ACL_E4M3) >= 2, told
+    assert told.count(_ACL_E8M0) == 2, told
+    assert (group_sizes, comm_mode) == ([1, 1, 32], "ai_cpu")
+    (m, k), n = x1.shape, x2.shape[1]
+    assert (x1_scale.shape, x2_scale.shape) == ((m, -(-k // 64), 2), (-(-k // 64), n, 2))
+    stored = (x1, x1_scale), (x2.T, x2_scale.swapaxes(0, 1))
+    assert all(part.flags.c_contiguous for pair in stored for part in pair), "x2 is not transposed"
+    a, b = (
+        np.ldexp(
+            data.astype(np.float32),
+            scales.reshape(len(data), -1).repeat(32, 1)[:, :k] - np.int32(127),
+        )
+        for data, scales in stored
+    )
+    return a, b.T, name, size
+
+
+def _gather_mxfp8(outputs, x1, x2, name, size, **options):
+    outputs[0][...], _ = kernels.gather_matmul(*_dequantized(x1, x2, name, size, **options))
+    outputs[1][...] = np.concatenate(kernels.gather(name, size, x1)[0])
+
+
+def _scatter_mxfp8(outputs, *operands, **options):
+    outputs[0][...] = kernels.matmul_scatter(*_dequantized(*operands, **options))
+
+
+def _dispatch(outputs, x, ids, name, size, rank, experts, expert_scales, global_bs, comm_alg=""):
+    assert (expert_scales is not None) == kernels.is_chip("Ascend910B")
+    assert rank == kernels.gather(name, size, np.zeros(1))[1]
+    rows = kernels.dispatch(x, ids, name, size, experts, global_bs, comm_alg)
+    outputs[0][...] = np.nan
+    outputs[0][: len(rows)] = rows
+    outputs[2][...], outputs[4][...] = 2, 4  # opaque, but `_combine` wants them back
+
+
+def _combine(outputs, rows, ids, info, counts, scales, name, size, rank, experts, **options):
+    assert ({*info.tolist()}, {*counts.tolist()}) == ({2}, {4})
+    assert ("expand_scales" in options) == kernels.is_chip("Ascend910B")
+    layout = options["global_bs"], options.get("comm_alg", "")
+    outputs[0][...] = kernels.combine(rows, ids, scales, name, size, experts, *layout)

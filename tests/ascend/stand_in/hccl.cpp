@@ -1,0 +1,335 @@
+// Stands in for libhccl: it moves data over Unix sockets, and refuses what HCCL's manual rules out.
+// The vendor's header checks the signatures.
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <third_party/hccl/inc/hccl/hccl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <bit>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "runtime.h"
+
+namespace {
+
+struct Comm {
+  std::string name;
+  uint32_t rank;
+  std::vector<int> sockets;
+  std::atomic<HcclResult> error = HCCL_SUCCESS;
+  std::atomic<int> queued = 0, calls = 0;
+  size_t size() const { return sockets.size(); }
+};
+
+std::mutex mutex;
+auto& comms = *new std::map<std::string, Comm*>;
+auto& counts = *new std::map<std::string, int>;
+
+// The token lies behind NULs at the end, so only a whole copy of the root info connects.
+constexpr size_t kTokenAt = HCCL_ROOT_INFO_BYTES - 32;
+
+sockaddr_un address(const std::string& name, uint32_t rank) {
+  sockaddr_un result{AF_UNIX, {}};
+  (name + "/" + std::to_string(rank)).copy(result.sun_path + 1, sizeof result.sun_path - 1);
+  return result;
+}
+
+bool write_all(int socket, const void* data, size_t nbytes) {
+  return send(socket, data, nbytes, MSG_NOSIGNAL) == ssize_t(nbytes);
+}
+
+bool read_all(int socket, void* data, size_t nbytes) {
+  return recv(socket, data, nbytes, MSG_WAITALL) == ssize_t(nbytes);
+}
+
+// 0 for a type that this chip cannot move.
+size_t itemsize(HcclDataType type) {
+  switch (type) {
+    case HCCL_DATA_TYPE_INT8:
+    case HCCL_DATA_TYPE_UINT8:
+      return 1;
+    case HCCL_DATA_TYPE_INT16:
+    case HCCL_DATA_TYPE_UINT16:
+    case HCCL_DATA_TYPE_FP16:
+    case HCCL_DATA_TYPE_BFP16:
+      return 2;
+    case HCCL_DATA_TYPE_INT32:
+    case HCCL_DATA_TYPE_UINT32:
+    case HCCL_DATA_TYPE_FP32:
+      return 4;
+    case HCCL_DATA_TYPE_INT64:
+    case HCCL_DATA_TYPE_UINT64:
+    case HCCL_DATA_TYPE_FP64:
+      return 8;
+    default:
+      return type >= HCCL_DATA_TYPE_HIF8 && type <= HCCL_DATA_TYPE_FP8E8M0 && is_chip("Ascend950");
+  }
+}
+
+struct BFloat16 {
+  uint16_t bits;
+  BFloat16(float value) {
+    auto wide = std::bit_cast<uint32_t>(value);
+    bits = value != value ? 0x7FC0 : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
+  }
+  operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+using Fold = void (*)(void*, const void*, size_t, HcclReduceOp);
+
+template <class T>
+void fold(void* total, const void* part, size_t count, HcclReduceOp op) {
+  auto* a = static_cast<T*>(total);
+  for (auto* b = static_cast<const T*>(part); count--; ++a, ++b)
+    *a = op == HCCL_REDUCE_SUM                  ? T(*a + *b)
+         : op == HCCL_REDUCE_PROD               ? T(*a * *b)
+         : (op == HCCL_REDUCE_MAX) == (*b > *a) ? *b
+                                                : *a;
+}
+
+// Null for what this chip cannot reduce.
+Fold fold_for(HcclDataType type, HcclReduceOp op) {
+  bool prod = op == HCCL_REDUCE_PROD, newest = is_chip("Ascend950");
+  std::map<HcclDataType, Fold> folds = {
+      {HCCL_DATA_TYPE_INT8, fold<int8_t>},
+      {HCCL_DATA_TYPE_INT16, prod ? nullptr : fold<int16_t>},
+      {HCCL_DATA_TYPE_INT32, fold<int32_t>},
+      {HCCL_DATA_TYPE_INT64, fold<int64_t>},
+      {HCCL_DATA_TYPE_FP16, fold<_Float16>},
+      {HCCL_DATA_TYPE_FP32, fold<float>},
+      {HCCL_DATA_TYPE_BFP16, prod ? nullptr : fold<BFloat16>},
+      {HCCL_DATA_TYPE_UINT64, newest ? fold<uint64_t> : nullptr},
+      {HCCL_DATA_TYPE_FP64, newest ? fold<double> : nullptr},
+  };
+  return unsigned(op) <= HCCL_REDUCE_MIN ? folds[type] : nullptr;
+}
+
+using Items = std::vector<HcclSendRecvItem>;
+
+// Sends do not wait for receives. Each must meet one of the same count and type.
+void transfer(Comm& comm, const Items& items) {
+  auto move = [&](HcclSendRecvType kind, uint32_t peer) {
+    for (auto& item : items) {
+      if (item.sendRecvType != kind || item.remoteRank != peer || comm.error) continue;
+      uint64_t label = item.count << 8 | item.dataType, found = 0;
+      size_t nbytes = item.count * itemsize(item.dataType);
+      int socket = comm.sockets[peer];
+      if (kind == HCCL_SEND ? !write_all(socket, &label, 8) || !write_all(socket, item.buf, nbytes)
+                            : !read_all(socket, &found, 8) || found != label ||
+                                  !read_all(socket, item.buf, nbytes))
+        comm.error = HCCL_E_REMOTE;
+    }
+  };
+  std::vector<std::jthread> senders;
+  for (uint32_t peer = 0; peer < comm.size(); ++peer)
+    if (peer != comm.rank) senders.emplace_back(move, HCCL_SEND, peer);
+  for (uint32_t peer = 0; peer < comm.size(); ++peer) move(HCCL_RECV, peer);
+}
+
+// Rank p gets `count` elements from `p * step` on, and they arrive in rank order.
+void swap(Comm& comm, void* source, size_t step, void* target, size_t count, HcclDataType type) {
+  Items items;
+  for (uint32_t peer = 0; peer < comm.size(); ++peer) {
+    char* from = static_cast<char*>(source) + peer * step * itemsize(type);
+    char* to = static_cast<char*>(target) + peer * count * itemsize(type);
+    if (peer == comm.rank)
+      std::memmove(to, from, count * itemsize(type));
+    else
+      items.insert(items.end(),
+                   {{HCCL_SEND, from, count, type, peer}, {HCCL_RECV, to, count, type, peer}});
+  }
+  transfer(comm, items);
+}
+
+// The first thing that is wrong with a call's buffers, or else the result of queueing its work.
+HcclResult launch(const char* function, HcclComm handle, aclrtStream stream, const Items& buffers,
+                  std::function<void(Comm&)> work) {
+  auto* comm = static_cast<Comm*>(handle);
+  if (!comm || !stream) return HCCL_E_PTR;
+  if (!has_context() || std::getenv("STAND_IN_FAILS_LAUNCH")) return HCCL_E_RUNTIME;
+  for (auto& item : buffers) {
+    size_t size = itemsize(item.dataType);
+    if (!size) return HCCL_E_NOT_SUPPORT;
+    if (!item.buf) return HCCL_E_PTR;
+    if (uintptr_t(item.buf) % size || item.remoteRank >= comm->size() || !item.count)
+      return HCCL_E_PARA;
+  }
+  std::unique_lock lock(mutex);
+  ++counts[function], ++comm->calls, ++comm->queued;
+  lock.unlock();
+  enqueue(stream, [=] { work(*comm), --comm->queued; });
+  return HCCL_SUCCESS;
+}
+
+// From the last rank to the first, rounding at each step: not unicomm's order.
+HcclResult reduce(const char* function, void* source, size_t step, void* target, size_t count,
+                  HcclDataType type, HcclReduceOp op, HcclComm handle, aclrtStream stream) {
+  if (!count) return HCCL_SUCCESS;
+  Fold fold = fold_for(type, op);
+  if (!fold) return HCCL_E_NOT_SUPPORT;
+  Items buffers = {{HCCL_SEND, source, count, type, 0}, {HCCL_RECV, target, count, type, 0}};
+  return launch(function, handle, stream, buffers, [=](Comm& comm) {
+    size_t nbytes = count * itemsize(type), rank = comm.size() - 1;
+    std::vector<char> parts(comm.size() * nbytes);
+    swap(comm, source, step, parts.data(), count, type);
+    std::memcpy(target, &parts[rank * nbytes], nbytes);
+    while (rank--) fold(target, &parts[rank * nbytes], count, op);
+  });
+}
+
+// The receiver answers, so a send blocks its stream until the receive has run.
+HcclResult message(const char* function, HcclSendRecvItem item, HcclComm handle,
+                   aclrtStream stream) {
+  if (handle && item.remoteRank == static_cast<Comm*>(handle)->rank) return HCCL_E_PARA;
+  return launch(function, handle, stream, {item}, [=](Comm& comm) {
+    char answer = 0;
+    auto back = item.sendRecvType == HCCL_SEND ? HCCL_RECV : HCCL_SEND;
+    transfer(comm, {item});
+    transfer(comm, {{back, &answer, 1, HCCL_DATA_TYPE_INT8, item.remoteRank}});
+  });
+}
+
+}  // namespace
+
+extern "C" {
+
+HcclResult HcclGetRootInfo(HcclRootInfo* info) {
+  std::random_device random;
+  std::memset(info, 0, sizeof *info);
+  ("hccl" + std::to_string(random()) + std::to_string(random()))
+      .copy(info->internal + kTokenAt, 31);
+  return has_context() ? HCCL_SUCCESS : HCCL_E_RUNTIME;
+}
+
+HcclResult HcclCommInitRootInfo(uint32_t size, const HcclRootInfo* info, uint32_t rank,
+                                HcclComm* out) {
+  std::string name = info->internal + kTokenAt;
+  if (!name.starts_with("hccl") || rank >= size) return HCCL_E_PARA;
+  if (!has_context()) return HCCL_E_RUNTIME;
+  if (std::getenv("STAND_IN_FAILS_INIT")) return HCCL_E_OOM;
+  auto* comm = new Comm{name, rank, std::vector<int>(size, -1)};
+  int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  auto own = address(name, rank);
+  if (bind(listener, reinterpret_cast<sockaddr*>(&own), sizeof own) || listen(listener, size))
+    return HCCL_E_TCP_CONNECT;
+  for (uint32_t peer = 0; peer < rank; ++peer) {
+    int channel = comm->sockets[peer] = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    auto other = address(name, peer);
+    while (connect(channel, reinterpret_cast<sockaddr*>(&other), sizeof other)) usleep(1000);
+    write_all(channel, &rank, sizeof rank);
+  }
+  for (uint32_t later = rank + 1, peer; later < size; ++later) {
+    int channel = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);
+    if (!read_all(channel, &peer, sizeof peer) || peer >= size) return HCCL_E_TCP_CONNECT;
+    comm->sockets[peer] = channel;
+  }
+  close(listener);
+  std::lock_guard lock(mutex);
+  return *out = comms[name] = comm, HCCL_SUCCESS;
+}
+
+HcclResult HcclCommDestroy(HcclComm handle) {
+  auto* comm = static_cast<Comm*>(handle);
+  if (!has_context()) return HCCL_E_RUNTIME;
+  if (comm->queued) return HCCL_E_AGAIN;
+  for (int socket : comm->sockets) close(socket);
+  std::lock_guard lock(mutex);
+  comms.erase(comm->name);
+  return delete comm, HCCL_SUCCESS;
+}
+
+HcclResult HcclGetCommName(HcclComm comm, char* name) {
+  return std::strcpy(name, static_cast<Comm*>(comm)->name.c_str()), HCCL_SUCCESS;
+}
+
+HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult* error) {
+  if (is_chip("Ascend950")) return HCCL_E_NOT_SUPPORT;
+  return *error = static_cast<Comm*>(comm)->error, HCCL_SUCCESS;
+}
+
+const char* HcclGetErrorString(HcclResult) { return "an error of the stand-in"; }
+
+HcclResult HcclAllReduce(void* source, void* target, uint64_t count, HcclDataType type,
+                         HcclReduceOp op, HcclComm comm, aclrtStream stream) {
+  return reduce(__func__, source, 0, target, count, type, op, comm, stream);
+}
+
+HcclResult HcclReduceScatter(void* source, void* target, uint64_t count, HcclDataType type,
+                             HcclReduceOp op, HcclComm comm, aclrtStream stream) {
+  return reduce(__func__, source, count, target, count, type, op, comm, stream);
+}
+
+HcclResult HcclAllGather(void* source, void* target, uint64_t count, HcclDataType type,
+                         HcclComm handle, aclrtStream stream) {
+  Items buffers = {{HCCL_SEND, source, count, type, 0}, {HCCL_RECV, target, count, type, 0}};
+  auto work = [=](Comm& comm) { swap(comm, source, 0, target, count, type); };
+  return count ? launch(__func__, handle, stream, buffers, work) : HCCL_SUCCESS;
+}
+
+HcclResult HcclBroadcast(void* buffer, uint64_t count, HcclDataType type, uint32_t root,
+                         HcclComm handle, aclrtStream stream) {
+  HcclSendRecvItem from_root{HCCL_RECV, buffer, count, type, root};
+  auto work = [=](Comm& comm) {
+    Items to_all;
+    for (uint32_t peer = 0; peer < comm.size(); ++peer)
+      to_all.push_back({HCCL_SEND, buffer, count, type, peer});
+    transfer(comm, comm.rank == root ? to_all : Items{from_root});
+  };
+  return count ? launch(__func__, handle, stream, {from_root}, work) : HCCL_SUCCESS;
+}
+
+HcclResult HcclSend(void* buffer, uint64_t count, HcclDataType type, uint32_t peer, HcclComm comm,
+                    aclrtStream stream) {
+  return message(__func__, {HCCL_SEND, buffer, count, type, peer}, comm, stream);
+}
+
+HcclResult HcclRecv(void* buffer, uint64_t count, HcclDataType type, uint32_t peer, HcclComm comm,
+                    aclrtStream stream) {
+  return message(__func__, {HCCL_RECV, buffer, count, type, peer}, comm, stream);
+}
+
+HcclResult HcclBatchSendRecv(HcclSendRecvItem* first, uint32_t number, HcclComm handle,
+                             aclrtStream stream) {
+  Items items(first, first + number);
+  for (auto& item : items)
+    if (handle && item.remoteRank == static_cast<Comm*>(handle)->rank) return HCCL_E_PARA;
+  auto work = [=](Comm& comm) { transfer(comm, items); };
+  return number ? launch(__func__, handle, stream, items, work) : HCCL_E_PARA;
+}
+
+// For the tests, and for the fused ops' stand-ins.
+
+int StandInCount(const char* function) {
+  std::lock_guard lock(mutex);
+  return function ? counts[function] : comms.size();
+}
+
+int StandInCallsOn(const char* name) {
+  std::lock_guard lock(mutex);
+  return comms.at(name)->calls;
+}
+
+void StandInBreakLinks() {
+  std::lock_guard lock(mutex);
+  for (auto& [name, comm] : comms) comm->error = HCCL_E_REMOTE;
+}
+
+// A blocking all-gather on the communicator with that name. Returns its rank, or -1.
+int StandInGather(const char* name, size_t size, void* source, void* target, size_t nbytes) {
+  std::unique_lock lock(mutex);
+  auto found = comms.find(name);
+  if (found == comms.end() || found->second->size() != size) return -1;
+  Comm& comm = *found->second;
+  lock.unlock();
+  swap(comm, source, 0, target, nbytes, HCCL_DATA_TYPE_UINT8);
+  return comm.error ? -1 : comm.rank;
+}
+
+}  // extern "C"

@@ -1,0 +1,78 @@
+// A Paddle device named "npu" on the stand-in runtime. As in the vendor's plugin, its streams are
+// the runtime's. For want of kernels, Paddle computes on copies in host memory.
+#include <paddle/phi/backends/device_ext.h>
+#include <paddle/phi/core/kernel_factory.h>
+
+#include "runtime.h"
+
+namespace {
+
+C_Status status(aclError code) { return code ? C_FAILED : C_SUCCESS; }
+
+C_Status copy(C_Device, void* target, const void* source, size_t nbytes) {
+  aclrtSynchronizeDevice();
+  return status(aclrtMemcpy(target, nbytes, source, nbytes, ACL_MEMCPY_DEFAULT));
+}
+
+C_Status queue_copy(C_Device device, C_Stream, void* target, const void* source, size_t nbytes) {
+  return copy(device, target, source, nbytes);
+}
+
+// Paddle has no fallback for these two. Its CPU kernels can reach the stand-in's memory.
+void borrow_strided_copies() {
+  auto id = phi::CustomRegisteredDeviceMap::Instance().GetOrRegisterGlobalDeviceTypeId("npu");
+  auto npu = phi::Backend(size_t(phi::Backend::NUM_BACKENDS) + id);
+  for (const char* name : {"contiguous", "strided_copy"}) {
+    auto& kernels = phi::KernelFactory::Instance().kernels()[name];
+    for (auto& [key, kernel] : phi::KernelKeyMap(kernels))
+      if (key.backend() == phi::Backend::CPU) kernels[{npu, key.layout(), key.dtype()}] = kernel;
+  }
+}
+
+}  // namespace
+
+void InitPlugin(CustomRuntimeParams* params) {
+  PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
+  params->device_type = const_cast<char*>("npu");
+  params->sub_device_type = const_cast<char*>("stand-in");
+  borrow_strided_copies();
+  C_DeviceInterface& npu = *params->interface;
+  npu = {};
+  npu.get_device_count = [](size_t* count) { return *count = 1, C_SUCCESS; };
+  npu.get_device_list = [](size_t* devices) { return *devices = 0, C_SUCCESS; };
+  npu.set_device = [](C_Device device) { return status(aclrtSetDevice(device->id)); };
+  npu.get_device = [](C_Device device) { return device->id = 0, C_SUCCESS; };
+
+  npu.create_stream = [](C_Device, C_Stream* stream) {
+    aclrtCreateStream(reinterpret_cast<aclrtStream*>(stream));
+    return make_blocking(*stream), C_SUCCESS;
+  };
+  npu.destroy_stream = [](C_Device, C_Stream) { return C_SUCCESS; };
+  npu.create_event = [](C_Device, C_Event* event) {
+    return status(aclrtCreateEventWithFlag(reinterpret_cast<aclrtEvent*>(event), 0));
+  };
+  npu.destroy_event = [](C_Device, C_Event) { return C_SUCCESS; };
+  npu.record_event = [](C_Device, C_Stream stream, C_Event event) {
+    return status(aclrtRecordEvent(event, stream));
+  };
+  npu.query_event = npu.synchronize_event = [](C_Device, C_Event event) {
+    return status(aclrtSynchronizeEvent(event));
+  };
+  npu.stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
+    return status(aclrtStreamWaitEvent(stream, event));
+  };
+  npu.synchronize_device = [](C_Device) { return status(aclrtSynchronizeDevice()); };
+  npu.synchronize_stream = [](C_Device, C_Stream) { return status(aclrtSynchronizeDevice()); };
+
+  npu.device_memory_allocate = npu.host_memory_allocate = [](C_Device, void** memory, size_t size) {
+    return status(aclrtMallocHost(memory, size));
+  };
+  npu.device_memory_deallocate =
+      npu.host_memory_deallocate = [](C_Device, void*, size_t) { return C_SUCCESS; };
+  npu.device_memory_stats = [](C_Device, size_t* total, size_t* free) {
+    return status(aclrtGetMemInfo(ACL_HBM_MEM, free, total));
+  };
+  npu.device_min_chunk_size = [](C_Device, size_t* size) { return *size = 512, C_SUCCESS; };
+  npu.memory_copy_h2d = npu.memory_copy_d2d = npu.memory_copy_d2h = copy;
+  npu.async_memory_copy_h2d = npu.async_memory_copy_d2d = npu.async_memory_copy_d2h = queue_copy;
+}

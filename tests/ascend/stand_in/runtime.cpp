@@ -1,0 +1,220 @@
+// Stands in for libascendcl and libopapi. The vendor's header checks the signatures.
+#include "runtime.h"
+
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <condition_variable>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace {
+
+constexpr aclError kNoContext = 107002, kBadArgument = 100000;
+// Two devices, so that a call can find the wrong one current.
+char contexts[2];
+thread_local char* context = nullptr;
+std::atomic<bool> finalized = false;
+
+class Stream {
+ public:
+  bool blocking = false;
+
+  void push(std::function<void()> work) {
+    std::lock_guard lock(mutex_);
+    if (!std::exchange(started_, true)) std::thread([this] { serve(); }).detach();
+    queue_.push_back(std::move(work));
+    changed_.notify_all();
+  }
+
+  bool idle() {
+    std::lock_guard lock(mutex_);
+    return queue_.empty();
+  }
+
+  void wait() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return queue_.empty(); });
+  }
+
+ private:
+  void serve() {
+    for (std::unique_lock lock(mutex_);;) {
+      changed_.wait(lock, [this] { return !queue_.empty(); });
+      auto& work = queue_.front();
+      lock.unlock();
+      work();
+      lock.lock();
+      queue_.pop_front();
+      changed_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> queue_;
+  bool started_ = false;
+};
+
+std::mutex streams_mutex;
+auto& streams = *new std::vector<Stream*>;
+
+using Event = std::shared_future<void>;
+
+struct Tensor {
+  int64_t count;
+  float* data;
+};
+auto& tensor_types = *new std::string;
+
+void dawdle() { std::this_thread::sleep_for(std::chrono::milliseconds(150)); }
+
+}  // namespace
+
+void enqueue(aclrtStream stream, std::function<void()> work) {
+  auto* queue = static_cast<Stream*>(stream);
+  queue->push(std::move(work));
+  if (queue->blocking) queue->wait();
+}
+
+void make_blocking(aclrtStream stream) { static_cast<Stream*>(stream)->blocking = true; }
+
+bool has_context() {
+  if (finalized) {
+    std::fputs("CANN was called after aclFinalize\n", stderr);
+    std::abort();
+  }
+  return context;
+}
+
+bool is_chip(const char* prefix) { return std::string(aclrtGetSocName()).starts_with(prefix); }
+
+extern "C" {
+
+const char* aclrtGetSocName() { return std::getenv("STAND_IN_CHIP"); }
+const char* aclGetRecentErrMsg() { return ""; }
+aclError aclFinalize() { return finalized = true, 0; }
+
+aclError aclrtGetDeviceCount(uint32_t* count) { return *count = sizeof contexts, 0; }
+aclError aclrtSetDevice(int32_t device) { return context = contexts + device, 0; }
+aclError aclrtGetDevice(int32_t* device) {
+  return context ? (*device = context - contexts, 0) : kNoContext;
+}
+aclError aclrtGetCurrentContext(aclrtContext* out) {
+  return context ? (*out = context, 0) : kNoContext;
+}
+aclError aclrtSetCurrentContext(aclrtContext in) { return context = static_cast<char*>(in), 0; }
+
+aclError aclrtMallocHost(void** memory, size_t size) { return posix_memalign(memory, 512, size); }
+aclError aclrtMalloc(void** memory, size_t size, aclrtMemMallocPolicy) {
+  return aclrtMallocHost(memory, size);
+}
+aclError aclrtMallocAlign32(void** memory, size_t size, aclrtMemMallocPolicy) {
+  return aclrtMallocHost(memory, size);
+}
+aclError aclrtGetMemInfo(aclrtMemAttr, size_t* free, size_t* total) {
+  return *free = *total = size_t{8} << 30, 0;
+}
+aclError aclrtMemcpy(void* target, size_t room, const void* source, size_t count, aclrtMemcpyKind) {
+  return count > room ? kBadArgument : (std::memcpy(target, source, count), 0);
+}
+aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t count,
+                          aclrtMemcpyKind kind, aclrtStream stream) {
+  if (!has_context()) return kNoContext;
+  if (count > room || !count || !stream) return kBadArgument;
+  enqueue(stream, [=] { std::memcpy(target, source, count); });
+  return kind == ACL_MEMCPY_DEVICE_TO_DEVICE ? 0 : aclrtSynchronizeStream(stream);
+}
+
+aclError aclrtCreateStream(aclrtStream* stream) {
+  std::lock_guard lock(streams_mutex);
+  return *stream = streams.emplace_back(new Stream), 0;
+}
+aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t, uint32_t) {
+  return aclrtCreateStream(stream);
+}
+aclError aclrtSynchronizeStream(aclrtStream stream) {
+  return static_cast<Stream*>(stream)->wait(), 0;
+}
+aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t) {
+  return aclrtSynchronizeStream(stream);
+}
+aclError aclrtSynchronizeDevice() {
+  std::unique_lock lock(streams_mutex);
+  auto all = streams;
+  lock.unlock();
+  for (auto* stream : all) stream->wait();
+  return 0;
+}
+aclError aclrtSynchronizeDeviceWithTimeout(int32_t) { return aclrtSynchronizeDevice(); }
+aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
+  bool idle = static_cast<Stream*>(stream)->idle();
+  *status = idle ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
+  return has_context() ? 0 : kNoContext;
+}
+
+aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t) { return *event = new Event, 0; }
+aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t) { return *event = new Event, 0; }
+aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
+  auto reached = std::make_shared<std::promise<void>>();
+  *static_cast<Event*>(event) = reached->get_future();
+  return enqueue(stream, [reached] { reached->set_value(); }), 0;
+}
+aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
+  if (auto recorded = *static_cast<Event*>(event); recorded.valid())
+    enqueue(stream, [recorded] { recorded.wait(); });
+  return 0;
+}
+aclError aclrtSynchronizeEvent(aclrtEvent event) {
+  if (auto recorded = *static_cast<Event*>(event); recorded.valid()) recorded.wait();
+  return 0;
+}
+aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
+  auto recorded = *static_cast<Event*>(event);
+  bool done =
+      !recorded.valid() || recorded.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  *status = done ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
+  return 0;
+}
+
+Tensor* aclCreateTensor(const int64_t* shape, uint64_t dims, aclDataType type, const int64_t*,
+                        int64_t offset, aclFormat, const int64_t*, uint64_t, void* memory) {
+  std::lock_guard lock(streams_mutex);
+  tensor_types += std::to_string(type) + " ";
+  auto* tensor = new Tensor{1, static_cast<float*>(memory) + offset};
+  while (dims--) tensor->count *= shape[dims];
+  return tensor;
+}
+int aclDestroyTensor(Tensor* tensor) { return delete tensor, 0; }
+
+// The aclDataType of each tensor that torch_npu has described to CANN since the last call.
+const char* StandInTensorTypes() {
+  static std::string taken;
+  std::lock_guard lock(streams_mutex);
+  return (taken = std::exchange(tensor_types, "")).c_str();
+}
+
+// The one op that computes by way of torch_npu's task queue, on contiguous float32. It is slow to
+// launch and slow to run, so that work which fails to wait for it gets there first.
+int aclnnInplaceCoshGetWorkspaceSize(Tensor* x, uint64_t* workspace, Tensor** executor) {
+  return *workspace = 0, *executor = new Tensor(*x), 0;
+}
+int aclnnInplaceCosh(void*, uint64_t, Tensor* executor, aclrtStream stream) {
+  dawdle();
+  enqueue(stream, [x = *executor] {
+    dawdle();
+    for (int64_t i = 0; i < x.count; ++i) x.data[i] = std::cosh(x.data[i]);
+  });
+  return delete executor, 0;
+}
+
+}  // extern "C"

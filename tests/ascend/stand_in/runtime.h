@@ -1,0 +1,15 @@
+// What the stand-in's libraries share. "Device" memory is host memory, and a stream is a thread.
+#pragma once
+
+#include <acl/acl.h>
+
+#include <functional>
+
+// Work on a stream runs in order, after the call that queued it has returned.
+void enqueue(aclrtStream stream, std::function<void()> work);
+// Makes each `enqueue` on the stream wait, for a framework whose kernels ignore streams.
+void make_blocking(aclrtStream stream);
+// Whether this thread may call the runtime. After aclFinalize it aborts the process.
+bool has_context();
+// The text of STAND_IN_CHIP, which aclrtGetSocName gives.
+bool is_chip(const char* prefix);

@@ -1,0 +1,171 @@
+"""The vendor's fused matmuls: which calls reach them, and that the results are the usual ones."""
+
+import numpy as np
+import pytest
+from stand_in.counting import fused_ops, variables
+
+import unicomm as uc
+from unicomm._conformance import dense
+from unicomm._conformance.cases import model_shapes
+from unicomm._conformance.cases.matmul import products
+
+# On A2 one group of a process has these ops, so each test closes its groups.
+pytestmark = [pytest.mark.fails_group, pytest.mark.sizes(2), pytest.mark.frameworks("torch")]
+in_each = pytest.mark.frameworks("torch", "paddle")
+OPS = {
+    "torch": ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base"),
+    "paddle": ("fused_allgather_mm", "fused_mm_reduce_scatter"),
+}
+CHIPS = [pytest.param(name, marks=pytest.mark.chip(name)) for name in ("A3", "950DT")]
+
+
+def fused(me, gathers, scatters):
+    return fused_ops(**dict(zip(OPS[me.framework], (gathers, scatters), strict=True)))
+
+
+def declined(op, *operands, **options):
+    return uc.explain(op.__name__, *operands, **options).declined["hccl.fused"]
+
+
+def check_plain(me, group=None, k=256, dtype="bfloat16"):
+    a, b = me.each([me.size, k], dtype), me.each([k, 8], dtype)
+    for op, expected in products(me, a, b):
+        me.assert_close(op(me.mine(a), me.mine(b), group=group or me.group), expected, dtype)
+
+
+@in_each
+@pytest.mark.sizes(2, 4)
+def test_a_bias_and_a_strided_input_of_four_dims(me):
+    with fused(me, 2, 2):
+        model_shapes.matmuls(me, "bfloat16")
+        model_shapes.matmuls(me, "float16")
+
+
+@in_each
+@pytest.mark.parametrize("layout", ["dense", "transposed", "stepped"])
+def test_transposed_operands(me, layout):
+    with fused(me, 4, 4):
+        model_shapes.transposed_matmuls(me, layout)
+
+
+@in_each
+@pytest.mark.parametrize("scatter", [False, True])
+def test_each_op_is_the_backward_of_the_other(me, scatter):
+    with fused(me, 1, 1):
+        model_shapes.matmul_gradients(me, scatter)
+
+
+@in_each
+def test_the_gathered_operand(me):
+    a, b = me.each([2, 3, 256], "float16"), me.mine(me.each([256, 8], "float16"))
+    with fused(me, 1, 0):
+        _, gathered = uc.all_gather_matmul(me.mine(a), b, return_gathered=True, group=me.group)
+    me.assert_same(gathered, np.concatenate(a))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_later_generations(me, chip):
+    with fused(me, 2, 2):
+        model_shapes.matmuls(me, "bfloat16")
+        with me.group.split(0) as second:
+            check_plain(me, second)
+
+
+@pytest.mark.chip("950DT")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_mxfp8_on_the_950(me, dtype):
+    with fused_ops(npu_all_gather_quant_mm=2, npu_quant_mm_reduce_scatter=1):
+        model_shapes.mxfp8_matmuls(me, dtype)
+
+
+@pytest.mark.chip("950DT")
+def test_what_the_mxfp8_ops_decline(me):
+    for k, plain, reason in ((288, False, "no multiple of 64"), (256, True, "only one operand")):
+        a, b = ([*map(dense.through_mxfp8, me.each([rows, k]))] for rows in (2, 8))
+        left, right = (uc.MXFP8(*map(me.tensor, dense.quantize(x[me.rank]))) for x in (a, b))
+        operands = me.kit.cast(me.mine(a), "bfloat16") if plain else left, right
+        for op, expected in products(me, a, [part.T for part in b]):
+            assert reason in declined(op, *operands, trans_b=True, group=me.group)
+            with fused_ops():
+                me.assert_close(op(*operands, trans_b=True, group=me.group), expected, "bfloat16")
+
+
+def test_mxfp8_before_the_950(me):
+    with fused_ops():
+        model_shapes.mxfp8_matmuls(me, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("k", "dtype", "out_dtype", "reason"),
+    [
+        (255, "bfloat16", "bfloat16", "K=255 is outside 256 to 65534"),
+        (65535, "bfloat16", "bfloat16", "K=65535 is outside 256 to 65534"),
+        (256, "float32", "float32", "does not move float32"),
+        (256, "bfloat16", "float32", "float32"),
+        (256, "float16", "bfloat16", "only the operands' float16"),
+    ],
+)
+def test_a_declined_call_has_a_reason_and_the_usual_result(me, k, dtype, out_dtype, reason):
+    a, b = me.each([2, k], dtype), me.each([k, 2], dtype)
+    operands, options = (me.mine(a), me.mine(b)), {"out_dtype": out_dtype, "group": me.group}
+    for op, expected in products(me, a, b):
+        assert reason in declined(op, *operands, **options)
+        with fused_ops():
+            me.assert_close(op(*operands, **options), expected, out_dtype)
+
+
+@pytest.mark.sizes(1, 3)
+def test_other_group_sizes(me):
+    a, b = (me.tensor(me.random(shape, "float16")) for shape in ([3, 256], [256, 2]))
+    reason = declined(uc.all_gather_matmul, a, b, group=me.group)
+    assert reason == f"on A2 it takes 2, 4 or 8 ranks, not {me.size}"
+    with fused_ops():
+        check_plain(me)
+
+
+def test_a_deterministic_group_keeps_its_own_sum(me):
+    with fused(me, 1, 0):
+        check_plain(me, me.exact)
+
+
+def test_a_sequence_that_does_not_divide_is_refused_before_anything_is_sent(me):
+    a, b = (me.tensor(me.random(shape, "float16")) for shape in ([3, 2, 256], [256, 2]))
+    with fused_ops(), pytest.raises(ValueError, match="matmul_reduce_scatter"):
+        uc.matmul_reduce_scatter(a, b, group=me.group)
+    with fused(me, 1, 1):
+        check_plain(me)
+
+
+@pytest.mark.parametrize("other", [0, 100, 512])
+def test_ranks_that_differ_in_the_local_dimension_all_fall_back(me, other):
+    with fused(me, 1, 1):
+        check_plain(me)  # rank 0 reuses these plans, and must still learn of the difference
+    a = me.each([2, 256], "bfloat16")
+    b = [me.random([256, n], "bfloat16") for n in (8, other)]
+    with fused_ops():
+        found = uc.all_gather_matmul(me.mine(a), me.mine(b), group=me.group)
+        me.assert_close(found, dense.wide(np.concatenate(a)) @ dense.wide(b[me.rank]), "bfloat16")
+        a = [me.random([2, k], "bfloat16") for k in (256, other)]
+        b = [me.random([k, 8], "bfloat16") for k in (256, other)]
+        total = sum(dense.wide(left) @ dense.wide(right) for left, right in zip(a, b, strict=True))
+        found = uc.matmul_reduce_scatter(me.mine(a), me.mine(b), group=me.group)
+        me.assert_close(found, total[me.rank, None], "bfloat16")
+
+
+@pytest.mark.frameworks("mixed")
+def test_a_group_of_torch_and_paddle_falls_back(me):
+    with fused_ops():
+        check_plain(me)
+
+
+def test_one_rank_can_turn_the_ops_off(me):
+    with variables(UNICOMM_ASCEND_FUSED=str(me.rank)), fused_ops():
+        check_plain(me)
+
+
+def test_on_a2_one_open_group_has_the_ops(me):
+    with me.group.split(0) as first, fused(me, 1, 1):
+        check_plain(me, first)
+        check_plain(me)
+    with fused(me, 1, 1):
+        check_plain(me)
