@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import secrets
 import signal
@@ -21,6 +22,7 @@ _REPORT_SECONDS = 5.0
 _STOP_SECONDS = 3.0
 _TICK_SECONDS = 0.02
 _PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl  # looked up here, as the loader may be locked after a fork
 
 
 class Process(NamedTuple):
@@ -31,6 +33,13 @@ class Process(NamedTuple):
 
 def thread_budget(size: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // size))}
+
+
+def die_with(parent: int) -> None:
+    """Called in a forked child, which then ends when its parent does, or has already."""
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def launch(command: Sequence[str], size: int) -> int:
@@ -85,19 +94,12 @@ class _Job:
         self._children: list[subprocess.Popen[bytes]] = []
 
     def start(self, process: Process) -> None:
-        parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
-
-        def die_with_parent() -> None:
-            prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-            if os.getppid() != parent:
-                os._exit(1)
-
         # In a session of its own, a rank gets Ctrl-C once, and its children can be stopped too.
         child = subprocess.Popen(
             process.command,
             env=process.environment,
             start_new_session=True,
-            preexec_fn=die_with_parent,
+            preexec_fn=functools.partial(die_with, os.getpid()),
         )
         self._children.append(child)
         self.running[child.pid] = process.name

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,6 +27,19 @@ Ranks = Annotated[
         "-n", "--ranks", metavar="N", callback=_check_ranks, help=f"Ranks, 1 to {MAX_RANKS}."
     ),
 ]
+
+
+def require_writable(option: str, path: Path | None) -> None:
+    if path is None:
+        return
+    existed = os.path.lexists(path)
+    try:
+        path.open("a").close()
+    except OSError as error:
+        message = f"cannot write {path}: {error.strerror}"
+        raise typer.BadParameter(message, param_hint=option) from None
+    if not existed:
+        path.unlink()
 
 
 def console() -> Console:

@@ -16,7 +16,7 @@ import typer
 from ... import UnsupportedError, __version__
 from ..._machine import cores, cpu_name
 from .._processes import Process, launch, supervise, thread_budget
-from .._terminal import Ranks, note
+from .._terminal import Ranks, note, require_writable
 from ..info import import_problem
 from . import mpiexec, report
 from .settings import DTYPES, OPS, Settings
@@ -68,8 +68,8 @@ def bench(
         dtype=dtype,
         batches=batches,
     )
-    _require_writable("--json", json_file)
-    _require_writable("--plot", plot_file)
+    require_writable("--json", json_file)
+    require_writable("--plot", plot_file)
     if plot_file:
         _require_plotting(plot_file)
 
@@ -140,19 +140,6 @@ def _parse(option: str, text: str, form: str, example: str) -> list[tuple[str, .
             raise typer.BadParameter(message, param_hint=option)
         items.append(match.groups(""))
     return items
-
-
-def _require_writable(option: str, path: Path | None) -> None:
-    if path is None:
-        return
-    existed = os.path.lexists(path)
-    try:
-        path.open("a").close()
-    except OSError as error:
-        message = f"cannot write {path}: {error.strerror}"
-        raise typer.BadParameter(message, param_hint=option) from None
-    if not existed:
-        path.unlink()
 
 
 def _require_plotting(path: Path) -> None:

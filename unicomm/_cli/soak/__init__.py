@@ -15,8 +15,7 @@ import typer
 from ... import __version__
 from ..._machine import cores, cpu_name
 from .._processes import thread_budget
-from .._terminal import Ranks, note
-from ..bench import _require_writable
+from .._terminal import Ranks, note, require_writable
 from .tally import Tally
 
 _MAX_OPS = 10**15
@@ -52,7 +51,7 @@ def soak(
     if not 0 < timeout <= 1e6:
         message = f"it must be above 0 and at most 1e6 seconds, not {timeout:g}"
         raise typer.BadParameter(message, param_hint="--timeout")
-    _require_writable("--json", json_file)
+    require_writable("--json", json_file)
 
     tally = Tally(secrets.randbits(32) if seed is None else seed, ranks, first)
     note(f"soaking with seed {tally.seed}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import os
 import signal
@@ -14,7 +13,7 @@ import numpy as np
 
 import unicomm as uc
 
-from .._processes import _PR_SET_PDEATHSIG
+from .._processes import die_with
 from .._terminal import explain
 from . import collectives, fused
 from .board import Board, Phase
@@ -117,9 +116,7 @@ class Rank:
 
 def main(board: Board, rank: int, job: str, supervisor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor takes Ctrl-C
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != supervisor:
-        return
+    die_with(supervisor)
     os.environ.update(UNICOMM_JOB=job, UNICOMM_RANK=str(rank), UNICOMM_SIZE=str(board.orders.size))
     board.rank = rank
     np.seterr(all="ignore")  # products overflow, in unicomm and NumPy alike
