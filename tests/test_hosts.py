@@ -7,7 +7,7 @@ import pytest
 
 from hosts import ADDRESSES, INTERFACE, PORT, Hosts
 from jobs import KILL, UNICOMM, blame, needs
-from unicomm._cli.bench import mpiexec
+from unicomm._cli import _mpiexec
 from unicomm._launchers import find_job
 
 pytestmark = pytest.mark.cpu_only
@@ -346,7 +346,7 @@ def test_either_backend_can_be_asked_for_on_one_host(jobs, engine):
         world.barrier()
     """)
     words = (
-        [*UNICOMM, "run", "-n", 2] if engine == "gloo" else [*mpiexec.find(2)[0], sys.executable]
+        [*UNICOMM, "run", "-n", 2] if engine == "gloo" else [*_mpiexec.find(2)[0], sys.executable]
     )
     jobs.run(*words, script, UNICOMM_BACKENDS=engine)
     assert jobs.read(0) == jobs.read(1) == [[0, 1], [engine]]

@@ -15,10 +15,11 @@ import typer
 
 from ... import UnsupportedError, __version__
 from ..._machine import cores, cpu_name
-from .._processes import Process, launch, supervise, thread_budget
+from .. import _mpiexec
+from .._processes import launch
 from .._terminal import Ranks, note, require_writable
 from ..info import import_problem
-from . import mpiexec, report
+from . import report
 from .settings import DTYPES, OPS, Settings
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -90,17 +91,13 @@ def bench(
 
 def _measure(settings: Settings, ranks: int) -> dict[str, Any]:
     try:
-        starter = mpiexec.find(ranks)
-    except mpiexec.Unavailable as reason:
+        starter = _mpiexec.find(ranks)
+    except _mpiexec.Unavailable as reason:
         starter, settings.no_mpi = None, str(reason)
     with tempfile.TemporaryDirectory(prefix="unicomm-bench-") as folder:
         settings.save(Path(folder))
         command = [sys.executable, "-m", f"{__package__}.rank", folder]
-        if starter:
-            environment = starter.environment | thread_budget(ranks)
-            status = supervise([Process("mpiexec", [*starter.command, *command], environment)])
-        else:
-            status = launch(command, ranks)
+        status = _mpiexec.launch(starter, command, ranks) if starter else launch(command, ranks)
         if status:
             raise typer.Exit(status)
         measured = json.loads(Path(folder, "results.json").read_text())

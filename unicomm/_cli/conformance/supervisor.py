@@ -9,8 +9,8 @@ import tempfile
 
 import typer
 
-from .._processes import Process, launch, supervise, thread_budget
-from ..bench import mpiexec
+from .. import _mpiexec
+from .._processes import launch
 from .job import SET_UP, Job, Outcome, Verdict
 
 SHUTDOWN = "shutdown"
@@ -26,7 +26,7 @@ def run_cases(job: Job) -> dict[str, Outcome]:
             part = job._replace(folder=folder, cases=pending)
             try:
                 results |= _outcomes(part, _run(part))
-            except mpiexec.Unavailable as problem:
+            except _mpiexec.Unavailable as problem:
                 results[SET_UP] = Outcome(Verdict.FAILED, f"mpi is unavailable: {problem}")
         if SET_UP in results:
             break
@@ -37,9 +37,7 @@ def _run(job: Job) -> int:
     os.environ.pop("PYTHONOPTIMIZE", None)  # the cases are made of asserts
     command = [sys.executable, "-m", f"{__package__}.rank", job.save()]
     if job.backend == "mpi":
-        starter = mpiexec.find(job.ranks)
-        environment = starter.environment | thread_budget(job.ranks)
-        status = supervise([Process("mpiexec", [*starter.command, *command], environment)])
+        status = _mpiexec.launch(_mpiexec.find(job.ranks), command, job.ranks)
     else:
         status = launch(command, job.ranks)
     if status in _STOPPED:

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._machine import cores
+from .._machine import cores
+from ._processes import Process, supervise, thread_budget
 
 _PROBE_SECONDS = 60
 _VENDOR = """
@@ -64,6 +65,12 @@ def find(ranks: int) -> Starter:
         else:
             return _starter(program, version, vendor, ranks)
     raise Unavailable("; ".join(problems) or "there is no mpiexec beside Python or on PATH")
+
+
+def launch(starter: Starter, command: list[str], size: int) -> int:
+    """Runs the command as the `size` ranks that `find` was asked for. Returns the exit status."""
+    environment = starter.environment | thread_budget(size)
+    return supervise([Process("mpiexec", [*starter.command, *command], environment)])
 
 
 def _starter(program: str, version: str, vendor: str, ranks: int) -> Starter:
