@@ -8,18 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from jobs import UNICOMM, Jobs, is_running, wait_until
+from jobs import UNICOMM, is_running, wait_until
 from test_plugins import VENDOR, install
 
 pytestmark = pytest.mark.cpu_only
 
 FAULTS = ("wrong_results", "hangs", "wrong_blames", "other_errors")
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        yield jobs
 
 
 def soak(jobs, options, plugin=None):
