@@ -12,7 +12,7 @@ from ._backend import (
 )
 from ._framework import Framework, FrameworkLoader, GradientNode, NativeGroup
 from ._group import refuse
-from ._hooks import API_VERSION, NewOp, hookimpl
+from ._hooks import NewOp, hookimpl
 from ._kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
 from ._network import Channel, Message, Network, Rendezvous
 from ._ops.base import Checked, Node, Op, Site, run
@@ -24,7 +24,6 @@ from ._wire import Wire
 from ._worker import Worker
 
 __all__ = [
-    "API_VERSION",
     "MXFP8_BLOCK",
     "Backend",
     "Buckets",
