@@ -231,3 +231,33 @@ def test_the_first_call_of_a_process_can_be_compiled(jobs, pytestconfig):
     """)
     jobs.run(sys.executable, script)
     assert jobs.read("results") == [[2, 2]] * 4
+
+
+@pytest.mark.cpu_only
+def test_a_graph_from_another_process_never_runs_the_wrong_step(jobs):
+    """torch keeps no such graph by default. Precompiling does, if a checkpoint hides the calls."""
+    script = jobs.script("""
+        import torch
+        from torch.utils.checkpoint import checkpoint
+
+        def scale(rounding, precompiling):
+            block = lambda x: uc.mxfp8_quantize(x, rounding=rounding).scales
+            model = lambda x: checkpoint(block, x, use_reentrant=False)
+            torch.compiler.reset()
+            with torch._functorch.config.patch(bundled_autograd_cache=precompiling):
+                fast = torch.compile(model, fullgraph=True, options={"cpp.vec_isa_ok": False})
+                try:
+                    return fast(torch.full((1, 32), 500.0)).item()
+                except RuntimeError as error:
+                    return str(error)
+
+        report("scales", [[scale(r, keeps) for r in sys.argv[1:]] for keeps in (True, False)])
+    """)
+    cache = {"TORCHINDUCTOR_CACHE_DIR": jobs.folder / "cache", "TORCHINDUCTOR_COMPILE_THREADS": 1}
+    floor, ceil = 127, 128  # 500 is above E4M3's 448 and below 512
+    jobs.run(sys.executable, script, "ceil", **cache)
+    assert jobs.read("scales") == [[ceil], [ceil]]
+    jobs.run(sys.executable, script, "floor", "ceil", **cache)
+    (fresh, replayed), by_default = jobs.read("scales")
+    assert [fresh, *by_default] == [floor, floor, ceil]
+    assert "compiled by another process" in str(replayed)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import re
+import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -31,10 +32,11 @@ from ._framework import STAND_INS
 #: Takes tensors, and the shapes that the graph has worked out for this run.
 Step = Callable[[Sequence[Tensor], Sequence[Sequence[int]]], Sequence[Tensor]]
 
+_Entry = tuple[Step, list[tuple[Any, str]], list[int]]
+
 _library = torch.library.Library("unicomm", "FRAGMENT")
 #: A graph can hold only a name for each step, and for its results' specs less their lengths.
-_steps: dict[str, tuple[Step, list[tuple[Any, str]], list[int]]] = {}
-_numbers = itertools.count()
+_steps: dict[str, _Entry] = {}
 
 #: Raised while tracing, it breaks the graph, or is an error with `fullgraph=True`.
 GraphBreak: type[Exception] = Unsupported
@@ -121,7 +123,7 @@ def ordered(
         kinds = [(getattr(torch, spec.dtype.name), str(spec.device)) for spec in results]
         shapes = [*(spec.shape for spec in results), *shapes]
         ranks = [*map(len, shapes)]
-        key = f"{next(_numbers)} {kinds} {ranks}"  # inductor's cache must see all that shapes code
+        key = secrets.token_hex(8)  # a count could name another step in a graph loaded from disk
         _steps[key] = step, kinds, ranks
         with _never_recomputed():
             return [*_operator(name)(key, [*tensors], [*itertools.chain(*shapes)])]
@@ -188,15 +190,25 @@ def _lower(target: Any, *args: Any) -> Any:
     return results
 
 
+def _step(key: str) -> _Entry:
+    try:
+        return _steps[key]
+    except KeyError:
+        raise RuntimeError(
+            "a graph with unicomm's ops was compiled by another process, and cannot run in this "
+            "one: do not export or precompile it"
+        ) from None
+
+
 def _run(key: str, tensors: list[Tensor], lengths: list[int]) -> list[Tensor]:
-    step, kinds, ranks = _steps[key]
+    step, kinds, ranks = _step(key)
     return [
         *step(tensors, _shapes(ranks, lengths)[len(kinds) :] if len(ranks) > len(kinds) else ())
     ]
 
 
 def _allocate(key: str, tensors: list[Tensor], lengths: list[int]) -> list[Tensor]:
-    _, kinds, ranks = _steps[key]
+    _, kinds, ranks = _step(key)
     return [
         torch.empty(shape, dtype=dtype, device=device)
         for (dtype, device), shape in zip(kinds, _shapes(ranks, lengths), strict=False)
