@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._backend import Call, Runner
-from ._errors import MismatchError
+from ._errors import MismatchError, unequal_sizes
 from ._peers import Peers
 
 
@@ -38,12 +38,7 @@ def compare_sizes(peers: Peers, call: Call) -> None:
         for target, (_, recvs) in enumerate(tables):
             if sends[target] != recvs[source]:
                 sender, receiver = peers.names[source], peers.names[target]
-                raise MismatchError(
-                    f"ranks disagree on the sizes of an exchange: rank {sender} sends "
-                    f"{sum(sends[target])} bytes to rank {receiver}, "
-                    f"which expects {sum(recvs[source])}",
-                    {sender, receiver},
-                )
+                raise unequal_sizes(sender, sum(sends[target]), receiver, sum(recvs[source]))
 
 
 def compare_message(pair: Peers, op: str, text: str) -> None:

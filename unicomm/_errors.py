@@ -48,5 +48,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
 
 
+def unequal_sizes(sender: int, sent: int, receiver: int, expected: int) -> MismatchError:
+    return MismatchError(
+        f"ranks disagree on the sizes of an exchange: rank {sender} sends {sent} bytes "
+        f"to rank {receiver}, which expects {expected}",
+        {sender, receiver},
+    )
+
+
 for _kind in (*_KINDS.values(), UnsupportedError):
     _kind.__module__ = "unicomm"  # tracebacks show the name that users can import

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from ._errors import CommError, MismatchError, PeerLostError
+from ._errors import CommError, MismatchError, PeerLostError, unequal_sizes
 from ._monitor import Monitor, signature
 from ._network import Channel, Message
 from ._placement import Placement
@@ -201,11 +201,7 @@ class Wire:
             lines = "".join(f"\n  rank {caller}: {call}" for caller, call in calls)
             raise MismatchError(f"ranks on different hosts disagree:{lines}", [rank, peer])
         if tuple(sizes) != expected:
-            raise MismatchError(
-                f"ranks disagree on the sizes of an exchange: rank {peer} sends {sizes[1]} bytes "
-                f"to rank {rank}, which expects {expected[1]}",
-                [peer, rank],
-            )
+            raise unequal_sizes(peer, sizes[1], rank, expected[1])
         return expected[1]
 
 
