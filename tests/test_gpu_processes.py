@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch")]
 def test_the_chosen_backend_really_runs(me):
     x = me.tensor(np.ones(8, np.float32))
     me.assert_same(uc.all_reduce(x, group=me.group), np.full(8, 2, np.float32))
-    wanted = "nccl" if os.environ.get("UNICOMM_BACKENDS") == "nccl" else "cuda"
+    wanted = "nccl" if "nccl" in os.environ.get("UNICOMM_BACKENDS", "") else "cuda"
     assert uc.explain("all_reduce", x, group=me.group).backends == [wanted]
 
 

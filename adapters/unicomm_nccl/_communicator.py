@@ -11,7 +11,6 @@ from nccl.bindings import nccl
 
 from unicomm import CommError, UnsupportedError
 from unicomm.plugin import Device, Peers
-from unicomm_cuda._driver import CudaError
 from unicomm_cuda._streams import StreamConnection
 
 _TICK_SECONDS = 0.02
@@ -94,7 +93,7 @@ class Communicator(StreamConnection):
             try:
                 with self.gpu:
                     future.set_result(work())
-            except (nccl.NCCLError, CudaError) as error:
+            except Exception as error:
                 future.set_exception(error)
 
         try:

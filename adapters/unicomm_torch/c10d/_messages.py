@@ -155,6 +155,8 @@ class Messages:
             if len(data):
                 with torch.inference_mode(), receive.stream:
                     tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
+                    if tensor.is_cuda:  # a strided copy ends with a kernel that nothing waits for
+                        torch.cuda.current_stream(tensor.device).synchronize()
         except Exception as error:
             receive.outcome.set_exception(error)
         else:
