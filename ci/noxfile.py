@@ -44,14 +44,16 @@ def install(session: nox.Session, *frameworks: str) -> None:
     unwanted = tuple(start for name in absent for start in FRAMEWORK_PACKAGES[name])
     packages = [package for package in EXTRAS["test"] if not package.startswith(unwanted)]
     session.install("--no-compile", wheel(session), *packages)
-    session.chdir(session.create_tmp())  # where the source cannot stand in for the wheel
+    # Hundreds of processes import the same few modules, so the first to do so caches them.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.chdir(session.bin)  # where the source cannot stand in for the wheel
     strays = f"[name for name in {absent} if importlib.util.find_spec(name)] or None"
     imports = ", ".join(["importlib.util", "sys", "unicomm", *frameworks])
     session.run("python", "-c", f"import {imports}; sys.exit({strays})")
 
 
 def pytest(session: nox.Session, *options: str, path: str = "tests") -> None:
-    session.run("pytest", ROOT / path, "-q", "--durations=8", *options, *session.posargs)
+    session.run("pytest", ROOT / path, "-q", "--durations=15", *options, *session.posargs)
 
 
 def conform(session: nox.Session, *options: str) -> None:
@@ -132,7 +134,7 @@ def gpu(session: nox.Session) -> None:
 def npu(session: nox.Session) -> None:
     """On a machine with two NPUs, CANN and torch_npu."""
     session.install(wheel(session))
-    session.chdir(session.create_tmp())
+    session.chdir(session.bin)
     conform(session, "--backend=hccl")
 
 
@@ -142,16 +144,16 @@ def matrix(session: nox.Session) -> None:
     wheel(session)
 
     def run(job: str) -> bool:
-        start = time.monotonic()
-        done = subprocess.run(
-            [sys.executable, "-m", "nox", "-f", __file__, "-s", job, "--", *session.posargs],
-            env={**os.environ, "UNICOMM_CI_BUILT": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        print(f"\n===== {job}: {time.monotonic() - start:.0f} s\n{done.stdout}", flush=True)
+        start, log = time.monotonic(), ROOT / ".nox" / f"{job}.log"
+        with log.open("w") as output:
+            done = subprocess.run(
+                [sys.executable, "-m", "nox", "-f", __file__, "-s", job, "--", *session.posargs],
+                env={**os.environ, "UNICOMM_CI_BUILT": "1"},
+                stdout=output,
+                stderr=output,
+            )
+        text = log.read_text(errors="replace")
+        print(f"\n===== {job}: {time.monotonic() - start:.0f} s\n{text}", flush=True)
         return done.returncode == 0
 
     with ThreadPoolExecutor(2) as lanes:

@@ -79,10 +79,18 @@ def test_importing_loads_no_framework_adapter_or_command(jobs):
     assert not modules & {*HEAVY, *ADAPTERS, "numpy", "unicomm._cli"}
 
 
+def test_numpy_gets_bfloat16_without_the_user_importing_ml_dtypes(jobs):
+    body = """
+        ones = uc.mxfp8_quantize(np.ones(2, np.float32))
+        report(0, uc.mxfp8_dequantize(ones, "bfloat16").dtype.name)
+    """
+    assert jobs.ranks(1, body) == ["bfloat16"]
+
+
 def test_a_numpy_job_loads_no_other_framework(jobs):
     (modules,) = jobs.ranks(1, "uc.all_reduce(np.ones(2)); report(0, [*sys.modules])")
     assert "unicomm_numpy" in modules
-    assert not set(modules) & {"torch", "paddle", "mpi4py", "typer"}
+    assert not set(modules) & {"torch", "paddle", "mpi4py", "typer", "ml_dtypes"}
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)

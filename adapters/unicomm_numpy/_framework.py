@@ -5,7 +5,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
 
 from unicomm.plugin import Device, DType, Framework, Spec, Tensor
@@ -26,6 +25,14 @@ def _dtype(native: np.dtype[np.generic]) -> DType:
         raise TypeError(f"has dtype {native}, which holds pointers and cannot travel")
     _NATIVE[str(native)] = native
     return DType(str(native), native.itemsize)
+
+
+def _native(dtype: DType) -> np.dtype[np.generic]:
+    if dtype.name not in _NATIVE:
+        if dtype.name.startswith(("bfloat", "float8")):
+            import ml_dtypes  # noqa: F401  (teaches NumPy these names, in most of a second)
+        _NATIVE[dtype.name] = np.dtype(dtype.name)
+    return _NATIVE[dtype.name]
 
 
 class NumPy(Framework):
@@ -58,10 +65,10 @@ class NumPy(Framework):
         return bool(tensor.flags.writeable)
 
     def empty(self, spec: Spec) -> Tensor:
-        return np.empty(spec.shape, _NATIVE.get(spec.dtype.name, spec.dtype.name))
+        return np.empty(spec.shape, _native(spec.dtype))
 
     def zeros(self, spec: Spec) -> Tensor:
-        return np.zeros(spec.shape, spec.dtype.name)
+        return np.zeros(spec.shape, _native(spec.dtype))
 
     def from_ints(self, values: Sequence[int], device: Device) -> Tensor:
         return np.array(values, np.int64)
@@ -70,7 +77,7 @@ class NumPy(Framework):
         np.copyto(target, source)
 
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
-        return tensor.astype(dtype.name, copy=False)
+        return tensor.astype(_native(dtype), copy=False)
 
     def transpose(self, matrix: Tensor) -> Tensor:
         return matrix.T
