@@ -8,8 +8,7 @@ from unicomm.plugin import Call, Tensor
 
 #: The aclFormats that are row-major: NCHW, NHWC, ND and NCDHW. The others are tiled.
 _PLAIN_FORMATS = (0, 1, 2, 30)
-#: Without the first, which the vendor's images turn off, writes to a view go to a copy.
-_PADDLE_FLAGS = {"FLAGS_use_stride_kernel": True, "FLAGS_npu_storage_format": False}
+_PADDLE_TILES = "FLAGS_npu_storage_format"
 
 
 def address(call: Call, tensor: Tensor) -> int:
@@ -27,7 +26,6 @@ def paddle_problem() -> str | None:
     paddle = sys.modules.get("paddle")
     if paddle is None or "npu" not in (paddle.device.get_all_custom_device_type() or ()):
         return None
-    for flag, value in paddle.get_flags([*_PADDLE_FLAGS]).items():
-        if value != _PADDLE_FLAGS[flag]:
-            return f"with Paddle it needs {flag}={int(not value)}"
+    if paddle.get_flags(_PADDLE_TILES)[_PADDLE_TILES]:
+        return f"with Paddle it needs {_PADDLE_TILES}=0"
     return None

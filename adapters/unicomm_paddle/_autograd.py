@@ -16,6 +16,13 @@ def differentiate(node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tens
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
+def _on(place: Any, grad: Tensor | None) -> Tensor | None:
+    """Where a device borrows the CPU's kernel, Paddle leaves an empty gradient on the CPU."""
+    if grad is None or 0 not in grad.shape:
+        return grad
+    return paddle._C_ops.empty(grad.shape, grad.dtype, place)
+
+
 class Bridge(paddle.autograd.PyLayer):  # type: ignore[misc]
     """Records any unicomm op in Paddle's graph.
 
@@ -32,6 +39,7 @@ class Bridge(paddle.autograd.PyLayer):  # type: ignore[misc]
         outputs, saved = ([t.detach() for t in tensors] for tensors in node.forward(inputs))
         ctx.save_for_backward(*saved)
         ctx.versions = [(weakref.ref(tensor), tensor.inplace_version) for tensor in saved]
+        ctx.places = [tensor.place for tensor in outputs]
         ctx.mark_non_differentiable(*node.constants(outputs))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -46,5 +54,6 @@ class Bridge(paddle.autograd.PyLayer):  # type: ignore[misc]
                     f"{ctx.node.name}: a tensor of shape {list(tensor.shape)} that the gradient "
                     "needs has been modified by an inplace operation"
                 )
+        grads = tuple(map(_on, ctx.places, grads))
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             return tuple(ctx.node.backward(saved, grads, ctx.needs))

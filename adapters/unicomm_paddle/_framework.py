@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import paddle
 
+from unicomm import UnsupportedError
 from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor, TensorOps
 
 from ._autograd import differentiate
 
 _core = paddle.base.core
 _CPU = Device("cpu")
+_has_views = functools.partial(_core.globals().__getitem__, "FLAGS_use_stride_kernel")
 
 
 @functools.cache
@@ -60,6 +62,11 @@ class Paddle(Framework):
     profiler_flag = vars(paddle.profiler.utils), "_is_profiler_used"
 
     def spec(self, tensor: Tensor) -> Spec:
+        if not _has_views():
+            raise UnsupportedError(
+                "Paddle tensors need FLAGS_use_stride_kernel=1. Without it slices are copies, "
+                "and the results written to them would be lost."
+            )
         if tensor.is_dist() or not tensor.is_dense():
             raise TypeError("is a sparse or distributed tensor, not a plain one")
         if 0 not in tensor.shape and not tensor.data_ptr():
@@ -67,7 +74,7 @@ class Paddle(Framework):
         return Spec(tuple(tensor.shape), _dtype(tensor.dtype), _device(tensor.place))
 
     def key(self, tensor: Tensor) -> tuple[Any, ...]:
-        plain = tensor.is_dense() and tensor.data_ptr() != 0
+        plain = tensor.is_dense() and tensor.data_ptr() != 0 and _has_views()
         return type(tensor), tuple(tensor.shape), tensor.dtype, tensor.place, plain
 
     def dtype_name(self, dtype: object) -> str | None:
@@ -83,6 +90,8 @@ class Paddle(Framework):
         return paddle._C_ops.empty(list(spec.shape), _native(spec.dtype.name), _place(spec.device))
 
     def zeros(self, spec: Spec) -> Tensor:
+        if not spec.numel:  # where a device borrows the CPU's kernel, an empty result stays there
+            return self.empty(spec)
         return paddle.zeros(spec.shape, _native(spec.dtype.name), device=_place(spec.device))
 
     def from_ints(self, values: Sequence[int], device: Device) -> Tensor:
@@ -105,7 +114,11 @@ class Paddle(Framework):
 
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
         native = _native(dtype.name)
-        return tensor if tensor.dtype == native else paddle._C_ops.cast(tensor, native)
+        if tensor.dtype == native:
+            return tensor
+        if 0 in tensor.shape:  # as in `zeros`
+            return self.empty(self.spec(tensor).like(dtype=dtype))
+        return paddle._C_ops.cast(tensor, native)
 
     def transpose(self, matrix: Tensor) -> Tensor:
         return paddle._C_ops.transpose(matrix, [1, 0])
@@ -123,7 +136,8 @@ class Paddle(Framework):
                 self.cast(self.dense(self.transpose(t) if flip else t), dtype)
                 for t, flip in zip((a, b), flips, strict=True)
             )
-            if bias is None and out.dtype == a.dtype:
+            # A kernel that is borrowed from the CPU gives `out` new memory instead of filling it.
+            if bias is None and out.dtype == a.dtype and not out.place.is_custom_place():
                 paddle.matmul(a, b, *flips, out=out)
                 return
             product = paddle.matmul(a, b, *flips)

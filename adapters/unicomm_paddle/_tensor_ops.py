@@ -1,13 +1,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import paddle
 
 from unicomm.plugin import DType, Tensor, TensorOps
 
-from ._framework import _native, _place, _without_amp
+from ._framework import _core, _native, _place, _without_amp
+
+
+@functools.cache
+def _casts_on_cpu(device_type: str) -> bool:
+    """A plugin's device borrows the CPU's kernels where it has none."""
+    if device_type in ("cpu", "cuda"):
+        return device_type == "cpu"
+    kernels = _core._get_registered_phi_kernels("function")["cast"]
+    return not any(device_type in key and "float32" in key for key in kernels)
 
 
 class PaddleOps(TensorOps):
@@ -29,7 +39,7 @@ class PaddleOps(TensorOps):
         return tensor if tensor.dtype == native else tensor.view(native)
 
     def narrow(self, values: Tensor, dtype: DType) -> Tensor:
-        if dtype.name == "float16" and self.device.type == "cpu":
+        if dtype.name == "float16" and _casts_on_cpu(self.device.type):
             # The CPU's cast rounds subnormals wrongly. Adding 0.5 rounds to their step, 2^-24.
             magnitude = values.abs()
             steps = paddle.copysign((magnitude + 0.5) - 0.5, values)

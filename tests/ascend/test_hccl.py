@@ -22,16 +22,31 @@ def test_the_op_contract_in_torch(jobs, machine):
     assert "fall back to run on the CPU" not in ended.err
 
 
-@pytest.mark.frameworks("paddle")
-@pytest.mark.sizes(2)
-@pytest.mark.parametrize("family", ["collectives", "all_to_all", "messages", "attention", "norm"])
-def test_the_op_contract_in_paddle(me, family):
-    """The other families need kernels that Paddle cannot borrow from the CPU."""
-    cases = [c for c in CASES if c.family == family and c.size_within(2) == 2 and not c.cpu_only]
+def run_in_paddle(me, cases):
+    from stand_in import halves_paddle
+
+    halves_paddle.install()
+    cases = [c for c in cases if c.size_within(2) == me.size and not c.cpu_only]
     assert cases
     for case in cases:
         if "paddle" in case.frameworks:
+            me.rng = np.random.default_rng(me.size)  # the inputs that the command would use
             case.body(me, **case.arguments)
+
+
+@pytest.mark.frameworks("paddle")
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize("family", sorted({case.family for case in CASES}))
+def test_the_op_contract_in_paddle(me, family):
+    # docs/ascend.md says why that gradient fails on a rank whose slice is empty.
+    cases = [c for c in CASES if c.family == family and "reduce_scatter avg" not in c.name]
+    run_in_paddle(me, cases)
+
+
+@pytest.mark.frameworks("paddle")
+@pytest.mark.sizes(1)
+def test_the_cases_for_one_rank_in_paddle(me):
+    run_in_paddle(me, CASES)
 
 
 @everywhere
@@ -182,15 +197,15 @@ def test_all_ranks_learn_why_hccl_cannot_connect(me, setting, ranks, reason):
 
 @pytest.mark.frameworks("mixed")
 @pytest.mark.sizes(2)
-def test_paddle_without_views_is_refused(me):
+def test_paddle_with_tiled_formats_is_refused(me):
     x, set_flags = me.tensor(np.ones(3, np.float32)), getattr(me.kit.module, "set_flags", len)
-    set_flags({"FLAGS_use_stride_kernel": False})
+    set_flags({"FLAGS_npu_storage_format": True})
     try:
-        refused = pytest.raises(uc.UnsupportedError, match=r"FLAGS_use_stride_kernel=1 \(rank 1")
+        refused = pytest.raises(uc.UnsupportedError, match=r"FLAGS_npu_storage_format=0 \(rank 1")
         with me.group.split(0) as group, refused:
             uc.all_reduce(x, group=group)
     finally:
-        set_flags({"FLAGS_use_stride_kernel": True})
+        set_flags({"FLAGS_npu_storage_format": False})
 
 
 @in_torch

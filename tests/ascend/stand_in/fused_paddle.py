@@ -3,9 +3,11 @@
 import numpy as np
 import paddle
 
-from . import kernels
+from . import halves_paddle, kernels
 
 __all__ = ["fused_allgather_mm", "fused_mm_reduce_scatter"]
+
+halves_paddle.install()
 
 
 def fused_allgather_mm(x1, x2, bias, hcom, world_size, gather_index, gather_output, comm_turn):
@@ -32,14 +34,3 @@ def _operands(x1, x2, bias, name, size):
 
 def _like(tensor, values):
     return paddle.to_tensor(values.astype(np.float32), place=tensor.place).astype(tensor.dtype)
-
-
-def _matmul(a, b, *flips, out=None, plain=paddle.matmul):
-    """The device has no kernels, and the CPU that Paddle falls back to has no 16-bit GEMM."""
-    if a.element_size() != 2:
-        return plain(a, b, *flips, out=out)
-    product = plain(a.astype("float32"), b.astype("float32"), *flips).astype(a.dtype)
-    return product if out is None else out.copy_(product, False)
-
-
-paddle.matmul = _matmul

@@ -1,7 +1,12 @@
 // A Paddle device named "npu" on the stand-in runtime. As in the vendor's plugin, its streams are
-// the runtime's. For want of kernels, Paddle computes on copies in host memory.
+// the runtime's. For most ops Paddle falls back to the CPU, on copies.
+#include <paddle/phi/backends/context_pool.h>
 #include <paddle/phi/backends/device_ext.h>
+#include <paddle/phi/common/int_array.h>
+#include <paddle/phi/core/dense_tensor.h>
 #include <paddle/phi/core/kernel_factory.h>
+
+#include <cstring>
 
 #include "runtime.h"
 
@@ -18,14 +23,65 @@ C_Status queue_copy(C_Device device, C_Stream, void* target, const void* source,
   return copy(device, target, source, nbytes);
 }
 
-// Paddle has no fallback for these two. Its CPU kernels can reach the stand-in's memory.
-void borrow_strided_copies() {
+using phi::DenseTensor;
+
+const phi::DeviceContext& cpu() { return *phi::DeviceContextPool::Instance().Get(phi::CPUPlace()); }
+
+phi::Backend npu_backend() {
   auto id = phi::CustomRegisteredDeviceMap::Instance().GetOrRegisterGlobalDeviceTypeId("npu");
-  auto npu = phi::Backend(size_t(phi::Backend::NUM_BACKENDS) + id);
-  for (const char* name : {"contiguous", "strided_copy"}) {
+  return phi::Backend(size_t(phi::Backend::NUM_BACKENDS) + id);
+}
+
+// Autograd frees an operand that no gradient needs, but the CPU's kernel asks for its address.
+auto with_memory(const auto& argument) { return argument; }
+DenseTensor with_memory(DenseTensor tensor) {
+  if (tensor.numel() && !tensor.memory_size()) {
+    tensor.clear();
+    cpu().Alloc(&tensor, tensor.dtype());
+  }
+  return tensor;
+}
+
+// Paddle's own fallback leaves an empty result on the CPU.
+void move_result(const phi::DeviceContext&, const auto&) {}
+void move_result(const phi::DeviceContext& npu, DenseTensor* result) {
+  if (!result) return;
+  DenseTensor host = *result;
+  void* memory = npu.Alloc(result, host.dtype());
+  if (host.numel()) std::memcpy(memory, host.data(), host.numel() * phi::SizeOf(host.dtype()));
+}
+
+// Gives the NPU a float32 kernel that calls the CPU's. Each `kId` has its own `on_cpu`.
+template <int kId, class... Arguments>
+void wrap_kernel(const char* name) {
+  using Function = void (*)(const phi::DeviceContext&, Arguments...);
+  auto layout = phi::DataLayout::ALL_LAYOUT;
+  auto& kernels = phi::KernelFactory::Instance().kernels()[name];
+  const phi::Kernel& original = kernels.at({phi::Backend::CPU, layout, phi::DataType::FLOAT32});
+  static Function on_cpu = original.GetVariadicKernelFn<Function>();
+  Function on_npu = [](const phi::DeviceContext& npu, Arguments... arguments) {
+    on_cpu(cpu(), with_memory(arguments)...);
+    (move_result(npu, arguments), ...);
+  };
+  phi::Kernel kernel([](phi::KernelContext*) { std::abort(); }, reinterpret_cast<void*>(on_npu));
+  *kernel.mutable_args_def() = original.args_def();
+  for (auto& input : kernel.mutable_args_def()->input_defs()) input.SetBackend(npu_backend());
+  kernels[{npu_backend(), layout, phi::DataType::FLOAT32}] = kernel;
+}
+
+// Paddle's CPU kernels can reach the stand-in's memory.
+void borrow_kernels() {
+  using In = const DenseTensor&;
+  using Out = DenseTensor*;
+  wrap_kernel<0, In, In, Out>("multiply");
+  wrap_kernel<1, In, In, Out>("divide");
+  wrap_kernel<2, In, In, In, int, Out, Out>("multiply_grad");
+  wrap_kernel<3, In, const phi::IntArray&, phi::DataType, bool, Out>("sum");
+  for (const char* name : {"contiguous", "strided_copy"}) {  // these have no fallback
     auto& kernels = phi::KernelFactory::Instance().kernels()[name];
     for (auto& [key, kernel] : phi::KernelKeyMap(kernels))
-      if (key.backend() == phi::Backend::CPU) kernels[{npu, key.layout(), key.dtype()}] = kernel;
+      if (key.backend() == phi::Backend::CPU)
+        kernels[{npu_backend(), key.layout(), key.dtype()}] = kernel;
   }
 }
 
@@ -35,7 +91,7 @@ void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
   params->device_type = const_cast<char*>("npu");
   params->sub_device_type = const_cast<char*>("stand-in");
-  borrow_strided_copies();
+  borrow_kernels();
   C_DeviceInterface& npu = *params->interface;
   npu = {};
   npu.get_device_count = [](size_t* count) { return *count = 1, C_SUCCESS; };
