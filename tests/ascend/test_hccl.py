@@ -38,9 +38,7 @@ def run_in_paddle(me, cases):
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("family", sorted({case.family for case in CASES}))
 def test_the_op_contract_in_paddle(me, family):
-    # docs/ascend.md says why that gradient fails on a rank whose slice is empty.
-    cases = [c for c in CASES if c.family == family and "reduce_scatter avg" not in c.name]
-    run_in_paddle(me, cases)
+    run_in_paddle(me, [case for case in CASES if case.family == family])
 
 
 @pytest.mark.frameworks("paddle")

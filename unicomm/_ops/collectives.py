@@ -185,7 +185,8 @@ class _ReduceScatter(_Reduction):
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         params, grad = node.call.params, grads[0]
-        if params["op"] == "avg":
+        # Paddle would move an empty quotient to the CPU on a device that lacks the kernel.
+        if params["op"] == "avg" and 0 not in grad.shape:
             framework, dtype = node.call.framework, node.call.inputs[0].dtype
             grad = framework.cast(framework.cast(grad, widened(dtype)) / node.call.size, dtype)
         return [all_gather(grad, dim=params["dim"], sizes=params["sizes"], group=node.group)]
