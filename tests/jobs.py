@@ -100,6 +100,8 @@ class Jobs:
                 stdout=out,
                 stderr=err,
                 start_new_session=True,
+                # A shell's background job ignores Ctrl-C, and so would all its children.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self._logs[process] = logs
         return process

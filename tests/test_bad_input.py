@@ -395,6 +395,7 @@ def test_caller_mismatch(me, kind):
 
 @pytest.mark.fails_group
 @pytest.mark.parametrize("known", [pytest.param(False, marks=pytest.mark.cpu_only), True])
+@pytest.mark.one_host
 def test_mismatch_of_sizes_that_choose_different_algorithms(me, known):
     inputs = [me.tensor(np.ones(length, np.float32)) for length in (8, 2**20)]
     for x in inputs * 2 * known:  # nothing is then left to plan, and a device launches at once

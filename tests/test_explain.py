@@ -10,6 +10,7 @@ pytestmark = pytest.mark.sizes(2)
 
 
 @pytest.mark.cpu_only
+@pytest.mark.one_host
 def test_the_algorithm_follows_the_size(me):
     small, large = (
         uc.explain("all_reduce", me.tensor(np.ones(n, np.float32)), group=me.group)

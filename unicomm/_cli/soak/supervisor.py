@@ -72,8 +72,7 @@ class _Life:
 
     def run(self, show: Callable[[int], None]) -> None:
         try:
-            for process in self.processes:
-                process.start()
+            self._start()
             self._watch(show)
         except KeyboardInterrupt:
             self.tally.interrupted = True
@@ -85,6 +84,18 @@ class _Life:
                     os.kill(pid, number)
             for process in left:
                 process.join()
+
+    def _start(self) -> None:
+        # Python would swallow a KeyboardInterrupt that lands in the hooks that follow a fork.
+        interrupts: list[int] = []
+        usual = signal.signal(signal.SIGINT, lambda number, frame: interrupts.append(number))
+        try:
+            for process in self.processes:
+                process.start()
+        finally:
+            signal.signal(signal.SIGINT, usual)
+        if interrupts:
+            signal.raise_signal(signal.SIGINT)
 
     def _watch(self, show: Callable[[int], None]) -> None:
         board, kill = self.board, self.kill
