@@ -124,7 +124,7 @@ def test_all_reduce_among_three_hosts_of_unequal_size(jobs, hosts):
         rank = int(os.environ["RANK"])
         uc._placement.place = lambda: "abacb"[rank]  # the second namespace plays two hosts
         world, wrong = uc.init(), []
-        for length in (0, 1, 2, 5000, 300_001):
+        for length in (0, 1, 2, 5000, 1_100_003):
             inputs = np.random.default_rng(length).integers(-99, 99, (world.size, length)) * 10.0
             for op, dense in (("sum", np.sum), ("avg", np.mean), ("min", np.min)):
                 if not np.array_equal(uc.all_reduce(inputs[rank], op=op), dense(inputs, 0)):

@@ -1,13 +1,15 @@
 """All-reduce through each host's memory first, so that a host sends its data once.
 
 The host's ranks reduce a share each. The owners of one share, one on each host, reduce it among
-themselves. Then the host gathers the shares.
+themselves. Then the host gathers the shares. A long message goes in chunks, and the steps within a
+host run while the chunk between them crosses the network.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,9 +17,13 @@ from unicomm.plugin import Call, Runner, Spec
 
 from ._transfers import Wired, memory
 
+_CHUNK_BYTES = 4 << 20
 _MIN_SHARE_BYTES = 256 << 10
 #: Up to this, every host sends its whole share to every other, which saves a round trip.
 _ONE_SHOT_BYTES_SENT = 32 << 10
+
+#: Reduces a share in place, and calls its second argument while it waits.
+_Across = Callable[[Any, Callable[[], None]], None]
 
 
 def declines(call: Call) -> str | None:
@@ -33,31 +39,56 @@ def declines(call: Call) -> str | None:
 
 
 def by_host(call: Call, wired: Wired) -> Runner:
-    framework, host = call.framework, call.on_host()
-    assert host
-    flat = call.inputs[0].like([call.inputs[0].numel])
-    members: dict[int, list[int]] = {}
-    for rank, first in enumerate(call.hosts):
-        members.setdefault(first, []).append(rank)
-    shares = max(1, min(flat.nbytes // _MIN_SHARE_BYTES, *map(len, members.values())))
-    sizes = (*_even(flat.numel, shares), *[0] * (host.size - shares))
-    share = flat.like([sizes[host.rank]])
-    scatter = host.step("reduce_scatter", [flat], [share], dim=0, sizes=sizes, **call.params)
-    gather = host.step("all_gather", [share], [flat], dim=0, sizes=sizes)
-    owners = [ranks[host.rank] for ranks in members.values()] if host.rank < shares else []
-    across = _among(call, wired, owners, share) if owners else None
+    framework, (x,) = call.framework, call.inputs
+    lengths = _even(x.numel, max(1, -(-x.nbytes // _CHUNK_BYTES)))
+    steps = {length: _Steps(call, wired, x.like([length])) for length in sorted(set(lengths))}
+    ends = pairwise(accumulate(lengths, initial=0))
+    chunks = [(steps[end - start], slice(start, end)) for start, end in ends]
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
-        mine = call.kernels.empty(share)
-        scatter([framework.reshape(inputs[0], flat.shape)], [mine])
-        if across:
-            across(mine)
-        gather([mine], [framework.reshape(outputs[0], flat.shape)])
+        source, target = (framework.reshape(tensor, [x.numel]) for tensor in (*inputs, *outputs))
+        shares: dict[int, Any] = {}
+
+        def around(index: int) -> None:
+            if index > 0:
+                step, part = chunks[index - 1]
+                step.gather([shares.pop(index - 1)], [target[part] if x.numel else target])
+            if index + 1 < len(chunks):
+                step, part = chunks[index + 1]
+                share = shares[index + 1] = framework.empty(step.share)
+                step.scatter([source[part] if x.numel else source], [share])
+
+        around(-1)
+        for index, (step, _) in enumerate(chunks):
+            step.across(shares[index], partial(around, index))
+        around(len(chunks))
 
     return run
 
 
-def _among(call: Call, wired: Wired, owners: list[int], share: Spec) -> Callable[[Any], None]:
+class _Steps:
+    """For a chunk of one length."""
+
+    def __init__(self, call: Call, wired: Wired, flat: Spec) -> None:
+        host = call.on_host()
+        assert host
+        members: dict[int, list[int]] = {}
+        for rank, first in enumerate(call.hosts):
+            members.setdefault(first, []).append(rank)
+        shares = max(1, min(flat.nbytes // _MIN_SHARE_BYTES, *map(len, members.values())))
+        sizes = (*_even(flat.numel, shares), *[0] * (host.size - shares))
+        share = self.share = flat.like([sizes[host.rank]])
+        self.scatter = host.step(
+            "reduce_scatter", [flat], [share], dim=0, sizes=sizes, **call.params
+        )
+        self.gather = host.step("all_gather", [share], [flat], dim=0, sizes=sizes)
+        self.across: _Across = lambda mine, meanwhile: meanwhile()
+        if host.rank < shares:
+            owners = [ranks[host.rank] for ranks in members.values()]
+            self.across = _among(call, wired, owners, share)
+
+
+def _among(call: Call, wired: Wired, owners: list[int], share: Spec) -> _Across:
     """An all-reduce in place, straight over the wire."""
     kernels, itemsize, me = call.kernels, share.dtype.itemsize, owners.index(call.rank)
     one_shot = len(owners) == 2 or share.nbytes * (len(owners) - 1) <= _ONE_SHOT_BYTES_SENT
@@ -70,14 +101,15 @@ def _among(call: Call, wired: Wired, owners: list[int], share: Spec) -> Callable
     stack, row = share.like([len(owners), end - start]), (end - start) * itemsize
     others = [(index, owner) for index, owner in enumerate(owners) if index != me]
 
-    def reduce(mine: Any) -> None:
-        parts = kernels.empty(stack)
+    def reduce(mine: Any, meanwhile: Callable[[], None]) -> None:
+        parts = call.framework.empty(stack)
         whole, rows = memory(call, mine, share.nbytes), memory(call, parts, stack.nbytes)
         pieces = [whole[first * itemsize : last * itemsize] for first, last in bounds]
         theirs = {owner: [pieces[index]] for index, owner in others}
 
         def keep_own() -> None:
             rows[me * row : (me + 1) * row] = pieces[me]
+            meanwhile()
 
         arrivals = {owner: [rows[index * row : (index + 1) * row]] for index, owner in others}
         wired.wire.exchange(theirs, arrivals, (mine, parts), keep_own)
