@@ -187,6 +187,12 @@ def test_bench_needs_only_numpy_and_says_why_peers_are_missing(jobs):
     assert "Every batch matched" in out
 
 
+def test_info_says_what_the_backends_for_several_hosts_lack(jobs):
+    out = jobs.run(*UNICOMM, "info", "--json", **customize(jobs, NUMPY_ONLY)).out
+    reasons = {entry["name"]: entry["reason"] for entry in json.loads(out)["backends"]}
+    assert (reasons["gloo"], reasons["mpi"]) == ("it needs torch or paddle", "it needs mpi4py")
+
+
 def test_bench_fails_on_a_wrong_result(jobs):
     variables = customize(jobs, NUMPY_ONLY + WRONG_ON_RANK_1)
     ended = jobs.run(*UNICOMM, "bench", "all_gather_matmul", *SMALL, status=1, **variables)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.util
+import sys
+
 from unicomm.plugin import Backend, Connection, Device, Implementation, Peers, hookimpl
 
 from . import _all_reduce, _transfers
 
-_ENGINES = ("gloo", "mpi")
+#: By engine: the packages, any of which carries it.
+_ENGINES = {"gloo": ("torch", "paddle"), "mpi": ("mpi4py",)}
 
 
 class _Carried(Backend):
@@ -14,6 +18,12 @@ class _Carried(Backend):
 
     def __init__(self, name: str) -> None:
         self.name = name
+
+    def unavailable(self) -> str | None:
+        packages = _ENGINES[self.name]
+        if any(sys.modules.get(name) or importlib.util.find_spec(name) for name in packages):
+            return None
+        return f"it needs {' or '.join(packages)}"
 
     def unfit(self, peers: Peers) -> str | None:
         if peers.wire is None:
