@@ -45,8 +45,8 @@ class Group:
     ) -> None:
         if placement and not needs_network(any(placement.hosts), placement.network.engine):
             placement = None
-        hosts = placement.hosts if placement else [0] * min(size, MAX_RANKS + 1)
         require_size(size)
+        hosts = placement.hosts if placement else [0] * size
         if max(Counter(hosts).values()) > MAX_RANKS:
             raise ValueError(f"a group of {size} ranks may have at most {MAX_RANKS} on one host")
         self._rank, self._size = rank, size

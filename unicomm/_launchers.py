@@ -23,12 +23,14 @@ class Job(NamedTuple):
     #: None if the launcher does not say.
     spans_hosts: bool | None = False
     rendezvous: Rendezvous | None = None
+    #: The file in which `unicomm run` lists the ranks that have ended.
+    ended: str | None = None
 
     def poll(self) -> None:
         """Raises if `unicomm run` has seen a rank end. Only it knows of one that never joined."""
-        with contextlib.suppress(KeyError, OSError, IndexError):
-            if self.key.startswith("['UNICOMM_RANK'"):
-                first = int(Path(os.environ["UNICOMM_ENDED"]).read_text().split()[0])
+        if self.ended:
+            with contextlib.suppress(OSError, IndexError):
+                first = int(Path(self.ended).read_text().split()[0])
                 raise PeerLostError(f"rank {first} exited before the group was set up", [first])
 
 
@@ -93,7 +95,8 @@ def _read(launcher: _Launcher) -> Job:
         raise UnsupportedError(
             f"init: the job's {size} ranks span several hosts; set MASTER_ADDR and MASTER_PORT"
         )
-    return Job(repr([launcher.rank, *identity]), rank, size, spans_hosts, where)
+    ended = os.environ.get("UNICOMM_ENDED") if launcher.rank == "UNICOMM_RANK" else None
+    return Job(repr([launcher.rank, *identity]), rank, size, spans_hosts, where, ended)
 
 
 def _spans_hosts(launcher: _Launcher, size: int, where: Rendezvous | None) -> bool | None:

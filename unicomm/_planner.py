@@ -176,7 +176,7 @@ class Planner:
             log.debug("%s: %s(%s) on %s: %s", self._who(), call.op, specs, call.device, label)
 
     def _who(self) -> str:
-        return f"rank {self.monitor.rank} of {len(self.monitor.hosts)}"
+        return f"rank {self.monitor.rank} of {self.monitor.size}"
 
     def _veto(self, found: Implementation) -> str | None:
         for rank, offer in enumerate(self.offers):

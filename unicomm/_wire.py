@@ -50,10 +50,10 @@ class Wire:
         self._workers: dict[object, Worker] = defaultdict(Worker)
         #: By peer: the sends that have returned but not yet left, and their sizes.
         self._buffered: dict[int, deque[tuple[Future[None], int]]] = defaultdict(deque)
-        self._others = [rank for rank in range(monitor.size) if rank != monitor.rank]
+        others = [rank for rank in range(monitor.size) if rank != monitor.rank]
         connect = functools.partial(placement.network.channel, key, placement.addresses)
         try:
-            self._channel: Channel = self._wait(self._workers[_CALLS].submit(connect), self._others)
+            self._channel: Channel = self._wait(self._workers[_CALLS].submit(connect), others)
         except BaseException:
             self._workers[_CALLS].close()
             raise
