@@ -82,6 +82,15 @@ class Jobs:
         path.write_text(_PRELUDE + textwrap.dedent(body))
         return path
 
+    def plugin(self, source):
+        """Returns a folder for PYTHONPATH that holds a plugin's distribution."""
+        folder = self.folder / "site"
+        (info := folder / "vendor-1.0.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: vendor\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text("[unicomm]\nvendor = vendor_plugin\n")
+        (folder / "vendor_plugin.py").write_text(textwrap.dedent(source))
+        return folder
+
     def start(self, *command, **variables):
         inherited = {
             name: value

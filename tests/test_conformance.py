@@ -8,7 +8,6 @@ import pytest
 from typer.testing import CliRunner
 
 from jobs import KILL, UNICOMM, blame
-from test_plugins import install
 from unicomm._cli import app
 from unicomm._conformance.cases import CASES
 
@@ -21,7 +20,7 @@ EXAMPLE = TESTS.parent / "examples/vendor_backend"
 @pytest.fixture
 def site(jobs):
     """PYTHONPATH with the backends, and on which what a wheel's user lacks cannot be imported."""
-    folder = install(jobs, (TESTS / "faulty_backends.py").read_text())
+    folder = jobs.plugin((TESTS / "faulty_backends.py").read_text())
     for module in ("pytest", "gfloat", "cloudpickle"):
         (folder / f"{module}.py").write_text("raise ImportError")
     return f"{folder}{os.pathsep}{EXAMPLE}"

@@ -3,7 +3,7 @@
 import pytest
 
 from jobs import Jobs
-from test_plugins import VENDOR, install
+from test_plugins import VENDOR
 
 pytestmark = pytest.mark.cpu_only
 
@@ -23,5 +23,5 @@ def test_all_ranks_fall_back_at_a_size_that_a_plugin_declines(tmp_path):
         report(world.rank, [*totals, uc.explain("all_reduce", x).declined["vendor.fill"]])
     """
     with Jobs(tmp_path) as jobs:
-        got = jobs.ranks(3, body, PYTHONPATH=install(jobs, pairs_only))
+        got = jobs.ranks(3, body, PYTHONPATH=jobs.plugin(pairs_only))
     assert got == [[3, in_part, "it serves 2 ranks"] for in_part in (-1, -1, 1)]

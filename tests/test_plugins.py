@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-import textwrap
 from importlib import metadata
 from pathlib import Path
 
@@ -62,16 +61,6 @@ REDUCE = """
 """
 
 
-def install(jobs, source):
-    """Returns a folder for PYTHONPATH that holds a plugin's distribution."""
-    folder = jobs.folder / "site"
-    (info := folder / "vendor-1.0.dist-info").mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: vendor\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[unicomm]\nvendor = vendor_plugin\n")
-    (folder / "vendor_plugin.py").write_text(textwrap.dedent(source))
-    return folder
-
-
 def test_importing_loads_no_framework_adapter_or_command(jobs):
     code = "import json, sys, unicomm; print(json.dumps([*sys.modules]))"
     modules = set(json.loads(jobs.run(sys.executable, "-c", code).out))
@@ -111,14 +100,14 @@ def test_adapters_use_only_the_public_modules(adapter):
 
 
 def test_a_plugin_runs_what_it_accepts(jobs):
-    for got in jobs.ranks(2, REDUCE, PYTHONPATH=install(jobs, VENDOR)):
+    for got in jobs.ranks(2, REDUCE, PYTHONPATH=jobs.plugin(VENDOR)):
         assert got["float32"][0] == -1
         assert got["float64"][0] == 2
         assert got["float64"][1]["vendor.fill"] == "it has no float64"
 
 
 def test_a_plugin_on_one_rank_is_used_by_none(jobs):
-    folder = install(jobs, VENDOR)
+    folder = jobs.plugin(VENDOR)
     first, second = jobs.ranks(2, REDUCE, each=lambda rank: {} if rank else {"PYTHONPATH": folder})
     assert first["float32"][0] == second["float32"][0] == 2
     assert first["float32"][1]["vendor.fill"] == "it is not installed on rank 1"
@@ -133,7 +122,7 @@ def test_a_plugin_on_one_rank_is_used_by_none(jobs):
     ids=["unavailable", "excluded"],
 )
 def test_all_ranks_fall_back_when_one_must(jobs, variables, reason):
-    folder = install(jobs, VENDOR)
+    folder = jobs.plugin(VENDOR)
     for got in jobs.ranks(2, REDUCE, each=lambda r: variables if r else {}, PYTHONPATH=folder):
         assert got["float32"][0] == 2
         assert reason in got["float32"][1]["vendor.fill"]
@@ -168,7 +157,7 @@ def test_the_guides_plugin_adds_an_op_with_a_gradient_and_a_faster_form(jobs, fr
             [uc.explain("all_gather", x, group=g).implementation for g in (alone, None)],
         ])
     """
-    for rank, got in enumerate(jobs.ranks(3, body, PYTHONPATH=install(jobs, GUIDE))):
+    for rank, got in enumerate(jobs.ranks(3, body, PYTHONPATH=jobs.plugin(GUIDE))):
         assert got == [
             [(rank - 1) % 3] * 2,
             [(rank + 1) % 3 + 1] * 2,
@@ -211,7 +200,7 @@ def test_a_plugin_adds_a_framework(jobs):
         total = uc.all_reduce(x if uc.init().rank else Box(x))
         report(uc.init().rank, [type(total).__name__, getattr(total, "array", total).tolist()])
     """
-    reports = jobs.ranks(2, body, PYTHONPATH=install(jobs, plugin))
+    reports = jobs.ranks(2, body, PYTHONPATH=jobs.plugin(plugin))
     assert reports == [["Box", [1, 5, 9]], ["ndarray", [1, 5, 9]]]
 
 
@@ -240,7 +229,7 @@ HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
     ],
 )
 def test_a_broken_plugin_is_reported_and_harms_nothing(jobs, source, reason):
-    folder = install(jobs, source)
+    folder = jobs.plugin(source)
     assert [got["float32"][0] for got in jobs.ranks(2, REDUCE, PYTHONPATH=folder)] == [2, 2]
     (folder / "sitecustomize.py").write_text(
         "import sys; sys.modules.update(torch=None, paddle=None)"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jobs import UNICOMM, is_running, wait_until
-from test_plugins import VENDOR, install
+from test_plugins import VENDOR
 
 pytestmark = pytest.mark.cpu_only
 
@@ -22,7 +22,7 @@ def soak(jobs, options, plugin=None):
         *UNICOMM,
         *f"soak --seed 7 --json soak.json {options}".split(),
         status=1 if plugin else 0,
-        PYTHONPATH=install(jobs, plugin) if plugin else None,
+        PYTHONPATH=jobs.plugin(plugin) if plugin else None,
     )
     results = json.loads((jobs.folder / "soak.json").read_text())
     assert "seed 7" in ended.err

@@ -122,7 +122,11 @@ class Connection:
         """Waits for queued work."""
 
     def fault(self) -> CommError | None:
-        """An error that queued work has met. Called from any thread; must not block."""
+        """An error that queued work has met. Called from any thread; must not block.
+
+        Return it at once, or failed work passes for done. If it names no rank, the group first
+        looks for a lost one to name.
+        """
         return None
 
     def abort(self) -> None:

@@ -152,7 +152,7 @@ class Monitor:
         """Raises if the group or its queued device work has failed."""
         for fault in self._faults:
             if error := fault():
-                raise self.fail(error)
+                raise self.fail(error) if error.ranks else self._root_cause(error)
         if failure := self.failure():
             raise failure
 
@@ -199,9 +199,7 @@ class Monitor:
     def check_peers(self) -> None:
         """Raises if the group has failed, or if a rank has gone that queued work may need."""
         self.check()
-        gone = [rank for rank in (*self._pages, *self._watched) if self.is_gone(rank)]
-        behind = self._history.behind(gone)
-        self._raise_if_lost([r for r in gone if r in behind or not self._history.has_closed(r)])
+        self._raise_if_lost(self._deserters())
 
     def timeout_error(self, waiting_for: list[int]) -> CommError:
         known, silent, notes = [*self._pages], [], []
@@ -291,6 +289,19 @@ class Monitor:
                     raise self.fail(self.timeout_error(mute))
         except CommError:
             pass  # the journal has it, and the user's next call raises it
+
+    def _deserters(self) -> list[int]:
+        gone = [rank for rank in (*self._pages, *self._watched) if self.is_gone(rank)]
+        behind = self._history.behind(gone)
+        return [rank for rank in gone if rank in behind or not self._history.has_closed(rank)]
+
+    def _root_cause(self, symptom: CommError) -> CommError:
+        """Fails the group. A rank's death can break a backend's links before it shows here."""
+        deadline = time.monotonic() + (_IN_FLIGHT_SECONDS if self._roster else _ROOT_CAUSE_SECONDS)
+        while self.failure() is None and time.monotonic() < deadline:
+            self._raise_if_lost(self._deserters())
+            time.sleep(_PATROL_SECONDS)
+        return self.fail(symptom)
 
     def _latch(self, report: bytes) -> None:
         self.journal.report(report)

@@ -36,7 +36,6 @@ class Communicator(Connection):
         self._lock = threading.Lock()
         self._context = self._event = self._last = 0
         self._current_stream: Callable[[], int] = lambda: 0
-        self._failing_since: float | None = None
 
         generations, chips = zip(*peers.gather([_cann.generation(), _cann.chip()]), strict=True)
         if None in generations or len(set(generations)) > 1:
@@ -98,13 +97,8 @@ class Communicator(Connection):
                 with contextlib.suppress(CannError):  # the 950 does not have this call
                     _cann.call("HcclGetCommAsyncError", comm, ctypes.byref(code))
                 if code.value:
-                    break
-        if not code.value:
-            return None
-        self._failing_since = self._failing_since or time.monotonic()
-        if time.monotonic() - self._failing_since < _ROOT_CAUSE_SECONDS:
-            return None
-        return CommError(f"HCCL failed on rank {self.peers.rank}: {_cann.describe(code.value)}")
+                    return self._failure(_cann.describe(code.value))
+        return None
 
     def abort(self) -> None:
         self._failed = True  # HCCL cannot end queued work
@@ -141,7 +135,10 @@ class Communicator(Connection):
         except CannError as error:
             time.sleep(_ROOT_CAUSE_SECONDS)
             self.peers.check()
-            raise CommError(f"HCCL failed on rank {self.peers.rank}: {error}") from None
+            raise self._failure(error) from None
+
+    def _failure(self, cause: object) -> CommError:
+        return CommError(f"HCCL failed on rank {self.peers.names[self.peers.rank]}: {cause}")
 
     def _join(self, purpose: str) -> None:
         peers, comm = self.peers, ctypes.c_void_p()

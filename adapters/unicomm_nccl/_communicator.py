@@ -27,7 +27,6 @@ class Communicator(StreamConnection):
         self._lock = threading.Lock()
         self._grace = _ROOT_CAUSE_SECONDS_BETWEEN_HOSTS if any(peers.hosts) else _ROOT_CAUSE_SECONDS
         self._aborting: Future[None] | None = None
-        self._failing_since: float | None = None
         mine = bytes(nccl.get_unique_id()).hex() if peers.rank == 0 else None
         identity = bytearray.fromhex(peers.gather(mine)[0])
         joining = self._in_background(
@@ -60,17 +59,14 @@ class Communicator(StreamConnection):
         except nccl.NCCLError as error:
             time.sleep(self._grace)
             self.peers.check()
-            raise CommError(f"NCCL failed on rank {self.peers.rank}: {error}") from error
+            raise self._failure(error) from error
 
     def fault(self) -> CommError | None:
         with self._lock:
             code = 0 if self._comm is None else nccl.comm_get_async_error(self._comm)
         if code in (nccl.Result.Success, nccl.Result.InProgress):
             return None
-        self._failing_since = self._failing_since or time.monotonic()
-        if time.monotonic() - self._failing_since < self._grace:
-            return None
-        return CommError(f"NCCL failed on rank {self.peers.rank}: {nccl.get_error_string(code)}")
+        return self._failure(nccl.get_error_string(code))
 
     def abort(self) -> None:
         with self._lock:
@@ -84,6 +80,9 @@ class Communicator(StreamConnection):
         self.abort()
         if self._aborting is not None:
             wait([self._aborting], _ABORT_SECONDS)
+
+    def _failure(self, cause: object) -> CommError:
+        return CommError(f"NCCL failed on rank {self.peers.names[self.peers.rank]}: {cause}")
 
     def _in_background(self, work: Callable[[], Any]) -> Future[Any]:
         """For NCCL calls that can block for ever."""

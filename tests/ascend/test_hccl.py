@@ -245,9 +245,9 @@ def test_an_asynchronous_error_a_late_rank_a_lost_rank_and_exit(jobs, machine):
         world.barrier()
         if world.rank == 0:
             cann().StandInBreakLinks()
-        while not (error := caught(broken.check))["type"]:
-            time.sleep(0.01)
-        report(f"broken{{world.rank}}", error)
+        else:
+            wait_for("broken0")
+        report(f"broken{{world.rank}}", caught(broken.check))
 
         for group in (world, lost):
             uc.all_reduce(x, group=group)
@@ -262,11 +262,14 @@ def test_an_asynchronous_error_a_late_rank_a_lost_rank_and_exit(jobs, machine):
         error = caught(world.check)
         world.close()  # though its stream is stuck
         report("late", error)
+        torch.npu.synchronize()  # the work ends with an error that names no rank
         report("lost", caught(lost.check))
         uc.all_reduce(x.cosh_(), group=alone)  # left to close at exit, before torch_npu shuts down
     """
     jobs.ranks(2, body, killed=[1], **machine())
-    assert all("HCCL failed on rank 0: 21" in jobs.read(f"broken{r}")["text"] for r in (0, 1))
+    assert all(
+        "HCCL failed on rank 0: 21" in jobs.read(f"broken{r}").get("text", "") for r in (0, 1)
+    )
     assert blame(jobs.read("late")) == ("CommTimeoutError", [1])
     assert blame(jobs.read("lost")) == ("PeerLostError", [1])
 
