@@ -16,9 +16,10 @@ from ._kernels import Cell, Kernels
 from ._link import Link
 from ._monitor import Monitor
 from ._native import Shortcuts
+from ._offers import Offers, allowed_backends, local_offer
 from ._peers import Peers
 from ._placement import Placement
-from ._planner import Planner, allowed_backends, local_offer
+from ._planner import Planner
 from ._spec import CPU, Device
 from ._survivors import regroup
 from ._wire import Wire
@@ -86,10 +87,10 @@ class Group:
                 *peers.gather([secrets.token_hex(16), deterministic, offer]), strict=True
             )
             self._key = keys[0]
-            planner = self._planner = Planner(peers, monitor, list(offers), any(wishes))
+            planner = self._planner = Planner(peers, monitor, Offers(offers), any(wishes))
             planner.connect_all(CPU)
             if placement:
-                on_host = Planner(Peers(link, monitor, near), monitor, list(offers), False)
+                on_host = Planner(Peers(link, monitor, near), monitor, planner.offers, False)
                 on_host.connect_all(CPU)
                 planner.on_host = on_host if all(peers.gather(on_host.reaches(CPU))) else None
             undo.pop_all()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,35 +13,18 @@ from ._framework import Framework
 from ._kernels import Kernels
 from ._log import apply_log_setting, log
 from ._monitor import Monitor
+from ._offers import Offers
 from ._peers import Peers
 from ._registry import PORTABLE, kernels_for, registry
 from ._spec import Device, Spec
 from ._tuning import TUNED_OP, Table, agreed_table
 
 
-def allowed_backends() -> list[str]:
-    """Empty if all are."""
-    return os.environ.get("UNICOMM_BACKENDS", "").replace(",", " ").lower().split()
-
-
-def local_offer() -> dict[str, Any]:
-    """What this rank can run. The group uses only what every rank offers."""
-    return {
-        "allowed": allowed_backends(),
-        "implementations": [f"{found.op} {found.label}" for found in registry().implementations],
-        "checks": _crosscheck.is_wanted(),
-    }
-
-
 class Planner:
-    def __init__(
-        self, peers: Peers, monitor: Monitor, offers: list[dict[str, Any]], deterministic: bool
-    ) -> None:
+    def __init__(self, peers: Peers, monitor: Monitor, offers: Offers, deterministic: bool) -> None:
         apply_log_setting()
         self.peers, self.monitor, self.offers = peers, monitor, offers
         self.deterministic = deterministic
-        #: Whether any rank has set UNICOMM_CHECK.
-        self.checks = any(offer["checks"] for offer in offers)
         #: The planner for this host's share of a group that spans several.
         self.on_host: Planner | None = None
         #: By backend: the connection and its device.
@@ -87,7 +69,7 @@ class Planner:
 
     def whole_call_runner(self, call: Call) -> Runner:
         runner = self.runner(call)
-        if self.checks and any(self.peers.hosts):
+        if self.offers.checks and any(self.peers.hosts):
             return _crosscheck.after(self.peers._barrier, runner)
         return runner
 
@@ -96,7 +78,7 @@ class Planner:
         if chosen is not None:
             self._log_choice(call, chosen.label)
             runner = chosen.build(call, self.connections[chosen.backend][0])
-            if self.checks and call.op == "exchange_bytes":
+            if self.offers.checks and call.op == "exchange_bytes":
                 return _crosscheck.after(
                     lambda: _crosscheck.compare_sizes(self.peers, call), runner
                 )
@@ -179,13 +161,8 @@ class Planner:
         return f"rank {self.monitor.rank} of {self.monitor.size}"
 
     def _veto(self, found: Implementation) -> str | None:
-        for rank, offer in enumerate(self.offers):
-            if f"{found.op} {found.label}" not in offer["implementations"]:
-                return f"it is not installed on rank {rank}"
-            if offer["allowed"] and found.backend not in offer["allowed"]:
-                return f"UNICOMM_BACKENDS={','.join(offer['allowed'])} leaves it out (rank {rank})"
         backend = registry().backends.get(found.backend)
-        return backend.unfit(self.peers) if backend else None
+        return self.offers.objection(found) or (backend.unfit(self.peers) if backend else None)
 
     def _connect(self, name: str, device: Device) -> str | None:
         """Collective the first time: all ranks get here in the same call, as they choose alike."""

@@ -17,7 +17,7 @@ from .. import __version__
 from .._backend import Backend
 from .._hooks import API_VERSION
 from .._machine import cores, cpu_name, cuda_names
-from .._planner import allowed_backends
+from .._offers import allowed_backends
 from .._registry import load_framework, registry
 from ._terminal import console, explain, table
 

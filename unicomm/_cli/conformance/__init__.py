@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..._planner import allowed_backends
+from ..._offers import allowed_backends
 from ..._registry import registry
 from .._terminal import Ranks, note
 from .job import SET_UP, Job, Outcome, Verdict
