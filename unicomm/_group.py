@@ -161,6 +161,8 @@ class Group:
             self._require_open()
             self._monitor.check()
             self._synchronize()
+            if self._wire:
+                self._wire._check()
             self._monitor.check()
 
     def abort(self, reason: str = "aborted the group") -> None:
@@ -186,7 +188,9 @@ class Group:
                     steps.callback(self._wire._close, isinstance(failure, CommTimeoutError))
                 steps.callback(self._monitor.close)
                 with contextlib.suppress(CommError):
-                    self._synchronize(sends=True)
+                    self._synchronize()
+                    if self._wire:
+                        self._wire._flush()
 
     def __enter__(self) -> Group:
         return self
@@ -208,12 +212,9 @@ class Group:
         self._plans.clear()
         self._shortcuts.clear()
 
-    def _synchronize(self, sends: bool = False) -> None:
-        """A buffered send may wait for its receive, so only `close` waits for `sends`."""
+    def _synchronize(self) -> None:
         for planner in (self._planner, *self._pairs.values()):
             planner.synchronize()
-        if self._wire:
-            self._wire._flush(wait=sends)
 
     def _subgroup(self, name: str, ranks: list[int], poll: Callable[[], None]) -> Group:
         return Group(

@@ -50,8 +50,10 @@ class History:
         )
 
     def status(self) -> Status:
+        left = self.has_closed(self._rank)  # first, so that the count is final if it has
         numbers = self.recent(self._rank)
-        return Status(numbers.stop - 1, [self.entry(self._rank, number) for number in numbers])
+        texts = [self.entry(self._rank, number) for number in numbers]
+        return Status(numbers.stop - 1, texts, left)
 
     def silence(self, rank: int) -> float:
         if not self.roster or self.roster.orphaned or self.has_closed(rank):

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from . import _errors
 from ._errors import CommError, CommTimeoutError, MismatchError, PeerLostError, name_ranks
@@ -28,6 +28,9 @@ _ROOT_CAUSE_SECONDS = 0.3
 # A message from a rank on another host may arrive this long after the news that it has closed.
 _IN_FLIGHT_SECONDS = 3.0
 _QUIET_SECONDS = 0.6  # two missed heartbeats
+
+#: What a wait for other hosts is part of. "close" waits for a buffered send.
+Purpose = Literal["call", "recv", "send", "close"]
 
 
 def signature(text: str) -> tuple[int, bytes]:
@@ -168,17 +171,23 @@ class Monitor:
             raise self.fail(self.timeout_error(missing))
         return [rank for rank in missing if self.is_gone(rank)]
 
-    def watch_remote(self, peers: list[int], waited: float, in_call: bool) -> None:
+    def watch_remote(self, peers: list[int], waited: float, purpose: Purpose) -> None:
         """One tick of a wait for some of `peers`, over a channel that reports a death itself."""
-        assert self._roster
+        roster = self._roster
+        assert roster
         self.check()
-        self._roster.follow(peers)
+        roster.follow(peers)
         self._compare_with(peers)
-        closed = [rank for rank in peers if self._roster.status(rank).closed]
-        if in_call:
-            self._raise_if_lost(self._history.behind(closed))
-        else:
-            self._raise_if_lost([r for r in closed if self._roster.age(r) > _IN_FLIGHT_SECONDS])
+        lost = [rank for rank in peers if roster.status(rank).left]
+        if purpose == "call":
+            lost = self._history.behind(lost)
+        elif purpose == "recv":  # a rank that holds buffered sends still shows life
+            lost = [rank for rank in lost if roster.age(rank) > _IN_FLIGHT_SECONDS]
+        elif purpose == "send":
+            lost = [rank for rank in lost if roster.absence(rank) > _IN_FLIGHT_SECONDS]
+        elif lost:
+            raise self._loss(lost)  # it ends only this wait: the group has lost nothing
+        self._raise_if_lost(lost)
         if waited > self.timeout:
             raise self.fail(self.timeout_error(peers))
 

@@ -27,6 +27,8 @@ class Status(NamedTuple):
     calls: int = 0
     #: The texts of its latest calls, the last one last.
     recent: list[str] = []  # noqa: RUF012
+    #: It makes no more calls, though it may still hold buffered sends.
+    left: bool = False
     closed: bool = False
     beat: int = 0
 
@@ -49,6 +51,8 @@ class Roster:
         self._beats, self._last_beat = 0, 0.0
         #: By rank: its latest status, and when that was first seen.
         self._heard: dict[int, tuple[Status, float]] = {}
+        #: By rank: when it was first seen to have left.
+        self._left: dict[int, float] = {}
         self._wanted: dict[int, None] = {}
         #: The store has gone with the rank that held it, so silence says nothing.
         self.orphaned = False
@@ -70,6 +74,10 @@ class Roster:
         """Seconds since the rank's status last changed."""
         return time.monotonic() - self._heard.setdefault(rank, (Status(), time.monotonic()))[1]
 
+    def absence(self, rank: int) -> float:
+        """Seconds since the rank was seen to have left."""
+        return time.monotonic() - self._left[rank] if rank in self._left else 0
+
     def silent(self) -> list[int] | None:
         """Reads every status twice: the open ranks that show no life, or None if cut off."""
         others = [rank for rank in range(len(self._addresses)) if rank != self._rank]
@@ -90,7 +98,7 @@ class Roster:
 
     def close(self) -> None:
         self._closing.set()
-        last = self._status()._replace(closed=True)
+        last = self._status()._replace(left=True, closed=True)
         self._status, self._latch = lambda: last, lambda report: None
         if not self.orphaned:
             self._worker.submit(self._beat)
@@ -150,6 +158,8 @@ class Roster:
             status = Status(*json.loads(text))
             if status != self.status(rank):
                 self._heard[rank] = status, time.monotonic()
+            if status.left:
+                self._left.setdefault(rank, time.monotonic())
 
     def _settle(self, report: bytes | None) -> None:
         if first := self._network.read(f"{self._key}/failure"):

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ._errors import CommError, MismatchError, PeerLostError, unequal_sizes
-from ._monitor import Monitor, signature
+from ._monitor import Monitor, Purpose, signature
 from ._network import Channel, Message
 from ._placement import Placement
 from ._worker import Worker, outcome
@@ -77,7 +77,7 @@ class Wire:
         fits = len(data) <= _BUFFERED_BYTES
         room = _BUFFERED_BYTES - len(data)
         while queue and (queue[0][0].done() or sum(nbytes for _, nbytes in queue) > room):
-            self._wait(queue.popleft()[0], [peer], _MESSAGES)
+            self._wait(queue.popleft()[0], [peer], "send")
         if not fits:
             return self._run(("send", peer), _MESSAGES, label, {peer: [data]}, {}, owner)
         parts = {peer: [memoryview(bytearray(data))]}
@@ -107,10 +107,20 @@ class Wire:
                 raise CommError(f"rank {peer} offers {length} bytes of set-up data", [peer])
         return step(data, lengths)
 
-    def _flush(self, wait: bool) -> None:
+    def _check(self) -> None:
+        """Raises the error of a buffered send. One that waits for its receive is no error."""
         for peer, queue in list(self._buffered.items()):
-            while queue and (wait or queue[0][0].done()):
-                self._wait(queue.popleft()[0], [peer], _MESSAGES)
+            while queue and queue[0][0].done():
+                self._wait(queue.popleft()[0], [peer], "send")
+
+    def _flush(self) -> None:
+        """Waits for the buffered sends, except to ranks that will never receive them."""
+        if any(self._buffered.values()):
+            self._monitor.journal.leave()  # or two ranks could wait here for each other
+        for peer, queue in list(self._buffered.items()):
+            with contextlib.suppress(PeerLostError):
+                while queue:
+                    outcome(queue.popleft()[0], self._ticker([peer], "close"))
 
     def _close(self, stalled: bool) -> None:
         self._channel.close(stalled)
@@ -129,27 +139,28 @@ class Wire:
         meanwhile: Callable[[], None] = _nothing,
     ) -> None:
         peers = [*(sends or recvs)]
+        purpose: Purpose = "call" if lane == _CALLS else "send" if sends else "recv"
         converse = functools.partial(self._converse, lane, label, sends, recvs)
         try:
             if self._channel.blocks:
                 future = self._workers[thread].submit(lambda: converse(_nothing))
                 meanwhile()
-                self._wait(future, peers, lane)
+                self._wait(future, peers, purpose)
             else:
                 meanwhile()
                 with self._naming_the_cause():
-                    converse(self._ticker(peers, lane))
+                    converse(self._ticker(peers, purpose))
         except BaseException:
             _abandoned.append((sends, recvs, owners))
             raise
 
-    def _wait(self, future: Future[T], peers: list[int], lane: int = _CALLS) -> T:
+    def _wait(self, future: Future[T], peers: list[int], purpose: Purpose = "call") -> T:
         with self._naming_the_cause():
-            return outcome(future, self._ticker(peers, lane))
+            return outcome(future, self._ticker(peers, purpose))
 
-    def _ticker(self, peers: list[int], lane: int) -> Callable[[], None]:
+    def _ticker(self, peers: list[int], purpose: Purpose) -> Callable[[], None]:
         start = time.monotonic()
-        return lambda: self._monitor.watch_remote(peers, time.monotonic() - start, lane == _CALLS)
+        return lambda: self._monitor.watch_remote(peers, time.monotonic() - start, purpose)
 
     @contextlib.contextmanager
     def _naming_the_cause(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ NB_MODULE(_native, module) {
       .def("entry", &PythonJournal::entry)
       .def("report", &PythonJournal::report)
       .def("failure", &PythonJournal::failure)
+      .def("leave", &PythonJournal::leave)
       .def("close", &PythonJournal::close)
       .def("closed", &PythonJournal::closed);
   nb::class_<Shortcuts>(module, "Shortcuts")

@@ -174,7 +174,7 @@ class Journal {
     return read_text(pages_[reporter - 1].report, kReportBytes);
   }
 
-  void close() { pages_[rank_].closed.store(true); }
+  void leave() { pages_[rank_].closed.store(true); }
   bool closed(int rank) const { return page(rank).closed.load(); }
 
  private:

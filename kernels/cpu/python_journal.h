@@ -36,7 +36,7 @@ class PythonJournal : public Journal {
 
   // Gives up the mapping too. No other method may follow.
   void close() {
-    Journal::close();
+    leave();
     memory_ = {};
   }
 

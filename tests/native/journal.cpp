@@ -116,7 +116,7 @@ void barriers(uint32_t start) {
       for (int value : values) CHECK(value == turn);
       group.ranks[rank].barrier(patient);
     }
-    group.ranks[rank].close();
+    group.ranks[rank].leave();
     wait_until([&] { return group.ranks[rank].closed((rank + 1) % kSize); });
   });
 }
