@@ -170,6 +170,7 @@ class Link:
             pass
         message = _read_message(self._sockets[peer])
         if message is None:
+            self.poll()  # the peer may have left because of another rank
             raise self._lost(peer)
         if "error" in message:
             raise _errors.decode(*message["error"])
