@@ -21,7 +21,7 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 
 _LAUNCHER_VARIABLES = ("UNICOMM_", "PADDLE_", "OMPI_", "PMI", "SLURM_", "MASTER_", "LOCAL_")
 _PRELUDE = '''\
-import json, os, signal, sys, threading, time
+import functools, json, os, signal, sys, threading, time
 from pathlib import Path
 import numpy as np
 import unicomm as uc
@@ -46,6 +46,24 @@ def caught(function, *args, **kwargs):
         ranks = getattr(error, "ranks", None)
         return {"type": type(error).__name__, "ranks": ranks, "text": str(error)}
     return {"type": None}
+
+def once_waiting(group, action):
+    """Runs the action from inside this rank's next wait for a peer."""
+    monitor = group._monitor
+    def tick(name, *args):
+        del monitor.watch, monitor.watch_remote
+        action()
+        return getattr(monitor, name)(*args)
+    for name in ("watch", "watch_remote"):
+        setattr(monitor, name, functools.partial(tick, name))
+
+def time_out_next_call(group, punctual):
+    """The first punctual rank gets a short timeout once the rest wait, so none of them is late."""
+    if group.rank == punctual[0]:
+        [wait_for(f"waiting{rank}") for rank in punctual[1:]]
+        uc.adopt(group, timeout=0.5)
+    elif group.rank in punctual:
+        once_waiting(group, lambda: report(f"waiting{group.rank}"))
 
 def members(group, name):
     """The `name` of each rank, in the group's order."""
@@ -146,6 +164,10 @@ class Jobs:
             for rank in range(size)
         ]
 
+    def report(self, name):
+        """Ends the ranks' `wait_for`."""
+        (self.folder / f"{name}.json").touch()
+
     def read(self, name):
         """Waits for a rank's report."""
         path = self.folder / f"{name}.json"
@@ -159,9 +181,10 @@ def blame(report):
 
 def wait_until(condition):
     deadline = time.monotonic() + HANG_SECONDS
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, f"waited in vain for {condition}"
         time.sleep(0.01)
+    return result
 
 
 def is_running(pid):
@@ -169,6 +192,11 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def wait_until_stopped(process):
+    flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+    wait_until(lambda: os.waitid(os.P_PID, process.pid, flags))
 
 
 def free_port():

@@ -1,12 +1,12 @@
 """The collectives of the torch.distributed backend, against dense results."""
 
 import functools
-import time
 from datetime import timedelta
 
 import pytest
 
 import unicomm as uc
+from jobs import wait_until
 from process_groups import each, initialized, same
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(3)]
@@ -273,7 +273,7 @@ def test_failures_name_the_rank(me, tmp_path):
         group = dist.new_group()
         if me.rank == 0:  # while its own collective and receive wait for rank 2
             works = [dist.all_reduce(x, group=group, async_op=True), dist.irecv(x + 0, 2, group)]
-            time.sleep(0.1)
+            wait_until(lambda: group._group._monitor.calls)  # the collective has begun
             dist.distributed_c10d._abort_process_group(group)
             for work in works:
                 expect(uc.PeerLostError, "rank 0 aborted", work.wait)

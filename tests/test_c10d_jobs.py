@@ -64,7 +64,7 @@ def test_the_stores_holder_exits_with_calls_under_way_and_its_message_arrives(jo
     """
     first, second = start_two(jobs, body)
     jobs.finish(first)
-    (jobs.folder / "gone.json").write_text("true")
+    jobs.report("gone")
     jobs.finish(second)
     source, message, error = jobs.read(1)
     assert (source, message, blame(error)) == (0, [5, 5], ("PeerLostError", [0]))

@@ -90,9 +90,9 @@ def test_a_planted_fault_is_caught(check, site, backend, family, failing, passin
 
 
 def test_cases_go_on_after_a_crash_and_a_hang(check):
-    text = check("mishaps", "-k", "helix_merge_is_full", "--timeout", 3, status=1)
+    text = check("mishaps", "-k", "helix_merge_is_full", "--timeout", 6, status=1)
     assert re.search(r"FAILED .*\[bfloat16\]: rank 1 crashed: .*Segmentation fault", text)
-    assert re.search(r"(?s)FAILED [^\n]*\[float16\]: .*rank 1 hung for 3 s\n.* in mishap", text)
+    assert re.search(r"(?s)FAILED [^\n]*\[float16\]: .*rank 1 hung for 6 s\n.* in mishap", text)
     assert "FAIL: 2 passed, 2 failed" in text
 
 

@@ -65,11 +65,11 @@ def test_a_rank_that_has_done_its_part_may_exit(jobs):
 def test_a_late_rank_is_named_and_the_group_stays_failed(jobs):
     body = """
         world, x = uc.init(), np.ones(4)
-        uc.all_reduce(x)  # a first call imports modules, which could make another rank late too
+        uc.all_reduce(x)
         world.barrier()
         if world.rank == 2:
             wait_for(0), wait_for(1)
-        uc.init(timeout=3)
+        time_out_next_call(world, [0, 1])
         first = caught(uc.all_reduce, x)
         uc.init(timeout=1e6)  # from here on, a wait would be a hang
         if world.rank == 1:
@@ -112,13 +112,14 @@ def test_ctrl_c_interrupts_a_wait_and_tells_the_peers(jobs):
         uc.all_reduce(x)
         if world.rank == 1:
             wait_for(0)
-        report(f"calling{world.rank}")
+        else:
+            once_waiting(world, lambda: report("waiting"))
         report(world.rank, caught(uc.all_reduce, x))
         wait_for(1)
     """
     processes = jobs.start_ranks(2, body)
-    jobs.read("calling0")
-    time.sleep(1)
+    jobs.read("waiting")
+    time.sleep(0.1)  # so that the signal is likely to find it in native code
     processes[0].send_signal(signal.SIGINT)
     for process in processes:
         jobs.finish(process)
@@ -131,7 +132,10 @@ def test_abort_from_another_thread_ends_every_ranks_wait(jobs):
     body = """
         world = uc.init(timeout=1e6)
         if world.rank == 1:
-            threading.Timer(0.3, world.abort, ["gave up"]).start()
+            wait_for("waiting")
+            once_waiting(world, threading.Timer(0.1, world.abort, ["gave up"]).start)
+        else:
+            once_waiting(world, lambda: report("waiting"))
         report(world.rank, caught(uc.recv, np.ones(1), 1 - world.rank))
         world.close(), world.abort()
     """
@@ -221,6 +225,25 @@ def test_a_rank_that_ends_before_it_joins(jobs, absent):
         assert blame(jobs.read(rank)) == ("PeerLostError", [absent])
 
 
+def test_rank_0_is_not_blamed_by_a_rank_that_it_had_yet_to_admit(jobs):
+    script = jobs.script("""
+        rank, link, job = int(os.environ["UNICOMM_RANK"]), uc._link.Link, uc._launchers.Job
+        poll, receive = job.poll, link._receive
+        def poll_until_it_raises(self):
+            while True:
+                poll(self), time.sleep(0.01)
+        def receive_late(self, peer):
+            report("connected"), wait_for(0)
+            return receive(self, peer)
+        if rank == 0:
+            job.poll = poll_until_it_raises
+        link._receive = receive_late
+        wait_for("connected") if rank == 2 else report(rank, caught(uc.init))
+    """)
+    jobs.run(*UNICOMM, "run", "-n", 3, script)
+    assert blame(jobs.read(0)) == blame(jobs.read(1)) == ("PeerLostError", [2])
+
+
 @pytest.mark.parametrize("step", ["_monitor.Monitor", "_peers.Peers", "_planner.Planner"])
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_that_aborts_during_start_up(jobs, step, victim):
@@ -250,7 +273,7 @@ def test_a_stopped_rank_is_named_with_each_ranks_latest_calls(jobs):
         uc.all_reduce(x), uc.all_gather(x), world.barrier()
         if world.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
-        uc.init(timeout=2)
+        time_out_next_call(world, [0, 2])
         report(world.rank, caught(uc.broadcast, x))
     """
     first, stopped, last = jobs.start_ranks(3, body)

@@ -139,13 +139,15 @@ def test_all_reduce_among_three_hosts_of_unequal_size(jobs, hosts):
     [needs(name, name, rank) for name, rank in (("torch", 3), ("torch", 0), ("paddle", 2))],
 )
 def test_a_killed_rank_is_named_on_both_hosts(jobs, hosts, network, victim):
-    body = """
+    body = f"""
         world, x = uc.init(), np.ones(1 << 20, np.float32)
         def work():
             while True:
                 uc.all_reduce(x)
-                report(f"busy{world.rank}")
+                report(f"busy{{world.rank}}")
         report(world.rank, caught(work))
+        if {victim} == 0:  # with the store gone, nothing says why a survivor has left
+            wait_for(2)
     """
     processes = start(jobs, hosts, network, body)
     jobs.read(f"busy{victim}")
@@ -160,8 +162,8 @@ def test_a_cut_link_is_a_timeout_that_names_the_other_side(jobs, hosts, network)
     body = """
         world, x = uc.init(), np.ones(1 << 20, np.float32)
         uc.all_reduce(x), world.barrier()
-        uc.init(timeout=3)
         report(f"ready{world.rank}"), wait_for("cut")
+        time_out_next_call(world, [0, 1] if world.rank < 2 else [2, 3])
         report(world.rank, caught(uc.all_reduce, x))
         world.close()
         [wait_for(rank) for rank in range(4)]
@@ -170,7 +172,7 @@ def test_a_cut_link_is_a_timeout_that_names_the_other_side(jobs, hosts, network)
     for rank in range(4):
         jobs.read(f"ready{rank}")
     hosts.cut()
-    (jobs.folder / "cut.json").write_text("true")
+    jobs.report("cut")
     for rank in range(4):
         assert blame(jobs.read(rank)) == ("CommTimeoutError", [2, 3] if rank < 2 else [0, 1])
     for process in processes * (network != "mpi"):  # mpiexec has lost its other half too
@@ -190,15 +192,16 @@ def test_other_failures_reach_both_hosts_and_spare_other_groups(jobs, hosts, net
         def closed(group):
             group.close() if rank == 2 else uc.all_gather(x, group=group)
         def late(group):
-            uc.adopt(group, timeout=2)
+            time_out_next_call(group, [0, 1, 2])
             if rank == 3:
-                wait_for("gave up")
+                wait_for("gave up 2")  # only then has the failure reached this host
             found["late"] = caught(uc.all_reduce, x, group=group)
-            report("gave up") if rank == 0 else None
+            report(f"gave up {rank}")
         def interrupted(group):
             if rank == 0:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
-                threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+                ctrl_c = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
+                once_waiting(group, ctrl_c.start)
             uc.recv(x, (rank + 2) % 4, group=group)
         attempt("size", lambda g: uc.all_reduce(np.ones(8 << 16 * (rank // 2)), group=g))
         attempt("op", lambda g: g.barrier() if rank < 2 else uc.all_gather(x, group=g))
@@ -296,14 +299,18 @@ def test_ranks_that_turn_out_to_share_a_host_free_the_stores_port(jobs, hosts):
     assert run(jobs, hosts, "torch", body, (0, 0)) == [[0, 1]] * 2
 
 
-@pytest.mark.parametrize("absent", [0, 2])
+@pytest.mark.parametrize(("absent", "timeout"), [(0, 1), (2, 5)])
 @pytest.mark.frameworks("torch")
-def test_a_rank_that_never_joins_is_named(jobs, hosts, absent):
+def test_a_rank_that_never_joins_is_named(jobs, hosts, absent, timeout):
     body = f"""
-        import torch
+        if os.environ["RANK"] != "{absent}":
+            # Importing and connecting come first, or they could make another rank late too.
+            network = uc._join._network(uc._launchers.find_job().rendezvous)
+            if {absent} != 0:
+                network.read("nothing")
         report(f"ready{{(rank := int(os.environ['RANK']))}}")
         [wait_for(f"ready{{other}}") for other in range(3)]
-        report(rank, rank != {absent} and caught(uc.init, timeout=3))
+        report(rank, rank != {absent} and caught(uc.init, timeout={timeout}))
         [wait_for(other) for other in range(3)]
     """
     reports = run(jobs, hosts, "torch", body, (0, 1, 1))
@@ -329,9 +336,13 @@ def test_groups_across_hosts_leak_nothing_and_init_can_repeat(jobs, hosts, netwo
                 got, peer = np.zeros(1, int), 1 - part.rank
                 uc.send(got + turn, peer, group=part), uc.recv(got, peer, group=part)
                 assert members(part, int(got[0])) == [turn] * 2
-            time.sleep(0.5 * (turn in (3, 11)))
-            counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
-        report(world.rank, [counts[3], counts[11]])
+            if turn in (3, 11):
+                # The store has sockets for the peer too, and sockets and threads end in their time.
+                report(f"closed{world.rank}-{turn}"), wait_for(f"closed{peer}-{turn}")
+                for _ in range(50):
+                    time.sleep(0.01)
+                counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
+        report(world.rank, counts)
         wait_for(peer)
     """
     for early, late in run(jobs, hosts, network, body, (0, 1)):

@@ -61,12 +61,11 @@ class Job(Jobs):
     def listen(self):
         """Starts rank 0, and returns the address at which it waits."""
         self.start_rank(0)
-        wait_until(lambda: listeners(self.started[0].pid))
-        (address,) = listeners(self.started[0].pid)
+        (address,) = wait_until(lambda: listeners(self.started[0].pid))
         return address
 
     def assert_right(self):
-        (self.folder / "finish.json").touch()
+        self.report("finish")
         for process in self.started.values():
             self.finish(process, seconds=START_SECONDS)
         assert [self.read(0), self.read(1)] == [[3], [3]]
@@ -84,7 +83,8 @@ def listeners(pid):
     held = set(descriptors(pid).values())
     rows = map(str.split, Path("/proc/net/unix").read_text(errors="replace").split("\n"))
     listening = (row for row in rows if len(row) == 8 and row[3] == "00010000")
-    return ["\0" + row[7][1:] for row in listening if f"socket:[{row[6]}]" in held]
+    # The table can skip or repeat a row while other programs open and close sockets.
+    return {"\0" + row[7][1:] for row in listening if f"socket:[{row[6]}]" in held}
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from jobs import KILL, blame
+from jobs import KILL, blame, wait_until_stopped
 
 pytestmark = pytest.mark.cpu_only
 
@@ -44,12 +44,18 @@ def test_shrink_ends_the_waits_of_ranks_that_have_not_noticed(jobs):
         world = uc.init()
         world.barrier()
         if world.rank == 2:
-            report("dying"), {KILL}
-        wait_for("dying"), time.sleep(0.3)
+            {KILL}
+        wait_for("dead")
+        once_waiting(world, lambda: report("waiting")) if world.rank else wait_for("waiting")
         error = caught(uc.recv, np.ones(1), 0) if world.rank else None
         report(world.rank, [error, members(world.shrink(), world.rank)])
     """
-    first, second, _ = jobs.ranks(3, body, killed=[2])
+    *survivors, victim = jobs.start_ranks(3, body)
+    jobs.finish(victim, -signal.SIGKILL)
+    jobs.report("dead")
+    for process in survivors:
+        jobs.finish(process)
+    first, second = jobs.read(0), jobs.read(1)
     assert blame(second[0]) == ("PeerLostError", [2])
     assert first[1] == second[1] == [0, 1]
 
@@ -61,13 +67,14 @@ def test_a_stopped_rank_is_left_out_and_told_so(jobs):
         if world.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
             report(1, caught(world.shrink)), sys.exit()
-        uc.init(timeout=1)
+        time_out_next_call(world, [0, 2])
         error = caught(world.barrier)
         uc.init(timeout=1e6)
         report(world.rank, [error["ranks"], members(world.shrink(), world.rank)])
     """
     first, stopped, last = jobs.start_ranks(3, body)
     assert jobs.read(0) == jobs.read(2) == [[1], [0, 2]]
+    wait_until_stopped(stopped)
     stopped.send_signal(signal.SIGCONT)
     for process in (first, stopped, last):
         jobs.finish(process)

@@ -59,9 +59,9 @@ def test_a_wrong_result_is_named_and_can_be_repeated(jobs):
 
 def test_a_hang_ends_the_soak(jobs):
     plugin = all_reduce_that("__import__('time').sleep(1000)")
-    results, faults, err = soak(jobs, "-n 2 --ops 50 --kills 0 --timeout 1", plugin)
+    results, faults, err = soak(jobs, "-n 2 --ops 50 --kills 0 --timeout 4", plugin)
     assert faults == {"hangs"}
-    assert f"no progress for 1 s: rank 0 was at op {results['ops']}, in " in err
+    assert f"no progress for 4 s: rank 0 was at op {results['ops']}, in " in err
 
 
 @pytest.mark.parametrize(
