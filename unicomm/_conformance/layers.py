@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -204,14 +205,21 @@ def as_tuple(outputs: Any) -> tuple[Any, ...]:
     return tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
 
 
-def _derivatives(loss: Callable[[], complex], x: Array) -> Array:
-    """By complex steps, which lose no digits as differences do, and need nobody's autograd."""
-    step, result = 1e-30, np.empty(x.shape)
+def _derivatives(loss_terms: Callable[[], Array], x: Array) -> tuple[Array, float]:
+    """The gradient, and the scale of its error.
+
+    Complex steps lose no digits as differences do, and need nobody's autograd. Each term of a
+    derivative is rounded on its own, so the error grows with their root sum of squares even where
+    they cancel. Terms inside the model that cancel are near 1.
+    """
+    step, result, scale = 1e-30, np.empty(x.shape), 1.0
     for index in np.ndindex(x.shape):
         x[index] += step * 1j
-        result[index] = loss().imag / step
+        terms = loss_terms().imag / step
         x[index] = x[index].real
-    return result
+        result[index] = terms.sum()
+        scale = max(scale, math.fabs(result[index]), math.sqrt(terms @ terms))
+    return result, scale
 
 
 def check(
@@ -230,13 +238,14 @@ def check(
     def outputs(rank: int) -> tuple[Array, ...]:
         return as_tuple(layer.model(rank, *leaves))
 
-    def loss() -> Any:
-        return sum(
-            y.sum() if plain_sum else np.vdot(factors[rank][index], y)
+    def loss_terms() -> Array:
+        parts = [
+            y if plain_sum else factors[rank][index] * y
             for rank in range(me.size)
             for index, y in enumerate(outputs(rank))
             if (rank, index) not in ignored
-        )
+        ]
+        return np.concatenate(parts, None)
 
     factors = [[me.random(y.shape) for y in outputs(rank)] for rank in range(me.size)]
     inputs = [
@@ -256,6 +265,6 @@ def check(
             assert x.grad is None, f"operand {index} is frozen, yet has a gradient"
             continue
         assert x.grad is not None, f"operand {index} has no gradient"
-        grad, dtype = _derivatives(loss, parts[me.rank]), layer.operands[index][0].dtype.name
-        # A gradient that cancels to 0 still carries the rounding of its terms, which are near 1.
-        me.assert_close(x.grad, grad, dtype, precision=precision, scale=np.abs(grad).max(initial=1))
+        grad, scale = _derivatives(loss_terms, parts[me.rank])
+        dtype = layer.operands[index][0].dtype.name
+        me.assert_close(x.grad, grad, dtype, precision=precision, scale=scale)

@@ -104,6 +104,10 @@ class Rank:
         )
         scale = np.abs(expected).max(initial=0) if scale is None else scale
         bound = TOLERANCE[precision or dtype] * scale
+        if (precision or dtype) in ("float16", "bfloat16"):
+            # A backend may round after each rank. Five roundings cover four ranks, and further
+            # ones are independent, so their error grows with the root of their number.
+            bound *= max(self.size / 4, 1) ** 0.5
         np.testing.assert_allclose(found.astype(np.float64), expected, 0, bound, equal_nan=False)
 
     def _use(self, deterministic: bool) -> Group:

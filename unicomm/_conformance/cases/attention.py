@@ -43,7 +43,7 @@ def attend(logits: Array, values: Array) -> tuple[Array, Array, Array]:
 
 @case(dtype=FLOATS)
 def helix_merge_is_full_attention(me: Rank, dtype: str) -> None:
-    keys = dense.uneven(me.size)
+    keys = me.spreads(dense.uneven(4))[-1]  # two ranks both have keys, or nothing is merged
     logits = me.random([5, 2, me.size, sum(keys)], "float64") * 3 + 200  # exp(200) overflows
     values = me.random([sum(keys), 37], "float64")
     shard = dense.cut(logits, keys, -1)[me.rank], dense.cut(values, keys)[me.rank]

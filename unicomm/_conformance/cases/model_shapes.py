@@ -108,4 +108,5 @@ def moe_gradients(me: Rank) -> None:
         return x[r] * (weights[r] * (ids[r] + 1)).sum(1, keepdims=True)
 
     x = [me.random([count, HIDDEN], "bfloat16") for count in tokens]
-    check(me, Layer([x, weights], distributed, model), "bfloat16")
+    # Gates of both signs could cancel in a rank's only token, and leave just their roundings.
+    check(me, Layer([x, [*map(np.abs, weights)]], distributed, model), "bfloat16")
