@@ -220,12 +220,22 @@ HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
         (VENDOR.replace('"vendor", "fill"', '"shm", "one_shot"'), "shm.one_shot for all_reduce"),
         (VENDOR.replace("[Vendor()]", "[Vendor(), Vendor()]"), "provides vendor twice"),
         (GUIDE.replace('"rotate"', '"broadcast"'), "already provides broadcast"),
+        (VENDOR.replace("priority=1000", "priority='high'"), "priority cannot be 'high'"),
+        (VENDOR.replace("name, device_type", "name, device"), "Vendor.device_type cannot be None"),
         (VENDOR + "    UNICOMM_API = 2", "UNICOMM_API = 2, but this unicomm's is 1"),
         (VENDOR + "    UNICOMM_API = '1'", "UNICOMM_API = '1'"),
     ],
     ids=[
         *("import", "exit", "hook", "argument", "misspelt", "result", "name-taken"),
-        *("label-taken", "name-twice", "op-taken", "newer-api", "api-text"),
+        *(
+            "label-taken",
+            "name-twice",
+            "op-taken",
+            "priority",
+            "no-device",
+            "newer-api",
+            "api-text",
+        ),
     ],
 )
 def test_a_broken_plugin_is_reported_and_harms_nothing(jobs, source, reason):

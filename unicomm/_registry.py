@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from importlib import metadata
+from numbers import Real
 from typing import Any, ParamSpec, TypeVar
 
 import pluggy
@@ -77,6 +78,7 @@ class Registry:
             for item in items:
                 if not isinstance(item, kind):
                     raise TypeError(f"{hook} must give {kind.__name__} objects, not {item!r}")
+                _require_fields(item)
             return items
 
         frameworks = offered("unicomm_frameworks", FrameworkLoader)
@@ -98,6 +100,19 @@ class Registry:
         PORTABLE.update((item.op.name, item.portable) for item in ops)
         for table, new in additions:
             table.update(new)
+
+
+def _require_fields(item: object) -> None:
+    """Those that are read for every plugin, so that a bad one would break all groups."""
+    for kind, field, wanted in (
+        (Backend, "name", str),
+        (Backend, "device_type", str),
+        (FrameworkLoader, "module", str),
+        (Implementation, "op", str),
+        (Implementation, "priority", Real),
+    ):
+        if isinstance(item, kind) and not isinstance(value := getattr(item, field, None), wanted):
+            raise TypeError(f"{type(item).__name__}.{field} cannot be {value!r}")
 
 
 def _full_name(found: Implementation) -> str:

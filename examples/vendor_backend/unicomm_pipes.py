@@ -102,7 +102,8 @@ def message(call: Call, pipes: Pipes) -> Runner:
         pipes.move("messages", [], [(peer, memoryview(sent := bytearray(len(header))))])
         if sent != header:
             both = f"send of {sent.decode().strip()} has met recv of {header.decode().strip()}"
-            raise MismatchError(both, [peer, call.rank])
+            # The connection may be among some of the group's ranks, such as this pair.
+            raise MismatchError(both, [pipes.peers.names[rank] for rank in (peer, call.rank)])
         pipes.move("messages", [], [(peer, memory(call, outputs[0], 0, spec.nbytes))])
 
     return run

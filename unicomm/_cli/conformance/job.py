@@ -18,7 +18,9 @@ class Verdict(enum.IntEnum):
     #: Failed only because a peer had gone.
     ABANDONED = 3
     NOT_OFFERED = 4
-    FAILED = 5
+    #: The backend refused to connect the case's ranks.
+    UNCONNECTED = 5
+    FAILED = 6
 
 
 class Outcome(NamedTuple):

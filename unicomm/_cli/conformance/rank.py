@@ -71,6 +71,11 @@ class _Runner:
             self._groups[key].check()
         return Outcome(Verdict.PASSED if me.used else Verdict.LOCAL)
 
+    def refusal(self) -> str | None:
+        """Why the backend would not connect a group of the cases, or a pair in one."""
+        planners = [p for g in self._groups.values() for p in (g._planner, *g._pairs.values())]
+        return next(filter(None, (p._unconnectable.get(self._job.backend) for p in planners)), None)
+
     def settle(self, failed: bool) -> None:
         """Collective. After a failure on any rank, the next case gets new groups."""
         if failed:
@@ -115,6 +120,8 @@ def main(job: Job) -> None:
             outcome = runner.set_up() if step == SET_UP else runner.run(cases[step])
         except Exception as error:
             outcome = _outcome_of(error, rank)
+            if outcome.verdict == Verdict.NOT_OFFERED and (reason := runner.refusal()):
+                outcome = Outcome(Verdict.UNCONNECTED, f"{job.backend} did not connect: {reason}")
         job.record(rank, step, outcome)
         if step == SET_UP:
             if outcome.verdict != Verdict.PASSED:

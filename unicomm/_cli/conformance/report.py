@@ -14,6 +14,7 @@ _COLUMNS = {
     Verdict.LOCAL: "passed",
     Verdict.FAILED: "failed",
     Verdict.ABANDONED: "failed",
+    Verdict.UNCONNECTED: "failed",
     Verdict.NOT_OFFERED: "not offered",
     Verdict.SKIPPED: "skipped",
 }
@@ -44,6 +45,7 @@ def report(backend: str, ranks: int, results: Mapping[str, Mapping[str, Outcome]
     has_run = Verdict.PASSED in verdicts or verdicts == {Verdict.LOCAL}
     conforms = has_run and not totals["failed"]
     counted = ", ".join(f"{totals[header]} {header}" for header in headers)
-    idle = "" if has_run or totals["failed"] else f"; {backend} ran none of the cases"
+    has_tried = has_run or verdicts & {Verdict.FAILED, Verdict.ABANDONED}
+    idle = "" if has_tried else f"; {backend} ran none of the cases"
     out.print(f"{'PASS' if conforms else 'FAIL'}: {counted}{idle}")
     return conforms
