@@ -53,28 +53,27 @@ def _broadcast(call: Call, communicator: Communicator) -> Runner:
 
 
 def _exchange_bytes(call: Call, communicator: Communicator) -> Runner:
-    """One batch, as a lone send blocks the stream until its receive runs."""
+    """In batches, as a lone send blocks the stream until its receive runs.
+
+    Each route has its own, as CANN 8.0 takes only one send and one receive for each peer.
+    """
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
-        items, copies = [], []
         for route in call.params["routes"]:
             source = address(call, inputs[route.source])
             target = address(call, outputs[route.target])
-            for peer, (sent, received) in enumerate(zip(route.send, route.recv, strict=True)):
-                origin, destination = source + sent.offset, target + received.offset
-                if peer == call.rank:
-                    copies.append((destination, origin, sent.nbytes))
-                    continue
-                if sent.nbytes:
-                    items.append(Item(_cann.SEND, origin, sent.nbytes, BYTE, peer))
-                if received.nbytes:
-                    items.append(Item(_cann.RECV, destination, received.nbytes, BYTE, peer))
-        with communicator.queueing(call) as (comm, stream):
-            for copy in copies:
-                _copy(*copy, stream)
-            if items:
-                batch = (Item * len(items))(*items)
-                _cann.call("HcclBatchSendRecv", batch, len(items), comm, stream)
+            items = [
+                Item(kind, base + region.offset, region.nbytes, BYTE, peer)
+                for peer, pair in enumerate(zip(route.send, route.recv, strict=True))
+                for kind, base, region in zip(_cann.SEND_RECV, (source, target), pair, strict=True)
+                if region.nbytes and peer != call.rank
+            ]
+            sent, received = route.send[call.rank], route.recv[call.rank]
+            with communicator.queueing(call) as (comm, stream):
+                _copy(target + received.offset, source + sent.offset, sent.nbytes, stream)
+                if items:
+                    batch = (Item * len(items))(*items)
+                    _cann.call("HcclBatchSendRecv", batch, len(items), comm, stream)
 
     return run
 
@@ -88,6 +87,7 @@ def _message(call: Call, communicator: Communicator) -> Runner:
             buffer = address(call, (outputs or inputs)[0])
             with communicator.queueing(call) as place:
                 _cann.call(function, buffer, nbytes, BYTE, peer, *place)
+                communicator.watch_message()
 
     return run
 

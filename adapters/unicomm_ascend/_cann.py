@@ -24,7 +24,7 @@ REDUCIBLE = {
 }
 BYTE = 7
 REDUCE_OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3}
-SEND, RECV = 0, 1
+SEND_RECV = 0, 1
 DEVICE_TO_DEVICE = 3
 EVENT_SYNC = 1
 
@@ -73,7 +73,9 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "aclrtDestroyEvent": (c_void_p,),
     "aclrtRecordEvent": (c_void_p, c_void_p),
     "aclrtStreamWaitEvent": (c_void_p, c_void_p),
+    "aclrtQueryEventStatus": (c_void_p, _INT),
     "aclrtStreamQuery": (c_void_p, _INT),
+    "aclrtSynchronizeStream": (c_void_p,),
 }
 
 

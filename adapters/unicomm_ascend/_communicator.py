@@ -4,10 +4,10 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from typing import Any
 
 from unicomm import CommError, UnsupportedError
@@ -15,11 +15,7 @@ from unicomm.plugin import Call, Connection, Device, Peers
 
 from . import _cann
 from ._cann import CannError
-
-_TICK_SECONDS = 0.02
-# A peer's death breaks HCCL's links first. This gives the group time to name the dead rank.
-_ROOT_CAUSE_SECONDS = 0.3
-_MIN_JOIN_SECONDS = 120.0  # HCCL's own minimum
+from ._joining import join
 
 
 class Communicator(Connection):
@@ -32,9 +28,13 @@ class Communicator(Connection):
         self.closed = self._failed = False
         #: The fused MoE dispatch that still waits for its combine, if there is one.
         self.open_dispatch: Any = None
-        self._handles: dict[str, int] = {}
-        self._lock = threading.Lock()
-        self._context = self._event = self._last = 0
+        #: Whether the communicator for those ops could not be made.
+        self.lacks_experts = False
+        self._error: CommError | None = None
+        #: When the latest message was queued, until it is known to have arrived.
+        self._message_since: float | None = None
+        self._lock, self._process = threading.Lock(), os.getpid()
+        self._event = self._last = 0
         self._current_stream: Callable[[], int] = lambda: 0
 
         generations, chips = zip(*peers.gather([_cann.generation(), _cann.chip()]), strict=True)
@@ -42,14 +42,17 @@ class Communicator(Connection):
             raise UnsupportedError(
                 f"it needs NPUs of one generation, A2, A3 or 950, not {', '.join(sorted({*chips}))}"
             )
-        self._join("main")
+        comm, self._context = join(peers, self._ordinal)
+        self._handles = {"main": comm}
         # Handlers run last to first, so this one runs before the framework shuts the runtime down.
         atexit.register(self._finish)
 
     def name(self, purpose: str = "main") -> str:
         """What the vendor's fused ops call a communicator. Collective for a new purpose."""
         if purpose not in self._handles:
-            self._join(purpose)
+            comm, _ = join(self.peers, self._ordinal)
+            with self._lock:
+                self._handles[purpose] = comm
         name = ctypes.create_string_buffer(_cann.NAME_BYTES)
         _cann.call("HcclGetCommName", self._handles[purpose], name)
         return name.value.decode()
@@ -68,13 +71,16 @@ class Communicator(Connection):
             stream = self._read_stream()
             with _cann.current(self._context):
                 if self._last not in (0, stream):
-                    self._event = self._event or _cann.handle(
-                        "aclrtCreateEventExWithFlag", _cann.EVENT_SYNC
-                    )
-                    _cann.call("aclrtRecordEvent", self._event, self._last)
+                    self._record()
                     _cann.call("aclrtStreamWaitEvent", stream, self._event)
                 self._last = stream
                 yield self._handles["main"], stream
+
+    def watch_message(self) -> None:
+        """While `queueing`. A message is none of the group's calls, so only `fault` can time it."""
+        with self._lock:
+            self._record()
+            self._message_since = time.monotonic()
 
     def synchronize(self) -> None:
         if self.closed or not self._last:
@@ -86,9 +92,11 @@ class Communicator(Connection):
                 while True:
                     _cann.call("aclrtStreamQuery", self._last, ctypes.byref(busy))
                     if not busy.value:
-                        return
+                        break
                     self.peers.check()
                     time.sleep(pause := min(2 * pause, 1e-3))
+                # To the query, work that has failed is complete.
+                _cann.call("aclrtSynchronizeStream", self._last)
 
     def fault(self) -> CommError | None:
         code = ctypes.c_int()
@@ -98,7 +106,8 @@ class Communicator(Connection):
                     _cann.call("HcclGetCommAsyncError", comm, ctypes.byref(code))
                 if code.value:
                     return self._failure(_cann.describe(code.value))
-        return None
+            is_late = bool(self._handles) and self._has_overdue_message()
+        return self._error or (self.peers.timeout_error([1 - self.peers.rank]) if is_late else None)
 
     def abort(self) -> None:
         self._failed = True  # HCCL cannot end queued work
@@ -117,11 +126,30 @@ class Communicator(Connection):
                 _cann.call("aclrtDestroyEvent", self._event)
 
     def _finish(self) -> None:
+        if os.getpid() != self._process:  # a forked child inherits the handlers
+            return
         try:
             self.synchronize()
         except CommError:
             self.abort()
         self.close()
+
+    def _record(self) -> None:
+        self._event = self._event or _cann.handle("aclrtCreateEventExWithFlag", _cann.EVENT_SYNC)
+        _cann.call("aclrtRecordEvent", self._event, self._last)
+
+    def _has_overdue_message(self) -> bool:
+        since, done = self._message_since, ctypes.c_int()
+        if since is None or time.monotonic() - since < self.peers.timeout:
+            return False
+        try:
+            with _cann.current(self._context):
+                _cann.call("aclrtQueryEventStatus", self._event, ctypes.byref(done))
+        except CannError as error:
+            self._error = self._failure(error)
+        if done.value:
+            self._message_since = None
+        return not done.value
 
     def _read_stream(self) -> int:
         if stream := self._current_stream():
@@ -133,42 +161,9 @@ class Communicator(Connection):
         try:
             yield
         except CannError as error:
-            time.sleep(_ROOT_CAUSE_SECONDS)
-            self.peers.check()
-            raise self._failure(error) from None
+            self._error = self._failure(error)
+            self.peers.check()  # it meets this fault, and names a lost rank if that is the cause
+            raise self._error from None
 
     def _failure(self, cause: object) -> CommError:
         return CommError(f"HCCL failed on rank {self.peers.names[self.peers.rank]}: {cause}")
-
-    def _join(self, purpose: str) -> None:
-        peers, comm = self.peers, ctypes.c_void_p()
-        root = ctypes.create_string_buffer(_cann.ROOT_INFO_BYTES)
-        self._set_up(lambda: _cann.call("HcclGetRootInfo", root) if peers.rank == 0 else None)
-        root.raw = bytes.fromhex(peers.gather(root.raw.hex() if peers.rank == 0 else None)[0])
-        arguments = peers.size, root, peers.rank, ctypes.byref(comm)
-        self._set_up(lambda: _cann.call("HcclCommInitRootInfo", *arguments))
-        with self._lock:
-            self._handles[purpose] = comm.value or 0
-
-    def _set_up(self, work: Callable[[], None]) -> None:
-        """Collective. The work runs in a thread, as HCCL would wait minutes for a dead rank."""
-        future: Future[str | None] = Future()
-
-        def run() -> None:
-            try:
-                if not self._context:
-                    _cann.call("aclrtSetDevice", self._ordinal)
-                    self._context = _cann.handle("aclrtGetCurrentContext")
-                with _cann.current(self._context):
-                    work()
-                future.set_result(None)
-            except CannError as error:
-                future.set_result(f"HCCL could not connect: {error}")
-
-        threading.Thread(target=run, name="unicomm-hccl", daemon=True).start()
-        peers, start = self.peers, time.monotonic()
-        while not wait([future], _TICK_SECONDS).done:
-            peers.check()
-            if time.monotonic() - start > max(peers.timeout, _MIN_JOIN_SECONDS):
-                raise peers.timeout_error([r for r in range(peers.size) if r != peers.rank])
-        peers.agree(future.result())

@@ -158,9 +158,12 @@ def _dispatch(call: Call, communicator: Communicator, willing: bool) -> Runner:
 
 def _expert_communicator(communicator: Communicator) -> str | None:
     """Collective. It may carry no other op, and takes memory that the device may not have."""
+    if communicator.lacks_experts:
+        return None
     try:
         name = communicator.name("experts")
     except UnsupportedError:
+        communicator.lacks_experts = True
         return None
     _fused.claim("experts", communicator)
     return name

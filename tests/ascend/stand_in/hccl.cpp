@@ -11,6 +11,7 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -164,7 +165,11 @@ HcclResult launch(const char* function, HcclComm handle, aclrtStream stream, con
   std::unique_lock lock(mutex);
   ++counts[function], ++comm->calls, ++comm->queued;
   lock.unlock();
-  enqueue(stream, [=] { work(*comm), --comm->queued; });
+  enqueue(stream, [=] {
+    work(*comm);
+    if (comm->error) note_failure(stream);
+    --comm->queued;
+  });
   return HCCL_SUCCESS;
 }
 
@@ -213,7 +218,10 @@ HcclResult HcclCommInitRootInfo(uint32_t size, const HcclRootInfo* info, uint32_
   std::string name = info->internal + kTokenAt;
   if (!name.starts_with("hccl") || rank >= size) return HCCL_E_PARA;
   if (!has_context()) return HCCL_E_RUNTIME;
-  if (std::getenv("STAND_IN_FAILS_INIT")) return HCCL_E_OOM;
+  if (std::getenv("STAND_IN_FAILS_INIT")) {
+    std::lock_guard lock(mutex);
+    return ++counts["failed init"], HCCL_E_OOM;
+  }
   auto* comm = new Comm{name, rank, std::vector<int>(size, -1)};
   int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   auto own = address(name, rank);
@@ -298,8 +306,11 @@ HcclResult HcclRecv(void* buffer, uint64_t count, HcclDataType type, uint32_t pe
 HcclResult HcclBatchSendRecv(HcclSendRecvItem* first, uint32_t number, HcclComm handle,
                              aclrtStream stream) {
   Items items(first, first + number);
-  for (auto& item : items)
+  std::set<std::pair<HcclSendRecvType, uint32_t>> seen;
+  for (auto& item : items) {
     if (handle && item.remoteRank == static_cast<Comm*>(handle)->rank) return HCCL_E_PARA;
+    if (!seen.emplace(item.sendRecvType, item.remoteRank).second) return HCCL_E_PARA;  // CANN 8.0
+  }
   auto work = [=](Comm& comm) { transfer(comm, items); };
   return number ? launch(__func__, handle, stream, items, work) : HCCL_E_PARA;
 }
@@ -319,6 +330,12 @@ int StandInCallsOn(const char* name) {
 void StandInBreakLinks() {
   std::lock_guard lock(mutex);
   for (auto& [name, comm] : comms) comm->error = HCCL_E_REMOTE;
+}
+
+// Also ends the work that waits on that communicator, as HCCL's own timeout would.
+void StandInCut(const char* name) {
+  std::lock_guard lock(mutex);
+  for (int socket : comms.at(name)->sockets) shutdown(socket, SHUT_RDWR);
 }
 
 // A blocking all-gather on the communicator with that name. Returns its rank, or -1.

@@ -19,7 +19,7 @@
 
 namespace {
 
-constexpr aclError kNoContext = 107002, kBadArgument = 100000;
+constexpr aclError kNoContext = 107002, kBadArgument = 100000, kTaskFailed = 507018;
 // Two devices, so that a call can find the wrong one current.
 char contexts[2];
 thread_local char* context = nullptr;
@@ -28,6 +28,7 @@ std::atomic<bool> finalized = false;
 class Stream {
  public:
   bool blocking = false;
+  std::atomic<bool> failed = false;
 
   void push(std::function<void()> work) {
     std::lock_guard lock(mutex_);
@@ -86,6 +87,8 @@ void enqueue(aclrtStream stream, std::function<void()> work) {
   if (queue->blocking) queue->wait();
 }
 
+void note_failure(aclrtStream stream) { static_cast<Stream*>(stream)->failed = true; }
+
 void make_blocking(aclrtStream stream) { static_cast<Stream*>(stream)->blocking = true; }
 
 bool has_context() {
@@ -132,7 +135,7 @@ aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t 
   if (!has_context()) return kNoContext;
   if (count > room || !count || !stream) return kBadArgument;
   enqueue(stream, [=] { std::memcpy(target, source, count); });
-  return kind == ACL_MEMCPY_DEVICE_TO_DEVICE ? 0 : aclrtSynchronizeStream(stream);
+  return kind == ACL_MEMCPY_DEVICE_TO_DEVICE ? 0 : aclrtSynchronizeStreamWithTimeout(stream, -1);
 }
 
 aclError aclrtCreateStream(aclrtStream* stream) {
@@ -143,10 +146,11 @@ aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t, uint32_t) {
   return aclrtCreateStream(stream);
 }
 aclError aclrtSynchronizeStream(aclrtStream stream) {
-  return static_cast<Stream*>(stream)->wait(), 0;
+  auto* queue = static_cast<Stream*>(stream);
+  return queue->wait(), queue->failed.exchange(false) ? kTaskFailed : 0;
 }
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t) {
-  return aclrtSynchronizeStream(stream);
+  return static_cast<Stream*>(stream)->wait(), 0;  // torch_npu's, which would end the rank
 }
 aclError aclrtSynchronizeDevice() {
   std::unique_lock lock(streams_mutex);

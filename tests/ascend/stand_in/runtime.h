@@ -7,6 +7,8 @@
 
 // Work on a stream runs in order, after the call that queued it has returned.
 void enqueue(aclrtStream stream, std::function<void()> work);
+// For work that has failed. As in CANN, the stream goes on and only a synchronisation tells.
+void note_failure(aclrtStream stream);
 // Makes each `enqueue` on the stream wait, for a framework whose kernels ignore streams.
 void make_blocking(aclrtStream stream);
 // Whether this thread may call the runtime. After aclFinalize it aborts the process.
