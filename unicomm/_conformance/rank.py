@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._group import Group
+from .._ops.mxfp8 import MXFP8
 from .._spec import Tensor
-from .dense import Array, Parts
+from .dense import Array, Parts, quantize
 from .tensors import LAYOUTS, TOLERANCE, kit_for, random_array
 
 
@@ -69,6 +70,9 @@ class Rank:
 
     def mine(self, arrays: Parts, layout: str = "dense", grad: bool = False) -> Tensor:
         return self.tensor(arrays[self.rank], layout, grad)
+
+    def quantized(self, array: Array) -> MXFP8:
+        return MXFP8(*map(self.tensor, quantize(array)))
 
     def assert_same(self, tensor: Tensor, expected: Any) -> None:
         """The framework, device, dtype, shape and every bit."""

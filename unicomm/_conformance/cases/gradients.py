@@ -70,7 +70,7 @@ def quantising_passes_gradients_straight_through(me: Rank, op: Any) -> None:
 @differentiable(scatter=[False, True], quantized=[0, 1], sizes=[2])
 def the_plain_operand_beside_an_mxfp8_one(me: Rank, scatter: bool, quantized: int) -> None:
     operands = [me.each([4, 40]), me.each([3, 40])]
-    q = uc.MXFP8(*map(me.tensor, dense.quantize(operands[quantized][me.rank])))
+    q = me.quantized(operands[quantized][me.rank])
     operands[quantized] = [*map(dense.through_mxfp8, operands[quantized])]
 
     def distributed(a: Tensor, b: Tensor) -> Tensor:

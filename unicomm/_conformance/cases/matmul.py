@@ -46,15 +46,19 @@ def products_of_many_slots(me: Rank) -> None:
         me.assert_close(op(me.mine(a), me.mine(b), group=me.group), expected)
 
 
-@case(layout=["dense", "transposed", "stepped", "offset"], sizes=[3], any_size=True)
-def transposed_and_strided_operands(me: Rank, layout: str) -> None:
-    a, b, bias = me.each([2 * me.size, 5]), me.each([5, 4]), me.random([4])
+def check_transposed(me: Rank, a: Parts, b: Parts, bias: Array | None, layout: str) -> None:
     for trans_a, trans_b in itertools.product((False, True), repeat=2):
         left = me.tensor(a[me.rank].T if trans_a else a[me.rank], layout)
         right = me.tensor(b[me.rank].T if trans_b else b[me.rank], layout)
-        options = {"trans_a": trans_a, "trans_b": trans_b, "bias": me.tensor(bias, layout)}
-        for op, expected in products(me, a, b, bias):
-            me.assert_close(op(left, right, **options, group=me.group), expected)
+        given = None if bias is None else me.tensor(bias, layout)
+        for op, expected in products(me, a, b, 0 if bias is None else bias):
+            found = op(left, right, bias=given, trans_a=trans_a, trans_b=trans_b, group=me.group)
+            me.assert_close(found, expected, a[0].dtype.name)
+
+
+@case(layout=["dense", "transposed", "stepped", "offset"], sizes=[3], any_size=True)
+def transposed_and_strided_operands(me: Rank, layout: str) -> None:
+    check_transposed(me, me.each([2 * me.size, 5]), me.each([5, 4]), me.random([4]), layout)
 
 
 @case(sizes=[2])

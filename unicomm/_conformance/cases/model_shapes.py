@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..dense import Parts
 from ..layers import Layer, check
 from ..moe_layer import check_layer
 from ..rank import Rank
-from .matmul import products
+from .matmul import check_transposed, products
 
 K, HIDDEN = 256, 1024
 
@@ -39,12 +38,7 @@ def matmuls(me: Rank, dtype: str) -> None:
 @case(layout=["dense", "transposed", "stepped"], sizes=[2], any_size=True)
 def transposed_matmuls(me: Rank, layout: str) -> None:
     a, b = me.each([2 * me.size, K], "bfloat16"), me.each([K, 16], "bfloat16")
-    for trans_a, trans_b in itertools.product((False, True), repeat=2):
-        left = me.tensor(a[me.rank].T if trans_a else a[me.rank], layout)
-        right = me.tensor(b[me.rank].T if trans_b else b[me.rank], layout)
-        for op, expected in products(me, a, b):
-            found = op(left, right, trans_a=trans_a, trans_b=trans_b, group=me.group)
-            me.assert_close(found, expected, "bfloat16")
+    check_transposed(me, a, b, None, layout)
 
 
 @case(dtype=["bfloat16", "float32"], sizes=[2], any_size=True)
@@ -54,7 +48,7 @@ def mxfp8_matmuls(me: Rank, dtype: str) -> None:
         [x * np.exp2(me.rng.integers(-3, 3, (*x.shape[:-1], K // 32))).repeat(32, -1) for x in xs]
         for xs in (me.each([me.size, 3, K]), me.each([16, K]))
     )
-    operands = [uc.MXFP8(*map(me.tensor, dense.quantize(x[me.rank]))) for x in (a, b)]
+    operands = [me.quantized(x[me.rank]) for x in (a, b)]
     options: Any = {"trans_b": True, "out_dtype": dtype, "group": me.group}
     values = [*map(dense.through_mxfp8, a)], [dense.through_mxfp8(x).T for x in b]
     for op, expected in products(me, *values):

@@ -10,7 +10,7 @@ import unicomm as uc
 
 from .. import dense
 from ..case import case
-from ..dense import Array, Parts, through_mxfp8, wide
+from ..dense import Parts, through_mxfp8, wide
 from ..rank import Rank
 from ..tensors import FLOATS, LAYOUTS
 
@@ -52,15 +52,11 @@ def blocks_then_a_tail(size: int) -> list[int]:
     return ([32] * size + [64, 0, 32, 7])[-size:]
 
 
-def quantized(me: Rank, x: Array) -> uc.MXFP8:
-    return uc.MXFP8(*map(me.tensor, dense.quantize(x)))
-
-
 @case()
 def all_gather(me: Rank) -> None:
     for dim, sizes in ((0, dense.uneven(me.size)), (1, blocks_then_a_tail(me.size))):
         parts = [me.random((n, 45) if dim == 0 else (3, n)) for n in sizes]
-        found = uc.all_gather(quantized(me, parts[me.rank]), dim=dim, sizes=sizes, group=me.group)
+        found = uc.all_gather(me.quantized(parts[me.rank]), dim=dim, sizes=sizes, group=me.group)
         assert type(found) is uc.MXFP8
         for tensor, part in zip(found, dense.quantize(np.concatenate(parts, dim)), strict=True):
             me.assert_same(tensor, part)
@@ -70,7 +66,7 @@ def all_gather(me: Rank) -> None:
 def matmuls(me: Rank, which: str) -> None:
     def operand(name: str, parts: Parts) -> tuple[Any, Parts]:
         if name in which:
-            return quantized(me, parts[me.rank]), [wide(through_mxfp8(part)) for part in parts]
+            return me.quantized(parts[me.rank]), [wide(through_mxfp8(part)) for part in parts]
         return me.mine(parts), [*map(wide, parts)]
 
     a, lefts = operand("a", me.each([me.size, 2, 70], "bfloat16"))
