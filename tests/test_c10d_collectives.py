@@ -1,6 +1,7 @@
 """The collectives of the torch.distributed backend, against dense results."""
 
 import functools
+import threading
 from datetime import timedelta
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import unicomm as uc
 from jobs import wait_until
 from process_groups import each, initialized, same
+from ranks import TIMEOUT_SECONDS
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(3)]
 
@@ -131,6 +133,9 @@ def test_in_place_coalesced_and_short_forms(me, tmp_path):
 
         dist.all_reduce(sparse := b[me.rank].to_sparse())
         same(sparse.to_dense(), sum(b))
+        scale = torch.ones((), device=me.device, requires_grad=True)
+        (sparse.coalesce().values() * scale).sum().backward()  # refuses an inference tensor
+        same(scale.grad, sum(b).sum())
 
 
 def test_functional_collectives(me, tmp_path):
@@ -284,3 +289,60 @@ def test_failures_name_the_rank(me, tmp_path):
         if me.rank == 0:
             options = {"timeout": timedelta(seconds=0.2), "use_local_synchronization": True}
             assert expect(uc.CommTimeoutError, "join", dist.new_group, [0, 1], **options) == [1]
+
+
+def test_a_group_joins_whatever_earlier_ones_left_in_the_store(me, tmp_path):
+    """torchrun keeps its store over a restart, and so does a program that calls init again."""
+    import torch
+    import torch.distributed as dist
+
+    import unicomm_torch.c10d  # noqa: F401
+
+    def init(size, seconds=TIMEOUT_SECONDS):
+        timeout = timedelta(seconds=seconds)
+        dist.init_process_group(
+            "unicomm", store=store, rank=me.rank, world_size=size, timeout=timeout
+        )
+
+    store = dist.FileStore(str(tmp_path / "store"))
+    for size in (2, 3, 3):
+        if me.rank < size:
+            init(size)
+            dist.all_reduce(x := torch.ones(1, device=me.device))
+            dist.destroy_process_group()
+            assert x.item() == size
+        me.group.barrier()
+        if me.rank == 1:
+            with pytest.raises(uc.CommTimeoutError, match="2 did not join"):
+                init(3, 0.05)
+            dist.distributed_c10d._world.group_count = 0  # as in a new process
+        me.group.barrier()
+
+
+@pytest.mark.cpu_only
+def test_a_callback_can_wait_for_a_call_while_the_caller_runs_an_earlier_one(me, tmp_path):
+    with initialized(me, tmp_path) as (_, dist):
+        parts, other = each(me, (5,)), dist.new_group()
+        x, y, z = (parts[me.rank].clone() for _ in range(3))
+        entered = threading.Event()
+
+        def third(future):
+            entered.set()
+            wait_until(second._outcome.running)
+            work = dist.all_reduce(z, async_op=True)
+            dist.barrier(other, async_op=True)  # lets the peers end the second call
+            return work.wait()
+
+        if me.rank == 0:
+            future = dist.all_reduce(x, async_op=True).get_future().then(third)
+            second = dist.all_reduce(y, async_op=True)
+            dist.barrier(other)
+            entered.wait()
+            second.wait()
+            future.wait()
+        else:
+            for tensor in (x, y):
+                dist.barrier(other)
+                dist.all_reduce(tensor)
+            dist.all_reduce(z)
+        same([x, y, z], [sum(parts)] * 3)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
+from process_groups import each, initialized, same
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(2)]
 
@@ -26,7 +27,7 @@ def outcome(me, function, arrays):
     import torch
 
     monitor, first = me.group._monitor, me.group._monitor.calls
-    inputs = [me.mine(each, grad=each[0].dtype.kind == "f") for each in arrays]
+    inputs = [me.mine(parts, grad=parts[0].dtype.kind == "f") for parts in arrays]
     results = function(*inputs)
     loss = sum((result.float() ** 2).sum() for result in results if result.requires_grad)
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
@@ -261,3 +262,25 @@ def test_a_graph_from_another_process_never_runs_the_wrong_step(jobs):
     (fresh, replayed), by_default = jobs.read("scales")
     assert [fresh, *by_default] == [floor, floor, ceil]
     assert "compiled by another process" in str(replayed)
+
+
+def test_ops_take_a_process_group_and_its_own_calls_break_the_graph(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+
+        def model(x):
+            y, z = x * 2, torch.empty_like(x)
+            works = dist.all_reduce(y, async_op=True), dist.isend(x, 1 - me.rank)
+            dist.recv(z, 1 - me.rank)
+            for work in works:
+                work.wait()
+            dist.barrier()
+            return y + z
+
+        parts = each(me, (3,))
+        mine, theirs = parts[me.rank], parts[1 - me.rank]
+        same(compiled(model, fullgraph=False)(mine), 2 * sum(parts) + theirs)
+
+        reduce = compiled(lambda x, group: uc.all_reduce(x, group=group))
+        for group, total in ((dist.group.WORLD, sum(parts)), (dist.new_subgroups(1)[0], mine)):
+            same(reduce(mine, group), total)
+            uc.adopt(group).close()

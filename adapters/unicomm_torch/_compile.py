@@ -12,10 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
@@ -27,6 +25,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from unicomm.plugin import Spec, Tensor
 
+from ._eager import leave_eager as leave_eager
 from ._framework import STAND_INS
 
 #: Takes tensors, and the shapes that the graph has worked out for this run.
@@ -72,7 +71,7 @@ def constant(function: Callable[[Any], int]) -> Callable[[Any], int]:
 
     def traced(argument: Any) -> int:
         with _tracing():
-            return function(argument)
+            return function(getattr(argument, "real_obj", argument))  # it wraps a ProcessGroup
 
     return torch.compiler.assume_constant_result(traced)  # type: ignore[no-any-return]
 
@@ -98,12 +97,6 @@ def _concrete(value: Any) -> Any:
 
 def may_break() -> bool:
     return not InstructionTranslator.current_tx().one_graph
-
-
-def leave_eager(function: Callable[..., Any]) -> None:
-    """After a graph break, dynamo would compile the function's frame and all that it calls."""
-    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-    eval_frame.set_code_exec_strategy(function.__code__, skip)
 
 
 def ordered(

@@ -21,7 +21,7 @@ class Backlog:
     def __init__(self) -> None:
         #: A job stays here while it runs.
         self.jobs: deque[tuple[Callable[[], None], Future[None]]] = deque()
-        self._running = threading.Lock()
+        self._turn, self._busy = threading.Condition(), False
         self._worker: Worker | None = None
         self._woken = False
 
@@ -51,21 +51,26 @@ class Backlog:
         self.finish()
 
     def _step(self, until: Future[Any] | None = None) -> bool:
-        """With `until`, it takes on no later job, and does not wait for another thread's."""
-        if not self._running.acquire(blocking=until is None):
-            return False
-        if not self.jobs or (until and (until.running() or until.done())):
-            self._running.release()
-            return False
-        job, outcome = self.jobs[0]
-        outcome.set_running_or_notify_cancel()
+        """Runs the next job, unless `until` has begun.
+
+        It waits its turn, as the thread that has it may leave while the worker is in a callback.
+        """
+        with self._turn:
+            while not (begun := until and (until.running() or until.done())) and self._busy:
+                self._turn.wait()
+            if begun or not self.jobs:
+                return False
+            job, outcome = self.jobs[0]
+            self._busy = outcome.set_running_or_notify_cancel()
         failure = None
         try:
             job()
         except BaseException as error:
             failure = error
-        self.jobs.popleft()
-        self._running.release()  # first, as the future's callbacks may make calls
+        with self._turn:  # first, as the future's callbacks may make calls
+            self.jobs.popleft()
+            self._busy = False
+            self._turn.notify_all()
         if failure is None:
             outcome.set_result(None)
         else:

@@ -16,6 +16,7 @@ from torch._C import _distributed_c10d as c10d
 import unicomm as uc
 from unicomm.plugin import Tensor
 
+from .._eager import never_traced
 from . import _collectives, _streams
 from ._backlog import Backlog
 from ._channels import Channels
@@ -78,6 +79,7 @@ def _out_of_place(collective: Collective, kind: Any) -> Callable[..., Finished]:
     return method
 
 
+@never_traced
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # It is also its own backend for every device, which torch asks about these.
     supports_splitting = supports_coalescing = supports_time_estimate = False
@@ -86,7 +88,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         super().__init__(rank, len(world_ranks))
         self._store, self._timeout = store, timeout
         self._name = self._description = ""
-        own = unused_part(store, rank)
+        own = unused_part(store, rank, len(world_ranks), timeout)
         self._group = join(own, rank, len(world_ranks), world_ranks[rank], timeout)
         self._messages = Messages(self._group, own, seconds(timeout))
         self._channels = Channels(self._messages, own, rank, world_ranks)

@@ -80,7 +80,10 @@ def sum_sparse(group: uc.Group, x: Tensor, op: Any) -> None:
     sizes = [row[0] for row in told]
     indices = uc.all_gather(indices, dim=1, sizes=sizes, group=group)
     values = uc.all_gather(values, sizes=sizes, group=group)
-    x.copy_(torch.sparse_coo_tensor(indices, values, x.shape, check_invariants=False).coalesce())
+    total = torch.sparse_coo_tensor(indices, values, x.shape, check_invariants=False).coalesce()
+    # The copy gives `x` new indices and values, which autograd refuses if made in inference mode.
+    with torch.inference_mode(x.is_inference()), torch.no_grad():
+        x.copy_(total)
 
 
 def _plain(group: uc.Group, out: Tensor, x: Tensor, op: str, sizes: Sequence[int] | None) -> None:

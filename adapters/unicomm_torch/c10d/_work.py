@@ -16,6 +16,8 @@ import torch.distributed as dist
 import unicomm as uc
 from unicomm.plugin import Tensor
 
+from .._eager import never_traced
+
 
 class _Thread(threading.local):
     in_callback = False
@@ -24,6 +26,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@never_traced
 class Finished(dist.Work):  # type: ignore[misc]
     """A call that has returned. On a device, it is in the caller's stream."""
 
@@ -58,6 +61,7 @@ class Finished(dist.Work):  # type: ignore[misc]
         return torch.futures.Future(devices=[*{t.device for t in self._results if t.is_cuda}])
 
 
+@never_traced
 class Running(Finished):
     """A call that ends with `outcome`, or for a device when the event that this holds is reached.
 
@@ -126,6 +130,7 @@ class Running(Finished):
         return chained
 
 
+@never_traced
 class Batch(Finished):
     """The calls of a coalescing block."""
 
