@@ -14,6 +14,7 @@ import dense_modules as modules
 import unicomm as uc
 from dense import uneven
 from dense_modules import HIDDEN, assert_acts_alike, part
+from process_groups import initialized, same
 
 pytestmark = pytest.mark.frameworks("torch", "paddle", "mixed")
 alone = pytest.mark.frameworks("torch", "paddle")
@@ -221,6 +222,33 @@ def test_linear_layers_compile_into_one_graph(me):
         check_mlp(me, dense, parallel)
 
 
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_a_second_derivative_is_refused_and_not_taken_for_zero(me):
+    grad = me.kit.module.autograd.grad
+    for split, depth in itertools.product(BOTH, (1, 3)):
+        dense, parallel = (model[:depth] for model in mlp(me, split))
+        x, tokens = me.random([4, HIDDEN]), cut(me, 0 if split else None)
+        whole, mine = me.tensor(x, grad=True), me.tensor(tokens(x), grad=True)
+        y = parallel(mine).sum()
+        (slope,) = grad(y, mine, create_graph=True)
+        me.assert_close(slope, tokens(me.numpy(grad(dense(whole).sum(), whole)[0])), scale=10)
+        with pytest.raises(RuntimeError, match="no second derivatives"):
+            grad(y + slope.square().sum(), parallel[0].weight)
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_a_distributed_checkpoint_with_a_key_for_each_shard(me, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    saved, loaded = new_layers(me, me.group), new_layers(me, me.group)
+    with initialized(me, tmp_path):
+        for action, model in ((dcp.save, saved), (dcp.load, loaded)):
+            action({f"shard{me.rank}": model.state_dict()}, checkpoint_id=tmp_path / "checkpoint")
+    same(loaded.state_dict(), saved.state_dict())
+
+
 @pytest.mark.frameworks("paddle")
 @pytest.mark.sizes(2)
 def test_fused_layers_follow_paddles_amp(me):
@@ -235,7 +263,6 @@ def test_fused_layers_follow_paddles_amp(me):
 
 
 def new_layers(me, group, **options):
-
     nn, fw = layers(me), me.kit.module
     options["group"] = group
     if me.device != "cpu" or "dtype" in options:
@@ -368,4 +395,8 @@ def test_bad_input(me):
     with pytest.raises(ValueError, match=r"RowParallelLinear: x must be \[..., 4\], not \[2, 8\]"):
         layer(me.tensor(me.random([2, 8])))
     with pytest.raises(ValueError, match="divisible"):
+        layer(me.tensor(me.random([3, 4])))
+    layer = moe(4, 2, 1, fw.nn.Tanh, group=me.group, device=me.device)
+    layer.router = Scaled(4, 2)
+    with pytest.raises(TypeError, match=f"the router must be a {me.framework}.nn.Linear"):
         layer(me.tensor(me.random([3, 4])))

@@ -31,7 +31,7 @@ class MoE(Layer):
         """Collective. `make_expert()` builds one expert, from `[rows, hidden_size]` to rows."""
         self._join(group, sequence_parallel)
         mine, kit = self._divide(hidden_size, num_experts, top_k, normalize), self._kit
-        if hasattr(make_expert, "forward") or not callable(make_expert):
+        if hasattr(type(make_expert), "forward") or not callable(make_expert):
             problem = f"make_expert must build a module, not be a {type(make_expert).__name__}"
             raise TypeError(self._message(problem))
         weight = self._new_weight(self.hidden_size, self.num_experts, device, dtype)
@@ -113,6 +113,7 @@ class MoE(Layer):
 
     def _mix(self, tokens: Tensor) -> Tensor:
         kit, group, router = self._kit, self.group, self.router
+        self._linear_sizes("the router", router)  # a wrapper, such as LoRA's, would not run
         tokens, *scoring = replicas.apply_to_parts(kit, group, tokens, router.weight, router.bias)
         ids, weights = self.route(kit.linear(tokens, *scoring))
         d = uc.moe_dispatch(tokens, ids, weights, self.num_experts, group=group)

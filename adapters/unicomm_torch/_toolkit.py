@@ -8,6 +8,8 @@ import torch
 from _unicomm_layers.base import Step, Toolkit
 from unicomm.plugin import Tensor
 
+from ._autograd import last_derivative
+
 
 class _WithBackward(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
@@ -16,9 +18,8 @@ class _WithBackward(torch.autograd.Function):  # type: ignore[misc]
         return forward(*inputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.step(*grads)
+        return None, None, *last_derivative(lambda: ctx.step(*grads), *grads)
 
 
 class TorchToolkit(Toolkit):
