@@ -4,7 +4,9 @@ The other tests compare the eager ops with dense computations.
 """
 
 import gc
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -284,3 +286,10 @@ def test_ops_take_a_process_group_and_its_own_calls_break_the_graph(me, tmp_path
         for group, total in ((dist.group.WORLD, sum(parts)), (dist.new_subgroups(1)[0], mine)):
             same(reduce(mine, group), total)
             uc.adopt(group).close()
+
+
+def test_the_core_reaches_the_compiler_without_importing_an_adapter():
+    files = [*Path(uc.__file__).parent.glob("_ops/*.py")]
+    assert any(file.name == "tracing.py" for file in files)
+    for file in files:
+        assert not re.search(r"^\s*(from|import) (torch|unicomm_)", file.read_text(), re.M), file

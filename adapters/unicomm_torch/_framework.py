@@ -4,6 +4,7 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -178,3 +179,8 @@ class Torch(Framework):
 
     def tensor_ops(self, device: Device) -> TensorOps:
         return TorchOps(device)
+
+    def compiler(self) -> ModuleType:
+        from . import _compile  # it imports dynamo, which takes seconds
+
+        return _compile

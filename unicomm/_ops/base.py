@@ -22,7 +22,7 @@ _MAX_PLANS = 4096
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]
 
-#: The states that compiled calls have made, by group and ticket. See tracing.py.
+#: The states that compiled calls have made, by group and ticket. See tracing_steps.py.
 TICKETED: dict[tuple[Group, int], Any] = {}
 
 
