@@ -139,15 +139,13 @@ def test_all_reduce_among_three_hosts_of_unequal_size(jobs, hosts):
     [needs(name, name, rank) for name, rank in (("torch", 3), ("torch", 0), ("paddle", 2))],
 )
 def test_a_killed_rank_is_named_on_both_hosts(jobs, hosts, network, victim):
-    body = f"""
+    body = """
         world, x = uc.init(), np.ones(1 << 20, np.float32)
         def work():
             while True:
                 uc.all_reduce(x)
-                report(f"busy{{world.rank}}")
+                report(f"busy{world.rank}")
         report(world.rank, caught(work))
-        if {victim} == 0:  # with the store gone, nothing says why a survivor has left
-            wait_for(2)
     """
     processes = start(jobs, hosts, network, body)
     jobs.read(f"busy{victim}")
@@ -155,6 +153,23 @@ def test_a_killed_rank_is_named_on_both_hosts(jobs, hosts, network, victim):
     for rank in {0, 1, 2, 3} - {victim}:
         assert blame(jobs.read(rank)) == ("PeerLostError", [victim])
         jobs.finish(processes[rank], None if network == "paddle" else 0)
+
+
+@pytest.mark.parametrize("network", [needs("torch"), needs("paddle")])
+def test_the_stores_holder_is_named_though_nobody_could_report_its_death(jobs, hosts, network):
+    body = f"""
+        world, x = uc.init(), np.ones(1)
+        if world.rank:
+            uc.send(x, 2) if world.rank == 1 else uc.recv(x, 1)
+        world.barrier()
+        report(f"ready{{world.rank}}")
+        if world.rank == 0:
+            wait_for("ready1"), wait_for("ready2")
+            {KILL}
+        report(world.rank, caught(world.barrier) if world.rank == 1 else caught(uc.recv, x, 1))
+    """
+    start(jobs, hosts, network, body, (0, 0, 1))
+    assert blame(jobs.read(1)) == blame(jobs.read(2)) == ("PeerLostError", [0])
 
 
 @pytest.mark.parametrize("network", [needs("torch"), needs("paddle"), "mpi"])
@@ -264,6 +279,38 @@ def test_check_does_not_wait_for_a_buffered_send_but_exit_does(jobs, hosts):
             report(1, bool((got == [x, -x]).all()))
     """
     assert run(jobs, hosts, "torch", body, (0, 1)) == [True, True]
+
+
+@pytest.mark.frameworks("torch")
+def test_a_message_that_nobody_will_receive_holds_up_nobody(jobs, hosts):
+    body = """
+        world, x = uc.init(timeout=1000), np.arange(50_000)
+        rank, found = world.rank, {}
+
+        with world.split(0) as group:  # 0 and 1 ignore each other's, and 2 takes its own late
+            if rank < 2:
+                uc.send(x, 1 - rank, group=group)
+            if rank == 1:
+                uc.send(-x, 2, group=group)
+            if rank == 2:
+                wait_for("closed0")
+                found["late"] = bool((uc.recv(x * 0, 1, group=group) == -x).all())
+        report(f"closed{rank}")
+
+        calls = {
+            "collective": lambda group: uc.all_reduce(x, group=group),
+            "send": lambda group: rank == 1 and uc.send(np.ones(1 << 20), 0, group=group),
+        }
+        for name, call in calls.items():
+            with world.split(0) as group:
+                found[name] = caught(call, group) if rank else uc.send(x, 1, group=group)
+        report(rank, found)
+        world.barrier()
+    """
+    _, far, near = run(jobs, hosts, "torch", body, (0, 1, 0))
+    assert near["late"]
+    for error in (far["collective"], near["collective"], far["send"]):
+        assert blame(error) == ("PeerLostError", [0])
 
 
 @pytest.mark.frameworks("torch")

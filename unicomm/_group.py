@@ -83,10 +83,12 @@ class Group:
                 lambda kind, error, trace: monitor.abandon("set-up", error) if error else None
             )
             peers = Peers(link, monitor, list(range(size)), self._wire)
-            keys, wishes, offers = zip(
-                *peers.gather([secrets.token_hex(16), deterministic, offer]), strict=True
+            holds = bool(placement and placement.network.holds_store)
+            keys, wishes, offers, holders = zip(
+                *peers.gather([secrets.token_hex(16), deterministic, offer, holds]), strict=True
             )
             self._key = keys[0]
+            monitor.store_holder = holders.index(True) if any(holders) else None
             planner = self._planner = Planner(peers, monitor, Offers(offers), any(wishes))
             planner.connect_all(CPU)
             if placement:

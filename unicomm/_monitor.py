@@ -70,6 +70,8 @@ class Monitor:
         }
         #: Whether the connection to a rank on another host has ended.
         self.is_broken: Callable[[int], bool] = lambda rank: False
+        #: The rank with which the job's store would end, if it is in this group.
+        self.store_holder: int | None = None
         self._history = history = History(self.rank, self.journal, self._pages)
         self._roster = placement and Roster(key, self.rank, placement, history.status, self._latch)
         history.roster = self._roster
@@ -333,10 +335,17 @@ class Monitor:
             raise self.fail(self._loss(lost))
 
     def _loss(self, lost: list[int]) -> PeerLostError:
+        holder = self.store_holder
+        if holder is not None and lost != [holder] and self._died_with_the_store(holder):
+            lost = [holder]  # the others had no way to say that they left over it
         last = self._history.entry(lost[0], self._history.calls(lost[0]))
         known = "call" if lost[0] in self._pages else "call heard of"
         message = f"{name_ranks(lost)} exited or closed the group. Last {known}: {last}"
         return PeerLostError(message, lost)
+
+    def _died_with_the_store(self, holder: int) -> bool:
+        assert self._roster
+        return not self._history.has_closed(holder) and self._roster.has_lost_store()
 
 
 def _ring_neighbours(hosts: list[int], rank: int) -> list[int]:

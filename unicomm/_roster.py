@@ -84,13 +84,18 @@ class Roster:
         if not all(self._ask(self._refresh, rank) for rank in others):
             return None
         before = {rank: self.status(rank) for rank in others}
-        deadline = time.monotonic() + 4 * self._period
+        deadline = time.monotonic() + 8 * self._period  # a busy rank may miss several beats
         while before and time.monotonic() < deadline:
             time.sleep(self._tick)
             if not all(self._ask(self._refresh, rank) for rank in before):
                 return None
             before = {r: s for r, s in before.items() if s == self.status(r) and not s.closed}
         return [*before]
+
+    def has_lost_store(self) -> bool:
+        """Whether the store has ended, as opposed to being slow or cut off."""
+        probe = self._worker.submit(lambda: self._settle(None))
+        return bool(wait([probe], _PATIENCE_SECONDS).done) and probe.exception() is not None
 
     def announce(self, report: bytes) -> None:
         """Posts a failure, unless another host has. Whichever stands is latched here."""
