@@ -38,8 +38,9 @@ class TorchToolkit(Toolkit):
         torch.nn.init.uniform_(parameter, -bound, bound)
 
     def generators(self, like: Tensor) -> list[Any]:
-        if like.is_cuda:
-            return [torch.default_generator, torch.cuda.default_generators[like.device.index]]
+        if like.device.type in ("cuda", "npu"):
+            generators = getattr(torch, like.device.type).default_generators
+            return [torch.default_generator, generators[like.device.index]]
         return [] if like.is_meta else [torch.default_generator]
 
     def bare_linear(self, weight: Tensor) -> Any:
