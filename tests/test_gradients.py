@@ -125,6 +125,17 @@ def test_gradients_of_one_shape_are_not_swapped(me):
 
 
 @pytest.mark.sizes(2)
+def test_a_second_derivative_raises(me):
+    a, b = me.random([2, 3]), me.random([3, 4])
+    inputs = [me.tensor(value, grad=True) for value in (a, b)]
+    loss = uc.all_gather_matmul(*inputs, group=me.group).sum()
+    slope, _ = me.kit.module.autograd.grad(loss, inputs, create_graph=True)
+    me.assert_close(slope, np.tile(b.sum(1), (2, 1)) * me.size, scale=10)
+    with pytest.raises((RuntimeError, OSError), match="no second derivatives"):
+        (slope.square().sum() + inputs[1].sum()).backward()
+
+
+@pytest.mark.sizes(2)
 def test_overwriting_a_saved_tensor_is_noticed(me):
     weight, x = me.mine(me.each([3]), grad=True), me.mine(me.each([3]))
     loss = (weight * x).sum()

@@ -55,5 +55,28 @@ class Bridge(paddle.autograd.PyLayer):  # type: ignore[misc]
                     "needs has been modified by an inplace operation"
                 )
         grads = tuple(map(_on, ctx.places, grads))
-        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
-            return tuple(ctx.node.backward(saved, grads, ctx.needs))
+        with paddle.amp.auto_cast(enable=False):
+            return last_derivative(lambda: ctx.node.backward(saved, grads, ctx.needs), *grads)
+
+
+def last_derivative(
+    compute: Callable[[], Sequence[Tensor | None]], *sources: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """`compute()`, whose own derivative raises. Paddle would take it for zero."""
+    with paddle.no_grad():
+        grads = tuple(compute())
+    if not paddle.is_grad_enabled():  # it is only under `create_graph`
+        return grads
+    anchor = paddle.to_tensor(0.0, stop_gradient=False)  # stands for the saved tensors
+    links = [anchor, *(t for t in sources if t is not None)]
+    return tuple(None if g is None else _Last.apply(g.clone, *links) for g in grads)
+
+
+class _Last(paddle.autograd.PyLayer):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, result: Callable[[], Tensor], *sources: Tensor) -> Tensor:
+        return result()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise RuntimeError("unicomm's ops and layers have no second derivatives")

@@ -10,6 +10,8 @@ from paddle.base.framework import EagerParamBase
 from _unicomm_layers.base import Step, Toolkit
 from unicomm.plugin import Tensor
 
+from ._autograd import last_derivative
+
 _core = paddle.base.core
 _OPTIMIZER_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
 
@@ -24,9 +26,8 @@ class _WithBackward(paddle.autograd.PyLayer):  # type: ignore[misc]
         )
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        with paddle.no_grad():
-            return ctx.step(*grads)  # type: ignore[no-any-return]
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return last_derivative(lambda: ctx.step(*grads), *grads)
 
 
 class PaddleToolkit(Toolkit):
