@@ -240,6 +240,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _call(
         self, collective: Collective, outputs: list[Tensor], inputs: list[Tensor], options: Any
     ) -> None:
+        if self._ended:  # while the call was queued
+            raise self._ended
         own_timeout = options.timeout > _NO_TIME
         if own_timeout:
             uc.adopt(self._group, timeout=seconds(options.timeout))
