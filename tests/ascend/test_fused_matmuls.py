@@ -82,7 +82,7 @@ def test_mxfp8_on_the_950(me, dtype):
 def test_what_the_mxfp8_ops_decline(me):
     for k, plain, reason in ((288, False, "no multiple of 64"), (256, True, "only one operand")):
         a, b = ([*map(dense.through_mxfp8, me.each([rows, k]))] for rows in (2, 8))
-        left, right = (uc.MXFP8(*map(me.tensor, dense.quantize(x[me.rank]))) for x in (a, b))
+        left, right = (me.quantized(x[me.rank]) for x in (a, b))
         operands = me.kit.cast(me.mine(a), "bfloat16") if plain else left, right
         for op, expected in products(me, a, [part.T for part in b]):
             assert reason in declined(op, *operands, trans_b=True, group=me.group)

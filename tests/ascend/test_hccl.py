@@ -30,7 +30,6 @@ def run_in_paddle(me, cases):
     assert cases
     for case in cases:
         if "paddle" in case.frameworks:
-            me.rng = np.random.default_rng(me.size)  # the inputs that the command would use
             case.body(me, **case.arguments)
 
 

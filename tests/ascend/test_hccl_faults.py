@@ -57,8 +57,9 @@ def test_a_send_that_is_never_received_times_out_and_names_its_receiver(me):
 
 def test_all_ranks_learn_at_once_that_one_cannot_join(me):
     refused = pytest.raises(uc.UnsupportedError, match=r"returned 24 .*\(rank 1\)")
-    with variables(**{"STAND_IN_FAILS_INIT": "1"} if me.rank else {}), refused:
-        uc.all_reduce(ones(me), group=me.group)
+    failing = variables(**{"STAND_IN_FAILS_INIT": "1"} if me.rank else {})
+    with me.group.split(0) as group, failing, refused:
+        uc.all_reduce(ones(me), group=group)
 
 
 def test_a_refused_communicator_for_experts_is_asked_for_once(me):
@@ -67,7 +68,9 @@ def test_a_refused_communicator_for_experts_is_asked_for_once(me):
     with variables(STAND_IN_FAILS_INIT="1"), fused_ops():
         for _ in range(3):
             model_shapes.moe(me, "bfloat16")
-    assert cann().StandInCount(b"failed init") <= before + 1
+    # A rank may hear of its peer's refusal before it has met its own.
+    tries = me.group._planner.peers.gather(cann().StandInCount(b"failed init") - before)
+    assert max(tries) == 1
 
 
 def test_a_forked_child_leaves_the_communicator_alone_when_it_exits(me):
