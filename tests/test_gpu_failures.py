@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from jobs import Jobs
+from jobs import Jobs, blame
 
 pytestmark = pytest.mark.gpu
 
@@ -63,6 +63,27 @@ def test_an_absent_rank_is_named_and_the_device_stays_usable(start, absence):
         assert (error["type"], error["ranks"]) == ("CommTimeoutError", [1]), error
         assert "all_reduce(float32[100000]" in error["text"]
         assert total == 100_000 * (rank + 1)
+
+
+@pytest.mark.parametrize(("op", "connected"), [("send", True), ("recv", True), ("recv", False)])
+def test_a_message_without_a_partner_times_out_and_a_finished_one_does_not(start, op, connected):
+    body = f"""
+    y = x.repeat(100)  # more than NCCL buffers
+    for src in range(1 + {connected}):  # NCCL connects each direction on first use
+        uc.send(y, 1 - src) if group.rank == src else uc.recv(y, src)
+    group.check(), group.barrier()
+    if group.rank == 0:
+        uc.init(timeout=0.5)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):  # which the watchdog must not break
+            x.add_(1), time.sleep(1)
+        group.check()
+        report(0, caught(lambda: (uc.{op}(y, 1), torch.cuda.synchronize(), group.check())))
+    wait_for(0)
+    """
+    jobs, processes = start(2, body)
+    for process in processes:
+        jobs.finish(process)
+    assert blame(jobs.read(0)) == ("CommTimeoutError", [1])
 
 
 def test_the_survivors_of_a_kill_shrink_and_go_on(start):

@@ -63,7 +63,7 @@ class StreamConnection(Connection):
             return
         with self.gpu:
             # An event cannot cross into or out of a capture. There the caller orders the work.
-            if _capture(last) == _capture(stream):
+            if capture_of(last) == capture_of(stream):
                 Mark(last).hold(stream)
 
 
@@ -79,8 +79,17 @@ class Mark:
         """Makes another stream wait for it."""
         checked(cu.cuStreamWaitEvent(stream, self._event, 0))
 
+    def is_pending(self) -> bool:
+        # In the default mode, the query would break a capture on any stream of the process.
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _, mode = cu.cuThreadExchangeStreamCaptureMode(relaxed)
+        try:
+            return bool(cu.cuEventQuery(self._event)[0] == cu.CUresult.CUDA_ERROR_NOT_READY)
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
 
-def _capture(stream: int) -> int | None:
+
+def capture_of(stream: int) -> int | None:
     """The id of the capture that the stream is part of."""
     result, status, identity = cu.cuStreamGetCaptureInfo(stream)[:3]
     return int(identity) if not result and status else None

@@ -102,7 +102,7 @@ def _message(
 
     def queue(tensor: Any) -> None:
         if nbytes:
-            with communicator.calling() as comm:
-                function(pointer(tensor), nbytes, _BYTE, peer, comm, stream())
+            with communicator.calling() as comm, communicator.timing_message(peer, now := stream()):
+                function(pointer(tensor), nbytes, _BYTE, peer, comm, now)
 
     return queue

@@ -11,12 +11,9 @@ from nccl.bindings import nccl
 
 from unicomm import CommError, UnsupportedError
 from unicomm.plugin import Device, Peers
-from unicomm_cuda._streams import StreamConnection
+from unicomm_cuda._streams import Mark, StreamConnection, capture_of
 
 _TICK_SECONDS = 0.02
-# A peer's death breaks NCCL's sockets first. This gives the group time to name the dead rank.
-_ROOT_CAUSE_SECONDS = 0.3
-_ROOT_CAUSE_SECONDS_BETWEEN_HOSTS = 3.0
 _ABORT_SECONDS = 5.0
 _MIN_JOIN_SECONDS = 120.0  # set-up takes seconds even when every rank is there
 
@@ -25,7 +22,9 @@ class Communicator(StreamConnection):
     def __init__(self, peers: Peers, device: Device) -> None:
         super().__init__(peers, device)
         self._lock = threading.Lock()
-        self._grace = _ROOT_CAUSE_SECONDS_BETWEEN_HOSTS if any(peers.hosts) else _ROOT_CAUSE_SECONDS
+        self._error: CommError | None = None
+        #: The latest message: when it began, its partner, and its end once it is queued.
+        self._message: tuple[float, int, Mark | None] | None = None
         self._aborting: Future[None] | None = None
         mine = bytes(nccl.get_unique_id()).hex() if peers.rank == 0 else None
         identity = bytearray.fromhex(peers.gather(mine)[0])
@@ -57,16 +56,24 @@ class Communicator(StreamConnection):
             with self.gpu:
                 yield comm
         except nccl.NCCLError as error:
-            time.sleep(self._grace)
-            self.peers.check()
-            raise self._failure(error) from error
+            self._error = self._failure(error)
+            self.peers.check()  # it meets this fault, and names a lost rank if that is the cause
+            raise self._error from error
+
+    @contextlib.contextmanager
+    def timing_message(self, peer: int, stream: int) -> Iterator[None]:
+        """While `calling`. A message is none of the group's calls, so only `fault` can time it."""
+        start = time.monotonic()
+        earlier, self._message = self._message, (start, peer, None)  # NCCL may wait to connect
+        yield
+        self._message = earlier if capture_of(stream) else (start, peer, Mark(stream))
 
     def fault(self) -> CommError | None:
         with self._lock:
             code = 0 if self._comm is None else nccl.comm_get_async_error(self._comm)
-        if code in (nccl.Result.Success, nccl.Result.InProgress):
-            return None
-        return self._failure(nccl.get_error_string(code))
+        if code not in (nccl.Result.Success, nccl.Result.InProgress):
+            return self._failure(nccl.get_error_string(code))
+        return self._error or self._overdue_message()
 
     def abort(self) -> None:
         with self._lock:
@@ -80,6 +87,15 @@ class Communicator(StreamConnection):
         self.abort()
         if self._aborting is not None:
             wait([self._aborting], _ABORT_SECONDS)
+
+    def _overdue_message(self) -> CommError | None:
+        if (message := self._message) is None or self._comm is None:
+            return None
+        start, peer, end = message
+        if time.monotonic() - start < self.peers.timeout:
+            return None
+        with self.gpu:
+            return self.peers.timeout_error([peer]) if end is None or end.is_pending() else None
 
     def _failure(self, cause: object) -> CommError:
         return CommError(f"NCCL failed on rank {self.peers.names[self.peers.rank]}: {cause}")
