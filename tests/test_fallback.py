@@ -25,3 +25,9 @@ def test_all_ranks_fall_back_at_a_size_that_a_plugin_declines(tmp_path):
     with Jobs(tmp_path) as jobs:
         got = jobs.ranks(3, body, PYTHONPATH=jobs.plugin(pairs_only))
     assert got == [[3, in_part, "it serves 2 ranks"] for in_part in (-1, -1, 1)]
+
+
+def test_a_backend_with_capitals_can_be_asked_for(jobs):
+    body = "report(0, uc.all_reduce(np.ones(1, np.float32)).item())"
+    plugin = jobs.plugin(VENDOR.replace('"vendor"', '"Acme"'))
+    assert jobs.ranks(1, body, PYTHONPATH=plugin, UNICOMM_BACKENDS="Acme") == [-1]

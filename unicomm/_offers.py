@@ -16,6 +16,12 @@ def allowed_backends() -> list[str]:
     return os.environ.get("UNICOMM_BACKENDS", "").replace(",", " ").lower().split()
 
 
+def exclusion(backend: str, allowed: Sequence[str]) -> str | None:
+    if allowed and backend.lower() not in allowed:
+        return f"UNICOMM_BACKENDS={','.join(allowed)} leaves it out"
+    return None
+
+
 def local_offer() -> list[Any]:
     installed = [_name(found) for found in registry().implementations]
     return [installed, allowed_backends(), _crosscheck.is_wanted()]
@@ -34,8 +40,8 @@ class Offers:
         for (installed, allowed), rank in self._first.items():
             if _name(found) not in installed:
                 return f"it is not installed on rank {rank}"
-            if allowed and found.backend not in allowed:
-                return f"UNICOMM_BACKENDS={','.join(allowed)} leaves it out (rank {rank})"
+            if reason := exclusion(found.backend, allowed):
+                return f"{reason} (rank {rank})"
         return None
 
 

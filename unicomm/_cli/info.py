@@ -17,7 +17,7 @@ from .. import __version__
 from .._backend import Backend
 from .._hooks import API_VERSION
 from .._machine import cores, cpu_name, cuda_names
-from .._offers import allowed_backends
+from .._offers import allowed_backends, exclusion
 from .._registry import load_framework, registry
 from ._terminal import console, explain, table
 
@@ -82,11 +82,9 @@ def _cuda_devices() -> list[dict[str, Any]]:
 
 
 def _backend(backend: Backend) -> dict[str, Any]:
-    allowed = allowed_backends()
     try:
         reason = backend.unavailable()
     except Exception as error:
         reason = explain(error)
-    if allowed and backend.name not in allowed:
-        reason = reason or f"UNICOMM_BACKENDS={','.join(allowed)} leaves it out"
+    reason = reason or exclusion(backend.name, allowed_backends())
     return _entry(backend.name, reason, device=backend.device_type)

@@ -43,7 +43,9 @@ def conformance(
     from ..._conformance.case import FRAMEWORKS
     from ..._conformance.cases import CASES
 
-    backend = backend or [*allowed_backends(), "shm"][0]
+    spellings = {name.lower(): name for name in registry().backends}
+    first = [*allowed_backends(), "shm"][0]
+    backend = backend or spellings.get(first, first)
     device = _device_of(backend)
     if unknown := [name for name in framework or () if name not in FRAMEWORKS]:
         message = f"{unknown[0]!r} is not one of {', '.join(FRAMEWORKS)}"
