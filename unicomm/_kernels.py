@@ -67,7 +67,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def reduce(self, parts: Tensor, op: str, out: Tensor) -> None:
-        """Reduces `parts[0]`, `parts[1]`, ... in that order, rounding once."""
+        """Reduces `parts[0]`, `parts[1]`, ... in that order, rounding once. `out` may be one."""
 
     @abstractmethod
     def narrow_ids(self, ids: Tensor, experts: int, out: Tensor, stray: Cell) -> None:

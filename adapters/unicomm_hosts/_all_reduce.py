@@ -11,19 +11,26 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from unicomm.plugin import Call, Runner, Spec
 
 from ._transfers import Wired, memory
 
 _CHUNK_BYTES = 4 << 20
-_MIN_SHARE_BYTES = 256 << 10
+_MIN_SHARE_BYTES = 1 << 20  # a smaller one gains less than its own transfer costs
 #: Up to this, every host sends its whole share to every other, which saves a round trip.
 _ONE_SHOT_BYTES_SENT = 32 << 10
 
+
+class _Room(NamedTuple):
+    share: Any
+    #: A row for each owner's part of what this rank reduces. `share` may be one of them.
+    parts: Any = None
+
+
 #: Reduces a share in place, and calls its second argument while it waits.
-_Across = Callable[[Any, Callable[[], None]], None]
+_Across = Callable[[_Room, Callable[[], None]], None]
 
 
 def declines(call: Call) -> str | None:
@@ -47,20 +54,20 @@ def by_host(call: Call, wired: Wired) -> Runner:
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         source, target = (framework.reshape(tensor, [x.numel]) for tensor in (*inputs, *outputs))
-        shares: dict[int, Any] = {}
+        rooms: dict[int, _Room] = {}
 
         def around(index: int) -> None:
             if index > 0:
                 step, part = chunks[index - 1]
-                step.gather([shares.pop(index - 1)], [target[part] if x.numel else target])
+                step.gather([rooms.pop(index - 1).share], [target[part] if x.numel else target])
             if index + 1 < len(chunks):
                 step, part = chunks[index + 1]
-                share = shares[index + 1] = framework.empty(step.share)
-                step.scatter([source[part] if x.numel else source], [share])
+                room = rooms[index + 1] = step.new_room()
+                step.scatter([source[part] if x.numel else source], [room.share])
 
         around(-1)
         for index, (step, _) in enumerate(chunks):
-            step.across(shares[index], partial(around, index))
+            step.across(rooms[index], partial(around, index))
         around(len(chunks))
 
     return run
@@ -77,18 +84,21 @@ class _Steps:
             members.setdefault(first, []).append(rank)
         shares = max(1, min(flat.nbytes // _MIN_SHARE_BYTES, *map(len, members.values())))
         sizes = (*_even(flat.numel, shares), *[0] * (host.size - shares))
-        share = self.share = flat.like([sizes[host.rank]])
+        share = flat.like([sizes[host.rank]])
         self.scatter = host.step(
             "reduce_scatter", [flat], [share], dim=0, sizes=sizes, **call.params
         )
         self.gather = host.step("all_gather", [share], [flat], dim=0, sizes=sizes)
-        self.across: _Across = lambda mine, meanwhile: meanwhile()
+        self.new_room: Callable[[], _Room] = lambda: _Room(call.framework.empty(share))
+        self.across: _Across = lambda room, meanwhile: meanwhile()
         if host.rank < shares:
             owners = [ranks[host.rank] for ranks in members.values()]
-            self.across = _among(call, wired, owners, share)
+            self.new_room, self.across = _among(call, wired, owners, share)
 
 
-def _among(call: Call, wired: Wired, owners: list[int], share: Spec) -> _Across:
+def _among(
+    call: Call, wired: Wired, owners: list[int], share: Spec
+) -> tuple[Callable[[], _Room], _Across]:
     """An all-reduce in place, straight over the wire."""
     kernels, itemsize, me = call.kernels, share.dtype.itemsize, owners.index(call.rank)
     one_shot = len(owners) == 2 or share.nbytes * (len(owners) - 1) <= _ONE_SHOT_BYTES_SENT
@@ -101,14 +111,19 @@ def _among(call: Call, wired: Wired, owners: list[int], share: Spec) -> _Across:
     stack, row = share.like([len(owners), end - start]), (end - start) * itemsize
     others = [(index, owner) for index, owner in enumerate(owners) if index != me]
 
-    def reduce(mine: Any, meanwhile: Callable[[], None]) -> None:
+    def new_room() -> _Room:
         parts = call.framework.empty(stack)
+        return _Room(parts[me] if one_shot and row else call.framework.empty(share), parts)
+
+    def reduce(room: _Room, meanwhile: Callable[[], None]) -> None:
+        mine, parts = room
         whole, rows = memory(call, mine, share.nbytes), memory(call, parts, stack.nbytes)
         pieces = [whole[first * itemsize : last * itemsize] for first, last in bounds]
         theirs = {owner: [pieces[index]] for index, owner in others}
 
         def keep_own() -> None:
-            rows[me * row : (me + 1) * row] = pieces[me]
+            if not one_shot:
+                rows[me * row : (me + 1) * row] = pieces[me]
             meanwhile()
 
         arrivals = {owner: [rows[index * row : (index + 1) * row]] for index, owner in others}
@@ -118,7 +133,7 @@ def _among(call: Call, wired: Wired, owners: list[int], share: Spec) -> _Across:
         if not one_shot:
             wired.wire.exchange({owner: [pieces[me]] for _, owner in others}, theirs, mine)
 
-    return reduce
+    return new_room, reduce
 
 
 def _even(total: int, parts: int) -> list[int]:
