@@ -143,6 +143,41 @@ def test_abort_from_another_thread_ends_every_ranks_wait(jobs):
     assert jobs.ranks(2, body) == [expected] * 2
 
 
+@pytest.mark.parametrize("call", ["uc.all_reduce(x)", "uc.recv(x, 1)", "world.barrier()"])
+def test_closing_from_a_signal_handler_fails_the_interrupted_call(jobs, call):
+    body = f"""
+        world, x = uc.init(), np.ones(4)
+        uc.all_reduce(x), uc.all_reduce(x)
+        if world.rank == 0:
+            signal.signal(signal.SIGTERM, lambda *_: world.close())
+            once_waiting(world, lambda: signal.raise_signal(signal.SIGTERM))
+            report(0, caught(lambda: {call}))
+        else:
+            wait_for(0)
+            report(1, caught(world.check))
+    """
+    text = "rank 0 closed the group during a call"
+    assert jobs.ranks(2, body) == [{"type": "PeerLostError", "ranks": [0], "text": text}] * 2
+
+
+@pytest.mark.parametrize("call", ["uc.send(x, 1)", "uc.recv(x, 1)", "uc.all_reduce(x)"])
+def test_a_daemon_threads_call_neither_holds_up_nor_crashes_the_exit(jobs, call):
+    body = f"""
+        world, x = uc.init(timeout=1e6), np.ones(1 << 20)
+        if world.rank == 0:
+            once_waiting(world, lambda: report("waiting"))
+            threading.Thread(target=caught, args=[lambda: {call}], daemon=True).start()
+            wait_for("waiting")
+        else:
+            wait_for("gone"), report(1, caught(world.barrier))
+    """
+    first, second = jobs.start_ranks(2, body)
+    jobs.finish(first)
+    jobs.report("gone")
+    jobs.finish(second)
+    assert blame(jobs.read(1)) == ("PeerLostError", [0])
+
+
 def test_a_forked_child_cannot_use_or_harm_the_group(jobs):
     body = """
         world, x = uc.init(), np.ones(4)

@@ -313,6 +313,36 @@ def test_a_message_that_nobody_will_receive_holds_up_nobody(jobs, hosts):
         assert blame(error) == ("PeerLostError", [0])
 
 
+@pytest.mark.parametrize(
+    ("network", "layout"), [("mpi", (0, 0)), ("mpi", (0, 1)), needs("torch", "torch", (0, 1))]
+)
+def test_close_finishes_another_threads_send_and_ends_its_receive(jobs, hosts, network, layout):
+    body = """
+        from concurrent.futures import ThreadPoolExecutor
+        group, x = uc.init().split(0), np.arange(1 << 20)
+        def once(condition):
+            while not condition():
+                time.sleep(0.01)
+        if group.rank == 0:
+            with ThreadPoolExecutor(3) as threads:
+                ops = uc.send, uc.recv
+                calls = [threads.submit(caught, op, x + 1, 1, group=group) for op in ops]
+                once(lambda: len(group._messages) == 2)
+                threads.submit(lambda: (once(lambda: group._ended), report("closing")))
+                group.close()
+            report(0, [call.result() for call in calls])
+        else:
+            wait_for("closing")
+            arrived = uc.recv(np.zeros_like(x), 0, group=group)
+            wait_for(0)
+            report(1, [bool((arrived == x + 1).all()), caught(group.check)])
+    """
+    (sent, received), other = run(jobs, hosts, network, body, layout)
+    assert sent == {"type": None}
+    assert received == {"type": "CommError", "ranks": [], "text": "the group is closed"}
+    assert other == [True, {"type": None}]
+
+
 @pytest.mark.frameworks("torch")
 def test_a_forked_child_does_not_hide_its_parents_death_from_another_host(jobs, hosts):
     body = f"""

@@ -6,7 +6,7 @@ import contextlib
 import operator
 import secrets
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from . import _lifetime
 from ._errors import CommError, CommTimeoutError, PeerLostError, UnsupportedError, name_ranks
 from ._kernels import Cell, Kernels
 from ._link import Link
+from ._message_locks import MessageLocks
 from ._monitor import Monitor
 from ._native import Shortcuts
 from ._offers import Offers, allowed_backends, local_offer
@@ -26,6 +27,7 @@ from ._wire import Wire
 
 MAX_RANKS = 256  # on one host
 _MAX_RANKS_IN_ALL = 4096
+_CALL_EXIT_SECONDS = 1.0
 
 
 class Group:
@@ -59,9 +61,9 @@ class Group:
         #: The device that the group serves, by device type.
         self._devices: dict[str, Device] = {}
         self._stray_ids: dict[tuple[Kernels, bool], Cell] = {}
-        #: Sends and receives so far, and their locks, by op and peer.
+        #: Sends and receives so far, by op and peer.
         self._messages: Counter[tuple[str, int]] = Counter()
-        self._message_locks: dict[tuple[str, int], threading.Lock] = defaultdict(threading.Lock)
+        self._message_locks = MessageLocks()
         self._pairs: dict[int, Planner] = {}
         self._placement = placement
         #: What `shrink` has put in this group's place.
@@ -149,7 +151,7 @@ class Group:
 
             late = failure.ranks if isinstance(failure, CommTimeoutError) else []
             self._successor = regroup(monitor, late, self._subgroup)
-            self.close()
+            self._close()
             return self._successor
 
     def barrier(self) -> None:
@@ -174,11 +176,32 @@ class Group:
 
     def close(self) -> None:
         """Waits for queued work and frees the group. Ranks that need this one get an error."""
+        locks = self._lock, *self._message_locks.each("send", "recv")
+        if any(lock._is_owned() for lock in locks):  # type: ignore[attr-defined]
+            # A signal handler has interrupted a call, which still uses the group's memory.
+            self.abort("closed the group during a call")
+        else:
+            self._close()
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<unicomm.Group rank {self.rank} of {self.size}>"
+
+    def __deepcopy__(self, memo: object) -> Group:
+        return self  # a copied model keeps talking to the same ranks
+
+    def _close(self) -> None:
         with self._lock:
             if self._ended:
                 return
             self._ended = "the group is closed"
             _lifetime.closed(self)
+            self._message_locks.drain(self._monitor, CommError(self._ended))
             self._forget_plans()
             with contextlib.ExitStack() as steps:
                 for link in self._links:
@@ -194,17 +217,16 @@ class Group:
                     if self._wire:
                         self._wire._flush()
 
-    def __enter__(self) -> Group:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<unicomm.Group rank {self.rank} of {self.size}>"
-
-    def __deepcopy__(self, memo: object) -> Group:
-        return self  # a copied model keeps talking to the same ranks
+    def _close_at_exit(self) -> None:
+        """Ends a daemon thread's call first. Left in a native wait, it would crash the exit."""
+        with contextlib.ExitStack() as held:
+            for lock in (self._lock, *self._message_locks.each("send")):
+                if not lock.acquire(blocking=False):
+                    self.abort("exited during a call")
+                    if not lock.acquire(timeout=_CALL_EXIT_SECONDS):
+                        return
+                held.callback(lock.release)
+            self._close()
 
     def _require_open(self) -> None:
         if self._ended:

@@ -40,11 +40,7 @@ def before_leaving(network: Network, farewell: Callable[[bool], None]) -> None:
 
 def _close_all() -> None:
     for group in reversed(list(_open_groups)):
-        if group._lock.acquire(blocking=False):  # a daemon thread may be inside a call
-            try:
-                group.close()
-            finally:
-                group._lock.release()
+        group._close_at_exit()
     for farewell in _farewells.values():
         farewell(hasattr(sys, "last_value"))
 

@@ -72,6 +72,8 @@ class Monitor:
         self.is_broken: Callable[[int], bool] = lambda rank: False
         #: The rank with which the job's store would end, if it is in this group.
         self.store_holder: int | None = None
+        #: While set, it ends every wait for a peer, and the group does not fail.
+        self.interruption: CommError | None = None
         self._history = history = History(self.rank, self.journal, self._pages)
         self._roster = placement and Roster(key, self.rank, placement, history.status, self._latch)
         history.roster = self._roster
@@ -129,6 +131,8 @@ class Monitor:
 
     def fail(self, error: CommError) -> CommError:
         """Fails the group. Returns the first failure that any rank reported: the root cause."""
+        if error is self.interruption:
+            return error
         kind, message, ranks = _errors.encode(error)
         # The journal would cut a longer report in the middle of its JSON.
         while len(report := json.dumps([kind, message, ranks])) > _MAX_REPORT_CHARACTERS:
@@ -167,7 +171,7 @@ class Monitor:
         A rank may do its part and exit between two looks. So it counts as lost only if it is
         still missing on the tick after the one that found it gone.
         """
-        self.check()
+        self._check_wait()
         self._raise_if_lost([rank for rank in missing if rank in gone_before])
         if waited > self.timeout:
             raise self.fail(self.timeout_error(missing))
@@ -177,7 +181,7 @@ class Monitor:
         """One tick of a wait for some of `peers`, over a channel that reports a death itself."""
         roster = self._roster
         assert roster
-        self.check()
+        self._check_wait()
         roster.follow(peers)
         self._compare_with(peers)
         lost = [rank for rank in peers if roster.status(rank).left]
@@ -275,13 +279,19 @@ class Monitor:
         self.is_broken = lambda rank: False
         self._faults.clear()
         self._aborts.clear()
-        self.journal.close()
+        journal = self.journal
+        del self.journal, self._history  # first, as the thread of a buffered send may still look
+        journal.close()
         os.close(self._file)
-        del self.journal, self._history
 
     def outlast(self, in_haste: bool) -> None:
         if self._roster:
             self._roster.outlast(self.timeout, in_haste)
+
+    def _check_wait(self) -> None:
+        self.check()
+        if interruption := self.interruption:
+            raise interruption
 
     def _patrol(self) -> None:
         progress: dict[int, int] = {}

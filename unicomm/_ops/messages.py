@@ -57,8 +57,8 @@ def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, gro
     except (TypeError, ValueError) as error:
         raise named(op, error) from None
 
-    # Not the group's lock: one thread may send while another waits to receive.
-    with group._message_locks[op, peer]:
+    with group._message_locks.of(op, peer):
+        group._require_open()  # again, as another thread may have closed it since
         group._messages[op, peer] += 1  # a refused message counts, or the next would replace it
         try:
             framework, (spec,) = describe([name], [tensor], group)
@@ -94,7 +94,7 @@ def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, gro
 def _runner(group: Group, op: str, peer: int, framework: Framework, spec: Spec) -> Any:
     planner = group._planner
     if spec.device != CPU:  # CPU backends have been connected since the group began
-        with group._lock:
+        with group._message_locks.pairing:
             planner = group._pair(peer)
     call = message_call(op, planner, framework, spec, peer)
     runner = call._planner.runner(call)
