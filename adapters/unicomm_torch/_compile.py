@@ -19,6 +19,7 @@ from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.distributed import ProcessGroup
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import CheckpointPolicy
@@ -74,6 +75,11 @@ def constant(function: Callable[[Any], int]) -> Callable[[Any], int]:
             return function(getattr(argument, "real_obj", argument))  # it wraps a ProcessGroup
 
     return torch.compiler.assume_constant_result(traced)  # type: ignore[no-any-return]
+
+
+def needs_id(group: Any) -> bool:
+    """An older dynamo cannot give `constant` a process group that is written in Python."""
+    return isinstance(group, ProcessGroup) and type(group) is not ProcessGroup
 
 
 def in_graph(function: Callable[..., Any]) -> Callable[..., Any]:

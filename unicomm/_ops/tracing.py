@@ -67,7 +67,7 @@ def mxfp8_dequantize(q: mxfp8.MXFP8, dtype: Any = "float32") -> Tensor:
 def _group_id(group: Any) -> int:
     if isinstance(group, Group):
         return id(group)
-    identity: int = _resolve(group)
+    identity: int = _resolve_id(id(group)) if compiler.needs_id(group) else _resolve(group)
     if group is None:  # reading this makes dynamo compile again once that group has closed
         world: Any = _join._world
         assert (id(world), world._ended) == (identity, None)
@@ -85,6 +85,11 @@ def _require_no_array(operand: Any) -> None:
 def _resolve(group: Any) -> int:
     """Joins or adopts for real."""
     return id(_join.resolve(group))
+
+
+@compiler.constant
+def _resolve_id(native_id: int) -> int:
+    return id(_join.resolve(_object(native_id)))
 
 
 @compiler.in_graph

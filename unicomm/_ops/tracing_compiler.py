@@ -14,6 +14,7 @@ class Compiler(Protocol):
     GraphBreak: type[Exception]
     leave_eager: Callable[[Callable[..., Any]], None]
     constant: Callable[[Callable[[Any], int]], Callable[[Any], int]]
+    needs_id: Callable[[Any], bool]
     in_graph: Callable[[Callable[..., Any]], Callable[..., Any]]
     may_break: Callable[[], bool]
     ordered: Callable[..., list[Tensor]]
