@@ -40,7 +40,7 @@ class Pool:
         self.device, self._size, self._env = device, size, env or {}
         self._network, self._resources = network, contextlib.ExitStack()
         self._processes, self._pipes, self._logs = [], [], []
-        self._stale = set()
+        self._stale, self._has_started, self._cannot_start = set(), False, None
 
     def run(self, body, team, arguments=None, *, fails_group=False):
         """Calls `body(me, **arguments)` on each rank of the team, and returns the results."""
@@ -74,6 +74,8 @@ class Pool:
         self._stop(grace=20)
 
     def _start(self):
+        if self._cannot_start:  # or each of hundreds of tests spends seconds to learn the same
+            raise RankFailure(self._cannot_start)
         folder = self._resources.enter_context(tempfile.TemporaryDirectory())
         listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(address := f"{folder}/pool")
@@ -89,10 +91,13 @@ class Pool:
         while len(self._pipes) < self._size:
             if not wait([listener], 0.1):
                 if any(process.poll() is not None for process in self._processes):
-                    raise RankFailure(f"a rank has died\n{self._output()}")
+                    text = f"a rank has died\n{self._output()}"
+                    self._cannot_start = None if self._has_started else text
+                    raise RankFailure(text)
                 continue
             self._pipes.append(Connection(listener.accept()[0].detach()))
         self._pipes = [pipe for _, pipe in sorted((pipe.recv(), pipe) for pipe in self._pipes)]
+        self._has_started = True
 
     def _commands(self, folder):
         job = secrets.token_hex(8)
