@@ -11,12 +11,13 @@ find_package(nanobind CONFIG REQUIRED)
 # A fused multiply-add rounds differently, and results must not depend on the CPU.
 set(KERNEL_OPTIONS -O3 -ffp-contract=off -Wall -Wextra -Wno-psabi)
 
-nanobind_add_module(_native NOMINSIZE kernels/cpu/core_module.cpp)
+nanobind_add_module(_native NOMINSIZE kernels/core/module.cpp)
 nanobind_add_module(_engine NOMINSIZE
   kernels/cpu/shm_module.cpp kernels/cpu/collectives.cpp kernels/cpu/mailbox.cpp
   kernels/cpu/routing.cpp kernels/cpu/dispatch.cpp)
 target_compile_options(_native PRIVATE ${KERNEL_OPTIONS})
 target_compile_options(_engine PRIVATE ${KERNEL_OPTIONS})
+target_include_directories(_engine PRIVATE kernels/core)
 
 # arithmetic.cpp is built once per instruction set; dispatch.cpp picks one at run time.
 function(add_math name)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 import unicomm as uc
-from unicomm._cli.bench.gpu import measure_all_reduce
-from unicomm._cli.bench.gpu_peers import Peers
-from unicomm._one_gpu import OneGpu
+from unicomm._tools.bench.gpu import measure_all_reduce
+from unicomm._tools.bench.gpu_peers import Peers
+from unicomm._tools.one_gpu import OneGpu
 
 SIZES = (2, 4, 8)
 
@@ -107,8 +107,8 @@ def _helix(ranks: OneGpu, requests: int) -> tuple[float, float]:
     both = torch.stack(stats)
     weights = torch.softmax(both[..., 0] + both[..., 1].log(), 0)
     expected = (weights[..., None] * torch.stack(partial)).sum(0).unbind(-2)
-    torch_adapter = uc._registry.framework_of(both)
-    kernels = uc._registry.kernels_for(torch_adapter, torch_adapter.spec(both).device)
+    torch_adapter = uc._registry.plugins.framework_of(both)
+    kernels = uc._registry.plugins.kernels_for(torch_adapter, torch_adapter.spec(both).device)
 
     def unfused(r: int) -> Any:
         out = partial[r].new_empty(expected[r].shape)

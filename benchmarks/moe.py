@@ -12,8 +12,8 @@ import torch
 from decode_ops import randoms, timed
 
 import unicomm as uc
-from unicomm._one_gpu import OneGpu
-from unicomm._ops.routes_direct import DirectRoutes
+from unicomm._ops.moe.routes_direct import DirectRoutes
+from unicomm._tools.one_gpu import OneGpu
 from unicomm_cuda._kernels import CudaKernels
 from unicomm_torch._framework import Torch
 

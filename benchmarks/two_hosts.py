@@ -18,10 +18,10 @@ def rank_main() -> None:
     import torch.distributed as dist
 
     import unicomm as uc
-    from unicomm._cli.bench.arrays import TorchArrays
-    from unicomm._cli.bench.collectives import collective_case
-    from unicomm._cli.bench.libraries import Unicomm
-    from unicomm._cli.bench.timing import measure
+    from unicomm._tools.bench.arrays import TorchArrays
+    from unicomm._tools.bench.collectives import collective_case
+    from unicomm._tools.bench.libraries import Unicomm
+    from unicomm._tools.bench.timing import measure
 
     class FlatGloo:
         name = "Gloo"

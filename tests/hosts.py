@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from jobs import free_port, wait_until
-from unicomm._cli import _mpiexec
+from unicomm._tools import mpiexec
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 INTERFACE = "wire0"
@@ -88,7 +88,7 @@ class Hosts:
         # UCX would notice that the hosts are one machine, and bypass the link.
         options += ["-genv", "MPIR_CVAR_CH4_NETMOD", "ofi", "-genv", "FI_PROVIDER", "tcp"]
         options += f"-genv FI_TCP_IFACE {INTERFACE}".split()
-        program = _mpiexec.find(2).command[0]
+        program = mpiexec.find(2).command[0]
         return [*self.on(0), program, "-launcher-exec", str(shell), *options, sys.executable]
 
     def _hold(self, *command):

@@ -165,7 +165,7 @@ def _serve(address, device):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     if "PRETENDED_HOST" in os.environ:
-        uc._placement.place = lambda: os.environ["PRETENDED_HOST"]
+        uc._discovery.placement.place = lambda: os.environ["PRETENDED_HOST"]
     # Tests get only groups split from these two, so no failure reaches them.
     roots = {False: uc.init(timeout=TIMEOUT_SECONDS).split(0), True: uc.init(deterministic=True)}
     rank, groups, pipe = roots[True].rank, {}, Client(address)

@@ -107,7 +107,7 @@ def test_moe_with_max_tokens(me):
 
     assert_like_eager(me, model, compiled(model), moe_inputs(me, 5))
     gc.collect()
-    assert not uc._ops.base.TICKETED
+    assert not uc._engine.run.TICKETED
 
 
 def test_what_cannot_be_traced_breaks_the_graph(me):
@@ -289,7 +289,7 @@ def test_ops_take_a_process_group_and_its_own_calls_break_the_graph(me, tmp_path
 
 
 def test_the_core_reaches_the_compiler_without_importing_an_adapter():
-    files = [*Path(uc.__file__).parent.glob("_ops/*.py")]
-    assert any(file.name == "tracing.py" for file in files)
+    files = [*Path(uc.__file__).parent.glob("_tracing/*.py")]
+    assert any(file.name == "traced.py" for file in files)
     for file in files:
         assert not re.search(r"^\s*(from|import) (torch|unicomm_)", file.read_text(), re.M), file

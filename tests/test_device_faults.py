@@ -49,7 +49,7 @@ def test_the_first_check_raises_and_names_a_death_that_shows_later(jobs, dies, e
             wait_for("broken" if {dies} else 0)
             {KILL}
         if {dies}:
-            uc._monitor._ROOT_CAUSE_SECONDS = 60  # on a busy machine, dying takes a while
+            uc._health.monitor._ROOT_CAUSE_SECONDS = 60  # on a busy machine, dying takes a while
         symptoms.append("the link broke")
         report("broken")
         report(0, caught(world.check))

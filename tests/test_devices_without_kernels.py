@@ -10,9 +10,9 @@ import unicomm as uc
 from moe_layer import check_layer, random_routing
 from tensors import kit_for
 from test_portable import like_a_device
-from unicomm._framework_kernels import FrameworkKernels
-from unicomm._ops import moe
-from unicomm._registry import framework_of, kernels_for, registry
+from unicomm._ops.moe import ops
+from unicomm._registry.fallback_kernels import FrameworkKernels
+from unicomm._registry.plugins import framework_of, kernels_for, registry
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.one_host, pytest.mark.sizes(3)]
 
@@ -31,7 +31,7 @@ def fresh_kernels():
 def without_kernels(me):
     with fresh_kernels() as patch, like_a_device(me) as me:
         patch.setattr(registry(), "kernels", {})
-        patch.setattr(moe, "CPU", None)
+        patch.setattr(ops, "CPU", None)
         yield me
 
 

@@ -262,7 +262,8 @@ def test_a_rank_that_ends_before_it_joins(jobs, absent):
 
 def test_rank_0_is_not_blamed_by_a_rank_that_it_had_yet_to_admit(jobs):
     script = jobs.script("""
-        rank, link, job = int(os.environ["UNICOMM_RANK"]), uc._link.Link, uc._launchers.Job
+        rank = int(os.environ["UNICOMM_RANK"])
+        link, job = uc._discovery.host_sockets.Link, uc._discovery.launchers.Job
         poll, receive = job.poll, link._receive
         def poll_until_it_raises(self):
             while True:
@@ -279,7 +280,9 @@ def test_rank_0_is_not_blamed_by_a_rank_that_it_had_yet_to_admit(jobs):
     assert blame(jobs.read(0)) == blame(jobs.read(1)) == ("PeerLostError", [2])
 
 
-@pytest.mark.parametrize("step", ["_monitor.Monitor", "_peers.Peers", "_planner.Planner"])
+@pytest.mark.parametrize(
+    "step", ["_health.monitor.Monitor", "_transport.peers.Peers", "_planning.planner.Planner"]
+)
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_that_aborts_during_start_up(jobs, step, victim):
     body = f"""
@@ -291,7 +294,9 @@ def test_a_rank_that_aborts_during_start_up(jobs, step, victim):
     assert [*map(blame, filter(None, reports))] == [("PeerLostError", [victim])] * 2
 
 
-@pytest.mark.parametrize("step", ["_link.Link", "_monitor.Monitor", "_planner.Planner"])
+@pytest.mark.parametrize(
+    "step", ["_discovery.host_sockets.Link", "_health.monitor.Monitor", "_planning.planner.Planner"]
+)
 def test_a_rank_killed_inside_split_is_named_as_the_parent_group_knows_it(jobs, step):
     body = f"""
         world = uc.init()

@@ -6,8 +6,8 @@ import pytest
 
 import dense
 from tensors import FLOATS, random_bits
-from unicomm._framework_kernels import FrameworkKernels
-from unicomm._registry import framework_of, registry
+from unicomm._registry.fallback_kernels import FrameworkKernels
+from unicomm._registry.plugins import framework_of, registry
 from unicomm.plugin import Buckets
 
 pytestmark = [pytest.mark.one_host, pytest.mark.sizes(1), pytest.mark.frameworks("torch", "paddle")]

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 START = """
     import torch
-    uc._placement.place = lambda: os.environ["PRETENDED_HOST"]
+    uc._discovery.placement.place = lambda: os.environ["PRETENDED_HOST"]
     world = uc.init()
     rank, x = world.rank, torch.ones(100_000, device="cuda")
 

@@ -75,7 +75,7 @@ def assert_no_leak(use_a_group, count, settle=lambda: None):
 def test_ranks_as_threads(monkeypatch):
     import torch
 
-    from unicomm._one_gpu import OneGpu
+    from unicomm._tools.one_gpu import OneGpu
 
     monkeypatch.setenv("UNICOMM_BACKENDS", "cuda")
     x = torch.ones(1000, device="cuda")

@@ -24,7 +24,7 @@ def torch():
 
 @pytest.fixture(scope="module", params=[2, 3, 8], ids="W{}".format)
 def ranks(request):
-    from unicomm._one_gpu import OneGpu
+    from unicomm._tools.one_gpu import OneGpu
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("UNICOMM_BACKENDS", "cuda")

@@ -7,8 +7,8 @@ import pytest
 
 from hosts import ADDRESSES, INTERFACE, PORT, Hosts
 from jobs import KILL, UNICOMM, blame, needs
-from unicomm._cli import _mpiexec
-from unicomm._launchers import find_job
+from unicomm._discovery.launchers import find_job
+from unicomm._tools import mpiexec
 
 pytestmark = pytest.mark.cpu_only
 
@@ -122,7 +122,7 @@ def test_each_host_sends_an_all_reduce_once(jobs, hosts, network):
 def test_all_reduce_among_three_hosts_of_unequal_size(jobs, hosts):
     body = """
         rank = int(os.environ["RANK"])
-        uc._placement.place = lambda: "abacb"[rank]  # the second namespace plays two hosts
+        uc._discovery.placement.place = lambda: "abacb"[rank]  # one namespace plays two hosts
         world, wrong = uc.init(), []
         for length in (0, 1, 2, 5000, 1_100_003):
             inputs = np.random.default_rng(length).integers(-99, 99, (world.size, length)) * 10.0
@@ -382,7 +382,7 @@ def test_a_rank_that_never_joins_is_named(jobs, hosts, absent, timeout):
     body = f"""
         if os.environ["RANK"] != "{absent}":
             # Importing and connecting come first, or they could make another rank late too.
-            network = uc._join._network(uc._launchers.find_job().rendezvous)
+            network = uc._groups.join._network(uc._discovery.launchers.find_job().rendezvous)
             if {absent} != 0:
                 network.read("nothing")
         report(f"ready{{(rank := int(os.environ['RANK']))}}")
@@ -434,7 +434,7 @@ def test_either_backend_can_be_asked_for_on_one_host(jobs, engine):
         world.barrier()
     """)
     words = (
-        [*UNICOMM, "run", "-n", 2] if engine == "gloo" else [*_mpiexec.find(2)[0], sys.executable]
+        [*UNICOMM, "run", "-n", 2] if engine == "gloo" else [*mpiexec.find(2)[0], sys.executable]
     )
     jobs.run(*words, script, UNICOMM_BACKENDS=engine)
     assert jobs.read(0) == jobs.read(1) == [[0, 1], [engine]]

@@ -4,7 +4,7 @@ import pytest
 
 import unicomm as uc
 from jobs import UNICOMM, free_port, needs
-from unicomm._cli import _mpiexec
+from unicomm._tools import mpiexec
 
 pytestmark = pytest.mark.cpu_only
 
@@ -26,7 +26,7 @@ def command(launcher, size, jobs):
         options = ["--host", "127.0.0.1", "--log_dir", jobs.folder / "log"]
         module = "paddle.distributed.launch"
         return [sys.executable, "-m", module, *options, "--nproc_per_node", size], {}
-    words, environment = _mpiexec.find(size)
+    words, environment = mpiexec.find(size)
     return words, {name: value for name, value in environment.items() if name.startswith("OMPI")}
 
 

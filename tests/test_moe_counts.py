@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import unicomm as uc
-from unicomm._ops.routes_direct import DirectRoutes
-from unicomm._ops.routes_exchange import ExchangeRoutes
+from unicomm._ops.moe.routes_direct import DirectRoutes
+from unicomm._ops.moe.routes_exchange import ExchangeRoutes
 
 pytestmark = [
     pytest.mark.cpu_only,

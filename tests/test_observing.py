@@ -52,7 +52,7 @@ def test_ops_appear_in_the_profiler(me):
         "unicomm.reduce_scatter": 1,
         "unicomm.recv" if me.rank else "unicomm.send": 1,
     }
-    with mock.patch.object(type(uc._registry.framework_of(x)), "begin_span") as begin_span:
+    with mock.patch.object(type(uc._registry.plugins.framework_of(x)), "begin_span") as begin_span:
         work()
     begin_span.assert_not_called()
 
@@ -62,7 +62,7 @@ def test_ops_appear_in_the_profiler(me):
 @pytest.mark.one_host
 @pytest.mark.frameworks("numpy", "torch")
 def test_a_shortcut_is_added_once_for_each_form(me):
-    plan, ones = uc._ops.base.Plan, np.ones((3, 37), np.float32)
+    plan, ones = uc._engine.run.Plan, np.ones((3, 37), np.float32)
     dense, strided = me.tensor(ones), me.tensor(np.ones((3, 74), np.float32))[:, ::2]
     original = plan.add_shortcut
     with mock.patch.object(plan, "add_shortcut", autospec=True, side_effect=original) as add:

@@ -64,7 +64,7 @@ REDUCE = """
 def test_importing_loads_no_framework_adapter_or_command(jobs):
     code = "import json, sys, unicomm; print(json.dumps([*sys.modules]))"
     modules = set(json.loads(jobs.run(sys.executable, "-c", code).out))
-    assert "unicomm._group" in modules
+    assert "unicomm._groups.group" in modules
     assert not modules & {*HEAVY, *ADAPTERS, "numpy", "unicomm._cli"}
 
 
@@ -257,7 +257,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np, unicomm_numpy
 load = unicomm_numpy._load
 unicomm_numpy._load = lambda: time.sleep(0.2) or load()
-from unicomm._registry import framework_of
+from unicomm._registry.plugins import framework_of
 with ThreadPoolExecutor(4) as threads:
     print(len(set(threads.map(framework_of, [np.ones(1)] * 4))))
 """

@@ -17,8 +17,8 @@ import test_mxfp8
 import test_norm
 import unicomm as uc
 from unicomm._conformance.layers import LAYERS
-from unicomm._ops import routes_exchange
-from unicomm._registry import registry
+from unicomm._ops.moe import routes_exchange
+from unicomm._registry.plugins import registry
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.one_host]
 

@@ -11,11 +11,11 @@ import pytest
 pytestmark = pytest.mark.cpu_only
 
 NATIVE = Path(__file__).parent / "native"
-KERNELS = Path(__file__).parents[1] / "kernels" / "cpu"
+KERNELS = Path(__file__).parents[1] / "kernels"
 #: Each program, and the sources of the engine that it needs.
 PROGRAMS = {
     "counters": ["mailbox.cpp"],
-    "journal": [],
+    "call_log": [],
     "collectives": ["collectives.cpp", "dispatch.cpp", "arithmetic.cpp"],
 }
 FLAGS = [
@@ -28,11 +28,12 @@ FLAGS = [
 def build_and_run(program, sanitizers, folder, kernels=KERNELS):
     def compile_(*arguments):
         compiler = os.environ.get("CXX", "c++")
-        command = [compiler, *FLAGS, f"-fsanitize={sanitizers}", f"-I{kernels}", *arguments]
+        includes = [f"-I{kernels / folder}" for folder in ("core", "cpu")]
+        command = [compiler, *FLAGS, f"-fsanitize={sanitizers}", *includes, *arguments]
         result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
 
-    sources = [NATIVE / f"{program}.cpp", *(kernels / name for name in PROGRAMS[program])]
+    sources = [NATIVE / f"{program}.cpp", *(kernels / "cpu" / name for name in PROGRAMS[program])]
     objects = [folder / f"{index}.o" for index in range(len(sources))]
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda source, to: compile_("-c", source, "-o", to), sources, objects))
@@ -50,7 +51,7 @@ def test_the_protocol_runs_clean(program, sanitizers, tmp_path):
 
 def test_a_planted_relaxed_store_is_caught(tmp_path):
     kernels = shutil.copytree(KERNELS, tmp_path / "kernels")
-    header, store = kernels / "wait.h", "value.store(next"
+    header, store = kernels / "core" / "wait.h", "value.store(next"
     source = header.read_text()
     assert source.count(store) == 1
     header.write_text(source.replace(store, f"{store}, std::memory_order_relaxed"))

@@ -9,9 +9,9 @@ import pytest
 
 import unicomm as uc
 from jobs import UNICOMM
-from unicomm._cli.tune.sweep import crossovers
-from unicomm._spec import CPU, FLOAT32, INT32, Device, Spec
-from unicomm._tuning import hardware
+from unicomm._contracts.spec import CPU, FLOAT32, INT32, Device, Spec
+from unicomm._planning.tuning import hardware
+from unicomm._tools.tune.sweep import crossovers
 
 pytestmark = pytest.mark.cpu_only
 

@@ -3,20 +3,26 @@
 # Run from a checkout, this folder hides the installed one, which alone has the compiled module.
 __path__ = __import__("pkgutil").extend_path(__path__, __name__)
 
-from ._errors import CommError, CommTimeoutError, MismatchError, PeerLostError, UnsupportedError
+from ._contracts.errors import (
+    CommError,
+    CommTimeoutError,
+    MismatchError,
+    PeerLostError,
+    UnsupportedError,
+)
 from ._explain import Explanation, explain
-from ._group import Group
-from ._join import adopt, init
-from ._ops import diversions as _diversions  # noqa: F401
-from ._ops.attention import helix_all_to_all, helix_merge, swap_batch_vocab
+from ._groups.group import Group
+from ._groups.join import adopt, init
+from ._ops.all_to_all import all_to_all
 from ._ops.collectives import all_gather, all_reduce, broadcast, reduce_scatter
-from ._ops.matmul import all_gather_matmul, matmul_reduce_scatter
-from ._ops.memory import shared_like
-from ._ops.messages import recv, send
-from ._ops.moe import Dispatched, moe_combine, moe_dispatch
+from ._ops.decode import helix_all_to_all, helix_merge, swap_batch_vocab
+from ._ops.matmul.ops import all_gather_matmul, matmul_reduce_scatter
+from ._ops.moe.ops import Dispatched, moe_combine, moe_dispatch
 from ._ops.mxfp8 import MXFP8, mxfp8_dequantize, mxfp8_quantize
-from ._ops.norm import all_reduce_rmsnorm
-from ._ops.transpose import all_to_all
+from ._ops.rmsnorm import all_reduce_rmsnorm
+from ._ops.send_recv import recv, send
+from ._ops.shared_like import shared_like
+from ._tracing import redirects as _redirects  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -6,17 +6,17 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ._backend import Call, Runner
-from ._join import resolve
-from ._ops.base import Intercepted, Plan, named
-from ._ops.checks import describe, require_choice
-from ._ops.messages import message_call, other_rank
-from ._ops.moe import Handle
-from ._ops.routes_exchange import ExchangeRoutes
-from ._planner import Planner
-from ._registry import PORTABLE, registry
-from ._spec import Device
-from ._tuning import TUNED_OP, Table, local_table
+from ._contracts.backend import Call, Runner
+from ._contracts.spec import Device
+from ._engine.checks import describe, require_choice
+from ._engine.run import Intercepted, Plan, named
+from ._groups.join import resolve
+from ._ops.moe.ops import Handle
+from ._ops.moe.routes_exchange import ExchangeRoutes
+from ._ops.send_recv import message_call, other_rank
+from ._planning.planner import Planner
+from ._planning.tuning import TUNED_OP, Table, local_table
+from ._registry.plugins import PORTABLE, registry
 
 
 class Explanation(str):

@@ -1,6 +1,6 @@
 """Everything that a plugin may import. The built-in adapters use nothing else."""
 
-from ._backend import (
+from ._contracts.backend import (
     Backend,
     Call,
     Connection,
@@ -10,18 +10,18 @@ from ._backend import (
     Route,
     Runner,
 )
-from ._framework import Framework, FrameworkLoader, GradientNode, NativeGroup
-from ._group import refuse
-from ._hooks import NewOp, hookimpl
-from ._kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
-from ._network import Channel, Message, Network, Rendezvous
-from ._ops.base import Checked, Node, Op, Site, run
+from ._contracts.framework import Framework, FrameworkLoader, GradientNode, NativeGroup
+from ._contracts.hooks import NewOp, hookimpl
+from ._contracts.kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
+from ._contracts.network import Channel, Message, Network, Rendezvous
+from ._contracts.spec import Device, DType, Spec, Tensor
+from ._contracts.tensor_ops import TensorOps
+from ._engine.run import Checked, Node, Op, Site, run
+from ._groups.group import refuse
 from ._ops.exchange import slices
-from ._peers import Peers
-from ._spec import Device, DType, Spec, Tensor
-from ._tensor_ops import TensorOps
-from ._wire import Wire
-from ._worker import Worker
+from ._system.worker import Worker
+from ._transport.peers import Peers
+from ._transport.wire import Wire
 
 __all__ = [
     "MXFP8_BLOCK",

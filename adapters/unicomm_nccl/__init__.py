@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from unicomm.plugin import (
-    Backend,
-    Call,
-    Connection,
-    Device,
-    Implementation,
-    Peers,
-    hookimpl,
-)
+from unicomm.plugin import Backend, Call, Connection, Device, Implementation, Peers, hookimpl
 from unicomm_cuda._choices import late
 from unicomm_cuda._fused_choices import declines_overlap
 from unicomm_cuda._probe import cuda_problem

@@ -90,7 +90,7 @@ def describe_commands():
 
 
 def describe_hooks():
-    from unicomm._registry import registry
+    from unicomm._registry.plugins import registry
 
     return {
         name: {"arguments": [*hook.spec.argnames], "first": hook.spec.opts["firstresult"]}

@@ -47,7 +47,7 @@ def test_new_pickles_name_the_same_classes():
 
 def test_a_tuning_file_is_followed(jobs):
     body = """
-        uc._tuning.hardware = lambda device: "AMD EPYC"
+        uc._planning.tuning.hardware = lambda device: "AMD EPYC"
         arrays = [np.ones(nbytes, np.uint8) for nbytes in json.loads(os.environ["SIZES"])]
         assert (uc.all_reduce(arrays[0]) == 2).all()
         report(uc.init().rank, [uc.explain("all_reduce", x) for x in arrays])

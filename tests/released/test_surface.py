@@ -28,7 +28,7 @@ def split(parameters):
 def accepts_old_calls(old, new):
     """Parameters may be added at the end or as keywords, with defaults. Nothing else may change."""
     (old_positional, old_keywords), (new_positional, new_keywords) = split(old), split(new)
-    added = new_positional[len(old_positional) :] + [*set(new_keywords) - set(old_keywords)]
+    added = [*new_positional[len(old_positional) :], *set(new_keywords) - set(old_keywords)]
     return (
         new_positional[: len(old_positional)] == old_positional
         and set(old_keywords) <= set(new_keywords)

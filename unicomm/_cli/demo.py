@@ -6,10 +6,10 @@ import sys
 
 import typer
 
-from ._processes import launch
-from ._terminal import Ranks
+from .._tools.processes import launch
+from .._tools.terminal import Ranks
 
 
 def demo(ranks: Ranks = 2) -> None:
     """Run the four headline ops in each installed framework and check them against one process."""
-    raise typer.Exit(launch([sys.executable, "-m", f"{__package__}._demo_rank"], ranks))
+    raise typer.Exit(launch([sys.executable, "-m", "unicomm._tools.demo_rank"], ranks))

@@ -14,12 +14,12 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from .._backend import Backend
-from .._hooks import API_VERSION
-from .._machine import cores, cpu_name, cuda_names
-from .._offers import allowed_backends, exclusion
-from .._registry import load_framework, registry
-from ._terminal import console, explain, table
+from .._contracts.backend import Backend
+from .._contracts.hooks import API_VERSION
+from .._planning.capabilities import allowed_backends, exclusion
+from .._registry.plugins import load_framework, registry
+from .._system.machine import cores, cpu_name, cuda_names
+from .._tools.terminal import console, explain, table
 
 
 def info(

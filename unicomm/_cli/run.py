@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from ._processes import launch
-from ._terminal import Ranks
+from .._tools.processes import launch
+from .._tools.terminal import Ranks
 
 
 def run(

@@ -12,7 +12,7 @@ import numpy as np
 
 import unicomm as uc
 
-from .._spec import Tensor
+from .._contracts.spec import Tensor
 from . import dense
 from .dense import Array, Parts
 from .moe_layer import random_routing

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._group import Group
+from .._contracts.spec import Tensor
+from .._groups.group import Group
 from .._ops.mxfp8 import MXFP8
-from .._spec import Tensor
 from .dense import Array, Parts, quantize
 from .tensors import LAYOUTS, TOLERANCE, kit_for, random_array
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._spec import Tensor
+from .._contracts.spec import Tensor
 from .dense import Array
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")

@@ -6,15 +6,22 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .._backend import Call, Runner
-from .._group import integer
-from .._kernels import MXFP8_BLOCK
-from .._registry import portable
-from .._spec import FLOATS, INTEGERS, Spec, Tensor, widened
+from .._contracts.backend import Call, Runner
+from .._contracts.kernels import MXFP8_BLOCK
+from .._contracts.spec import FLOATS, INTEGERS, Spec, Tensor, widened
+from .._engine.checks import (
+    dimension,
+    keywords,
+    lengths,
+    require_choice,
+    require_dtype,
+    require_lengths,
+)
+from .._engine.checks import split as split_lengths
+from .._engine.run import Checked, Gradients, Node, Op, Site, Tensors, run, summed
+from .._groups.group import integer
+from .._registry.plugins import portable
 from . import mxfp8
-from .base import Checked, Gradients, Node, Op, Site, Tensors, run, summed
-from .checks import dimension, keywords, lengths, require_choice, require_dtype, require_lengths
-from .checks import split as split_lengths
 from .exchange import exchange, slices, span, spans, whole
 from .mxfp8 import MXFP8
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from math import prod
 
-from .._backend import Call, Region, Route, Runner
-from .._framework import Framework
-from .._registry import portable
-from .._spec import Spec, Tensor
+from .._contracts.backend import Call, Region, Route, Runner
+from .._contracts.framework import Framework
+from .._contracts.spec import Spec, Tensor
+from .._registry.plugins import portable
 
 
 def span(offset: int, nbytes: int) -> Region:

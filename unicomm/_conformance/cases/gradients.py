@@ -9,7 +9,7 @@ import numpy as np
 
 import unicomm as uc
 
-from ..._spec import Tensor
+from ..._contracts.spec import Tensor
 from .. import dense
 from ..case import WITH_AUTOGRAD, case
 from ..dense import Parts

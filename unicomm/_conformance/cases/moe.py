@@ -8,7 +8,7 @@ import numpy as np
 
 import unicomm as uc
 
-from ..._spec import Tensor
+from ..._contracts.spec import Tensor
 from .. import dense
 from ..case import case
 from ..moe_layer import check_layer, random_routing

@@ -1,0 +1,178 @@
+// Repeats a call that has already passed every check, without running Python code on the way.
+//
+// A call qualifies when its key is one that Python has added: the same op and values, and dense
+// tensors of the same specs. Anything else is left to unicomm._ops.base.run.
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "python_call_log.h"
+#include "tensor_view.h"
+
+namespace unicomm {
+
+class Shortcuts {
+ public:
+  // See unicomm._ops.base.Plan.add_shortcut.
+  struct Entry {
+    uint64_t fingerprint;
+    nb::bytes text;
+    bool in_place;
+    nb::object run, needs_grad, allocators, result, mark_written;
+    nb::object profiler_flags, profiler_key;
+    bool live = true;
+  };
+
+  // Whether the latest call would qualify, had its key been added.
+  bool lacks_entry = false;
+
+  Shortcuts(nb::object journal, nb::handle lock, nb::object reject)
+      : owner_(journal),
+        journal_(nb::cast<PythonJournal*>(journal)),
+        acquire_(lock.attr("acquire")),
+        release_(lock.attr("release")),
+        reject_(reject) {}
+
+  void add(nb::handle op, nb::tuple args, nb::handle out, size_t inputs, const Entry& entry) {
+    if (viewer_of(args[0].ptr()) == nullptr) viewers_.emplace_back(args[0].type());
+    if (entries_.size() >= kMaxEntries) clear();
+    Operands operands;
+    if (describe(op, args, out, operands) && operands.inputs == inputs)
+      entries_.emplace(operands.key, std::make_shared<Entry>(entry));
+  }
+
+  void clear() {
+    for (auto& [key, entry] : entries_) entry->live = false;
+    entries_.clear();
+  }
+
+  // The call's result, or None if it has no shortcut.
+  nb::object call(nb::handle op, nb::tuple args, nb::handle out) {
+    Operands operands;
+    lacks_entry = false;
+    if (!describe(op, args, out, operands)) return nb::none();
+    const auto found = entries_.find(operands.key);
+    lacks_entry = found == entries_.end();
+    if (lacks_entry) return nb::none();
+    const std::shared_ptr<Entry> entry = found->second;
+    if (PyDict_GetItemWithError(entry->profiler_flags.ptr(), entry->profiler_key.ptr()) == Py_True)
+      return nb::none();  // Python names the call in the profile
+
+    nb::list outputs;
+    if (out.is_none()) {
+      if (nb::bool_(entry->needs_grad(nb::steal(PyTuple_GetSlice(args.ptr(), 0, operands.inputs)))))
+        return nb::none();
+      for (nb::handle allocate : entry->allocators) {
+        const nb::object output = allocate();
+        if (!operands.take(*this, output.ptr(), true)) return nb::none();
+        outputs.append(output);
+      }
+    } else if (operands.overlap(entry->in_place)) {
+      return nb::none();
+    }
+
+    acquire_();
+    const Unlock unlock{release_};
+    if (!entry->live) return nb::none();  // another thread has closed the group
+    if (!journal_->enter(entry->fingerprint, entry->text, 0)) reject_();
+    operands.pass_to(entry->run);
+    if (out.is_none()) return entry->result(outputs);
+    entry->mark_written(out);
+    return nb::borrow(out);
+  }
+
+ private:
+  static constexpr size_t kMaxEntries = 4096;
+
+  // The inputs, then the outputs.
+  struct Operands {
+    static constexpr size_t kMax = 8;
+    Extent extents[kMax];
+    size_t count = 0, inputs = 0;
+    std::string key;
+
+    // A tensor is `plain` if its memory is known to hold its values.
+    bool take(Shortcuts& owner, PyObject* tensor, bool plain = false) {
+      const TensorViewer* viewer = owner.viewer_of(tensor);
+      if (!viewer || count == kMax) return false;
+      Extent& extent = extents[count++];
+      return viewer->view(tensor, key, extent) && (plain || viewer->is_plain(tensor, extent));
+    }
+
+    bool overlap(bool in_place) const {
+      const Extent& out = extents[inputs];
+      return std::any_of(extents, extents + inputs, [&](const Extent& in) {
+        return in.address < out.address + out.bytes && out.address < in.address + in.bytes &&
+               !(in_place && in.address == out.address);
+      });
+    }
+
+    void pass_to(nb::handle run) const {
+      nb::object owners[kMax];
+      PyObject* addresses[kMax];
+      for (size_t i = 0; i < count; ++i)
+        addresses[i] = (owners[i] = nb::int_(extents[i].address)).ptr();
+      if (!nb::steal(PyObject_Vectorcall(run.ptr(), addresses, count, nullptr)).is_valid())
+        throw nb::python_error();
+    }
+  };
+
+  struct Unlock {
+    nb::handle release;
+    ~Unlock() { Py_XDECREF(PyObject_CallNoArgs(release.ptr())); }
+  };
+
+  const TensorViewer* viewer_of(PyObject* object) const {
+    for (const TensorViewer& viewer : viewers_)
+      if (viewer.views(object)) return &viewer;
+    return nullptr;
+  }
+
+  bool describe(nb::handle op, const nb::tuple& args, nb::handle out, Operands& operands) {
+    operands.key.reserve(256);
+    append(operands.key, op.ptr());
+    const size_t total = args.size();
+    auto arg = [&](size_t i) { return PyTuple_GET_ITEM(args.ptr(), i); };
+    // Only leading tensors are operands. A later one, such as `sizes`, is no value that qualifies.
+    while (operands.count < total && viewer_of(arg(operands.count)) != nullptr)
+      if (!operands.take(*this, arg(operands.count))) return false;
+    for (size_t i = operands.count; i < total; ++i)
+      if (!describe_value(operands.key, arg(i))) return false;
+    operands.inputs = operands.count;
+    return out.is_none() || operands.take(*this, out.ptr(), operands.inputs && out.is(arg(0)));
+  }
+
+  static bool describe_value(std::string& key, PyObject* value, bool nested = false) {
+    append(key, Py_TYPE(value));
+    if (PyLong_CheckExact(value)) {
+      int overflow;
+      append(key, PyLong_AsLongLongAndOverflow(value, &overflow));
+      return overflow == 0;
+    }
+    if (PyFloat_CheckExact(value)) {
+      append(key, PyFloat_AS_DOUBLE(value));
+      return true;
+    }
+    if (PyUnicode_CheckExact(value) && PyUnicode_IS_ASCII(value)) {
+      append(key, PyUnicode_GET_LENGTH(value));
+      key.append(static_cast<const char*>(PyUnicode_DATA(value)), PyUnicode_GET_LENGTH(value));
+      return true;
+    }
+    if (!nested && (PyList_CheckExact(value) || PyTuple_CheckExact(value))) {
+      append(key, PySequence_Fast_GET_SIZE(value));
+      for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i)
+        if (!describe_value(key, PySequence_Fast_GET_ITEM(value, i), true)) return false;
+      return true;
+    }
+    return value == Py_None;
+  }
+
+  nb::object owner_;
+  PythonJournal* journal_;
+  nb::object acquire_, release_, reject_;
+  std::vector<TensorViewer> viewers_;
+  std::unordered_map<std::string, std::shared_ptr<Entry>> entries_;
+};
+
+}  // namespace unicomm

@@ -1,0 +1,81 @@
+"""`unicomm soak`."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from .._system.machine import cores, cpu_name
+from .._tools.processes import thread_budget
+from .._tools.soak.tally import Tally
+from .._tools.terminal import Ranks, note, require_writable
+
+_MAX_OPS = 10**15
+
+
+def soak(
+    ranks: Ranks = 4,
+    ops: Annotated[
+        int, typer.Option(min=1, max=_MAX_OPS, help="Ops to verify, at least.")
+    ] = 100_000,
+    kills: Annotated[int, typer.Option(min=0, max=10**6, help="Times to kill a rank.")] = 20,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Fixes each op's arguments. Default: a random one.")
+    ] = None,
+    first: Annotated[
+        int, typer.Option(min=0, max=_MAX_OPS, help="The first op's number, to repeat a fault.")
+    ] = 0,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="So long without progress is a hang.")
+    ] = 30,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Write the results as JSON.")
+    ] = None,
+) -> None:
+    """Run random ops on CPU, verify every result, and kill ranks at random moments.
+
+    After a kill, every survivor must name the killed rank. The exit status is 1 after any wrong
+    result, hang, wrong blame or other error.
+    """
+    if kills and ranks == 1:
+        message = "a kill needs a survivor: pass --kills 0, or -n 2 or more"
+        raise typer.BadParameter(message, param_hint="--kills")
+    if not 0 < timeout <= 1e6:
+        message = f"it must be above 0 and at most 1e6 seconds, not {timeout:g}"
+        raise typer.BadParameter(message, param_hint="--timeout")
+    require_writable("--json", json_file)
+
+    tally = Tally(secrets.randbits(32) if seed is None else seed, ranks, first)
+    note(f"soaking with seed {tally.seed}")
+    start, terminal = time.monotonic(), sys.stderr.isatty()
+
+    # A progress bar's thread would make it unsafe to fork the ranks.
+    def show(done: int) -> None:
+        if terminal:
+            line = f"{done:,} of {ops:,} ops, {tally.kills} of {kills} kills"
+            sys.stderr.write(f"{line}, {tally.counts.total()} faults\r")
+
+    os.environ.update(thread_budget(ranks))  # NumPy reads it at import
+    from .._tools.soak import supervisor
+
+    try:
+        supervisor.soak(tally, ops, kills, timeout, show)
+    except KeyboardInterrupt:
+        tally.interrupted = True
+    if terminal:
+        sys.stderr.write("\x1b[K")
+    seconds = time.monotonic() - start
+    tally.show(seconds)
+    if json_file:
+        about = {"version": __version__, "machine": f"{cores()} cores of {cpu_name()}"}
+        results = {**about, "seconds": seconds, **tally.results()}
+        json_file.write_text(json.dumps(results, indent=2) + "\n")
+    raise typer.Exit(130 if tally.interrupted else int(bool(tally.faults)))

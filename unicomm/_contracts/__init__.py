@@ -1,0 +1,1 @@
+"""Errors, specs, and what a plugin implements: frameworks, backends, kernels, ops and hooks."""

@@ -1,0 +1,179 @@
+"""What a backend provides. It knows no framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .errors import CommError
+from .framework import Framework
+from .kernels import Kernels
+from .spec import Device, Spec
+
+if TYPE_CHECKING:
+    from .._planning.planner import Planner
+    from .._transport.peers import Peers
+
+#: Takes the dense input tensors and the output tensors to fill. An op whose output shapes depend
+#: on data gets an empty list to append them to.
+Runner = Callable[[Sequence[Any], list[Any]], None]
+
+
+class PointerRunner:
+    """A runner that needs only addresses: `function` gets the inputs', then the outputs'.
+
+    Repeated calls of such a runner skip unicomm's Python code.
+    """
+
+    def __init__(self, framework: Framework, function: Callable[..., None]) -> None:
+        self._pointer, self.function = framework.pointer, function
+
+    def __call__(self, inputs: Sequence[Any], outputs: list[Any]) -> None:
+        self.function(*map(self._pointer, inputs), *map(self._pointer, outputs))
+
+
+class Region(NamedTuple):
+    """`rows` runs of `row_bytes` bytes, `pitch` bytes apart, from `offset` bytes into a tensor."""
+
+    offset: int
+    rows: int
+    row_bytes: int
+    pitch: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+class Route(NamedTuple):
+    """One tensor's part in an exchange: `send[p]` goes to rank p, whose bytes fill `recv[p]`."""
+
+    source: int
+    target: int
+    send: tuple[Region, ...]
+    recv: tuple[Region, ...]
+    #: An input that holds int32 row numbers. With it, row i of a `send` region is the source's row
+    #: `picks[offset + i]`. A negative number sends a row of unspecified bytes.
+    picks: int | None = None
+
+
+@dataclass
+class Call:
+    """A checked call, or a step of one, without its data."""
+
+    op: str
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+    params: Mapping[str, Any]
+    framework: Framework
+    device: Device
+    rank: int
+    size: int
+    deterministic: bool
+    _planner: Planner = field(repr=False)
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._planner.kernels(self)
+
+    def portable(self) -> Runner:
+        """The op's form in terms of other ops, for an implementation to build on."""
+        return self._planner.portable(self)
+
+    def step(
+        self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], /, **params: Any
+    ) -> Runner:
+        """The best runner for a part of this call. Every rank must ask for the same steps."""
+        planner = self._planner
+        return planner.runner(planner.call(op, inputs, outputs, params, self.framework))
+
+    def on_host(self) -> Call | None:
+        """The call among this host's ranks alone, to ask for steps of a call that spans hosts.
+
+        None, on all ranks alike, if no backend connects those on the call's device.
+        """
+        planner = self._planner.on_host
+        if planner is None or not planner.reaches(self.device):
+            return None
+        return replace(self, rank=planner.peers.rank, size=planner.peers.size, _planner=planner)
+
+    @property
+    def hosts(self) -> Sequence[int]:
+        """By rank: the first rank on its host."""
+        return self._planner.peers.hosts
+
+    def _has_step(
+        self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], /, **params: Any
+    ) -> bool:
+        """Whether some backend runs a step that has no portable form."""
+        step = replace(self, op=op, inputs=inputs, outputs=outputs, params=params)
+        return self._planner.has_backend_for(step)
+
+
+class Connection:
+    """A backend's resources for one group on one device."""
+
+    #: Work continues after a runner returns, so a background thread must watch for failures.
+    asynchronous = False
+
+    def synchronize(self) -> None:
+        """Waits for queued work."""
+
+    def fault(self) -> CommError | None:
+        """An error that queued work has met. Called from any thread; must not block.
+
+        Return it at once, or failed work passes for done. If it names no rank, the group first
+        looks for a lost one to name.
+        """
+        return None
+
+    def abort(self) -> None:
+        """Ends queued work after the group has failed. Called from any thread, once."""
+
+    def close(self) -> None:
+        """Frees the resources."""
+
+
+class Backend(ABC):
+    """A way to move bytes between the ranks of a group."""
+
+    name: str
+    device_type: str
+
+    def unavailable(self) -> str | None:
+        """Why this process cannot use the backend, if it cannot."""
+        return None
+
+    def unfit(self, peers: Peers) -> str | None:
+        """Why it cannot serve these ranks, if it cannot. Not collective, but all must agree."""
+        return None
+
+    @abstractmethod
+    def connect(self, peers: Peers, device: Device) -> Connection:
+        """Collective. To decline, raise UnsupportedError on every rank, as `Peers.agree` does."""
+
+
+def _accept(call: Call) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """One way to run an op. Of those that accept a call, the highest priority runs."""
+
+    op: str
+    backend: str
+    name: str
+    build: Callable[[Call, Any], Runner]
+    #: Why it cannot run the call, or None. It may use only facts that all ranks share.
+    declines: Callable[[Call], str | None] = _accept
+    priority: int = 0
+    #: Why it leaves a call that it could run to lower priorities, or None. Unlike `declines`, this
+    #: is a guess about speed, which `unicomm tune` overrules. It too may use only shared facts.
+    defers: Callable[[Call], str | None] = _accept
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend}.{self.name}"

@@ -1,0 +1,172 @@
+"""What a framework adapter provides. It knows no backend and no op."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Protocol
+
+from .errors import UnsupportedError
+from .network import Network
+from .spec import Device, DType, Spec, Tensor
+from .tensor_ops import TensorOps
+
+
+class GradientNode(Protocol):
+    """One call of an op, as an autograd engine needs to see it."""
+
+    name: str
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """Runs the op. Returns its outputs and the tensors to save."""
+
+    def constants(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs that have no gradient."""
+
+    def backward(
+        self, saved: Sequence[Tensor], grads: Sequence[Tensor | None], needs: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        """One gradient for each input, None where `needs` is false."""
+
+
+class Framework(ABC):
+    """Tensor operations of one framework. A dense tensor is row-major with no gaps."""
+
+    name: str
+    tensor_type: type
+    #: For gradients: NumPy's `exp`, `where`, `sum`, `amax`, `stack`, `full_like`, `real` and
+    #: `imag`, and `complex(real, imag)`.
+    namespace: ModuleType
+    #: A dict, and the key at which it holds True while the profiler is on. Every call reads it.
+    profiler_flag: tuple[dict[str, Any], str] = ({"on": False}, "on")
+
+    @abstractmethod
+    def spec(self, tensor: Tensor) -> Spec:
+        """Raises TypeError for a tensor that is not plain strided memory."""
+
+    def key(self, tensor: Tensor) -> tuple[Any, ...]:
+        """Equal only for tensors of one type and spec. Every call pays for it."""
+        return type(tensor), self.spec(tensor)
+
+    @abstractmethod
+    def dtype_name(self, dtype: object) -> str | None:
+        """The NumPy name of one of this framework's dtypes; None for anything else."""
+
+    @abstractmethod
+    def pointer(self, tensor: Tensor) -> int:
+        """The address of the first element."""
+
+    @abstractmethod
+    def strides(self, tensor: Tensor) -> Sequence[int]:
+        """In bytes."""
+
+    @abstractmethod
+    def is_dense(self, tensor: Tensor) -> bool: ...
+
+    def is_writable(self, tensor: Tensor) -> bool:
+        """Must follow from `key`."""
+        return True
+
+    @abstractmethod
+    def empty(self, spec: Spec) -> Tensor: ...
+
+    def allocator(self, spec: Spec) -> Callable[[], Tensor]:
+        """`empty` for one spec, with as much as possible worked out in advance."""
+        return functools.partial(self.empty, spec)
+
+    @abstractmethod
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Copies between tensors of one spec and any strides, keeping every bit."""
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        """The tensor itself if it is dense, else a dense copy."""
+        if self.is_dense(tensor):
+            return tensor
+        copy = self.empty(self.spec(tensor))
+        self.copy(copy, tensor)
+        return copy
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """A view, if the tensor is dense."""
+        return tensor.reshape(shape)
+
+    @abstractmethod
+    def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
+        """The tensor itself if it has that type."""
+
+    @abstractmethod
+    def zeros(self, spec: Spec) -> Tensor: ...
+
+    @abstractmethod
+    def from_ints(self, values: Sequence[int], device: Device) -> Tensor:
+        """An int64 vector. `tolist()` brings one back."""
+
+    @abstractmethod
+    def transpose(self, matrix: Tensor) -> Tensor:
+        """A view."""
+
+    @abstractmethod
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+        """Writes `a @ b + bias` to the dense `out`, which may have another float type."""
+
+    @abstractmethod
+    def add_to(self, target: Tensor, addend: Tensor) -> None:
+        """`target += addend`, with broadcasting, for any two float types."""
+
+    def stream(self, device: Device) -> int:
+        """The raw handle of the current stream."""
+        return 0
+
+    def wrap(self, memory: Any, spec: Spec) -> Tensor:
+        """A tensor over a DLPack vector of `spec.nbytes` bytes."""
+        raise NotImplementedError(f"{self.name} cannot wrap device memory")
+
+    def autocast(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """A matmul's unchecked operands, cast as automatic mixed precision would cast them."""
+        return operands
+
+    def mark_written(self, tensor: Tensor) -> None:  # noqa: B027
+        """Tells autograd that the tensor's memory has changed behind its back."""
+
+    def begin_span(self, name: str) -> Callable[[], object]:
+        """Starts a named range in the profiler, and returns the function that ends it."""
+        return lambda: None
+
+    def needs_grad(self, tensors: Sequence[Tensor]) -> bool:
+        return False
+
+    def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Runs `node.forward` and records the node in the autograd graph."""
+        raise NotImplementedError(f"{self.name} has no autograd")
+
+    def tensor_ops(self, device: Device) -> TensorOps:
+        """For a device without kernels. `namespace` then needs `sqrt`, `minimum` and `maximum`."""
+        raise UnsupportedError(
+            f"the local steps on {device.type} tensors need a plugin's kernels or the framework's "
+            f"own operations, and the {self.name} adapter has no tensor_ops"
+        )
+
+
+@dataclass(frozen=True)
+class FrameworkLoader:
+    """Offers a framework without importing it. `load` runs once the user has imported `module`."""
+
+    module: str
+    load: Callable[[], Framework]
+
+
+@dataclass(frozen=True)
+class NativeGroup:
+    """Another library's process group, as `adopt` needs to see it."""
+
+    #: Objects with the same owner share one unicomm group.
+    owner: object
+    rank: int
+    size: int
+    #: Collective: every rank's bytes, which have one length, joined in rank order.
+    all_gather: Callable[[bytes], bytes]
+    #: Collective: the means to reach its ranks, by their numbers here, if they span hosts.
+    network: Callable[[], Network] | None = None

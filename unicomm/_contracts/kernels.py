@@ -1,0 +1,130 @@
+"""The local steps of the ops: computation on one device, with no communication."""
+
+from __future__ import annotations
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .framework import Framework
+from .spec import Device, Spec, Tensor
+
+MXFP8_BLOCK = 32
+
+
+class Buckets(NamedTuple):
+    """How `Kernels.sort_ids` groups the slots of an id table.
+
+    A slot with id `i` belongs to bucket `(i - first) // width`, if that is below `number`.
+    """
+
+    first: int
+    width: int
+    number: int
+    #: If set, bucket b starts at `b * capacity` instead of right after bucket b - 1.
+    capacity: int = 0
+    #: If set, ids in `[first, first + width)` are kept and slot s goes to bucket `s // segment`.
+    segment: int = 0
+    #: Sorts tokens instead of slots. A token enters each bucket that one of its slots is in.
+    by_token: bool = False
+
+
+class Cell(NamedTuple):
+    """An integer that a kernel can write at `address` and the host can read without waiting."""
+
+    host: ctypes.c_int64
+    address: int
+
+
+class Kernels(ABC):
+    """Kernels for one device. All tensors are dense, and work goes on the current stream."""
+
+    def __init__(self, framework: Framework, device: Device) -> None:
+        self.framework = framework
+        self.device = device
+
+    def empty(self, spec: Spec) -> Tensor:
+        """A new tensor that is about to be filled whole."""
+        return self.framework.empty(spec)
+
+    def pointers(self, *tensors: Tensor | None) -> list[int]:
+        """The tensors' addresses, with 0 for None."""
+        return [0 if tensor is None else self.framework.pointer(tensor) for tensor in tensors]
+
+    @abstractmethod
+    def cell(self) -> Cell:
+        """A new cell that holds 0."""
+
+    def clear(self, cell: Cell) -> None:
+        """Puts 0 back in a cell that no queued work writes."""
+        cell.host.value = 0
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for the current stream."""
+
+    @abstractmethod
+    def reduce(self, parts: Tensor, op: str, out: Tensor) -> None:
+        """Reduces `parts[0]`, `parts[1]`, ... in that order, rounding once. `out` may be one."""
+
+    @abstractmethod
+    def narrow_ids(self, ids: Tensor, experts: int, out: Tensor, stray: Cell) -> None:
+        """Copies ids to int32. One outside `[-1, experts)` becomes -1 and is left in `stray`."""
+
+    @abstractmethod
+    def sort_ids(
+        self,
+        ids: Tensor,
+        buckets: Buckets,
+        counts: Tensor,
+        order: Tensor,
+        position: Tensor,
+        keys: Tensor | None,
+    ) -> None:
+        """A stable sort of the int32 `[T, K]` ids into buckets.
+
+        `counts` (int64) gets each bucket's size. `order` gets the flat slot, or the token, at each
+        sorted place. `position` is its inverse: `[T, K]`, or `[T, buckets]` by token. `keys` gets
+        each slot's bucket. The last three are int32 and hold -1 where they have no entry.
+        Off the CPU, an item whose place lies beyond `order` must get none.
+        """
+
+    @abstractmethod
+    def take_rows(self, rows: Tensor, index: Tensor, divisor: int, fill: int, out: Tensor) -> None:
+        """Row i of `out` is row `index[i] // divisor`, or bytes `fill` if the index is negative."""
+
+    @abstractmethod
+    def sum_rows(
+        self, rows: Tensor, index: Tensor, keys: Tensor | None, weights: Tensor | None, out: Tensor
+    ) -> None:
+        """`out[t]` sums `rows[i] * weights[i]` over the i >= 0 in `index[t]`, by rising key."""
+
+    @abstractmethod
+    def quantize(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        """MXFP8 along the last dimension."""
+
+    @abstractmethod
+    def dequantize(
+        self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
+    ) -> None:
+        """The float32 sum of `parts` stacked MXFP8 tensors of `out`'s shape, over `divisor`."""
+
+    @abstractmethod
+    def add_rmsnorm(
+        self, total: Tensor, residual: Tensor, weight: Tensor, eps: float, normed: Tensor, h: Tensor
+    ) -> None:
+        """`total` has the widened type of `h`; `residual` and `weight` have either of the two."""
+
+    @abstractmethod
+    def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
+        """Merges `[..., shards, D]` outputs by their float32 `[..., shards, 2]` statistics."""
+
+
+@dataclass(frozen=True)
+class KernelsLoader:
+    """Offers kernels for a device type without importing them."""
+
+    device_type: str
+    load: Callable[[Framework, Device], Kernels]

@@ -1,0 +1,209 @@
+"""All-to-all: each rank cuts its tensors along one dimension and joins arrivals along another."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from .._contracts.backend import Call, Runner
+from .._contracts.spec import INT64, Spec, Tensor
+from .._engine.checks import dimension, keywords, lengths, require_lengths, split
+from .._engine.outputs import admit_unsized_out
+from .._engine.run import Checked, Gradients, Intercepted, Node, Op, Plan, Site, Tensors, run
+from .._groups.group import integer
+from .._groups.join import resolve
+from .._registry.plugins import portable
+from .exchange import exchange, slices, spans
+
+_MAX_TENSORS = 64
+
+
+def all_to_all(
+    x: Any,
+    *,
+    split_dim: int = 0,
+    concat_dim: int = 0,
+    send_sizes: Sequence[int] | None = None,
+    recv_sizes: Sequence[int] | None = None,
+    out: Any = None,
+    group: Any = None,
+) -> Any:
+    """Sends slice p along `split_dim` to rank p, and joins what arrives along `concat_dim`.
+
+    `send_sizes` are the slices' lengths along `split_dim`, and `recv_sizes` the arrivals' along
+    `concat_dim`. With `send_sizes` alone the ranks first tell each other, which makes a device wait
+    for the host. A tuple or list of tensors travels as one exchange and returns a tuple.
+    """
+    args = (x, split_dim, concat_dim, send_sizes, recv_sizes)
+    if send_sizes is None or recv_sizes is not None or group is Intercepted:
+        return run(_ALL_TO_ALL, group, args, out)
+    group = resolve(group)
+    with group._lock:
+        recv_sizes = run(_SIZES, group, args, state=out).tolist()
+        group._monitor.check()  # a device that gave up has left garbage
+        return run(_ALL_TO_ALL, group, (*args[:-1], recv_sizes), out)
+
+
+class Cut(NamedTuple):
+    """How one tensor is split and joined."""
+
+    split_dim: int
+    concat_dim: int
+    send_sizes: tuple[int, ...]
+    recv_sizes: tuple[int, ...]
+
+    def output(self, x: Spec, rank: int) -> Spec:
+        piece = x.resized(self.split_dim, self.send_sizes[rank])
+        return piece.resized(self.concat_dim, sum(self.recv_sizes))
+
+
+def even_cut(name: str, x: Spec, split_dim: int, concat_dim: int, size: int) -> Cut:
+    send = split(name, x, split_dim, size)
+    recv = send if split_dim == concat_dim else (x.shape[concat_dim],) * size
+    return Cut(split_dim, concat_dim, send, recv)
+
+
+class Transposing(Op):
+    """An op whose params hold `cuts`, one for each tensor."""
+
+    def checked(self, site: Site, inputs: Sequence[Spec], cuts: list[Cut], text: str) -> Checked:
+        outputs = [cut.output(x, site.rank) for x, cut in zip(inputs, cuts, strict=True)]
+        return Checked(outputs, {"cuts": cuts}, text)
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        cuts = node.call.params["cuts"]
+        moving = [index for index, grad in enumerate(grads) if grad is not None]
+        tensors = tuple(grads[index] for index in moving)
+        back = tuple(Cut(c[1], c[0], c[3], c[2]) for c in (cuts[index] for index in moving))
+        returned = dict(zip(moving, run(_RETURN, node.group, (tensors, back)), strict=True))
+        return [returned.get(index) for index in range(len(grads))]
+
+
+def transpose_by_exchange(call: Call) -> Runner:
+    cuts: list[Cut] = call.params["cuts"]
+    sends = (slices(x, c.split_dim, c.send_sizes) for x, c in zip(call.inputs, cuts, strict=True))
+    recvs = (slices(y, c.concat_dim, c.recv_sizes) for y, c in zip(call.outputs, cuts, strict=True))
+    return exchange(call, call.inputs, call.outputs, sends, recvs)
+
+
+class _AllToAll(Transposing):
+    name = "all_to_all"
+
+    def bind(
+        self, x: Any, split_dim: int, concat_dim: int, send_sizes: Any, recv_sizes: Any
+    ) -> tuple[Tensors, tuple[Hashable, ...]]:
+        several = isinstance(x, (tuple, list))
+        if several and not 0 < len(x) <= _MAX_TENSORS:
+            raise ValueError(f"x must hold 1 to {_MAX_TENSORS} tensors, not {len(x)}")
+        return x if several else (x,), (
+            several,
+            integer("split_dim", split_dim),
+            integer("concat_dim", concat_dim),
+            lengths("send_sizes", send_sizes),
+            lengths("recv_sizes", recv_sizes),
+        )
+
+    def operand_names(self, count: int, several: bool, *values: Any) -> Sequence[str]:
+        return [f"x[{index}]" for index in range(count)] if several else ["x"]
+
+    def check(
+        self,
+        site: Site,
+        inputs: Sequence[Spec],
+        several: bool,
+        split_dim: int,
+        concat_dim: int,
+        send_sizes: tuple[int, ...] | None,
+        recv_sizes: tuple[int, ...] | None,
+    ) -> Checked:
+        cuts, texts = [], []
+        for name, x in zip(self.operand_names(len(inputs), several), inputs, strict=True):
+            cut_dim = dimension("split_dim", split_dim, name, x)
+            join_dim = dimension("concat_dim", concat_dim, name, x)
+            send = split(name, x, cut_dim, site.size, "send_sizes", send_sizes)
+            own = send[site.rank] if cut_dim == join_dim else x.shape[join_dim]
+            recv = (own,) * site.size if recv_sizes is None else recv_sizes
+            require_lengths("recv_sizes", recv, site.size)
+            if recv[site.rank] != own:
+                raise ValueError(
+                    f"recv_sizes={list(recv)} expects length {recv[site.rank]} from rank "
+                    f"{site.rank} itself, but its slice of {name} {x} has length {own}"
+                )
+            cuts.append(Cut(cut_dim, join_dim, send, recv))
+            even = send_sizes is None and recv_sizes is None
+            # Arrivals can join along another dim only if every rank cuts alike.
+            common = None if even or cut_dim == join_dim else send
+            texts.append(
+                (x.text() if even else x.text(join_dim))
+                + keywords(split_dim=cut_dim, concat_dim=join_dim, send_sizes=common)
+            )
+        checked = self.checked(site, inputs, cuts, "; ".join(texts))
+        checked.params["several"] = several
+        return checked
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        return tuple(outputs) if call.params["several"] else outputs[0]
+
+
+class _Sizes(_AllToAll):
+    """The first half of an all-to-all without `recv_sizes`: finds them."""
+
+    differentiable = False
+
+    def check(self, site: Site, inputs: Sequence[Spec], *values: Any) -> Checked:
+        checked = super().check(site, inputs, *values)
+        cuts = checked.params["cuts"]
+        told = {
+            cut.send_sizes if cut.split_dim == cut.concat_dim else cut.recv_sizes for cut in cuts
+        }
+        if len(told) > 1:
+            raise ValueError(
+                f"with send_sizes, the tensors must have one length along concat_dim, "
+                f"not {', '.join(map(str, inputs))}"
+            )
+        results = [(y, cut.concat_dim) for y, cut in zip(checked.outputs, cuts, strict=True)]
+        return Checked([], {"tell": told.pop(), "results": results}, f"sizes for {checked.text}")
+
+    def admit(self, plan: Plan, tensors: Tensors, out: Any) -> int:
+        admit_unsized_out(plan.framework, out, plan.call.params["results"])
+        return 0
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        return outputs[0]
+
+
+@portable("all_to_all")
+def _all_to_all(call: Call) -> Runner:
+    if "cuts" in call.params:
+        return transpose_by_exchange(call)
+    framework, table = call.framework, call.inputs[0].like([call.size], INT64)
+    each = spans([1] * call.size, INT64.itemsize)
+    move = exchange(call, [table], [table], [each], [each])
+
+    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
+        outputs.append(framework.empty(table))
+        move([framework.from_ints(call.params["tell"], call.device)], outputs)
+
+    return run
+
+
+class _Return(Transposing):
+    """The backward pass of any transposing op."""
+
+    name = "all_to_all"
+
+    def bind(self, tensors: Tensors, cuts: tuple[Cut, ...]) -> Any:
+        return tensors, cuts
+
+    def operand_names(self, count: int, *values: Any) -> Sequence[str]:
+        return ["gradient"] * count
+
+    def check(self, site: Site, inputs: Sequence[Spec], *cuts: Cut) -> Checked:
+        texts = (x.text(*cut[:2]) for x, cut in zip(inputs, cuts, strict=True))
+        return self.checked(site, inputs, list(cuts), f"gradients {', '.join(texts)}")
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        return outputs
+
+
+_ALL_TO_ALL, _SIZES, _RETURN = _AllToAll(), _Sizes(), _Return()

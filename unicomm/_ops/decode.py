@@ -1,0 +1,149 @@
+"""The exchanges of decoding: the logits swap, and Helix attention over sharded keys."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .._contracts.backend import Call, Runner
+from .._contracts.spec import FLOAT32, Spec, Tensor, widened
+from .._engine.checks import require_dtype, require_shape
+from .._engine.run import Checked, Gradients, Node, Site, Tensors, run
+from .._groups.group import integer
+from .._registry.plugins import portable
+from .all_to_all import Transposing, even_cut, transpose_by_exchange
+
+
+def swap_batch_vocab(logits: Tensor, *, tokens_per_request: int = 1, group: Any = None) -> Tensor:
+    """Turns `[B*n, V/W]` logits of all B requests into `[B/W*n, V]` for this rank's requests."""
+    return run(_SWAP, group, (logits, tokens_per_request))
+
+
+def helix_all_to_all(partial_o: Tensor, stats: Tensor, *, group: Any = None) -> tuple[Any, Any]:
+    """Exchanges `[..., W, D]` outputs and float32 `[..., W, S]` statistics, S even.
+
+    In both results, `[..., p, :]` is rank p's `[..., r, :]`, where r is this rank.
+    """
+    result: tuple[Any, Any] = run(_HELIX_ALL_TO_ALL, group, (partial_o, stats))
+    return result
+
+
+def helix_merge(partial_o: Tensor, stats: Tensor, *, group: Any = None) -> Tensor:
+    """`helix_all_to_all`, then the merge of the shards into attention over all keys: `[..., D]`.
+
+    `stats[..., 0]` is m, a shard's largest scaled logit, and `stats[..., 1]` is l, its sum of
+    `exp(logit - m)`. A natural-log LSE is passed as `(lse, 1)`. A shard with l = 0 or m = -inf is
+    ignored; if all are, the result is 0.
+    """
+    return run(_HELIX_MERGE, group, (partial_o, stats))
+
+
+class _Swap(Transposing):
+    name = "swap_batch_vocab"
+    operands = ("logits",)
+
+    def bind(self, logits: Tensor, tokens: int) -> Any:
+        return (logits,), (integer("tokens_per_request", tokens),)
+
+    def check(self, site: Site, inputs: Sequence[Spec], tokens: int) -> Checked:
+        (logits,) = inputs
+        require_shape("logits", logits, len(logits.shape) == 2, "[B*n, V/W]")
+        if tokens < 1:
+            raise ValueError(f"tokens_per_request must be 1 or more, not {tokens}")
+        if logits.shape[0] % (tokens * site.size):
+            raise ValueError(
+                f"logits {logits} holds {logits.shape[0] / tokens:g} requests with "
+                f"tokens_per_request={tokens}, which is not divisible by the {site.size} ranks"
+            )
+        cuts = [even_cut("logits", logits, 0, 1, site.size)]
+        return self.checked(site, inputs, cuts, f"{logits}, tokens_per_request={tokens}")
+
+
+class _HelixAllToAll(Transposing):
+    name = "helix_all_to_all"
+    operands = ("partial_o", "stats")
+
+    def check(self, site: Site, inputs: Sequence[Spec]) -> Checked:
+        partial, stats = inputs
+        fits = partial.shape[-2:-1] == (site.size,)
+        require_shape("partial_o", partial, fits, f"[..., {site.size}, D] for {site.size} ranks")
+        require_dtype("stats", stats, [FLOAT32])
+        fits = stats.shape[:-1] == partial.shape[:-1] and stats.shape[-1] % 2 == 0
+        leading = ", ".join(map(str, partial.shape[:-1]))
+        require_shape("stats", stats, fits, f"[{leading}, S] with S even")
+        dim = len(partial.shape) - 2
+        cuts = [even_cut("partial_o", partial, dim, dim, site.size)] * 2
+        return self.checked(site, inputs, cuts, f"{partial}, {stats}")
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        return tuple(outputs)
+
+
+class _HelixMerge(_HelixAllToAll):
+    name = "helix_merge"
+
+    def check(self, site: Site, inputs: Sequence[Spec]) -> Checked:
+        partial, stats = inputs
+        checked = super().check(site, inputs)
+        require_dtype("partial_o", partial)
+        require_shape("stats", stats, stats.shape[-1] == 2, "[..., W, 2]")
+        return checked._replace(outputs=[partial.like((*partial.shape[:-2], partial.shape[-1]))])
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        return outputs[0]
+
+    def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return inputs
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        framework, (partial_spec, stats_spec) = node.call.framework, node.call.inputs
+        xp, wide = framework.namespace, widened(partial_spec.dtype)
+        # With one leading dim, since Paddle computes on fewer dims than a tensor can have.
+        rows, batch = node.call.outputs[0].matrix[0], len(partial_spec.shape) - 2
+        partial, stats, grad = (
+            framework.reshape(framework.cast(tensor, wide), (rows, *tensor.shape[batch:]))
+            for tensor in (*helix_all_to_all(*saved, group=node.group), framework.dense(grads[0]))
+        )
+
+        def where(condition: Tensor, tensor: Tensor, otherwise: float) -> Tensor:
+            return xp.where(condition, tensor, xp.full_like(tensor, otherwise))
+
+        largest, mass = stats[..., 0], stats[..., 1]
+        used = (mass != 0) & (largest != -math.inf)
+        largest, mass = where(used, largest, -math.inf), where(used, mass, 0)
+        scale = where(used, xp.exp(largest - xp.amax(largest, -1)[..., None]), 0)
+        scale = where(used, scale / xp.sum(scale * mass, -1)[..., None], 0)
+        weights = scale * mass
+        # An ignored shard may hold NaN, which a zero weight would not remove.
+        agreement = where(used, xp.sum(partial * grad[..., None, :], -1), 0)
+        excess = agreement - xp.sum(weights * agreement, -1)[..., None]
+        grad_partial, grad_stats = helix_all_to_all(
+            framework.cast(weights[..., None] * grad[..., None, :], partial_spec.dtype),
+            framework.cast(xp.stack([weights * excess, scale * excess], -1), stats_spec.dtype),
+            group=node.group,
+        )
+        return (
+            framework.reshape(grad_partial, partial_spec.shape),
+            framework.reshape(grad_stats, stats_spec.shape),
+        )
+
+
+portable("swap_batch_vocab")(transpose_by_exchange)
+portable("helix_all_to_all")(transpose_by_exchange)
+
+
+@portable("helix_merge")
+def _exchange_then_merge(call: Call) -> Runner:
+    move = call.step("helix_all_to_all", call.inputs, call.inputs, **call.params)
+    kernels = call.kernels
+
+    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
+        shards = [*map(call.framework.empty, call.inputs)]
+        move(inputs, shards)
+        kernels.merge_attention(shards[0], shards[1], outputs[0])
+
+    return run
+
+
+_SWAP, _HELIX_ALL_TO_ALL, _HELIX_MERGE = _Swap(), _HelixAllToAll(), _HelixMerge()

@@ -1,0 +1,1 @@
+"""The fused matmuls: their definitions, and their portable forms."""

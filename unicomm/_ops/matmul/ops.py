@@ -1,0 +1,227 @@
+"""The two matmuls of tensor and sequence parallelism. Each is the other's backward pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from ..._contracts.backend import Call
+from ..._contracts.spec import BFLOAT16, Spec, Tensor, widened
+from ..._engine.checks import float_dtype, require_dtype, require_shape, split
+from ..._engine.run import Checked, Gradients, Node, Op, Site, Tensors, run
+from ..._registry.plugins import framework_of
+from .. import mxfp8
+from ..collectives import reduce_scatter
+from ..mxfp8 import MXFP8
+from .runners import as_matrix, operand_values
+
+
+def all_gather_matmul(
+    a: Any,
+    b: Any,
+    *,
+    bias: Tensor | None = None,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    out_dtype: Any = None,
+    return_gathered: bool = False,
+    group: Any = None,
+) -> Any:
+    """`all_gather(a) @ b + bias`, for `a` of `[S, ..., K]`, `b` of `[K, N]` and `bias` of `[N]`.
+
+    `trans_a` and `trans_b` transpose a 2-D operand first. With `return_gathered` the result is
+    `(product, all_gather(a))`. Either operand may be MXFP8, blocked along K.
+    """
+    return run(_GATHER, group, (a, b, bias, trans_a, trans_b, out_dtype, return_gathered))
+
+
+def matmul_reduce_scatter(
+    a: Any,
+    b: Any,
+    *,
+    bias: Tensor | None = None,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    out_dtype: Any = None,
+    group: Any = None,
+) -> Tensor:
+    """`reduce_scatter(a @ b) + bias`, with operands as in `all_gather_matmul`.
+
+    The bias is added after the reduction, so it counts once.
+    """
+    return run(_SCATTER, group, (a, b, bias, trans_a, trans_b, out_dtype, False))
+
+
+class Form(NamedTuple):
+    """Which operands a call has. Its inputs are a's tensors, then b's, then the bias."""
+
+    quantized_a: bool
+    quantized_b: bool
+    has_bias: bool
+    trans_a: bool
+    trans_b: bool
+    return_gathered: bool
+
+    def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
+        first_b = 1 + self.quantized_a
+        bias = inputs[-1] if self.has_bias else None
+        return inputs[:first_b], inputs[first_b : first_b + 1 + self.quantized_b], bias
+
+
+_form = functools.cache(Form)
+
+
+class _Matmul(Op):
+    takes_strides = True  # a GEMM reads a transposed weight where it lies
+
+    def bind(
+        self, a: Any, b: Any, bias: Any, trans_a: Any, trans_b: Any, out_dtype: Any, gathered: Any
+    ) -> tuple[Tensors, tuple[Hashable, ...]]:
+        quantized_a, quantized_b = type(a) is MXFP8, type(b) is MXFP8
+        tensors = [*(a if quantized_a else [a]), *(b if quantized_b else [b])]
+        if bias is not None:
+            tensors.append(bias)
+        framework = framework_of(tensors[0])
+        form = _form(
+            quantized_a, quantized_b, bias is not None, bool(trans_a), bool(trans_b), bool(gathered)
+        )
+        return framework.autocast(tensors) if framework else tensors, (form, out_dtype)
+
+    def operand_names(self, count: int, form: Form, *values: Any) -> Sequence[str]:
+        a, b = (
+            mxfp8.operand_names("a", form.quantized_a),
+            mxfp8.operand_names("b", form.quantized_b),
+        )
+        return [*a, *b, "bias"][:count]
+
+    def check(self, site: Site, inputs: Sequence[Spec], form: Form, out_dtype: Any) -> Checked:
+        a_parts, b_parts, bias = form.split(inputs)
+        a, b = _operand("a", a_parts, form.trans_a), _operand("b", b_parts, form.trans_b)
+        if form.quantized_a and form.trans_a:
+            raise ValueError("an MXFP8 a is blocked along K, so it cannot take trans_a=True")
+        if form.quantized_b and not form.trans_b:
+            raise ValueError("an MXFP8 b is blocked along K, so it is [N, K] with trans_b=True")
+        require_shape("a", a, len(a.shape) >= 2, "[S, ..., K]")
+        require_shape("b", b, len(b.shape) == 2, "[K, N]")
+        if a.shape[-1] != b.shape[0]:
+            raise ValueError(
+                f"a {a_parts[0]} has K={a.shape[-1]}, but b {b_parts[0]} has K={b.shape[0]}"
+            )
+        plain = [spec.dtype for spec, parts in ((a, a_parts), (b, b_parts)) if len(parts) == 1]
+        if len(set(plain)) > 1:
+            raise TypeError(f"a is {a.dtype}, but b is {b.dtype}")
+        if bias is not None:
+            require_dtype("bias", bias)
+            require_shape("bias", bias, bias.shape == b.shape[1:], f"[{b.shape[1]}]")
+        if len(plain) == 2:
+            compute = result = a.dtype
+        else:  # MXFP8 values fit bfloat16 exactly, and can overflow float16
+            compute = widened(plain[0]) if plain and plain != [BFLOAT16] else BFLOAT16
+            result = BFLOAT16
+        if out_dtype is not None:
+            result = float_dtype("out_dtype", out_dtype, site.framework)
+        params = {"form": form, "compute_dtype": compute}
+        return self.check_product(site, a, a.like((*a.shape[:-1], b.shape[1]), result), params)
+
+    def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
+        raise NotImplementedError
+
+    def gradients(self, node: Node, grad_a: Any, a: Tensor, grad: Tensor, own: Tensor) -> Gradients:
+        """All gradients, given a's, the two factors of b's, and this rank's incoming gradient."""
+        call, framework = node.call, node.call.framework
+        form, compute = call.params["form"], call.params["compute_dtype"]
+        _, needs_b, needs_bias = form.split(node.needs)
+        grad_b = grad_bias = None
+        if grad_a is not None and form.trans_a:
+            grad_a = framework.dense(framework.transpose(grad_a))
+        if needs_b[0]:
+            factors = [as_matrix(call, a), as_matrix(call, framework.cast(grad, compute))]
+            left, right = factors[::-1] if form.trans_b else factors
+            grad_b = framework.empty(form.split(call.inputs)[1][0])
+            framework.matmul(framework.transpose(left), right, grad_b)
+        if needs_bias:
+            wide = framework.cast(own, widened(call.outputs[0].dtype))
+            grad_bias = framework.namespace.sum(as_matrix(call, wide), 0)
+        grads = [grad_a] * (1 + form.quantized_a) + [grad_b] * (1 + form.quantized_b)
+        return [*grads, grad_bias][: len(call.inputs)]
+
+
+class _AllGatherMatmul(_Matmul):
+    name = "all_gather_matmul"
+
+    def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
+        product, gathered = (s.resized(0, site.size * a.shape[0]) for s in (product, a))
+        if params["form"].quantized_a:
+            return Checked([product, *mxfp8.quantized_specs(gathered)], params, f"a=MXFP8 {a}")
+        return Checked([product, gathered], params, f"a={a}")
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        form = call.params["form"]
+        if not form.return_gathered:
+            return outputs[0]
+        return outputs[0], MXFP8(*outputs[1:]) if form.quantized_a else outputs[1]
+
+    def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
+        form = call.params["form"]
+        return index == 0 or (form.return_gathered and not form.quantized_a)
+
+    def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return *outputs[1:], *call.params["form"].split(inputs)[1]
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        call, framework = node.call, node.call.framework
+        form = call.params["form"]
+        gathered, b, _ = form._replace(has_bias=False).split(saved)
+        grad, grad_a = framework.cast(grads[0], call.params["compute_dtype"]), None
+        if node.needs[0]:
+            weight = operand_values(call, b)
+            grad_a = matmul_reduce_scatter(grad, weight, trans_b=not form.trans_b, group=node.group)
+            if form.return_gathered:
+                framework.add_to(grad_a, reduce_scatter(grads[1], group=node.group))
+        return self.gradients(node, grad_a, operand_values(call, gathered), grad, grads[0])
+
+
+class _MatmulReduceScatter(_Matmul):
+    name = "matmul_reduce_scatter"
+
+    def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
+        share = product.resized(0, split("a", a, 0, site.size)[0])
+        # Rounding to a narrower result waits until after the sum.
+        wire = max(product.dtype, params["compute_dtype"], key=lambda dtype: dtype.itemsize)
+        partial = product.like(dtype=wire)
+        return Checked([share], {**params, "partial": partial}, f"a @ b={partial}")
+
+    def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return inputs
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        call, framework = node.call, node.call.framework
+        form = call.params["form"]
+        a, b, _ = form.split(saved)
+        needs_a, needs_b, _ = form.split(node.needs)
+        grad, grad_a = framework.cast(grads[0], call.params["compute_dtype"]), None
+        if needs_a[0] or needs_b[0]:
+            grad_a, grad = all_gather_matmul(
+                grad,
+                operand_values(call, b),
+                trans_b=not form.trans_b,
+                return_gathered=True,
+                group=node.group,
+            )
+        return self.gradients(node, grad_a, operand_values(call, a, form.trans_a), grad, grads[0])
+
+
+def _operand(name: str, parts: Sequence[Spec], transposed: bool) -> Spec:
+    """An operand's spec as it enters the product."""
+    spec = parts[0]
+    if len(parts) == 2:
+        mxfp8.require_mxfp8(name, *parts)
+    else:
+        require_dtype(name, spec)
+    if transposed and len(spec.shape) != 2:
+        raise ValueError(f"trans_{name} needs a 2-D {name}, not {spec}")
+    return spec.like(spec.shape[::-1]) if transposed else spec
+
+
+_GATHER, _SCATTER = _AllGatherMatmul(), _MatmulReduceScatter()

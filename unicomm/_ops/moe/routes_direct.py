@@ -1,0 +1,131 @@
+"""MoE routes for a backend that moves rows straight between tokens and experts.
+
+Every rank gathers all ids and sorts out its own experts' slots. The result, `places`, says for each
+token of each rank which local rows it fills. The backend's two steps need nothing else:
+
+- `_spread_rows` takes `(x, places, order)` and fills the rows, with zeros where `order` is -1.
+  Given two outputs it quantises.
+- `_collect_rows` takes `(y, places, ids[, weights])` and sums each token's rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ..._contracts.backend import Call
+from ..._contracts.kernels import Buckets
+from ..._contracts.spec import FLOAT32, INT32, Spec, Tensor
+from .. import mxfp8
+from ..exchange import exchange, spans, whole
+from .routes import MAX_SLOTS, MINUS_ONE, MakeRoutes, Routes
+
+
+class DirectRoutes(Routes):
+    @staticmethod
+    def plan(call: Call) -> MakeRoutes | None:
+        x, top_k = call.inputs[0], call.inputs[1].shape[1]
+        rows = mxfp8.quantized_specs(x) if call.params["quant"] else [x]
+        if not (
+            call._has_step("_collect_rows", [x], [x], top_k=top_k)
+            and call._has_step("_spread_rows", [x], rows)
+        ):
+            return None
+        call.step("_spread_rows", [x], rows)  # compiles now, and not while peers spin
+        return partial(DirectRoutes, call, {})
+
+    def __init__(
+        self, call: Call, kept: dict[str, Tensor], ids: Tensor, check: Callable[[], None]
+    ) -> None:
+        """`kept` lasts as long as the plan."""
+        super().__init__(call, ids)
+        self._check, framework = check, self._framework
+        self._padding: Tensor | None = None
+        if self._limit is None:
+            (counts,) = self._gather(
+                [framework.from_ints([self._tokens], call.device)], [1] * call.size
+            )
+            self._sizes: Sequence[int] = self._read(counts)
+            for rank, tokens in enumerate(self._sizes):
+                if tokens < 0 or (rank == call.rank and tokens != self._tokens):
+                    raise self._impossible(f"{tokens} tokens on rank {rank}", [rank])
+            if sum(self._sizes) * max(self._top_k, 1) > MAX_SLOTS:
+                raise OverflowError(f"moe_dispatch: the ranks have more than {MAX_SLOTS} slots")
+            return
+        self._sizes = [self._limit] * call.size
+        if self._tokens < self._limit:
+            if not kept:  # a graph cannot capture the copy from the host
+                index = [*range(self._tokens), *[-1] * (self._limit - self._tokens)]
+                kept["padding"] = framework.cast(framework.from_ints(index, call.device), INT32)
+            self._padding = kept["padding"]
+
+    def dispatch(self, x: Tensor, weights: Tensor) -> list[Tensor]:
+        ids, top_k, everyone = self._ids, self._top_k, sum(self._sizes)
+        if self._padding is not None:
+            ids = self._take(ids, self._padding, (self._limit, top_k), MINUS_ONE)
+            weights = self._take(weights, self._padding, (self._limit, top_k))
+        ids, weights = self._gather([ids, weights], self._sizes)
+        first = self.call.rank * self._local
+        experts = self._experts = self._sort(ids, Buckets(first, 1, self._local), everyone * top_k)
+        rows = experts
+        if not self._by_expert:
+            rows = self._sort(ids, Buckets(first, self._local, 1, by_token=True), everyone)
+        self._places, self._order = rows.position, rows.order
+        self.rows = sum(self._read(rows.counts)) if self._limit is None else self._most_rows
+        if self._by_expert:
+            ids = self._take_slots(experts.keys, rows.order, (self.rows, 1), MINUS_ONE)
+            weights = self._take_slots(weights, rows.order, (self.rows, 1))
+        else:
+            ids = self._take(experts.keys, rows.order, (self.rows, top_k), MINUS_ONE)
+            weights = self._take(self._local_slots(weights), rows.order, (self.rows, top_k))
+        return [*self._spread(x, bool(self.call.params["quant"])), ids, weights, experts.counts]
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        return self._spread(tokens, False)[0]
+
+    def combine(self, rows: Tensor, weights: Tensor | None) -> Tensor:
+        inputs = [rows, self._places, self._ids, *([] if weights is None else [weights])]
+        out = self._framework.spec(rows).resized(0, self._tokens)
+        params = {"top_k": self._top_k, "local": self._local, "by_expert": self._by_expert}
+        return self._run("_collect_rows", inputs, [out], sizes=self._sizes, **params)[0]
+
+    def return_weights(self, weights: Tensor) -> Tensor:
+        shape = sum(self._sizes), self._top_k
+        if self._by_expert:
+            table = self._take_slots(weights, self._places, shape)
+        else:
+            table = self._local_slots(self._take(weights, self._places, shape))
+        # Each slot is 0 on all ranks but its expert's.
+        mine = self._spec((self._sizes[self.call.rank], self._top_k), FLOAT32)
+        params = {"dim": 0, "sizes": self._sizes, "op": "sum", "quant": None}
+        (returned,) = self._run("reduce_scatter", [table], [mine], **params)
+        if self._padding is None:
+            return returned
+        return self._take(returned, self._padding, (self._tokens, self._top_k))
+
+    def _spread(self, x: Tensor, quantized: bool) -> list[Tensor]:
+        rows = self._framework.spec(x).resized(0, self.rows)
+        outputs = mxfp8.quantized_specs(rows) if quantized else [rows]
+        return self._run("_spread_rows", [x, self._places, self._order], outputs, sizes=self._sizes)
+
+    def _gather(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        sources = [*map(self._framework.spec, tensors)]
+        targets = [spec.resized(0, sum(sizes)) for spec in sources]
+        sends = [whole(spec, len(sizes)) for spec in sources]
+        recvs = [spans(sizes, spec.resized(0, 1).nbytes) for spec in sources]
+        outputs = [*map(self._framework.empty, targets)]
+        exchange(self.call, sources, targets, sends, recvs)(tensors, outputs)
+        return outputs
+
+    def _run(
+        self, op: str, inputs: Sequence[Tensor], specs: Sequence[Spec], /, **params: Any
+    ) -> list[Tensor]:
+        outputs = [*map(self._framework.empty, specs)]
+        self.call.step(op, [*map(self._framework.spec, inputs)], specs, **params)(inputs, outputs)
+        return outputs
+
+    def _read(self, counts: Tensor) -> list[int]:
+        self._kernels.synchronize()
+        self._check()  # a device that gave up has left garbage
+        return list(counts.tolist())

@@ -1,0 +1,1 @@
+"""The choice of an implementation for each call, which all ranks make alike."""

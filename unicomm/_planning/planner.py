@@ -1,0 +1,178 @@
+"""Chooses an implementation for each call, the same one on every rank."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .._contracts.backend import Call, Connection, Implementation, Runner
+from .._contracts.errors import UnsupportedError
+from .._contracts.framework import Framework
+from .._contracts.kernels import Kernels
+from .._contracts.spec import Device, Spec
+from .._health.monitor import Monitor
+from .._registry.plugins import PORTABLE, kernels_for, registry
+from .._system.log import apply_log_setting, log
+from .._transport.peers import Peers
+from . import crosscheck
+from .capabilities import Offers
+from .tuning import TUNED_OP, Table, agreed_table
+
+
+class Planner:
+    def __init__(self, peers: Peers, monitor: Monitor, offers: Offers, deterministic: bool) -> None:
+        apply_log_setting()
+        self.peers, self.monitor, self.offers = peers, monitor, offers
+        self.deterministic = deterministic
+        #: The planner for this host's share of a group that spans several.
+        self.on_host: Planner | None = None
+        #: By backend: the connection and its device.
+        self.connections: dict[str, tuple[Connection, Device]] = {}
+        #: By device type: the tuning that all ranks use.
+        self.tables: dict[str, Table] = {}
+        #: By backend: why it could not connect.
+        self._unconnectable: dict[str, str] = {}
+        self._logged: set[tuple[str, Device, str]] = set()
+        #: By op: each implementation, and why the group cannot use it.
+        self._candidates: dict[str, list[tuple[Implementation, str | None]]] = {}
+        for found in registry().implementations:
+            self._candidates.setdefault(found.op, []).append((found, self._veto(found)))
+
+    def call(
+        self,
+        op: str,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        params: Mapping[str, Any],
+        framework: Framework,
+    ) -> Call:
+        device = (inputs or outputs)[0].device
+        rank, size = self.peers.rank, self.peers.size
+        return Call(
+            op, inputs, outputs, params, framework, device, rank, size, self.deterministic, self
+        )
+
+    def kernels(self, call: Call) -> Kernels:
+        return kernels_for(call.framework, call.device)
+
+    def has_backend_for(self, call: Call) -> bool:
+        """Collective, like `runner`: whether some backend has its own form of the call."""
+        return self.choose(call, self._connect)[0] is not None
+
+    def portable(self, call: Call) -> Runner:
+        self._log_choice(call, "portable")
+        return PORTABLE[call.op](call)
+
+    def reaches(self, device: Device) -> bool:
+        return any(connected == device for _, connected in self.connections.values())
+
+    def whole_call_runner(self, call: Call) -> Runner:
+        runner = self.runner(call)
+        if self.offers.checks and any(self.peers.hosts):
+            return crosscheck.after(self.peers._barrier, runner)
+        return runner
+
+    def runner(self, call: Call) -> Runner:
+        chosen, reasons = self.choose(call, self._connect)
+        if chosen is not None:
+            self._log_choice(call, chosen.label)
+            runner = chosen.build(call, self.connections[chosen.backend][0])
+            if self.offers.checks and call.op == "exchange_bytes":
+                return crosscheck.after(lambda: crosscheck.compare_sizes(self.peers, call), runner)
+            return runner
+        lines = [f"\n  {call.op} on {label}: {reason}" for label, reason in reasons.items()]
+        try:
+            if call.op in PORTABLE:
+                return self.portable(call)
+        except UnsupportedError as error:
+            lines.append(f"\n  {error}")
+        broken = ((name, why) for name, why in registry().plugins.items() if why)
+        lines += (f"\n  plugin {name} failed to load: {why}" for name, why in broken)
+        raise UnsupportedError(f"no backend can run {call.op} on {call.device}{''.join(lines)}")
+
+    def choose(
+        self, call: Call, unusable: Callable[[str, Device], str | None]
+    ) -> tuple[Implementation | None, dict[str, str]]:
+        """The implementation to run, if any, and why each other one will not."""
+        chosen, reasons = None, {}
+        tuned, candidates = self.tuned(call), self._candidates.get(call.op, ())
+        for found, veto in sorted(candidates, key=lambda pair: pair[0].label != tuned):
+            backend = registry().backends.get(found.backend)
+            reason: str | None
+            if backend is None:
+                reason = "its backend is not installed"
+            elif backend.device_type != call.device.type:
+                reason = f"it serves {backend.device_type} tensors"
+            else:
+                reason = veto or self._unconnectable.get(found.backend) or found.declines(call)
+            if reason is None and chosen:
+                reason = f"{chosen.label} is preferred"
+            if reason is None and found.label != tuned:
+                reason = found.defers(call)
+            reason = reason or unusable(found.backend, call.device)
+            if reason is None:
+                chosen = found
+            else:
+                reasons[found.label] = reason
+        return chosen, reasons
+
+    def tuned(self, call: Call) -> str | None:
+        """The label of the implementation that was measured to be fastest for the call."""
+        if call.op != TUNED_OP:
+            return None
+        return self.table(call.device).fastest(call.inputs[0].nbytes)
+
+    def table(self, device: Device) -> Table:
+        """Collective the first time for each device type."""
+        if device.type not in self.tables:
+            self.peers._barrier()  # unlike a gather, it names a late rank and its latest calls
+            self.tables[device.type] = agreed_table(self.peers, device)
+        return self.tables[device.type]
+
+    def connect_all(self, device: Device) -> None:
+        """Collective. Afterwards two ranks can plan a send on the device without the others."""
+        usable = {found.backend for found, veto in self._candidates.get("send", ()) if veto is None}
+        for name, backend in sorted(registry().backends.items()):
+            if name in usable and backend.device_type == device.type:
+                self._connect(name, device)
+
+    def synchronize(self) -> None:
+        for connection, _ in list(self.connections.values()):
+            connection.synchronize()
+
+    def close(self) -> None:
+        while self.connections:
+            self.connections.popitem()[1][0].close()
+        if self.on_host:
+            self.on_host.close()
+
+    def _log_choice(self, call: Call, label: str) -> None:
+        """Not for each new shape: token counts make those without end."""
+        choice = call.op, call.device, label
+        if log.isEnabledFor(logging.DEBUG) and choice not in self._logged:
+            self._logged.add(choice)
+            specs = ", ".join(map(str, call.inputs or call.outputs))
+            log.debug("%s: %s(%s) on %s: %s", self._who(), call.op, specs, call.device, label)
+
+    def _who(self) -> str:
+        return f"rank {self.monitor.rank} of {self.monitor.size}"
+
+    def _veto(self, found: Implementation) -> str | None:
+        backend = registry().backends.get(found.backend)
+        return self.offers.objection(found) or (backend.unfit(self.peers) if backend else None)
+
+    def _connect(self, name: str, device: Device) -> str | None:
+        """Collective the first time: all ranks get here in the same call, as they choose alike."""
+        if name not in self.connections:
+            backend = registry().backends[name]
+            try:
+                self.peers.agree(backend.unavailable())
+                connection = backend.connect(self.peers, device)
+            except UnsupportedError as error:
+                log.info("%s: backend %s is unavailable: %s", self._who(), name, error)
+                return self._unconnectable.setdefault(name, str(error))
+            self.connections[name] = connection, device
+            if connection.asynchronous:
+                self.monitor.supervise(connection.fault, connection.abort)
+        return None

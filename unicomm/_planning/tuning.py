@@ -1,0 +1,86 @@
+"""Finds the measured crossovers that apply to a group, and has its ranks agree on them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+from .._contracts.spec import Device
+from .._registry.plugins import registry
+from .._system.machine import cpu_name, cuda_names
+from .._transport.peers import Peers
+from .tuning_file import BadFile, Range, location, read
+
+TUNED_OP = "all_reduce"
+
+
+class Table(NamedTuple):
+    path: str
+    #: Empty where the defaults apply.
+    ranges: list[Range]
+    #: Why the file was ignored.
+    problem: str | None = None
+
+    def fastest(self, nbytes: int) -> str | None:
+        fitting = (r for r in self.ranges if r["max_bytes"] is None or nbytes <= r["max_bytes"])
+        return next((r["implementation"] for r in fitting), None)
+
+
+def local_table(device: Device, ranks: int) -> Table:
+    path = location()
+    try:
+        return Table(str(path), _ranges(path, device, ranks))
+    except BadFile as error:
+        return Table(str(path), [], f"the tuning file {path} is ignored: {error}")
+
+
+def agreed_table(peers: Peers, device: Device) -> Table:
+    """Collective: rank 0's table. The others' files are not read."""
+    mine = local_table(device, peers.size) if peers.rank == 0 else None
+    table = Table(*peers.gather(mine)[0])
+    if mine and mine.problem:
+        _warn_once(mine.problem)
+    return table
+
+
+def candidates(device_type: str) -> list[str]:
+    """The labels that a table for the device type may name, by priority."""
+    backends = {name for name, b in registry().backends.items() if b.device_type == device_type}
+    found = registry().implementations
+    return [each.label for each in found if each.op == TUNED_OP and each.backend in backends]
+
+
+def hardware(device: Device) -> str:
+    """The model's name. Asking about a GPU starts CUDA, after which a fork cannot use it."""
+    return cuda_names()[device.ordinal] if device.type == "cuda" else cpu_name()
+
+
+def _ranges(path: Path, device: Device, ranks: int) -> list[Range]:
+    entries = read(path)
+    if entries is None and os.environ.get("UNICOMM_TUNING"):
+        raise BadFile("UNICOMM_TUNING names it, but it does not exist")
+    entries = [e for e in entries or () if (e["op"], e["device"]) == (TUNED_OP, device.type)]
+    if not entries:
+        return []
+    model, measured = hardware(device), sorted({entry["hardware"] for entry in entries})
+    if model not in measured:
+        raise BadFile(
+            f"it was measured on {', '.join(map(repr, measured))}, not on this {model!r}; "
+            f"run `unicomm tune -n {ranks}`"
+        )
+    ranges = next(
+        (e["ranges"] for e in entries if (e["hardware"], e["ranks"]) == (model, ranks)), []
+    )
+    known = candidates(device.type)
+    for item in ranges:
+        if item["implementation"] not in known:
+            raise BadFile(f"{item['implementation']!r} is none of {', '.join(known)}")
+    return ranges
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warnings.warn(f"unicomm uses its defaults, as {problem}", RuntimeWarning, stacklevel=1)

@@ -1,0 +1,1 @@
+"""What every layer needs of the process and its machine. It knows nothing of groups."""

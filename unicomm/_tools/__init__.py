@@ -1,0 +1,1 @@
+"""What the commands do: launching ranks, benchmarks, tuning, conformance and the soak."""

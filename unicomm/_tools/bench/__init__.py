@@ -1,0 +1,1 @@
+"""`unicomm bench`: verified timings beside other libraries."""

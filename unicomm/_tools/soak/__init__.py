@@ -1,0 +1,1 @@
+"""`unicomm soak`: random verified ops, and ranks killed at random moments."""

@@ -1,0 +1,1 @@
+"""`unicomm tune`: the sizes at which each all-reduce algorithm is the fastest."""

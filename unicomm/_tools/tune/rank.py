@@ -1,0 +1,72 @@
+"""One process of `unicomm tune`. Its arguments are `cpu`, `cuda` or `threads N`."""
+
+from __future__ import annotations
+
+import sys
+
+import unicomm as uc
+
+from ..._planning.tuning import TUNED_OP, hardware
+from ..._planning.tuning_file import BadFile, Entry, location, store
+from ..bench.report import size_text
+from ..terminal import console, note, table
+from .cpu import CpuRig
+from .sweep import Rig, Times, crossovers, sweep
+
+
+def main(mode: str, threads: str = "0") -> int:
+    rig = _rig(mode, int(threads))
+    times, wrong = sweep(rig)
+    group = rig.groups[0]
+    if group.rank != 0:
+        return 0
+    for label, nbytes in wrong.items():
+        note(f"{label} gave a WRONG result at {size_text(nbytes)}, and is left out")
+    if not times:
+        group._planner.tables.clear()
+        note(f"nothing to store for {rig.device.type}")
+        note(uc.explain(TUNED_OP, rig.inputs[0], group=group))
+        return 1
+    entry: Entry = {
+        "op": TUNED_OP,
+        "device": rig.device.type,
+        "hardware": hardware(rig.device),
+        "ranks": group.size,
+        "ranges": crossovers(times),
+    }
+    _show(entry, times)
+    if mode == "threads":
+        print(f"Not stored: with fewer than {group.size} GPUs, the ranks shared one.")
+    else:
+        try:
+            store(location(), entry)
+        except (BadFile, OSError) as error:
+            note(f"cannot store the result in {location()}: {error}")
+            return 1
+        print(f"Stored in {location()}")
+    return int(bool(wrong))
+
+
+def _rig(mode: str, threads: int) -> Rig:
+    if mode == "cpu":
+        return CpuRig()
+    from .gpu import ProcessRig, ThreadRig  # needs torch
+
+    return ThreadRig(threads) if mode == "threads" else ProcessRig()
+
+
+def _show(entry: Entry, times: Times) -> None:
+    labels = list(dict.fromkeys(label for row in times.values() for label in row))
+    title = f"{entry['op']} on {entry['hardware']}, group of {entry['ranks']}, µs a call"
+    rows = table(title, ["size"], labels)
+    for nbytes, row in times.items():
+        rows.add_row(size_text(nbytes), *(f"{row[k]:,.1f}" if k in row else "-" for k in labels))
+    console().print(rows)
+    rest = "above that" if len(entry["ranges"]) > 1 else "at every size"
+    for item in entry["ranges"]:
+        limit = item["max_bytes"]
+        print(item["implementation"], f"up to {size_text(limit)}" if limit else rest)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

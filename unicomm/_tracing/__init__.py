@@ -1,0 +1,1 @@
+"""Ops under a framework's compiler. An eager program loads only `redirects`."""

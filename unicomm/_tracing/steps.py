@@ -1,0 +1,148 @@
+"""The steps that a traced call and its gradient put in a graph.
+
+`Op.check` gives their shapes, which may be symbolic. When the graph runs, they make the usual
+eager call and run `Op.backward`, so a compiled rank and an eager one can share a group.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from .._contracts.backend import Call
+from .._contracts.framework import Framework
+from .._contracts.spec import CPU, INT64, Spec, Tensor
+from .._engine import run
+from .._engine.run import TICKETED, Checked, Gradients, Node, Op, Plan, Site, Tensors
+from .._groups.group import Group
+from .compiler import compiler
+
+#: A step's last result when a later step refers to it: its number among the group's calls.
+#: A state that the step has made, such as a MoE handle, is kept for as long as the ticket lives.
+_TICKET = Spec((1,), INT64, CPU)
+
+
+class Fixed(Op):
+    """An op with its group and values filled in, whose result is all of its outputs."""
+
+    differentiable = False
+
+    def __init__(self, op: Op, group: Group, values: tuple[Any, ...], framework: Framework) -> None:
+        self.op, self.group, self.values, self.framework = op, group, values, framework
+        self.name, self.takes_strides = op.name, op.takes_strides
+
+    def call(self, inputs: Sequence[Spec]) -> Call:
+        group = self.group
+        checked = self.check(Site(group.rank, group.size, self.framework), inputs)
+        return group._planner.call(
+            self.name, inputs, checked.outputs, checked.params, self.framework
+        )
+
+    def operand_names(self, count: int, *values: Any) -> Sequence[str]:
+        return self.op.operand_names(count, *self.values)
+
+    def bind(self, *tensors: Tensor) -> Any:
+        return tensors, ()
+
+    def check(self, site: Site, inputs: Sequence[Spec], *values: Any) -> Checked:
+        return self.op.check(site, inputs, *self.values)
+
+    def admit(self, plan: Plan, tensors: Tensors, state: Any) -> int:
+        return self.op.admit(plan, tensors, state)
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        return outputs
+
+
+class Steps:
+    """A call as it is traced: a GradientNode. Its steps outlive it, and keep nothing symbolic."""
+
+    def __init__(
+        self, fixed: Fixed, call: Call, outputs: Sequence[Spec], kind: Any, ticket: Tensor
+    ) -> None:
+        self.name, self._fixed, self._call, self._outputs = fixed.name, fixed, call, outputs
+        self._kind, self._tickets = kind, [] if ticket is None else [ticket]
+        self._moving = [fixed.op.has_gradient(call, *output) for output in enumerate(outputs)]
+
+    def run(self, inputs: Tensors, numbered: bool) -> Tensors:
+        step = functools.partial(_forward, self._fixed, self._kind, bool(self._tickets), numbered)
+        results = [*self._outputs, *[_TICKET] * numbered]
+        return compiler.ordered(self.name, step, [*inputs, *self._tickets], results)
+
+    def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
+        *outputs, ticket = results = self.run(inputs, numbered=True)
+        saved = self._fixed.op.saved(self._call, inputs, outputs)
+        return results, [ticket, *(self._tickets or [ticket]), *saved]
+
+    def constants(self, outputs: Tensors) -> list[Tensor]:
+        return [t for t, moves in zip(outputs, [*self._moving, False], strict=True) if not moves]
+
+    def backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        fixed, inputs = self._fixed, self._call.inputs
+        # An output that this rank's loss ignores may count in another's: its zeros must travel.
+        whole = [
+            compiler.zeros(spec) if grad is None else grad
+            for grad, spec, moves in zip(grads, self._outputs, self._moving, strict=False)
+            if moves
+        ]
+        kinds = tuple(spec.like(()) for spec in inputs)
+        step = functools.partial(_backward, fixed, bool(self._kind), kinds, self._moving, needs)
+        wanted = [spec for spec, needed in zip(inputs, needs, strict=True) if needed]
+        shapes = [spec.shape for spec in inputs]
+        name = f"{self.name}_backward"
+        results = iter(compiler.ordered(name, step, [*saved, *whole], wanted, shapes))
+        return [next(results) if needed else None for needed in needs]
+
+
+def _forward(
+    fixed: Fixed, kind: Any, refers: bool, numbered: bool, tensors: Tensors, shapes: object
+) -> Tensors:
+    group = fixed.group
+    if not (kind or numbered):
+        return run.run(fixed, group, tuple(tensors))  # type: ignore[no-any-return]
+    state = TICKETED[group, tensors[-1].item()] if refers else kind and kind()
+    with group._lock:
+        outputs = run.run(fixed, group, tuple(tensors[: len(tensors) - refers]), state=state)
+        number = group._monitor.calls
+    if not numbered:
+        return outputs  # type: ignore[no-any-return]
+    ticket = fixed.framework.from_ints([number], CPU)
+    if kind and not refers:
+        TICKETED[group, number] = state
+        compiler.when_freed(ticket, lambda: TICKETED.pop((group, number)))
+    return [*outputs, ticket]
+
+
+def _backward(
+    fixed: Fixed,
+    has_state: bool,
+    kinds: Sequence[Spec],
+    moving: Sequence[bool],
+    needs: Sequence[bool],
+    tensors: Tensors,
+    shapes: Sequence[Sequence[int]],
+) -> Tensors:
+    group, framework = fixed.group, fixed.framework
+    inputs = tuple(map(Spec.like, kinds, shapes))
+    call = group._plans.get((fixed, inputs))
+    call = call or run.remember(group, (fixed, inputs), fixed.call(inputs))
+    first = len(tensors) - sum(moving)
+    (ticket, origin, *saved), given = tensors[:first], iter(tensors[first:])
+    state = TICKETED[group, origin.item()] if has_state else None
+    node = _Revived(fixed.op, group, call, state, ticket.item())
+    grads = node._propagate(saved, [next(given) if moves else None for moves in moving], needs)
+    wanted = (
+        framework.zeros(spec) if grad is None else grad
+        for grad, spec, needed in zip(grads, inputs, needs, strict=True)
+        if needed
+    )
+    return compiler.owned([*wanted], tensors)
+
+
+class _Revived(Node):
+    """A node for the backward pass alone."""
+
+    def __init__(self, op: Op, group: Group, call: Call, state: Any, number: int) -> None:
+        self._op, self.group, self.call, self.state = op, group, call, state
+        self.name, self._journal, self._number = op.name, group._monitor.journal, number

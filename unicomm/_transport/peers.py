@@ -1,0 +1,87 @@
+"""A group as a backend sees it."""
+
+from __future__ import annotations
+
+import json
+import mmap
+from typing import Any
+
+from .._contracts.errors import CommError, UnsupportedError
+from .._discovery.host_sockets import Link
+from .._discovery.placement import first_alike
+from .._health.monitor import Monitor
+from .wire import Wire
+
+
+class Peers:
+    """The ranks of a group, the means to set up a connection among them, and its health."""
+
+    def __init__(
+        self, link: Link | None, monitor: Monitor, members: list[int], wire: Wire | None = None
+    ) -> None:
+        """`link` joins the members on this host, and `wire` the rest. A pair needs only one."""
+        self.rank, self.size = members.index(monitor.rank), len(members)
+        #: By rank: the number by which errors call it. These may be only some ranks of a group.
+        self.names = members
+        #: By rank: the first rank on its host.
+        self.hosts = first_alike([monitor.hosts[member] for member in members])
+        #: Whether each rank is a thread of this process.
+        self.in_process = [member in monitor.in_process for member in members]
+        #: The connections between hosts, if the group has any.
+        self.wire = wire
+        self._link, self._monitor = link, monitor
+        leads = self.hosts[self.rank] == self.rank
+        self._partners = [members[r] for r in sorted(set(self.hosts)) if leads and r != self.rank]
+
+    @property
+    def timeout(self) -> float:
+        return self._monitor.timeout
+
+    def gather(self, value: Any) -> list[Any]:
+        """Collective: every rank's JSON value."""
+        link, wire = self._link, self.wire
+        near = link.gather(value) if link else [json.loads(json.dumps(value))]
+        if wire is None or not any(self.hosts):
+            return near
+        far = wire._swap(self._partners, json.dumps(near).encode(), in_call=link is not None)
+        by_host: list[Any] = [
+            [self.names.index(name), json.loads(text)] for name, text in far.items()
+        ]
+        if link:
+            by_host = link.gather(by_host)[0]
+        values = {host: iter(part) for host, part in by_host} | {self.hosts[self.rank]: iter(near)}
+        return [next(values[host]) for host in self.hosts]
+
+    def agree(self, objection: str | None) -> None:
+        """Collective: raises UnsupportedError on every rank if any rank has an objection."""
+        for name, reason in zip(self.names, self.gather(objection), strict=True):
+            if reason is not None:
+                raise UnsupportedError(f"{reason} (rank {name})", [name])
+
+    def share_memory(self, nbytes: int) -> mmap.mmap:
+        """Collective: zeroed memory that all ranks map and that outlives none of them."""
+        if self._link is None or any(self.hosts):
+            raise UnsupportedError("the ranks are on several hosts, and cannot share memory")
+        return self._link.share_memory(nbytes)
+
+    def watch(self, missing: list[int], waited: float, previous: list[int]) -> list[int]:
+        """Call this every few milliseconds of a wait; it raises when the wait must end.
+
+        `previous` is its result on the wait's previous tick, at first an empty list.
+        """
+        return self._monitor.watch([self.names[rank] for rank in missing], waited, previous)
+
+    def check(self) -> None:
+        """Raises if the group has failed or has lost a rank."""
+        self._monitor.check_peers()
+
+    def timeout_error(self, waiting_for: list[int]) -> CommError:
+        return self._monitor.timeout_error([self.names[rank] for rank in waiting_for])
+
+    def _barrier(self) -> None:
+        """Among a whole group. It compares the ranks' latest calls too."""
+        self._monitor.barrier()
+        if self.wire and any(self.hosts):
+            nothing = dict.fromkeys(self._partners, ())
+            self.wire.exchange(nothing, nothing, None)
+            self._monitor.barrier()
