@@ -44,7 +44,7 @@ def rank_main() -> None:
 
 
 def main() -> None:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
     from hosts import Hosts
 
     for megabits in map(int, sys.argv[1:] or (0, 1000)):

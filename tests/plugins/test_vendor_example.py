@@ -10,7 +10,7 @@ from jobs import UNICOMM, blame
 
 pytestmark = pytest.mark.cpu_only
 
-EXAMPLE = Path(__file__).parents[1] / "examples/vendor_backend"
+EXAMPLE = Path(__file__).parents[2] / "examples/vendor_backend"
 PLUGIN = """
     from unicomm import UnsupportedError
     from unicomm_pipes import Pipes, PipesBackend, unicomm_backends, unicomm_implementations

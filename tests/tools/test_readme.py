@@ -8,7 +8,7 @@ from jobs import UNICOMM
 pytestmark = pytest.mark.cpu_only
 
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 
 

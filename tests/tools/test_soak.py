@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jobs import UNICOMM, is_running, wait_until
-from test_plugins import VENDOR
+from vendor_source import VENDOR
 
 pytestmark = pytest.mark.cpu_only
 

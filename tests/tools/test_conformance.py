@@ -13,14 +13,14 @@ from unicomm._conformance.cases import CASES
 
 pytestmark = pytest.mark.cpu_only
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 EXAMPLE = TESTS.parent / "examples/vendor_backend"
 
 
 @pytest.fixture
 def site(jobs):
     """PYTHONPATH with the backends, and on which what a wheel's user lacks cannot be imported."""
-    folder = jobs.plugin((TESTS / "faulty_backends.py").read_text())
+    folder = jobs.plugin((TESTS / "support/faulty_backends.py").read_text())
     for module in ("pytest", "gfloat", "cloudpickle"):
         (folder / f"{module}.py").write_text("raise ImportError")
     return f"{folder}{os.pathsep}{EXAMPLE}"

@@ -3,7 +3,7 @@
 import pytest
 
 from jobs import Jobs
-from test_plugins import VENDOR
+from vendor_source import VENDOR
 
 pytestmark = pytest.mark.cpu_only
 

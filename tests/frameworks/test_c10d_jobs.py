@@ -10,7 +10,7 @@ from jobs import KILL, UNICOMM, blame, free_port
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.cpu_only]
 
-SMOLLM2 = Path(__file__).parents[1] / "examples" / "smollm2" / "generate.py"
+SMOLLM2 = Path(__file__).parents[2] / "examples" / "smollm2" / "generate.py"
 
 
 def start_two(jobs, body):

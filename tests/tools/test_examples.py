@@ -7,7 +7,7 @@ from jobs import UNICOMM, Jobs
 
 pytestmark = pytest.mark.cpu_only
 
-TRAIN = Path(__file__).parents[1] / "examples" / "moe_transformer" / "train.py"
+TRAIN = Path(__file__).parents[2] / "examples" / "moe_transformer" / "train.py"
 
 
 def train(jobs, *options):

@@ -12,6 +12,7 @@ import tempfile
 import time
 import traceback
 from multiprocessing.connection import Client, Connection, wait
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -200,4 +201,6 @@ def _serve(address, device):
 
 
 if __name__ == "__main__":
+    # Some op tests call others, which the ranks then import by name.
+    sys.path.append(str(Path(__file__).parents[1] / "ops"))
     _serve(*sys.argv[1:])

@@ -10,8 +10,8 @@ import pytest
 
 pytestmark = pytest.mark.cpu_only
 
-NATIVE = Path(__file__).parent / "native"
-KERNELS = Path(__file__).parents[1] / "kernels"
+NATIVE = Path(__file__).parent
+KERNELS = Path(__file__).parents[2] / "kernels"
 #: Each program, and the sources of the engine that it needs.
 PROGRAMS = {
     "counters": ["mailbox.cpp"],
