@@ -11,7 +11,7 @@ import torch
 
 import unicomm as uc
 from unicomm._tools.bench.gpu import measure_all_reduce
-from unicomm._tools.bench.gpu_peers import Peers
+from unicomm._tools.bench.gpu_libraries import PeerLibraries
 from unicomm._tools.one_gpu import OneGpu
 
 SIZES = (2, 4, 8)
@@ -60,13 +60,13 @@ def all_reduce() -> None:
 def rmsnorm() -> None:
     for size in SIZES:
         with OneGpu(size) as ranks:
-            peers = Peers(size, ranks.blocks)
+            peers = PeerLibraries(size, ranks.blocks)
             for tokens in (1, 4, 16, 64, 128):
                 ours, theirs = _rmsnorm(ranks, peers, tokens)
                 print(f"W={size} {tokens:3} x 4096: unicomm {ours:.2f}, TensorRT-LLM {theirs:.2f}")
 
 
-def _rmsnorm(ranks: OneGpu, peers: Peers, tokens: int) -> tuple[float, float]:
+def _rmsnorm(ranks: OneGpu, peers: PeerLibraries, tokens: int) -> tuple[float, float]:
     x, residual, normed, h = (randoms(ranks, tokens, 4096) for _ in range(4))
     weight, total = randoms(ranks, 4096), sum(part.float() for part in x)
     expected = [

@@ -2,7 +2,7 @@ import mmap
 from collections.abc import Callable
 from typing import Any
 
-class Journal:
+class CallLog:
     origin: int
     def __init__(self, memory: mmap.mmap, rank: int, size: int, /) -> None: ...
     @staticmethod
@@ -19,9 +19,9 @@ class Journal:
     def close(self) -> None: ...
     def closed(self, rank: int, /) -> bool: ...
 
-class Shortcuts:
+class FastPath:
     lacks_entry: bool
-    def __init__(self, journal: Journal, lock: object, reject: Callable[[], None], /) -> None: ...
+    def __init__(self, call_log: CallLog, lock: object, reject: Callable[[], None], /) -> None: ...
     def add(
         self, op: object, args: tuple[Any, ...], out: Any, inputs: int, entry: tuple[Any, ...], /
     ) -> None: ...

@@ -7,7 +7,7 @@ MAX_BLOCKS = 64
 THREADS = 512
 VECTOR_BYTES = 16
 
-CHANNELS_AT = 0
+TEAM_COUNTS_AT = 0
 INBOX_COUNTS_AT = 4 << 10
 FLAGS_AT = 16 << 10
 SELF_TEST_AT = 32 << 10
@@ -38,7 +38,7 @@ def macros(ranks: int, blocks: int) -> dict[str, object]:
         "THREADS": THREADS,
         "RANKS": ranks,
         "BLOCKS": blocks,
-        "CHANNELS_AT": CHANNELS_AT,
+        "TEAM_COUNTS_AT": TEAM_COUNTS_AT,
         "INBOX_COUNTS_AT": INBOX_COUNTS_AT,
         "FLAGS_AT": FLAGS_AT,
         "INBOX_AT": INBOX_AT,

@@ -1,4 +1,4 @@
-// The journal: every rank's recent calls, in memory that the whole group maps.
+// The call log: every rank's recent calls, in memory that the whole group maps.
 //
 // A rank writes a call's fingerprint and then reads its peers'. Of any two ranks the later one
 // therefore sees a disagreement before it has sent a byte, whichever backend each would have used.
@@ -94,11 +94,11 @@ struct alignas(128) Header {
 };
 
 // One thread at a time makes calls: enter, dissenter, chain and barrier. Any may use the rest.
-class Journal {
+class CallLog {
  public:
   static size_t bytes(int size) { return sizeof(Header) + size * sizeof(Page); }
 
-  Journal(char* memory, int rank, int size)
+  CallLog(char* memory, int rank, int size)
       : header_(reinterpret_cast<Header*>(memory)),
         pages_(reinterpret_cast<Page*>(header_ + 1)),
         rank_(rank),

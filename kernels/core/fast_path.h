@@ -1,7 +1,7 @@
 // Repeats a call that has already passed every check, without running Python code on the way.
 //
 // A call qualifies when its key is one that Python has added: the same op and values, and dense
-// tensors of the same specs. Anything else is left to unicomm._ops.base.run.
+// tensors of the same specs. Anything else is left to unicomm._engine.run.run.
 #pragma once
 
 #include <memory>
@@ -12,9 +12,9 @@
 
 namespace unicomm {
 
-class Shortcuts {
+class FastPath {
  public:
-  // See unicomm._ops.base.Plan.add_shortcut.
+  // See unicomm._engine.run.Plan.add_fast_path.
   struct Entry {
     uint64_t fingerprint;
     nb::bytes text;
@@ -27,9 +27,9 @@ class Shortcuts {
   // Whether the latest call would qualify, had its key been added.
   bool lacks_entry = false;
 
-  Shortcuts(nb::object journal, nb::handle lock, nb::object reject)
-      : owner_(journal),
-        journal_(nb::cast<PythonJournal*>(journal)),
+  FastPath(nb::object call_log, nb::handle lock, nb::object reject)
+      : owner_(call_log),
+        call_log_(nb::cast<PythonCallLog*>(call_log)),
         acquire_(lock.attr("acquire")),
         release_(lock.attr("release")),
         reject_(reject) {}
@@ -47,7 +47,7 @@ class Shortcuts {
     entries_.clear();
   }
 
-  // The call's result, or None if it has no shortcut.
+  // The call's result, or None if it has no entry.
   nb::object call(nb::handle op, nb::tuple args, nb::handle out) {
     Operands operands;
     lacks_entry = false;
@@ -75,7 +75,7 @@ class Shortcuts {
     acquire_();
     const Unlock unlock{release_};
     if (!entry->live) return nb::none();  // another thread has closed the group
-    if (!journal_->enter(entry->fingerprint, entry->text, 0)) reject_();
+    if (!call_log_->enter(entry->fingerprint, entry->text, 0)) reject_();
     operands.pass_to(entry->run);
     if (out.is_none()) return entry->result(outputs);
     entry->mark_written(out);
@@ -93,7 +93,7 @@ class Shortcuts {
     std::string key;
 
     // A tensor is `plain` if its memory is known to hold its values.
-    bool take(Shortcuts& owner, PyObject* tensor, bool plain = false) {
+    bool take(FastPath& owner, PyObject* tensor, bool plain = false) {
       const TensorViewer* viewer = owner.viewer_of(tensor);
       if (!viewer || count == kMax) return false;
       Extent& extent = extents[count++];
@@ -169,7 +169,7 @@ class Shortcuts {
   }
 
   nb::object owner_;
-  PythonJournal* journal_;
+  PythonCallLog* call_log_;
   nb::object acquire_, release_, reject_;
   std::vector<TensorViewer> viewers_;
   std::unordered_map<std::string, std::shared_ptr<Entry>> entries_;

@@ -1,4 +1,4 @@
-// The journal as Python sees it: it owns its mapping, and its texts are bytes.
+// The call log as Python sees it: it owns its mapping, and its texts are bytes.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,25 +12,25 @@ namespace nb = nanobind;
 
 namespace unicomm {
 
-class PythonJournal : public Journal {
+class PythonCallLog : public CallLog {
  public:
-  PythonJournal(nb::ndarray<uint8_t> memory, int rank, int size)
-      : Journal(checked(memory, size), rank, size), memory_(memory) {}
+  PythonCallLog(nb::ndarray<uint8_t> memory, int rank, int size)
+      : CallLog(checked(memory, size), rank, size), memory_(memory) {}
 
   bool enter(uint64_t fingerprint, const nb::bytes& text, uint64_t subject) {
-    return Journal::enter(fingerprint, {text.c_str(), text.size()}, subject);
+    return CallLog::enter(fingerprint, {text.c_str(), text.size()}, subject);
   }
 
   nb::object entry(int rank, uint64_t call) const {
-    const auto entry = Journal::entry(rank, call);
+    const auto entry = CallLog::entry(rank, call);
     if (!entry) return nb::none();
     return nb::make_tuple(as_bytes(entry->text), entry->subject, entry->origin);
   }
 
-  void report(const nb::bytes& text) { Journal::report({text.c_str(), text.size()}); }
+  void report(const nb::bytes& text) { CallLog::report({text.c_str(), text.size()}); }
 
   nb::object failure() const {
-    const auto text = Journal::failure();
+    const auto text = CallLog::failure();
     return text ? as_bytes(*text) : nb::none();
   }
 
@@ -42,7 +42,7 @@ class PythonJournal : public Journal {
 
  private:
   static char* checked(nb::ndarray<uint8_t>& memory, int size) {
-    if (memory.size() < bytes(size)) throw nb::value_error("the journal's memory is too small");
+    if (memory.size() < bytes(size)) throw nb::value_error("the call log's memory is too small");
     return reinterpret_cast<char*>(memory.data());
   }
 

@@ -97,12 +97,12 @@ struct AllReduce {
     constexpr int kSums = kPlain ? 8 / RANKS : 1;
     const u64 per_block = args.block_vectors, end = min(vectors, (blockIdx.x + 1) * per_block);
     const bool stages = args.x_at[rank] == 0;
-    Channel channel(args.peers);
+    BlockTeam block_team(args.peers);
     bool release = stages;
     for (u64 first = blockIdx.x * per_block; first < end; release = true) {
       const Vectors<kPlain> in = x.from(first), to = out.from(first);
       Shares<kTwoShot> shares(min(end - first, args.round_vectors), rank);
-      Vec* const stage = channel.stage(rank);
+      Vec* const stage = block_team.stage(rank);
       if (stages)
         stream<kCopies>(
             shares.others(), [&](u32 i) { return read(in, shares.other(i)); },
@@ -113,8 +113,8 @@ struct AllReduce {
       __shared__ const Vec* inputs[RANKS];
       __shared__ Vec* outputs[RANKS];
       __shared__ u32 staging, pulling;  // masks of ranks
-      const bool arrived = channel.sync(release, words, [&] {
-        inputs[peer] = words.low ? (Vec*)(words.low * 16) + first : channel.stage(peer);
+      const bool arrived = block_team.sync(release, words, [&] {
+        inputs[peer] = words.low ? (Vec*)(words.low * 16) + first : block_team.stage(peer);
         if (kPlain && peer == rank) inputs[peer] = (Vec*)in.data;
         outputs[peer] = (Vec*)(words.high * 16) + first;
         staging = __ballot_sync(kRankLanes, words.low == 0);
@@ -148,19 +148,19 @@ struct AllReduce {
           });
 
       // A shared input must stay as it is until every rank has read it.
-      if ((kTwoShot || !all_staged) && !channel.sync(kTwoShot)) return;
+      if ((kTwoShot || !all_staged) && !block_team.sync(kTwoShot)) return;
       if (kTwoShot && args.out_at[rank] == 0)
         stream<kCopies>(
             shares.others(),
             [&](u32 i) {
               i = shares.other(i);
-              return load_shared(channel.stage(i / shares.each) + i);
+              return load_shared(block_team.stage(i / shares.each) + i);
             },
             [&](u32 i, const Vec& v) { write(to, shares.other(i), v); });
-      channel.end_round();
+      block_team.end_round();
       first += shares.length;
     }
-    channel.close();
+    block_team.close();
   }
 };
 

@@ -3,6 +3,6 @@
 #include "peers.cuh"
 
 extern "C" __global__ void barrier(const __grid_constant__ Peers peers) {
-  Channel channel(peers);
-  if (channel.sync(true)) channel.close();
+  BlockTeam block_team(peers);
+  if (block_team.sync(true)) block_team.close();
 }

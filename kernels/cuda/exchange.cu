@@ -110,7 +110,7 @@ template <bool kReduce>
 INLINE void exchange_rounds(const Args& args) {
   await_previous_kernel();
   const u32 rank = args.peers.rank, team = threadIdx.x / kTeam, peer = team % RANKS;
-  Channel channel(args.peers);
+  BlockTeam block_team(args.peers);
   const Slice sent(args, 0, peer), received(args, 1, peer);
   auto end_of = [&](u32 route, int side) {
     const auto& tensors = args.tensors[route];
@@ -118,7 +118,7 @@ INLINE void exchange_rounds(const Args& args) {
     return side ? End(tensors.target, region, nullptr) : End(tensors.source, region, tensors.picks);
   };
   auto window = [&](u32 to, u32 from) {
-    return reinterpret_cast<char*>(channel.stage(to)) + from * args.window;
+    return reinterpret_cast<char*>(block_team.stage(to)) + from * args.window;
   };
 
   // In the first sync each rank tells the others how many rounds it needs and what it sends them.
@@ -140,7 +140,7 @@ INLINE void exchange_rounds(const Args& args) {
              bytes);
       });
     __shared__ u32 most_rounds;
-    const bool arrived = channel.sync(true, words, [&] {
+    const bool arrived = block_team.sync(true, words, [&] {
       if (round > 0) return;
       if (words.high != expected) args.peers.status->missized = threadIdx.x + 1;
       most_rounds = __reduce_max_sync(kRankLanes, u32(words.low));
@@ -166,9 +166,9 @@ INLINE void exchange_rounds(const Args& args) {
         copy(End(window(rank, peer) + offset - position), end_of(route, 1), position, bytes);
       });
     }
-    channel.end_round();
+    block_team.end_round();
   }
-  channel.close();
+  block_team.close();
 }
 
 PEER_KERNEL(exchange, Args) { exchange_rounds<REDUCES>(args); }

@@ -37,9 +37,9 @@ PEER_KERNEL(collect, Args) {
   __shared__ Tasks tasks;
   await_previous_kernel();
   const u32 rank = args.peers.rank, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  Channel channel(args.peers);
+  BlockTeam block_team(args.peers);
   Vec words{args.y_at[threadIdx.x % RANKS] / 16, args.shared};
-  const bool arrived = channel.sync(false, words, [&] {
+  const bool arrived = block_team.sync(false, words, [&] {
     sources[threadIdx.x] = reinterpret_cast<const char*>(words.low * 16);
     all_shared = __all_sync(kRankLanes, words.high);
     any_shared = __any_sync(kRankLanes, words.high);
@@ -52,9 +52,9 @@ PEER_KERNEL(collect, Args) {
   const u32 width = args.width, bytes = width * sizeof(Stored), slots = args.tokens.slots;
   const u32 per_token = args.by_expert ? args.top_k : RANKS;
   const u32 window = all_shared ? args.shared_window : args.window;
-  auto notes = [&](u32 reader) { return reinterpret_cast<Note*>(channel.stage(reader)); };
+  auto notes = [&](u32 reader) { return reinterpret_cast<Note*>(block_team.stage(reader)); };
   auto staged = [&](u32 reader, u32 term) {
-    return reinterpret_cast<char*>(channel.stage(reader)) +
+    return reinterpret_cast<char*>(block_team.stage(reader)) +
            padded(window * per_token * sizeof(Note)) + term * padded(bytes);
   };
 
@@ -80,7 +80,7 @@ PEER_KERNEL(collect, Args) {
       __syncthreads();
     }
     Vec nothing{};
-    if (!channel.sync(true, nothing, [&] { tasks.taken = 0; })) return;
+    if (!block_team.sync(true, nothing, [&] { tasks.taken = 0; })) return;
 
     // A task is a piece of one token's row. Few tokens are cut finer, to keep all warps busy.
     const u32 own = first < args.tokens.own ? min(args.tokens.own - first, u64(window)) : 0;
@@ -134,9 +134,9 @@ PEER_KERNEL(collect, Args) {
       }
       __syncwarp();
     }
-    channel.end_round();
+    block_team.end_round();
   }
   // A shared y must stay as it is until every rank has read it.
-  if (any_shared && !channel.sync(false)) return;
-  channel.close();
+  if (any_shared && !block_team.sync(false)) return;
+  block_team.close();
 }

@@ -30,9 +30,9 @@ PEER_KERNEL(spread, Args) {
                      lanes);
   };
 
-  Channel channel(args.peers);
+  BlockTeam block_team(args.peers);
   for (u64 first = blockIdx.x * window; first < args.tokens.most; first += BLOCKS * window) {
-    char* const stage = reinterpret_cast<char*>(channel.stage(rank));
+    char* const stage = reinterpret_cast<char*>(block_team.stage(rank));
     const u32 own = first < args.tokens.own ? min(args.tokens.own - first, u64(window)) : 0;
 #if QUANTIZES
     for (u32 item = threadIdx.x; item < own * scale_bytes * 4; item += kThreads) {
@@ -47,16 +47,16 @@ PEER_KERNEL(spread, Args) {
       copy_row<false>(args.x + (first + token) * args.x_pitch, bytes, stage + token * stride);
 #endif
     Vec nothing{};
-    if (!channel.sync(true, nothing, [&] { tasks.taken = 0; })) return;
+    if (!block_team.sync(true, nothing, [&] { tasks.taken = 0; })) return;
     admit_next_kernel();
     for (u32 task; (task = tasks.next()) < window * RANKS;) {
       const u32 source = (task + rank) % RANKS, token = task / RANKS;
-      write_rows(reinterpret_cast<char*>(channel.stage(source)) + token * stride,
+      write_rows(reinterpret_cast<char*>(block_team.stage(source)) + token * stride,
                  args.tokens.place(source, first + token, lane));
     }
-    channel.end_round();
+    block_team.end_round();
   }
-  channel.close();
+  block_team.close();
 
   // Unused rows come last, so a warp stops at its first used one.
   const i64 step = BLOCKS * kWarps;

@@ -78,9 +78,9 @@ class Patience {
 //
 // Data moves in rounds of at least one sync, through alternating halves of a staging area. A rank
 // that starts round n + 2 has heard everyone in round n + 1, so nobody still reads round n.
-class Channel {
+class BlockTeam {
  public:
-  INLINE explicit Channel(const Peers& peers) : peers_(peers), counts_(*home()) {}
+  INLINE explicit BlockTeam(const Peers& peers) : peers_(peers), counts_(*home()) {}
 
   INLINE Vec* stage(u32 rank) const {
     const u64 half = 2 * blockIdx.x + counts_.y % 2;
@@ -124,7 +124,7 @@ class Channel {
 
  private:
   INLINE uint2* home() const {
-    return reinterpret_cast<uint2*>(peers_.arenas[peers_.rank] + CHANNELS_AT) + blockIdx.x;
+    return reinterpret_cast<uint2*>(peers_.arenas[peers_.rank] + TEAM_COUNTS_AT) + blockIdx.x;
   }
   INLINE Vec* flag(u32 to, u32 from) const {
     return reinterpret_cast<Vec*>(peers_.arenas[to] + FLAGS_AT) +

@@ -121,22 +121,22 @@ struct RmsNorm {
 
   INLINE void pull() const {
     await_previous_kernel();
-    Channel channel(args.peers);
+    BlockTeam block_team(args.peers);
     for (u64 row = first_row; row < args.rows; row += args.round_rows * row_stride) {
       const u32 rows = min(rows_from(row), u32(args.round_rows));
-      Vec* const stage = channel.stage(rank) + threadIdx.x;
+      Vec* const stage = block_team.stage(rank) + threadIdx.x;
       for_own_vectors(row, rows, [&](const Vec& v, u32 cell) { stage[cell * blockDim.x] = v; });
-      if (!channel.sync(true)) return;
+      if (!block_team.sync(true)) return;
       for (u32 turn = 0; turn < rows; ++turn)
         finish_row(row + turn * row_stride, turn, [&](int v, Vec(&parts)[RANKS]) {
           const u32 at = (turn * VECTORS + v) * blockDim.x + threadIdx.x;
 #pragma unroll
           for (int p = 0; p < RANKS; ++p)
-            if (p != rank) parts[p] = load_shared(channel.stage(p) + at);
+            if (p != rank) parts[p] = load_shared(block_team.stage(p) + at);
         });
-      channel.end_round();
+      block_team.end_round();
     }
-    channel.close();
+    block_team.close();
   }
 };
 

@@ -37,7 +37,7 @@ def outcome(me, function, arrays):
 
 
 def assert_like_eager(me, function, fast, arrays):
-    """Rank 1 also stays eager once, so that the journal compares the two sequences of calls."""
+    """Rank 1 also stays eager once, so that the call log compares the two sequences of calls."""
     expected, calls = outcome(me, function, arrays)
     for variant in (fast, function if me.rank else fast):
         found, count = outcome(me, variant, arrays)

@@ -263,8 +263,8 @@ def test_a_rank_that_ends_before_it_joins(jobs, absent):
 def test_rank_0_is_not_blamed_by_a_rank_that_it_had_yet_to_admit(jobs):
     script = jobs.script("""
         rank = int(os.environ["UNICOMM_RANK"])
-        link, job = uc._discovery.host_sockets.Link, uc._discovery.launchers.Job
-        poll, receive = job.poll, link._receive
+        sockets, job = uc._discovery.host_sockets.HostSockets, uc._discovery.launchers.Job
+        poll, receive = job.poll, sockets._receive
         def poll_until_it_raises(self):
             while True:
                 poll(self), time.sleep(0.01)
@@ -273,7 +273,7 @@ def test_rank_0_is_not_blamed_by_a_rank_that_it_had_yet_to_admit(jobs):
             return receive(self, peer)
         if rank == 0:
             job.poll = poll_until_it_raises
-        link._receive = receive_late
+        sockets._receive = receive_late
         wait_for("connected") if rank == 2 else report(rank, caught(uc.init))
     """)
     jobs.run(*UNICOMM, "run", "-n", 3, script)
@@ -295,7 +295,8 @@ def test_a_rank_that_aborts_during_start_up(jobs, step, victim):
 
 
 @pytest.mark.parametrize(
-    "step", ["_discovery.host_sockets.Link", "_health.monitor.Monitor", "_planning.planner.Planner"]
+    "step",
+    ["_discovery.host_sockets.HostSockets", "_health.monitor.Monitor", "_planning.planner.Planner"],
 )
 def test_a_rank_killed_inside_split_is_named_as_the_parent_group_knows_it(jobs, step):
     body = f"""

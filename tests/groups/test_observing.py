@@ -44,7 +44,7 @@ def test_ops_appear_in_the_profiler(me):
         uc.all_gather(leaf, group=me.group).sum().backward()
         (uc.recv if me.rank else uc.send)(x, 1 - me.rank, group=me.group)
 
-    work()  # so that the all-reduces have their native shortcut
+    work()  # so that the all-reduces take the fast path
     assert profile(me.framework, work) == {
         "unicomm.all_reduce": 3,
         "unicomm.all_gather": 1,
@@ -61,11 +61,11 @@ def test_ops_appear_in_the_profiler(me):
 @pytest.mark.cpu_only
 @pytest.mark.one_host
 @pytest.mark.frameworks("numpy", "torch")
-def test_a_shortcut_is_added_once_for_each_form(me):
+def test_a_fast_path_is_added_once_for_each_form(me):
     plan, ones = uc._engine.run.Plan, np.ones((3, 37), np.float32)
     dense, strided = me.tensor(ones), me.tensor(np.ones((3, 74), np.float32))[:, ::2]
-    original = plan.add_shortcut
-    with mock.patch.object(plan, "add_shortcut", autospec=True, side_effect=original) as add:
+    original = plan.add_fast_path
+    with mock.patch.object(plan, "add_fast_path", autospec=True, side_effect=original) as add:
         for x, out, total in (strided, None, 1), (dense, None, 2), (dense, me.tensor(ones), 3):
             for _ in range(3):
                 me.assert_same(uc.all_reduce(x, out=out, group=me.group), 2 * ones)

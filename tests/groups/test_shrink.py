@@ -82,7 +82,14 @@ def test_a_stopped_rank_is_left_out_and_told_so(jobs):
     assert "ranks 0, 2 went on without" in jobs.read(1)["text"]
 
 
-@pytest.mark.parametrize("step", ["_link.Link", "_planner.Planner", "_survivors._Attempt"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        "_discovery.host_sockets.HostSockets",
+        "_planning.planner.Planner",
+        "_groups.survivors._Attempt",
+    ],
+)
 def test_a_second_death_during_shrink(jobs, step):
     body = f"""
         world = uc.init()

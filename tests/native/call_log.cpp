@@ -1,4 +1,4 @@
-// The journal: agreement, entries read while they are overwritten, reports and wrapping.
+// The call log: agreement, entries read while they are overwritten, reports and wrapping.
 
 #include "call_log.h"
 
@@ -12,10 +12,10 @@ struct Group {
   Memory memory;
   Header& header = *reinterpret_cast<Header*>(memory.data());
   Page* pages = reinterpret_cast<Page*>(&header + 1);
-  std::deque<Journal> ranks;
+  std::deque<CallLog> ranks;
 
   explicit Group(int size, uint64_t calls = 0, uint32_t arrivals = 0)
-      : memory(Journal::bytes(size)) {
+      : memory(CallLog::bytes(size)) {
     for (int rank = 0; rank < size; ++rank) {
       pages[rank].calls = calls;
       pages[rank].arrivals.value = arrivals;
@@ -63,13 +63,13 @@ void disagreeing_calls(uint64_t start) {
   Group group(2, start);
   bool taken[2];
   on_ranks(2, [&](int rank) {
-    Journal& journal = group.ranks[rank];
+    CallLog& call_log = group.ranks[rank];
     for (uint64_t call = start + 1; call < start + 200; ++call) {
-      taken[rank] = journal.enter(rank, text_of(rank + 1), 0);
-      if (!taken[rank]) CHECK(journal.entry(1 - rank, call)->text == text_of(2 - rank));
-      journal.barrier(patient);
-      CHECK(!(taken[0] && taken[1]) && journal.dissenter() == 1 - rank);
-      journal.barrier(patient);
+      taken[rank] = call_log.enter(rank, text_of(rank + 1), 0);
+      if (!taken[rank]) CHECK(call_log.entry(1 - rank, call)->text == text_of(2 - rank));
+      call_log.barrier(patient);
+      CHECK(!(taken[0] && taken[1]) && call_log.dissenter() == 1 - rank);
+      call_log.barrier(patient);
     }
   });
 }
@@ -85,7 +85,7 @@ void a_stamp_from_all_laps_ago_is_no_dissent() {
   Group group(2);
   CHECK(group.ranks[1].enter(1, "", 0));
   group.pages[0].calls = kLaps * kEntries;
-  CHECK(Journal(group.memory.data(), 0, 2).enter(2, "", 0));
+  CHECK(CallLog(group.memory.data(), 0, 2).enter(2, "", 0));
 }
 
 void a_blank_stamp_is_no_dissent() {
@@ -158,20 +158,20 @@ void long_texts_keep_both_ends() {
 
 void impossible_values_are_refused() {
   Group group(2);
-  const Journal& journal = group.ranks[0];
-  CHECK(!journal.entry(1, 0) && !journal.failure());
+  const CallLog& call_log = group.ranks[0];
+  CHECK(!call_log.entry(1, 0) && !call_log.failure());
   for (uint32_t reporter : {3u, 1u << 31, UINT32_MAX}) {
     group.header.reporter = reporter;
-    CHECK(throws<std::runtime_error>("corrupt", [&] { journal.failure(); }));
+    CHECK(throws<std::runtime_error>("corrupt", [&] { call_log.failure(); }));
   }
   std::memset(static_cast<void*>(&group.pages[1]), 'x', sizeof(Page));  // no text has an end
   group.pages[1].closed = false;
   group.header.reporter = 2;
-  CHECK(journal.failure() == std::string(kReportBytes, 'x'));
-  CHECK(journal.entry(1, journal.calls(1))->text == std::string(kTextBytes, 'x'));
+  CHECK(call_log.failure() == std::string(kReportBytes, 'x'));
+  CHECK(call_log.entry(1, call_log.calls(1))->text == std::string(kTextBytes, 'x'));
   for (int rank : {-1, 2}) {
-    CHECK(throws<std::out_of_range>("rank", [&] { journal.entry(rank, 1); }));
-    CHECK(throws<std::out_of_range>("rank", [&] { Journal(group.memory.data(), rank, 2); }));
+    CHECK(throws<std::out_of_range>("rank", [&] { call_log.entry(rank, 1); }));
+    CHECK(throws<std::out_of_range>("rank", [&] { CallLog(group.memory.data(), rank, 2); }));
   }
 }
 

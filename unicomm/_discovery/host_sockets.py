@@ -32,7 +32,7 @@ _TICK_SECONDS = 0.02
 _GRACE_SECONDS = 2.0
 
 
-class Link:
+class HostSockets:
     """Joins the `size` processes of this user on this host that pass the same `key`.
 
     `names` are the numbers by which errors call the ranks. `poll` runs during every wait and may

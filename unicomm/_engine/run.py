@@ -22,7 +22,7 @@ _MAX_PLANS = 4096
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]
 
-#: The states that compiled calls have made, by group and ticket. See tracing_steps.py.
+#: The states that compiled calls have made, by group and ticket. See _tracing/steps.py.
 TICKETED: dict[tuple[Group, int], Any] = {}
 
 
@@ -114,15 +114,15 @@ class Plan:
             f"{op.name}({checked.text}) on {self.call.device.type}{mode}"
         )
         self.runner: Runner | None = None
-        self.offered_shortcut = False
+        self.has_fast_path = False
         self.allocators = tuple(map(self.framework.allocator, checked.outputs))
         self.input_bytes = [spec.nbytes for spec in inputs]
         self.output_bytes = [spec.nbytes for spec in checked.outputs]
         #: For each output, the key of a tensor that has passed as its `out`.
         self.out_keys: list[Hashable] = [None] * len(checked.outputs)
 
-    def add_shortcut(self, runner: PointerRunner, args: tuple[Any, ...], out: Any) -> None:
-        """Lets calls like this one run natively. The fields are those of Shortcuts::Entry."""
+    def add_fast_path(self, runner: PointerRunner, args: tuple[Any, ...], out: Any) -> None:
+        """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
         op, call, framework = self.op, self.call, self.framework
         entry = (
             self.fingerprint,
@@ -135,8 +135,8 @@ class Plan:
             framework.mark_written,
             *framework.profiler_flag,
         )
-        self.offered_shortcut = True
-        self.group._shortcuts.add(op, args, out, len(call.inputs), entry)
+        self.has_fast_path = True
+        self.group._fast_path.add(op, args, out, len(call.inputs), entry)
 
     def execute(self, tensors: Tensors, state: Any, outputs: list[Tensor] | None) -> list[Tensor]:
         framework = self.framework
@@ -155,7 +155,7 @@ class Node:
     def __init__(self, plan: Plan, state: Any) -> None:
         self._plan, self._op, self.state = plan, plan.op, state
         self.name, self.call, self.group = plan.op.name, plan.call, plan.group
-        self._journal = plan.group._monitor.journal
+        self._call_log = plan.group._monitor.call_log
         self._number = plan.group._monitor.calls
         self.needs: Sequence[bool] = ()
         #: Whether this rank has done its part of the forward call.
@@ -193,11 +193,11 @@ class Node:
         flags, key = framework.profiler_flag
         with self.group._lock:
             end_span = framework.begin_span(f"unicomm.{self.name}.backward") if flags[key] else None
-            self._journal.origin = self._number
+            self._call_log.origin = self._number
             try:
                 results = self._op.backward(self, saved, grads)
             finally:
-                self._journal.origin = 0
+                self._call_log.origin = 0
                 if end_span:
                     end_span()
         return [
@@ -217,7 +217,7 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
             raise Intercepted(op, args)
         group = resolve(group)
     try:
-        result = group._shortcuts.call(op, args, out)
+        result = group._fast_path.call(op, args, out)
     except BaseException as error:
         group._monitor.abandon(op.name, error)
         raise
@@ -251,7 +251,7 @@ def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state:
             raise named(op.name, error) from error.__cause__
 
         monitor = group._monitor
-        if not monitor.journal.enter(plan.fingerprint, plan.text, subject):
+        if not monitor.call_log.enter(plan.fingerprint, plan.text, subject):
             monitor.reject()
         node = end_span = None
         try:
@@ -262,10 +262,10 @@ def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state:
                 plan.runner = group._planner.whole_call_runner(plan.call)
             if (
                 type(plan.runner) is PointerRunner
-                and (group._shortcuts.lacks_entry or not plan.offered_shortcut)
+                and (group._fast_path.lacks_entry or not plan.has_fast_path)
                 and plan.call.outputs
             ):
-                plan.add_shortcut(plan.runner, args, out)
+                plan.add_fast_path(plan.runner, args, out)
             if out is not None:
                 results = plan.execute(tensors, None, targets if direct else None)
                 for index, target in enumerate(targets):

@@ -19,11 +19,11 @@ from .._contracts.errors import (
 )
 from .._contracts.kernels import Cell, Kernels
 from .._contracts.spec import CPU, Device
-from .._discovery.host_sockets import Link
+from .._discovery.host_sockets import HostSockets
 from .._discovery.placement import Placement
 from .._health.monitor import Monitor
-from .._native import Shortcuts
-from .._planning.capabilities import Offers, allowed_backends, local_offer
+from .._native import FastPath
+from .._planning.capabilities import Capabilities, allowed_backends, local_capabilities
 from .._planning.planner import Planner
 from .._transport.peers import Peers
 from .._transport.wire import Wire
@@ -75,32 +75,38 @@ class Group:
         #: What `shrink` has put in this group's place.
         self._successor: Group | None = None
         self._wire: Wire | None = None
-        offer = local_offer()
+        offer = local_capabilities()
         near = [r for r, host in enumerate(hosts) if host == hosts[rank]]
-        self._links = [link := Link(f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll)]
+        self._sockets = [
+            sockets := HostSockets(f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll)
+        ]
         with contextlib.ExitStack() as undo:
-            undo.callback(link.close)
-            monitor = self._monitor = Monitor(link, placement, f"unicomm/{key}")
+            undo.callback(sockets.close)
+            monitor = self._monitor = Monitor(sockets, placement, f"unicomm/{key}")
             undo.callback(monitor.close)
-            link.poll = monitor.check
-            self._shortcuts = Shortcuts(monitor.journal, self._lock, monitor.reject)
+            sockets.poll = monitor.check
+            self._fast_path = FastPath(monitor.call_log, self._lock, monitor.reject)
             if placement:
                 self._wire = Wire(f"unicomm/{key}/wire", placement, monitor)
                 undo.callback(self._wire._close, True)
             undo.push(
                 lambda kind, error, trace: monitor.abandon("set-up", error) if error else None
             )
-            peers = Peers(link, monitor, list(range(size)), self._wire)
+            peers = Peers(sockets, monitor, list(range(size)), self._wire)
             holds = bool(placement and placement.network.holds_store)
-            keys, wishes, offers, holders = zip(
+            keys, wishes, capabilities, holders = zip(
                 *peers.gather([secrets.token_hex(16), deterministic, offer, holds]), strict=True
             )
             self._key = keys[0]
             monitor.store_holder = holders.index(True) if any(holders) else None
-            planner = self._planner = Planner(peers, monitor, Offers(offers), any(wishes))
+            planner = self._planner = Planner(
+                peers, monitor, Capabilities(capabilities), any(wishes)
+            )
             planner.connect_all(CPU)
             if placement:
-                on_host = Planner(Peers(link, monitor, near), monitor, planner.offers, False)
+                on_host = Planner(
+                    Peers(sockets, monitor, near), monitor, planner.capabilities, False
+                )
                 on_host.connect_all(CPU)
                 planner.on_host = on_host if all(peers.gather(on_host.reaches(CPU))) else None
             undo.pop_all()
@@ -210,8 +216,8 @@ class Group:
             self._message_locks.drain(self._monitor, CommError(self._ended))
             self._forget_plans()
             with contextlib.ExitStack() as steps:
-                for link in self._links:
-                    steps.callback(link.close)
+                for sockets in self._sockets:
+                    steps.callback(sockets.close)
                 for planner in (self._planner, *self._pairs.values()):
                     steps.callback(planner.close)
                 failure = self._monitor.failure()  # aborts device work if there is one
@@ -240,7 +246,7 @@ class Group:
 
     def _forget_plans(self) -> None:
         self._plans.clear()
-        self._shortcuts.clear()
+        self._fast_path.clear()
 
     def _synchronize(self) -> None:
         for planner in (self._planner, *self._pairs.values()):
@@ -293,17 +299,19 @@ class Group:
             monitor = self._monitor
             if monitor.hosts[peer] == monitor.hosts[self.rank]:
                 key, rank = f"{self._key}/{ranks}", ranks.index(self.rank)
-                self._links.append(Link(key, rank, ranks, monitor.timeout, self._watcher(ranks)))
-                peers = Peers(self._links[-1], monitor, ranks)
+                self._sockets.append(
+                    HostSockets(key, rank, ranks, monitor.timeout, self._watcher(ranks))
+                )
+                peers = Peers(self._sockets[-1], monitor, ranks)
             else:
                 peers = Peers(None, monitor, ranks, self._wire)
-            self._pairs[peer] = Planner(peers, monitor, self._planner.offers, False)
+            self._pairs[peer] = Planner(peers, monitor, self._planner.capabilities, False)
         return self._pairs[peer]
 
     def _configure(self, timeout: float | None, deterministic: bool) -> None:
         with self._lock:
             if timeout is not None:
-                self._monitor.timeout = self._links[0].timeout = timeout
+                self._monitor.timeout = self._sockets[0].timeout = timeout
             if deterministic and not self._planner.deterministic:
                 self._planner.deterministic = True
                 self._forget_plans()
@@ -313,8 +321,8 @@ class Group:
         self._lock, self._is_inherited = threading.RLock(), True
         self._ended = "the group belongs to the process that this one was forked from"
         self._forget_plans()
-        for link in self._links:
-            link.close()
+        for sockets in self._sockets:
+            sockets.close()
 
 
 def refuse(group: Group, op: str, message: str) -> NoReturn:

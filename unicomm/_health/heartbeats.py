@@ -1,4 +1,4 @@
-"""The journal's counterpart between hosts: each rank's progress, and the group's failure."""
+"""The call log's counterpart between hosts: each rank's progress, and the group's failure."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Status(NamedTuple):
     beat: int = 0
 
 
-class Roster:
+class Heartbeats:
     """Only threads of its own touch the network, as a cut link blocks them for ever."""
 
     def __init__(
@@ -59,7 +59,9 @@ class Roster:
         self._failed = False
         self._closing = threading.Event()
         self._worker = Worker()
-        self._thread = threading.Thread(target=self._keep_up, name="unicomm-roster", daemon=True)
+        self._thread = threading.Thread(
+            target=self._keep_up, name="unicomm-heartbeats", daemon=True
+        )
         self._thread.start()
 
     def status(self, rank: int) -> Status:

@@ -20,10 +20,10 @@ from .._contracts.errors import (
     PeerLostError,
     name_ranks,
 )
-from .._discovery.host_sockets import Link
+from .._discovery.host_sockets import HostSockets
 from .._discovery.placement import Placement
-from .._native import Journal
-from .heartbeats import Roster
+from .._native import CallLog
+from .heartbeats import Heartbeats
 from .history import NO_RECORD, History
 
 _PATROL_SECONDS = 0.05
@@ -40,7 +40,7 @@ Purpose = Literal["call", "recv", "send", "close"]
 
 
 def signature(text: str) -> tuple[int, bytes]:
-    """A call's fingerprint and text, as the journal takes them."""
+    """A call's fingerprint and text, as the call log takes them."""
     data = text.encode()
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little"), data
 
@@ -50,29 +50,31 @@ _REFUSED = signature("refused")[0]
 
 
 class Monitor:
-    """The journal covers the ranks on this host, and the roster, if there is one, the others."""
+    """The call log covers the ranks on this host, and heartbeats any others."""
 
-    def __init__(self, link: Link, placement: Placement | None, key: str) -> None:
-        self.rank, self.timeout = link.names[link.rank], link.timeout
+    def __init__(self, sockets: HostSockets, placement: Placement | None, key: str) -> None:
+        self.rank, self.timeout = sockets.names[sockets.rank], sockets.timeout
         #: By rank: the first rank on its host.
-        self.hosts = placement.hosts if placement else [0] * link.size
+        self.hosts = placement.hosts if placement else [0] * sockets.size
         self.size = len(self.hosts)
-        #: By rank on this host: its page in the journal.
-        self._pages = {rank: page for page, rank in enumerate(link.names)}
-        self._journal_bytes = Journal.nbytes(link.size)
-        self._file = link.share_file(self._journal_bytes)
+        #: By rank on this host: its page in the call log.
+        self._pages = {rank: page for page, rank in enumerate(sockets.names)}
+        self._call_log_bytes = CallLog.nbytes(sockets.size)
+        self._file = sockets.share_file(self._call_log_bytes)
         try:
-            self.journal = Journal(mmap.mmap(self._file, self._journal_bytes), link.rank, link.size)
+            self.call_log = CallLog(
+                mmap.mmap(self._file, self._call_log_bytes), sockets.rank, sockets.size
+            )
             # A rank is alive while it holds this lock. The kernel frees it however the process
             # ends, and a forked child does not inherit it.
-            fcntl.lockf(self._file, fcntl.LOCK_EX, 1, link.rank)
-            processes = link.gather([os.stat("/proc/self/ns/pid").st_ino, os.getpid()])
+            fcntl.lockf(self._file, fcntl.LOCK_EX, 1, sockets.rank)
+            processes = sockets.gather([os.stat("/proc/self/ns/pid").st_ino, os.getpid()])
         except BaseException:
             os.close(self._file)
             raise
         #: The ranks that are threads of this process.
         self.in_process = {
-            r for r, n in self._pages.items() if processes[n] == processes[link.rank]
+            r for r, n in self._pages.items() if processes[n] == processes[sockets.rank]
         }
         #: Whether the connection to a rank on another host has ended.
         self.is_broken: Callable[[int], bool] = lambda rank: False
@@ -80,9 +82,11 @@ class Monitor:
         self.store_holder: int | None = None
         #: While set, it ends every wait for a peer, and the group does not fail.
         self.interruption: CommError | None = None
-        self._history = history = History(self.rank, self.journal, self._pages)
-        self._roster = placement and Roster(key, self.rank, placement, history.status, self._latch)
-        history.roster = self._roster
+        self._history = history = History(self.rank, self.call_log, self._pages)
+        self._heartbeats = placement and Heartbeats(
+            key, self.rank, placement, history.status, self._latch
+        )
+        history.heartbeats = self._heartbeats
         #: Every rank is watched by one on the host before it.
         self._watched = _ring_neighbours(self.hosts, self.rank)
         self._refused: int | None = None
@@ -95,7 +99,7 @@ class Monitor:
     @property
     def calls(self) -> int:
         """The number of this rank's latest call."""
-        return self.journal.calls(self._pages[self.rank])
+        return self.call_log.calls(self._pages[self.rank])
 
     def latest_call(self) -> str:
         number, entry = self.calls, self._history.entry
@@ -103,17 +107,17 @@ class Monitor:
         return f"{entry(self.rank, number)} (call {number}{before})"
 
     def enter(self, text: str) -> None:
-        if not self.journal.enter(*signature(text), 0):
+        if not self.call_log.enter(*signature(text), 0):
             self.reject()
 
     def reject(self) -> NoReturn:
         raise self._rejection()
 
     def _rejection(self) -> CommError:
-        """Why the journal did not take this rank's latest call."""
+        """Why the call log did not take this rank's latest call."""
         if failure := self.failure():
             return failure
-        dissenter = self.journal.dissenter()
+        dissenter = self.call_log.dissenter()
         ranks = [r for r, page in self._pages.items() if page == dissenter or r == self.rank]
         return self.fail(self._disagreement(ranks, self.calls))
 
@@ -124,7 +128,7 @@ class Monitor:
     def refuse(self, op: str, error: BaseException) -> None:
         """Counts a call that never started, so that no peer pairs its own with the next one."""
         text = f"{op} refused with {type(error).__name__}: {error}"
-        if not self.journal.enter(_REFUSED, text.encode(errors="replace"), 0):
+        if not self.call_log.enter(_REFUSED, text.encode(errors="replace"), 0):
             self._rejection()
         self._refused = self.calls
 
@@ -140,11 +144,11 @@ class Monitor:
         if error is self.interruption:
             return error
         kind, message, ranks = errors.encode(error)
-        # The journal would cut a longer report in the middle of its JSON.
+        # The call log would cut a longer report in the middle of its JSON.
         while len(report := json.dumps([kind, message, ranks])) > _MAX_REPORT_CHARACTERS:
             message, ranks = message[: len(message) // 2], ranks[: max(256, len(ranks) // 2)]
-        if self._roster and self.journal.failure() is None:
-            self._roster.announce(report.encode())
+        if self._heartbeats and self.call_log.failure() is None:
+            self._heartbeats.announce(report.encode())
         self._latch(report.encode())
         return self.failure() or error
 
@@ -155,7 +159,7 @@ class Monitor:
                 self.fail(error)
 
     def failure(self) -> CommError | None:
-        report = self.journal.failure()
+        report = self.call_log.failure()
         if report is None:
             return None
         with self._abort_lock:
@@ -185,18 +189,18 @@ class Monitor:
 
     def watch_remote(self, peers: list[int], waited: float, purpose: Purpose) -> None:
         """One tick of a wait for some of `peers`, over a channel that reports a death itself."""
-        roster = self._roster
-        assert roster
+        heartbeats = self._heartbeats
+        assert heartbeats
         self._check_wait()
-        roster.follow(peers)
+        heartbeats.follow(peers)
         self._compare_with(peers)
-        lost = [rank for rank in peers if roster.status(rank).left]
+        lost = [rank for rank in peers if heartbeats.status(rank).left]
         if purpose == "call":
             lost = self._history.behind(lost)
         elif purpose == "recv":  # a rank that holds buffered sends still shows life
-            lost = [rank for rank in lost if roster.age(rank) > _IN_FLIGHT_SECONDS]
+            lost = [rank for rank in lost if heartbeats.age(rank) > _IN_FLIGHT_SECONDS]
         elif purpose == "send":
-            lost = [rank for rank in lost if roster.absence(rank) > _IN_FLIGHT_SECONDS]
+            lost = [rank for rank in lost if heartbeats.absence(rank) > _IN_FLIGHT_SECONDS]
         elif lost:
             raise self._loss(lost)  # it ends only this wait: the group has lost nothing
         self._raise_if_lost(lost)
@@ -207,15 +211,15 @@ class Monitor:
         """Fails the group, with the root cause if that is known or soon will be."""
         deadline = time.monotonic() + _ROOT_CAUSE_SECONDS
         while self.failure() is None and time.monotonic() < deadline:
-            if self._roster:
-                self._roster.follow(ranks)
+            if self._heartbeats:
+                self._heartbeats.follow(ranks)
             time.sleep(_PATROL_SECONDS)
         return self.fail(self._loss(ranks))
 
     def barrier(self) -> None:
         """Among the ranks on this host."""
         ranks = [*self._pages]
-        self.journal.barrier(lambda pages, *more: self.watch([ranks[n] for n in pages], *more))
+        self.call_log.barrier(lambda pages, *more: self.watch([ranks[n] for n in pages], *more))
 
     def check_peers(self) -> None:
         """Raises if the group has failed, or if a rank has gone that queued work may need."""
@@ -224,8 +228,8 @@ class Monitor:
 
     def timeout_error(self, waiting_for: list[int]) -> CommError:
         known, silent, notes = [*self._pages], [], []
-        if self._roster and self.failure() is None:
-            if (found := self._roster.silent()) is None:
+        if self._heartbeats and self.failure() is None:
+            if (found := self._heartbeats.silent()) is None:
                 silent = [rank for rank in range(self.size) if rank not in self._pages]
                 notes = [f"The host of rank {self.rank} cannot reach the job's store."]
             else:
@@ -242,9 +246,9 @@ class Monitor:
 
     def is_gone(self, rank: int) -> bool:
         if rank not in self._pages:
-            assert self._roster
-            self._roster.follow([rank])
-            quiet = self._roster.age(rank) > _QUIET_SECONDS  # each probe costs memory
+            assert self._heartbeats
+            self._heartbeats.follow([rank])
+            quiet = self._heartbeats.age(rank) > _QUIET_SECONDS  # each probe costs memory
             return self._history.has_closed(rank) or (quiet and self.is_broken(rank))
         if self._history.has_closed(rank) or rank in self.in_process:
             return self._history.has_closed(rank)
@@ -260,8 +264,8 @@ class Monitor:
         os.pwritev(self._file, [line], -1, os.RWF_APPEND)
 
     def appended(self) -> list[Any]:
-        length = os.fstat(self._file).st_size - self._journal_bytes
-        text = os.pread(self._file, length, self._journal_bytes)
+        length = os.fstat(self._file).st_size - self._call_log_bytes
+        text = os.pread(self._file, length, self._call_log_bytes)
         return [json.loads(line) for line in text.split(b"\n")[:-1] if line]
 
     def supervise(
@@ -280,19 +284,19 @@ class Monitor:
             self._closing.set()
         if self._watchdog is not None:
             self._watchdog.join()
-        if self._roster:
-            self._roster.close()
+        if self._heartbeats:
+            self._heartbeats.close()
         self.is_broken = lambda rank: False
         self._faults.clear()
         self._aborts.clear()
-        journal = self.journal
-        del self.journal, self._history  # first, as the thread of a buffered send may still look
-        journal.close()
+        call_log = self.call_log
+        del self.call_log, self._history  # first, as the thread of a buffered send may still look
+        call_log.close()
         os.close(self._file)
 
     def outlast(self, in_haste: bool) -> None:
-        if self._roster:
-            self._roster.outlast(self.timeout, in_haste)
+        if self._heartbeats:
+            self._heartbeats.outlast(self.timeout, in_haste)
 
     def _check_wait(self) -> None:
         self.check()
@@ -315,7 +319,7 @@ class Monitor:
                 if mute := [r for r in self._watched if self._history.silence(r) > self.timeout]:
                     raise self.fail(self.timeout_error(mute))
         except CommError:
-            pass  # the journal has it, and the user's next call raises it
+            pass  # the call log has it, and the user's next call raises it
 
     def _deserters(self) -> list[int]:
         gone = [rank for rank in (*self._pages, *self._watched) if self.is_gone(rank)]
@@ -324,14 +328,16 @@ class Monitor:
 
     def _root_cause(self, symptom: CommError) -> CommError:
         """Fails the group. A rank's death can break a backend's links before it shows here."""
-        deadline = time.monotonic() + (_IN_FLIGHT_SECONDS if self._roster else _ROOT_CAUSE_SECONDS)
+        deadline = time.monotonic() + (
+            _IN_FLIGHT_SECONDS if self._heartbeats else _ROOT_CAUSE_SECONDS
+        )
         while self.failure() is None and time.monotonic() < deadline:
             self._raise_if_lost(self._deserters())
             time.sleep(_PATROL_SECONDS)
         return self.fail(symptom)
 
     def _latch(self, report: bytes) -> None:
-        self.journal.report(report)
+        self.call_log.report(report)
 
     def _compare_with(self, ranks: list[int]) -> None:
         """Finds calls that differ between hosts after the fact, where they have caused a wait."""
@@ -360,8 +366,8 @@ class Monitor:
         return PeerLostError(message, lost)
 
     def _died_with_the_store(self, holder: int) -> bool:
-        assert self._roster
-        return not self._history.has_closed(holder) and self._roster.has_lost_store()
+        assert self._heartbeats
+        return not self._history.has_closed(holder) and self._heartbeats.has_lost_store()
 
 
 def _ring_neighbours(hosts: list[int], rank: int) -> list[int]:

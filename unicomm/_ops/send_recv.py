@@ -98,7 +98,7 @@ def _runner(group: Group, op: str, peer: int, framework: Framework, spec: Spec) 
             planner = group._pair(peer)
     call = message_call(op, planner, framework, spec, peer)
     runner = call._planner.runner(call)
-    if planner.offers.checks and spec.device != CPU:
+    if planner.capabilities.checks and spec.device != CPU:
         return crosscheck.after(
             lambda: crosscheck.compare_message(
                 planner.peers, op, f"message {group._messages[op, peer]}, {spec}"

@@ -1,4 +1,4 @@
-"""What each rank can run. A group uses only what every rank offers."""
+"""What each rank can run. A group uses only what every rank can."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ def exclusion(backend: str, allowed: Sequence[str]) -> str | None:
     return None
 
 
-def local_offer() -> list[Any]:
+def local_capabilities() -> list[Any]:
     installed = [_name(found) for found in registry().implementations]
     return [installed, allowed_backends(), crosscheck.is_wanted()]
 
 
-class Offers:
+class Capabilities:
     def __init__(self, by_rank: Sequence[list[Any]]) -> None:
         #: Whether any rank has set UNICOMM_CHECK.
         self.checks = any(checks for *_, checks in by_rank)
-        #: Each distinct offer, of which there are few, and the first rank that made it.
+        #: Each distinct set, of which there are few, and the first rank that has it.
         self._first: dict[tuple[frozenset[str], tuple[str, ...]], int] = {}
         for rank, (installed, allowed, _) in enumerate(by_rank):
             self._first.setdefault((frozenset(installed), tuple(allowed)), rank)

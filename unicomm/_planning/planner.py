@@ -16,14 +16,16 @@ from .._registry.plugins import PORTABLE, kernels_for, registry
 from .._system.log import apply_log_setting, log
 from .._transport.peers import Peers
 from . import crosscheck
-from .capabilities import Offers
+from .capabilities import Capabilities
 from .tuning import TUNED_OP, Table, agreed_table
 
 
 class Planner:
-    def __init__(self, peers: Peers, monitor: Monitor, offers: Offers, deterministic: bool) -> None:
+    def __init__(
+        self, peers: Peers, monitor: Monitor, capabilities: Capabilities, deterministic: bool
+    ) -> None:
         apply_log_setting()
-        self.peers, self.monitor, self.offers = peers, monitor, offers
+        self.peers, self.monitor, self.capabilities = peers, monitor, capabilities
         self.deterministic = deterministic
         #: The planner for this host's share of a group that spans several.
         self.on_host: Planner | None = None
@@ -69,7 +71,7 @@ class Planner:
 
     def whole_call_runner(self, call: Call) -> Runner:
         runner = self.runner(call)
-        if self.offers.checks and any(self.peers.hosts):
+        if self.capabilities.checks and any(self.peers.hosts):
             return crosscheck.after(self.peers._barrier, runner)
         return runner
 
@@ -78,7 +80,7 @@ class Planner:
         if chosen is not None:
             self._log_choice(call, chosen.label)
             runner = chosen.build(call, self.connections[chosen.backend][0])
-            if self.offers.checks and call.op == "exchange_bytes":
+            if self.capabilities.checks and call.op == "exchange_bytes":
                 return crosscheck.after(lambda: crosscheck.compare_sizes(self.peers, call), runner)
             return runner
         lines = [f"\n  {call.op} on {label}: {reason}" for label, reason in reasons.items()]
@@ -160,7 +162,9 @@ class Planner:
 
     def _veto(self, found: Implementation) -> str | None:
         backend = registry().backends.get(found.backend)
-        return self.offers.objection(found) or (backend.unfit(self.peers) if backend else None)
+        return self.capabilities.objection(found) or (
+            backend.unfit(self.peers) if backend else None
+        )
 
     def _connect(self, name: str, device: Device) -> str | None:
         """Collective the first time: all ranks get here in the same call, as they choose alike."""

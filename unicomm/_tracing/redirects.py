@@ -13,7 +13,7 @@ from .._engine.run import run
 from .._ops.mxfp8 import mxfp8_dequantize, mxfp8_quantize
 from .._ops.send_recv import recv, send
 
-DIVERTED: tuple[Callable[..., Any], ...] = (run, send, recv, mxfp8_quantize, mxfp8_dequantize)
+REDIRECTED: tuple[Callable[..., Any], ...] = (run, send, recv, mxfp8_quantize, mxfp8_dequantize)
 
 
 def _stand_in(name: str) -> Callable[..., Any]:
@@ -25,5 +25,5 @@ def _stand_in(name: str) -> Callable[..., Any]:
     return stand_in
 
 
-for _function in DIVERTED:
+for _function in REDIRECTED:
     _function._torchdynamo_inline = _stand_in(_function.__name__)  # type: ignore[attr-defined]

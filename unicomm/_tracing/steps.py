@@ -23,7 +23,7 @@ from .compiler import compiler
 _TICKET = Spec((1,), INT64, CPU)
 
 
-class Fixed(Op):
+class BoundOp(Op):
     """An op with its group and values filled in, whose result is all of its outputs."""
 
     differentiable = False
@@ -59,27 +59,27 @@ class Steps:
     """A call as it is traced: a GradientNode. Its steps outlive it, and keep nothing symbolic."""
 
     def __init__(
-        self, fixed: Fixed, call: Call, outputs: Sequence[Spec], kind: Any, ticket: Tensor
+        self, bound: BoundOp, call: Call, outputs: Sequence[Spec], kind: Any, ticket: Tensor
     ) -> None:
-        self.name, self._fixed, self._call, self._outputs = fixed.name, fixed, call, outputs
+        self.name, self._bound, self._call, self._outputs = bound.name, bound, call, outputs
         self._kind, self._tickets = kind, [] if ticket is None else [ticket]
-        self._moving = [fixed.op.has_gradient(call, *output) for output in enumerate(outputs)]
+        self._moving = [bound.op.has_gradient(call, *output) for output in enumerate(outputs)]
 
     def run(self, inputs: Tensors, numbered: bool) -> Tensors:
-        step = functools.partial(_forward, self._fixed, self._kind, bool(self._tickets), numbered)
+        step = functools.partial(_forward, self._bound, self._kind, bool(self._tickets), numbered)
         results = [*self._outputs, *[_TICKET] * numbered]
         return compiler.ordered(self.name, step, [*inputs, *self._tickets], results)
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         *outputs, ticket = results = self.run(inputs, numbered=True)
-        saved = self._fixed.op.saved(self._call, inputs, outputs)
+        saved = self._bound.op.saved(self._call, inputs, outputs)
         return results, [ticket, *(self._tickets or [ticket]), *saved]
 
     def constants(self, outputs: Tensors) -> list[Tensor]:
         return [t for t, moves in zip(outputs, [*self._moving, False], strict=True) if not moves]
 
     def backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
-        fixed, inputs = self._fixed, self._call.inputs
+        bound, inputs = self._bound, self._call.inputs
         # An output that this rank's loss ignores may count in another's: its zeros must travel.
         whole = [
             compiler.zeros(spec) if grad is None else grad
@@ -87,7 +87,7 @@ class Steps:
             if moves
         ]
         kinds = tuple(spec.like(()) for spec in inputs)
-        step = functools.partial(_backward, fixed, bool(self._kind), kinds, self._moving, needs)
+        step = functools.partial(_backward, bound, bool(self._kind), kinds, self._moving, needs)
         wanted = [spec for spec, needed in zip(inputs, needs, strict=True) if needed]
         shapes = [spec.shape for spec in inputs]
         name = f"{self.name}_backward"
@@ -96,18 +96,18 @@ class Steps:
 
 
 def _forward(
-    fixed: Fixed, kind: Any, refers: bool, numbered: bool, tensors: Tensors, shapes: object
+    bound: BoundOp, kind: Any, refers: bool, numbered: bool, tensors: Tensors, shapes: object
 ) -> Tensors:
-    group = fixed.group
+    group = bound.group
     if not (kind or numbered):
-        return run.run(fixed, group, tuple(tensors))  # type: ignore[no-any-return]
+        return run.run(bound, group, tuple(tensors))  # type: ignore[no-any-return]
     state = TICKETED[group, tensors[-1].item()] if refers else kind and kind()
     with group._lock:
-        outputs = run.run(fixed, group, tuple(tensors[: len(tensors) - refers]), state=state)
+        outputs = run.run(bound, group, tuple(tensors[: len(tensors) - refers]), state=state)
         number = group._monitor.calls
     if not numbered:
         return outputs  # type: ignore[no-any-return]
-    ticket = fixed.framework.from_ints([number], CPU)
+    ticket = bound.framework.from_ints([number], CPU)
     if kind and not refers:
         TICKETED[group, number] = state
         compiler.when_freed(ticket, lambda: TICKETED.pop((group, number)))
@@ -115,7 +115,7 @@ def _forward(
 
 
 def _backward(
-    fixed: Fixed,
+    bound: BoundOp,
     has_state: bool,
     kinds: Sequence[Spec],
     moving: Sequence[bool],
@@ -123,14 +123,14 @@ def _backward(
     tensors: Tensors,
     shapes: Sequence[Sequence[int]],
 ) -> Tensors:
-    group, framework = fixed.group, fixed.framework
+    group, framework = bound.group, bound.framework
     inputs = tuple(map(Spec.like, kinds, shapes))
-    call = group._plans.get((fixed, inputs))
-    call = call or run.remember(group, (fixed, inputs), fixed.call(inputs))
+    call = group._plans.get((bound, inputs))
+    call = call or run.remember(group, (bound, inputs), bound.call(inputs))
     first = len(tensors) - sum(moving)
     (ticket, origin, *saved), given = tensors[:first], iter(tensors[first:])
     state = TICKETED[group, origin.item()] if has_state else None
-    node = _Revived(fixed.op, group, call, state, ticket.item())
+    node = _Revived(bound.op, group, call, state, ticket.item())
     grads = node._propagate(saved, [next(given) if moves else None for moves in moving], needs)
     wanted = (
         framework.zeros(spec) if grad is None else grad
@@ -145,4 +145,4 @@ class _Revived(Node):
 
     def __init__(self, op: Op, group: Group, call: Call, state: Any, number: int) -> None:
         self._op, self.group, self.call, self.state = op, group, call, state
-        self.name, self._journal, self._number = op.name, group._monitor.journal, number
+        self.name, self._call_log, self._number = op.name, group._monitor.call_log, number

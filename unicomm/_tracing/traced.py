@@ -1,6 +1,6 @@
 """Any op under torch.compile: a call is one ordered step of the graph, and its gradient another.
 
-These are the functions that dynamo traces. Only it imports this module; see diversions.py.
+These are the functions that dynamo traces. Only it imports this module; see redirects.py.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from .._groups.group import Group
 from .._ops import mxfp8, send_recv
 from .compiler import compiler
 from .moe_shapes import fixed_outputs
-from .redirects import DIVERTED
-from .steps import Fixed, Steps
+from .redirects import REDIRECTED
+from .steps import BoundOp, Steps
 
-for _function in DIVERTED:
+for _function in REDIRECTED:
     compiler.leave_eager(_function)
 
 
@@ -112,8 +112,8 @@ def _record(
     try:
         tensors, values = op.bind(*args)
         framework, inputs = describe(op.operand_names(len(tensors), *values), tensors, group)
-        fixed = Fixed(op, group, values, framework)
-        call = fixed.call(inputs)
+        bound = BoundOp(op, group, values, framework)
+        call = bound.call(inputs)
         outputs = call.outputs if kind_id is None else fixed_outputs(call, tokens)
         if not outputs:
             raise compiler.GraphBreak(
@@ -128,7 +128,7 @@ def _record(
             group._monitor.refuse(op.name, error)
         raise named(op.name, error) from None
 
-    steps = Steps(fixed, call, outputs, kind_id and _object(kind_id), ticket)
+    steps = Steps(bound, call, outputs, kind_id and _object(kind_id), ticket)
     if out is None and op.differentiable and framework.needs_grad(tensors):
         results = framework.differentiate(steps, tensors)
     else:

@@ -7,7 +7,7 @@ import mmap
 from typing import Any
 
 from .._contracts.errors import CommError, UnsupportedError
-from .._discovery.host_sockets import Link
+from .._discovery.host_sockets import HostSockets
 from .._discovery.placement import first_alike
 from .._health.monitor import Monitor
 from .wire import Wire
@@ -17,9 +17,13 @@ class Peers:
     """The ranks of a group, the means to set up a connection among them, and its health."""
 
     def __init__(
-        self, link: Link | None, monitor: Monitor, members: list[int], wire: Wire | None = None
+        self,
+        sockets: HostSockets | None,
+        monitor: Monitor,
+        members: list[int],
+        wire: Wire | None = None,
     ) -> None:
-        """`link` joins the members on this host, and `wire` the rest. A pair needs only one."""
+        """`sockets` joins the members on this host, and `wire` the rest. A pair needs only one."""
         self.rank, self.size = members.index(monitor.rank), len(members)
         #: By rank: the number by which errors call it. These may be only some ranks of a group.
         self.names = members
@@ -29,7 +33,7 @@ class Peers:
         self.in_process = [member in monitor.in_process for member in members]
         #: The connections between hosts, if the group has any.
         self.wire = wire
-        self._link, self._monitor = link, monitor
+        self._sockets, self._monitor = sockets, monitor
         leads = self.hosts[self.rank] == self.rank
         self._partners = [members[r] for r in sorted(set(self.hosts)) if leads and r != self.rank]
 
@@ -39,16 +43,16 @@ class Peers:
 
     def gather(self, value: Any) -> list[Any]:
         """Collective: every rank's JSON value."""
-        link, wire = self._link, self.wire
-        near = link.gather(value) if link else [json.loads(json.dumps(value))]
+        sockets, wire = self._sockets, self.wire
+        near = sockets.gather(value) if sockets else [json.loads(json.dumps(value))]
         if wire is None or not any(self.hosts):
             return near
-        far = wire._swap(self._partners, json.dumps(near).encode(), in_call=link is not None)
+        far = wire._swap(self._partners, json.dumps(near).encode(), in_call=sockets is not None)
         by_host: list[Any] = [
             [self.names.index(name), json.loads(text)] for name, text in far.items()
         ]
-        if link:
-            by_host = link.gather(by_host)[0]
+        if sockets:
+            by_host = sockets.gather(by_host)[0]
         values = {host: iter(part) for host, part in by_host} | {self.hosts[self.rank]: iter(near)}
         return [next(values[host]) for host in self.hosts]
 
@@ -60,9 +64,9 @@ class Peers:
 
     def share_memory(self, nbytes: int) -> mmap.mmap:
         """Collective: zeroed memory that all ranks map and that outlives none of them."""
-        if self._link is None or any(self.hosts):
+        if self._sockets is None or any(self.hosts):
             raise UnsupportedError("the ranks are on several hosts, and cannot share memory")
-        return self._link.share_memory(nbytes)
+        return self._sockets.share_memory(nbytes)
 
     def watch(self, missing: list[int], waited: float, previous: list[int]) -> list[int]:
         """Call this every few milliseconds of a wait; it raises when the wait must end.

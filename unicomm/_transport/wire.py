@@ -68,7 +68,7 @@ class Wire:
         """
         if not sends:
             return meanwhile()
-        label = self._monitor.journal.chain(), self._monitor.latest_call()
+        label = self._monitor.call_log.chain(), self._monitor.latest_call()
         self._run(_CALLS, _CALLS, label, sends, recvs, owners, meanwhile)
 
     def send(self, peer: int, text: str, data: memoryview, owner: object) -> None:
@@ -116,7 +116,7 @@ class Wire:
     def _flush(self) -> None:
         """Waits for the buffered sends, except to ranks that will never receive them."""
         if any(self._buffered.values()):
-            self._monitor.journal.leave()  # or two ranks could wait here for each other
+            self._monitor.call_log.leave()  # or two ranks could wait here for each other
         for peer, queue in list(self._buffered.items()):
             with contextlib.suppress(PeerLostError):
                 while queue:

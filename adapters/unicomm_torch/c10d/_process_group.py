@@ -19,7 +19,7 @@ from unicomm.plugin import Tensor
 from .._eager import never_traced
 from . import _collectives, _streams
 from ._backlog import Backlog
-from ._channels import Channels
+from ._device_messages import DeviceMessages
 from ._joining import join, seconds, unused_part
 from ._messages import Messages
 from ._work import Batch, Finished, Running
@@ -91,7 +91,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         own = unused_part(store, rank, len(world_ranks), timeout)
         self._group = join(own, rank, len(world_ranks), world_ranks[rank], timeout)
         self._messages = Messages(self._group, own, seconds(timeout))
-        self._channels = Channels(self._messages, own, rank, world_ranks)
+        self._device_messages = DeviceMessages(self._messages, own, rank, world_ranks)
         self._backlog = Backlog()
         self._side_stream: Any = None
         self._batch: list[Finished] | None = None
@@ -138,7 +138,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def send(self, tensors: Any, peer: int, tag: int = 0) -> Finished:
         tensor = self._message("send", tensors, peer)
         if self._stays_on_device(tensor, peer, tag):
-            outcome = self._channels.transfer(tensor, self.rank(), peer, self._timeout)
+            outcome = self._device_messages.transfer(tensor, self.rank(), peer, self._timeout)
         else:
             outcome = self._messages.send(tensor, peer, tag)
         return self._started(Running(f"send to rank {peer}", [tensor], outcome, [peer]))
@@ -146,7 +146,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def recv(self, tensors: Any, peer: int, tag: int = 0) -> Finished:
         tensor = self._message("recv", tensors, peer)
         if self._stays_on_device(tensor, peer, tag):
-            outcome = self._channels.transfer(tensor, peer, self.rank(), self._timeout)
+            outcome = self._device_messages.transfer(tensor, peer, self.rank(), self._timeout)
         else:
             outcome = self._messages.recv(tensor, peer, tag).outcome
         return self._started(Running(f"recv from rank {peer}", [tensor], outcome, [peer]))
@@ -159,7 +159,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._started(Running("recv", [tensor], receive.outcome, receive.source))
 
     def set_timeout(self, timeout: timedelta) -> None:
-        for group in (self._group, *self._channels.groups()):
+        for group in (self._group, *self._device_messages.groups()):
             uc.adopt(group, timeout=seconds(timeout))
         self._timeout, self._messages.timeout = timeout, seconds(timeout)
 
@@ -167,13 +167,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if not self._ended:
             self._backlog.finish()
             wait(self._sends())
-            self._channels.finish(seconds(self._timeout))
+            self._device_messages.finish(seconds(self._timeout))
             self._close(uc.CommError("the process group has been destroyed"))
 
     def abort(self) -> None:
         if not self._ended:
             error = uc.PeerLostError(f"rank {self.rank()} aborted the group", [self.rank()])
-            for group in (self._group, *self._channels.groups()):
+            for group in (self._group, *self._device_messages.groups()):
                 group.abort()
             self._close(error)
 
@@ -272,7 +272,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return tensor.is_cuda and tag == 0 and peer != self.rank()
 
     def _sends(self) -> list[Future[Any]]:
-        return [*self._messages.latest_sends.values(), *self._channels.delayed_sends()]
+        return [*self._messages.latest_sends.values(), *self._device_messages.delayed_sends()]
 
     def _leave(self) -> None:
         """The program may be ending with an error, so nothing is waited out."""
@@ -280,7 +280,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if wait(pending, _THREAD_EXIT_SECONDS).not_done:
             self.abort()
         else:
-            self._channels.finish(_THREAD_EXIT_SECONDS)
+            self._device_messages.finish(_THREAD_EXIT_SECONDS)
             self.shutdown()
 
     def _close(self, error: uc.CommError) -> None:
@@ -288,5 +288,5 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._at_exit.cancel()
         self._messages.end(error)
         self._group.close()
-        for part in (self._channels, self._messages, self._backlog):
+        for part in (self._device_messages, self._messages, self._backlog):
             part.close(_THREAD_EXIT_SECONDS)

@@ -53,7 +53,7 @@ def matmul_reduce_scatter(
     return run(_SCATTER, group, (a, b, bias, trans_a, trans_b, out_dtype, False))
 
 
-class Form(NamedTuple):
+class Operands(NamedTuple):
     """Which operands a call has. Its inputs are a's tensors, then b's, then the bias."""
 
     quantized_a: bool
@@ -69,7 +69,7 @@ class Form(NamedTuple):
         return inputs[:first_b], inputs[first_b : first_b + 1 + self.quantized_b], bias
 
 
-_form = functools.cache(Form)
+_operands = functools.cache(Operands)
 
 
 class _Matmul(Op):
@@ -83,19 +83,19 @@ class _Matmul(Op):
         if bias is not None:
             tensors.append(bias)
         framework = framework_of(tensors[0])
-        form = _form(
+        form = _operands(
             quantized_a, quantized_b, bias is not None, bool(trans_a), bool(trans_b), bool(gathered)
         )
         return framework.autocast(tensors) if framework else tensors, (form, out_dtype)
 
-    def operand_names(self, count: int, form: Form, *values: Any) -> Sequence[str]:
+    def operand_names(self, count: int, form: Operands, *values: Any) -> Sequence[str]:
         a, b = (
             mxfp8.operand_names("a", form.quantized_a),
             mxfp8.operand_names("b", form.quantized_b),
         )
         return [*a, *b, "bias"][:count]
 
-    def check(self, site: Site, inputs: Sequence[Spec], form: Form, out_dtype: Any) -> Checked:
+    def check(self, site: Site, inputs: Sequence[Spec], form: Operands, out_dtype: Any) -> Checked:
         a_parts, b_parts, bias = form.split(inputs)
         a, b = _operand("a", a_parts, form.trans_a), _operand("b", b_parts, form.trans_b)
         if form.quantized_a and form.trans_a:

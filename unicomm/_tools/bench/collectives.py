@@ -13,7 +13,7 @@ import unicomm as uc
 from .arrays import NumPyArrays
 from .libraries import Declined, Library
 from .report import size_text
-from .timing import Case, Form, matches
+from .timing import Case, Variant, matches
 
 
 def collective_case(
@@ -55,11 +55,13 @@ def collective_case(
 
     nbytes = count * arrays.itemsize
     case = Case(op, size_text(nbytes), nbytes, nbytes * (1 + in_place) * (size - 1) / size)
-    limit = int((high - low - 4) / math.log2(size)) if in_place and size > 1 else Form.max_calls
+    limit = int((high - low - 4) / math.log2(size)) if in_place and size > 1 else Variant.max_calls
     for library in libraries:
         try:
-            calls = library.forms(op, x, out)
-            case.contenders[library.name] = [Form(call, is_right, reset, limit) for call in calls]
+            calls = library.variants(op, x, out)
+            case.contenders[library.name] = [
+                Variant(call, is_right, reset, limit) for call in calls
+            ]
         except Declined as reason:
             case.declined[library.name] = str(reason)
     return case

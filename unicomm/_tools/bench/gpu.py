@@ -12,7 +12,7 @@ import unicomm as uc
 
 from ..one_gpu import OneGpu
 from ..terminal import note
-from .gpu_peers import Peers, Unavailable
+from .gpu_libraries import PeerLibraries, Unavailable
 from .report import size_text
 
 Call = Callable[[int], Any]
@@ -21,11 +21,11 @@ Call = Callable[[int], Any]
 def measure_all_reduce(size: int, sizes: Sequence[int]) -> dict[str, Any]:
     with OneGpu(size) as ranks:
         missing = {}
-        peers: Peers | None
+        peers: PeerLibraries | None
         try:
             if any(nbytes & (nbytes - 1) or nbytes < 4096 for nbytes in (*sizes, 4096 * size)):
                 raise Unavailable("they need sizes from 4 KiB and ranks that are powers of two")
-            peers = Peers(size, ranks.blocks)
+            peers = PeerLibraries(size, ranks.blocks)
         except Unavailable as reason:
             peers, missing["vLLM and TensorRT-LLM"] = None, str(reason)
         cases = []
@@ -45,7 +45,7 @@ def measure_all_reduce(size: int, sizes: Sequence[int]) -> dict[str, Any]:
     }
 
 
-def _cases(ranks: OneGpu, peers: Peers | None, nbytes: int) -> list[dict[str, Any]]:
+def _cases(ranks: OneGpu, peers: PeerLibraries | None, nbytes: int) -> list[dict[str, Any]]:
     size, groups = ranks.size, ranks.groups
     inputs = [torch.randn(-(-nbytes // 2), device="cuda").bfloat16() for _ in range(size)]
     outputs = [torch.empty_like(x) for x in inputs]

@@ -25,7 +25,7 @@ class Library(Protocol):
     name: str
     version: str
 
-    def forms(self, op: str, x: Tensor, out: Tensor) -> list[Call]:
+    def variants(self, op: str, x: Tensor, out: Tensor) -> list[Call]:
         """The equivalent ways to run a collective. For all_reduce, `out` is `x`."""
 
 
@@ -42,7 +42,7 @@ class Unicomm:
     def __init__(self, world: uc.Group) -> None:
         self._world = world
 
-    def forms(self, op: str, x: Tensor, out: Tensor) -> list[Call]:
+    def variants(self, op: str, x: Tensor, out: Tensor) -> list[Call]:
         function, world = getattr(uc, op), self._world
         return [lambda: function(x, out=out, group=world)]
 
@@ -54,7 +54,7 @@ class Mpi:
         self.name, version = self._mpi.get_vendor()
         self.version = ".".join(map(str, version))
 
-    def forms(self, op: str, x: Tensor, out: Tensor) -> list[Call]:
+    def variants(self, op: str, x: Tensor, out: Tensor) -> list[Call]:
         mpi, comm, dtype = self._mpi, self.comm, self._arrays.dtype_name
         kind = {"float32": mpi.FLOAT, "float64": mpi.DOUBLE}.get(dtype)
         if kind is None and "reduce" in op:
@@ -93,7 +93,7 @@ class Gloo:
         store = self._dist.FileStore(str(folder / "gloo"), world.size)
         self._dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
 
-    def forms(self, op: str, x: Tensor, out: Tensor) -> list[Call]:
+    def variants(self, op: str, x: Tensor, out: Tensor) -> list[Call]:
         dist, torch, size = self._dist, self._torch, self._size
         if op == "all_reduce":
             return [partial(dist.all_reduce, x)]

@@ -15,7 +15,7 @@ from ..._contracts.spec import Tensor
 from .arrays import NumPyArrays
 from .libraries import Call, Declined, Library
 from .report import BARE_GEMM
-from .timing import Case, Form, matches
+from .timing import Case, Variant, matches
 
 
 def matmul_case(
@@ -45,27 +45,27 @@ def matmul_case(
         return lambda result, calls: matches(arrays.values(result), expected, tolerance)
 
     # The fused op allocates its result, so the others allocate theirs, and what lies between.
-    def unfused(library: Library, form: int) -> Tensor:
+    def unfused(library: Library, variant: int) -> Tensor:
         if gathers:
             gathered = arrays.empty(m, k)
-            library.forms("all_gather", a, gathered)[form]()
+            library.variants("all_gather", a, gathered)[variant]()
             return arrays.matmul(gathered, b)
         out = arrays.empty(m // size, n)
-        library.forms("reduce_scatter", arrays.matmul(a, b), out)[form]()
+        library.variants("reduce_scatter", arrays.matmul(a, b), out)[variant]()
         return out
 
     nbytes = m * (k if gathers else n) * arrays.itemsize
     case = Case(op, f"{m}x{k}x{n}", nbytes, nbytes * (size - 1) / size)
     fused: Call = partial(getattr(uc, op), a, b, group=world)
-    case.contenders["unicomm"] = [Form(fused, checker(expected))]
+    case.contenders["unicomm"] = [Variant(fused, checker(expected))]
     for library in libraries:
         name = "unfused" if library.name == "unicomm" else library.name
         try:
-            count = len(library.forms("all_gather" if gathers else "reduce_scatter", a, a))
+            count = len(library.variants("all_gather" if gathers else "reduce_scatter", a, a))
         except Declined as reason:
             case.declined[name] = str(reason)
             continue
-        calls = [partial(unfused, library, form) for form in range(count)]
-        case.contenders[name] = [Form(call, checker(expected)) for call in calls]
-    case.contenders[BARE_GEMM] = [Form(partial(arrays.matmul, whole, b), checker(product))]
+        calls = [partial(unfused, library, variant) for variant in range(count)]
+        case.contenders[name] = [Variant(call, checker(expected)) for call in calls]
+    case.contenders[BARE_GEMM] = [Variant(partial(arrays.matmul, whole, b), checker(product))]
     return case

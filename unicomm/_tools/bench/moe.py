@@ -14,7 +14,7 @@ import unicomm as uc
 from ..._contracts.spec import Tensor
 from .arrays import NumPyArrays
 from .libraries import Peer
-from .timing import Case, Form, matches
+from .timing import Case, Variant, matches
 
 _HIDDEN, _TOP_K, _EXPERTS = 2048, 4, 16
 
@@ -46,10 +46,10 @@ def moe_case(tokens: int, world: uc.Group, arrays: NumPyArrays, peers: Sequence[
     nbytes = tokens * _TOP_K * _HIDDEN * arrays.itemsize
     label = f"{tokens}x{_HIDDEN}, top-{_TOP_K} of {experts}"
     case = Case("moe", label, nbytes, 2 * nbytes * (size - 1) / size)
-    case.contenders["unicomm"] = [Form(fused, is_right)]
+    case.contenders["unicomm"] = [Variant(fused, is_right)]
     for peer in peers:
         call = partial(_sort_and_exchange, arrays, peer, x, ids, weights, size, local)
-        case.contenders[peer.name] = [Form(call, is_right)]
+        case.contenders[peer.name] = [Variant(call, is_right)]
     return case
 
 

@@ -24,7 +24,7 @@ _BATCH_SECONDS = 0.04
 
 
 @dataclass
-class Form:
+class Variant:
     """One way for a contender to run a case."""
 
     call: Call
@@ -42,7 +42,7 @@ class Case:
     #: The size, and the bytes that each rank must send if every link is used alike.
     nbytes: int
     bus_bytes: float
-    contenders: dict[str, list[Form]] = field(default_factory=dict)
+    contenders: dict[str, list[Variant]] = field(default_factory=dict)
     #: Why a contender takes no part.
     declined: dict[str, str] = field(default_factory=dict)
 
@@ -58,31 +58,31 @@ def measure(case: Case, batches: int, world: uc.Group) -> dict[str, Any]:
     """Collective. Every rank gets the same figures, and so makes the same choices."""
     right = dict.fromkeys(case.contenders, True)
 
-    def batch(name: str, form: Form, calls: int) -> float:
-        seconds, is_right = _batch(form, calls, world)
+    def batch(name: str, variant: Variant, calls: int) -> float:
+        seconds, is_right = _batch(variant, calls, world)
         slowest, wrong = _largest(world, seconds, not is_right)
         right[name] &= not wrong
         return slowest
 
-    def calibrate(name: str, form: Form) -> tuple[float, int, Form]:
-        seconds = batch(name, form, 1)  # cold: it plans, connects and touches new pages
+    def calibrate(name: str, variant: Variant) -> tuple[float, int, Variant]:
+        seconds = batch(name, variant, 1)  # cold: it plans, connects and touches new pages
         if seconds < 2 * _BATCH_SECONDS or len(case.contenders[name]) > 1:
-            seconds = batch(name, form, 1)
+            seconds = batch(name, variant, 1)
         if seconds < _BATCH_SECONDS / 2:
-            seconds = batch(name, form, math.ceil(_BATCH_SECONDS / 2 / seconds))
-        return seconds, math.ceil(_BATCH_SECONDS / seconds), form
+            seconds = batch(name, variant, math.ceil(_BATCH_SECONDS / 2 / seconds))
+        return seconds, math.ceil(_BATCH_SECONDS / seconds), variant
 
     chosen = {
-        name: min((calibrate(name, form) for form in forms), key=lambda trial: trial[0])
-        for name, forms in case.contenders.items()
+        name: min((calibrate(name, variant) for variant in variants), key=lambda trial: trial[0])
+        for name, variants in case.contenders.items()
     }
     names = list(chosen)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(batches):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            _, calls, form = chosen[name]
-            samples[name].append(batch(name, form, calls))
+            _, calls, variant = chosen[name]
+            samples[name].append(batch(name, variant, calls))
     (peak,) = _largest(world, _peak_bytes(chosen["unicomm"][2]))
     return {
         "op": case.op,
@@ -103,13 +103,13 @@ def measure(case: Case, batches: int, world: uc.Group) -> dict[str, Any]:
     }
 
 
-def _batch(form: Form, calls: int, world: uc.Group) -> tuple[float, bool]:
+def _batch(variant: Variant, calls: int, world: uc.Group) -> tuple[float, bool]:
     """This rank's seconds a call, and whether the last result is right."""
-    call, seconds = form.call, 0.0
+    call, seconds = variant.call, 0.0
     gc.disable()
-    for done in range(0, calls, form.max_calls):
-        count = min(form.max_calls, calls - done)
-        form.reset()
+    for done in range(0, calls, variant.max_calls):
+        count = min(variant.max_calls, calls - done)
+        variant.reset()
         world.barrier()
         start = time.perf_counter()
         for _ in range(count - 1):
@@ -118,14 +118,14 @@ def _batch(form: Form, calls: int, world: uc.Group) -> tuple[float, bool]:
         seconds += time.perf_counter() - start
     gc.enable()
     world.barrier()  # checking would take memory bandwidth from a rank that is still timing
-    return seconds / calls, form.is_right(result, count)
+    return seconds / calls, variant.is_right(result, count)
 
 
 def _largest(world: uc.Group, *values: float) -> list[float]:
     return [*map(float, uc.all_reduce(np.array(values, np.float64), op="max", group=world))]
 
 
-def _peak_bytes(form: Form) -> int:
+def _peak_bytes(variant: Variant) -> int:
     """How far one warm call raises the resident set, or -1 if the kernel will not say."""
 
     def status(name: str) -> int:
@@ -134,12 +134,12 @@ def _peak_bytes(form: Form) -> int:
             raise OSError(f"no {name}")
         return int(found[1]) << 10
 
-    form.reset()
+    variant.reset()
     with contextlib.suppress(AttributeError):  # freed pages that glibc keeps would hide growth
         ctypes.CDLL(None).malloc_trim(0)
     before = None
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = status("VmHWM")
-    form.call()
+    variant.call()
     return -1 if before is None else max(0, status("VmHWM") - before)

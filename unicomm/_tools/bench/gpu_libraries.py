@@ -45,7 +45,7 @@ def build(size: int, blocks: int, architecture: str) -> tuple[Path, str]:
     return library, package.version
 
 
-class Peers:
+class PeerLibraries:
     def __init__(self, size: int, blocks: int) -> None:
         major, minor = torch.cuda.get_device_capability()
         library, self.version = build(size, blocks, f"sm_{major}{minor}")

@@ -31,7 +31,7 @@ _SET_UP_TAG = -(1 << 40)  # and the next; torch's tags have 32 bits
 
 
 @dataclass
-class _Channel:
+class _Direction:
     stream: Any
     worker: Worker = field(default_factory=Worker)
     group: uc.Group | None = None
@@ -40,62 +40,62 @@ class _Channel:
     end: _streams.Mark | None = None
 
 
-class Channels:
+class DeviceMessages:
     def __init__(self, messages: Messages, store: Any, rank: int, world_ranks: list[int]) -> None:
         self._messages, self._store = messages, store
         self._rank, self._world_ranks = rank, world_ranks
-        self._channels: dict[tuple[int, int], _Channel] = {}
+        self._directions: dict[tuple[int, int], _Direction] = {}
 
     def transfer(self, tensor: Tensor, src: int, dst: int, timeout: timedelta) -> Future[Any]:
-        """The outcome is the place in the channel's stream where the transfer ends."""
-        if (src, dst) not in self._channels:
-            self._channels[src, dst] = _Channel(_streams.side_stream(tensor.device))
-        channel, ready = self._channels[src, dst], _streams.mark(tensor.device)
+        """The outcome is the place in the direction's stream where the transfer ends."""
+        if (src, dst) not in self._directions:
+            self._directions[src, dst] = _Direction(_streams.side_stream(tensor.device))
+        direction, ready = self._directions[src, dst], _streams.mark(tensor.device)
 
         def move(x: Tensor) -> None:
             if src == self._rank:
-                uc.send(x, 1, group=channel.group)
+                uc.send(x, 1, group=direction.group)
             else:
-                uc.recv(x, 0, group=channel.group)
+                uc.recv(x, 0, group=direction.group)
 
         @torch.inference_mode()  # type: ignore[untyped-decorator]
         def queue() -> _streams.Mark:
-            if channel.group is None:
-                channel.group = self._connect(src, dst, timeout)
+            if direction.group is None:
+                direction.group = self._connect(src, dst, timeout)
             job = functools.partial(move, tensor)
-            channel.end = _streams.run_on(channel.stream, ready, [tensor], job)
-            return channel.end
+            direction.end = _streams.run_on(direction.stream, ready, [tensor], job)
+            return direction.end
 
         # The first call connects, which waits for the peer's host.
-        if channel.group is None or (channel.delayed and not channel.delayed.done()):
-            channel.delayed = channel.worker.submit(queue)
-            return channel.delayed
+        if direction.group is None or (direction.delayed and not direction.delayed.done()):
+            direction.delayed = direction.worker.submit(queue)
+            return direction.delayed
         outcome: Future[Any] = Future()
         outcome.set_result(queue())
         return outcome
 
     def groups(self) -> list[uc.Group]:
-        return [channel.group for channel in self._channels.values() if channel.group]
+        return [direction.group for direction in self._directions.values() if direction.group]
 
     def delayed_sends(self) -> list[Future[Any]]:
-        mine = (channel for (src, _), channel in self._channels.items() if src == self._rank)
-        return [channel.delayed for channel in mine if channel.delayed]
+        mine = (direction for (src, _), direction in self._directions.items() if src == self._rank)
+        return [direction.delayed for direction in mine if direction.delayed]
 
     def finish(self, seconds: float) -> None:
         """Ends the transfers that find no partner in time. Closing would wait for them."""
         deadline = time.monotonic() + seconds
-        for channel in self._channels.values():
-            while channel.group and channel.end and not channel.end.is_reached():
+        for direction in self._directions.values():
+            while direction.group and direction.end and not direction.end.is_reached():
                 if time.monotonic() > deadline:
-                    channel.group.abort("closed the group with a message under way")
+                    direction.group.abort("closed the group with a message under way")
                     break
                 time.sleep(_POLL_SECONDS)
 
     def close(self, seconds: float) -> None:
-        for channel in self._channels.values():
-            if channel.group:
-                channel.group.close()
-            channel.worker.close(seconds)
+        for direction in self._directions.values():
+            if direction.group:
+                direction.group.close()
+            direction.worker.close(seconds)
 
     def _connect(self, src: int, dst: int, timeout: timedelta) -> uc.Group:
         peer, tag = src + dst - self._rank, _SET_UP_TAG + (src < dst)
@@ -107,5 +107,5 @@ class Channels:
         with _joining:
             if leads:
                 self._messages.send(token, peer, tag)
-            store = dist.PrefixStore(f"channel/{src}/{dst}", self._store.clone())
+            store = dist.PrefixStore(f"direction/{src}/{dst}", self._store.clone())
             return join(store, int(self._rank == dst), 2, world_rank, timeout)
