@@ -9,7 +9,8 @@ from typing import Any
 from ._contracts.backend import Call, Runner
 from ._contracts.spec import Device
 from ._engine.checks import describe, require_choice
-from ._engine.run import Intercepted, Plan, named
+from ._engine.plan import Plan
+from ._engine.run import Intercepted, named
 from ._groups.join import resolve
 from ._ops.moe.ops import Handle
 from ._ops.moe.routes_exchange import ExchangeRoutes

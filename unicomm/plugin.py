@@ -14,9 +14,11 @@ from ._contracts.framework import Framework, FrameworkLoader, GradientNode, Nati
 from ._contracts.hooks import NewOp, hookimpl
 from ._contracts.kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
 from ._contracts.network import Channel, Message, Network, Rendezvous
+from ._contracts.op import Checked, Op, Site
 from ._contracts.spec import Device, DType, Spec, Tensor
 from ._contracts.tensor_ops import TensorOps
-from ._engine.run import Checked, Node, Op, Site, run
+from ._engine.node import Node
+from ._engine.run import run
 from ._groups.group import refuse
 from ._ops.exchange import slices
 from ._system.worker import Worker

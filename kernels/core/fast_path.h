@@ -14,7 +14,7 @@ namespace unicomm {
 
 class FastPath {
  public:
-  // See unicomm._engine.run.Plan.add_fast_path.
+  // See unicomm._engine.plan.Plan.add_fast_path.
   struct Entry {
     uint64_t fingerprint;
     nb::bytes text;

@@ -107,7 +107,7 @@ def test_moe_with_max_tokens(me):
 
     assert_like_eager(me, model, compiled(model), moe_inputs(me, 5))
     gc.collect()
-    assert not uc._engine.run.TICKETED
+    assert not uc._engine.tickets.TICKETED
 
 
 def test_what_cannot_be_traced_breaks_the_graph(me):

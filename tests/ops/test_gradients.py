@@ -10,7 +10,7 @@ import unicomm as uc
 from contract import as_tests
 from unicomm._conformance import cases
 from unicomm._conformance.layers import LAYERS, as_tuple, check, matmul
-from unicomm._engine.run import Node
+from unicomm._engine.node import Node
 
 globals().update(as_tests(cases.gradients))
 

@@ -14,7 +14,7 @@ from .kernels import KernelsLoader
 from .network import Network, Rendezvous
 
 if TYPE_CHECKING:
-    from .._engine.run import Op
+    from .op import Op
 
 hookspec = pluggy.HookspecMarker("unicomm")
 hookimpl = pluggy.HookimplMarker("unicomm")

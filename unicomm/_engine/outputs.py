@@ -12,7 +12,7 @@ from .._contracts.spec import Spec, Tensor
 from .checks import describe, require_same_place
 
 if TYPE_CHECKING:
-    from .run import Plan
+    from .plan import Plan
 
 #: An address, the length of each run of bytes, and the stride and length of each dim of runs.
 _Layout = tuple[int, int, Sequence[tuple[int, int]]]

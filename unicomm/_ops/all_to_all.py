@@ -6,10 +6,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from .._contracts.backend import Call, Runner
+from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.spec import INT64, Spec, Tensor
 from .._engine.checks import dimension, keywords, lengths, require_lengths, split
+from .._engine.node import Node
 from .._engine.outputs import admit_unsized_out
-from .._engine.run import Checked, Gradients, Intercepted, Node, Op, Plan, Site, Tensors, run
+from .._engine.plan import Plan
+from .._engine.run import Intercepted, run
 from .._groups.group import integer
 from .._groups.join import resolve
 from .._registry.plugins import portable

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._contracts.backend import Call, Runner
 from .._contracts.kernels import MXFP8_BLOCK
+from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.spec import FLOATS, INTEGERS, Spec, Tensor, widened
 from .._engine.checks import (
     dimension,
@@ -18,7 +19,8 @@ from .._engine.checks import (
     require_lengths,
 )
 from .._engine.checks import split as split_lengths
-from .._engine.run import Checked, Gradients, Node, Op, Site, Tensors, run, summed
+from .._engine.node import Node, summed
+from .._engine.run import run
 from .._groups.group import integer
 from .._registry.plugins import portable
 from . import mxfp8

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._contracts.backend import Call, Runner
+from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.spec import Spec, Tensor, widened
 from .._engine.checks import require_dtype, require_shape
-from .._engine.run import Checked, Gradients, Node, Op, Site, Tensors, run
+from .._engine.node import Node
+from .._engine.run import run
 from .._registry.plugins import portable
 from .collectives import all_reduce
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._contracts.backend import Call, Runner
+from .._contracts.op import Checked, Op, Site
 from .._contracts.spec import Spec, Tensor
-from .._engine.run import Checked, Op, Site, run
+from .._engine.run import run
 from .._registry.plugins import portable
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from .._contracts.op import Tensors
 from .._contracts.spec import Spec, Tensor
-from .._engine.run import Tensors
 from .._registry.plugins import load_framework
 
 

@@ -12,9 +12,12 @@ from typing import Any
 
 from .._contracts.backend import Call
 from .._contracts.framework import Framework
+from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.spec import CPU, INT64, Spec, Tensor
 from .._engine import run
-from .._engine.run import TICKETED, Checked, Gradients, Node, Op, Plan, Site, Tensors
+from .._engine.node import Node
+from .._engine.plan import Plan
+from .._engine.tickets import TICKETED
 from .._groups.group import Group
 from .compiler import compiler
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from .._contracts.framework import Framework
+from .._contracts.op import Op, Tensors
 from .._contracts.spec import UINT8, Spec, Tensor
 from .._engine.checks import describe, float_dtype, require_shape
 from .._engine.outputs import _targets, require_distinct_elements, require_target
-from .._engine.run import Op, Tensors, named
+from .._engine.run import named
 from .._groups import join
 from .._groups.group import Group
 from .._ops import mxfp8, send_recv

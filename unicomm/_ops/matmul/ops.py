@@ -7,9 +7,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..._contracts.backend import Call
+from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
 from ..._contracts.spec import BFLOAT16, Spec, Tensor, widened
 from ..._engine.checks import float_dtype, require_dtype, require_shape, split
-from ..._engine.run import Checked, Gradients, Node, Op, Site, Tensors, run
+from ..._engine.node import Node
+from ..._engine.run import run
 from ..._registry.plugins import framework_of
 from .. import mxfp8
 from ..collectives import reduce_scatter

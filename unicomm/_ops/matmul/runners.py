@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from ..._contracts.backend import Call, Runner
+from ..._contracts.op import Tensors
 from ..._contracts.spec import DType, Tensor
-from ..._engine.run import Tensors
 from ..._registry.plugins import portable
 from .. import mxfp8
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..._contracts.backend import Call, Runner
 from ..._contracts.errors import CommError
 from ..._contracts.kernels import Cell
+from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
 from ..._contracts.spec import CPU, FLOAT32, INT32, INT64, Spec, Tensor, widened
 from ..._engine.checks import (
     keywords,
@@ -17,7 +18,9 @@ from ..._engine.checks import (
     require_same_place,
     require_shape,
 )
-from ..._engine.run import Checked, Gradients, Node, Op, Plan, Site, Tensors, run, summed
+from ..._engine.node import Node, summed
+from ..._engine.plan import Plan
+from ..._engine.run import run
 from ..._groups.group import Group, integer
 from ..._registry.plugins import portable
 from .. import mxfp8

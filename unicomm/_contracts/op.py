@@ -1,0 +1,81 @@
+"""What an op defines: its checks, the shapes of its results, and its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .backend import Call
+from .framework import Framework
+from .spec import FLOATS, Spec, Tensor
+
+if TYPE_CHECKING:
+    from .._engine.node import Node
+    from .._engine.plan import Plan
+
+Tensors = Sequence[Tensor]
+Gradients = Sequence[Tensor | None]
+
+
+class Site(NamedTuple):
+    """Where a call is made."""
+
+    rank: int
+    size: int
+    framework: Framework
+
+
+class Checked(NamedTuple):
+    outputs: Sequence[Spec]
+    #: The arguments as implementations see them.
+    params: dict[str, Any]
+    #: The arguments that all ranks must agree on, as errors show them.
+    text: str
+
+
+class Op:
+    name: str
+    operands: tuple[str, ...] = ("x",)
+    #: Implementations cope with an output that is the input.
+    in_place = False
+    #: The runner gets the inputs with their strides.
+    takes_strides = False
+    differentiable = True
+
+    def bind(self, *args: Any) -> tuple[Tensors, tuple[Hashable, ...]]:
+        """Splits the arguments into tensors and values. It runs on every call."""
+        count = len(self.operands)
+        return args[:count], args[count:]
+
+    def operand_names(self, count: int, *values: Any) -> Sequence[str]:
+        return self.operands
+
+    def check(self, site: Site, inputs: Sequence[Spec], *values: Any) -> Checked:
+        """Raises ValueError or TypeError for bad arguments. It runs once for each plan."""
+        raise NotImplementedError
+
+    def admit(self, plan: Plan, tensors: Tensors, state: Any) -> int:
+        """Checks what can differ between calls with one plan.
+
+        Only an op that is given a `state` needs it. Returns the number of the earlier call that
+        this one refers to, or 0.
+        """
+        raise NotImplementedError
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        return outputs[0]
+
+    def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
+        return carries_gradient(output)
+
+    def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """The tensors that `backward` needs."""
+        return ()
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        """The gradient of the sum of all ranks' losses, written in terms of other ops."""
+        raise NotImplementedError
+
+
+def carries_gradient(spec: Spec) -> bool:
+    return spec.dtype in FLOATS or spec.dtype.name.startswith(("complex", "float8"))

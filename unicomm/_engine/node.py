@@ -1,0 +1,76 @@
+"""A call as an autograd engine sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._contracts.framework import Framework
+from .._contracts.op import Gradients, Tensors
+from .._contracts.spec import FLOAT32, FLOATS, Spec, Tensor
+from .plan import Plan
+
+
+class Node:
+    """A differentiable call. It outlives the forward pass, so it holds no input or output."""
+
+    def __init__(self, plan: Plan, state: Any) -> None:
+        self._plan, self._op, self.state = plan, plan.op, state
+        self.name, self.call, self.group = plan.op.name, plan.call, plan.group
+        self._call_log = plan.group._monitor.call_log
+        self._number = plan.group._monitor.calls
+        self.needs: Sequence[bool] = ()
+        #: Whether this rank has done its part of the forward call.
+        self.ran = False
+        #: The spec of each output that has a gradient, else None.
+        self._outputs: list[Spec | None] = []
+
+    def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
+        op = self._op
+        outputs = self._plan.execute(inputs, self.state, None)
+        self.ran = True
+        self._outputs = [
+            spec if op.has_gradient(self.call, index, spec) else None
+            for index, spec in enumerate(
+                self.call.outputs or map(self.call.framework.spec, outputs)
+            )
+        ]
+        return outputs, op.saved(self.call, inputs, outputs)
+
+    def constants(self, outputs: Tensors) -> list[Tensor]:
+        return [t for t, spec in zip(outputs, self._outputs, strict=True) if spec is None]
+
+    def backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        framework = self.call.framework
+        # An output that this rank's loss ignores may count in another's: its zeros must travel.
+        whole = [
+            None if spec is None else framework.zeros(spec) if grad is None else grad
+            for grad, spec in zip(grads, self._outputs, strict=True)
+        ]
+        return self._propagate(saved, whole, needs)
+
+    def _propagate(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        framework = self.call.framework
+        self.needs = needs
+        flags, key = framework.profiler_flag
+        with self.group._lock:
+            end_span = framework.begin_span(f"unicomm.{self.name}.backward") if flags[key] else None
+            self._call_log.origin = self._number
+            try:
+                results = self._op.backward(self, saved, grads)
+            finally:
+                self._call_log.origin = 0
+                if end_span:
+                    end_span()
+        return [
+            framework.cast(result, spec.dtype) if needed and result is not None else None
+            for result, spec, needed in zip(results, self.call.inputs, needs, strict=True)
+        ]
+
+
+def summed(framework: Framework, add: Callable[[Tensor], Tensor], grad: Tensor) -> Tensor:
+    """`add(grad)`, also for the dtypes that can travel and have gradients, but not be reduced."""
+    dtype, xp = framework.spec(grad).dtype, framework.namespace
+    if dtype.name.startswith("complex"):
+        return xp.complex(*(add(framework.dense(part(grad))) for part in (xp.real, xp.imag)))
+    return add(grad if dtype in FLOATS else framework.cast(grad, FLOAT32))

@@ -1,0 +1,65 @@
+"""What is worked out once for all calls with the same specs and values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from .._contracts.backend import PointerRunner, Runner
+from .._contracts.op import Op, Site, Tensors
+from .._contracts.spec import Tensor
+from .._groups.group import Group
+from .._health.monitor import signature
+from .checks import describe
+
+
+class Plan:
+    """Everything about a call that follows from its specs and values."""
+
+    def __init__(self, op: Op, group: Group, tensors: Tensors, values: tuple[Any, ...]) -> None:
+        names = op.operand_names(len(tensors), *values)
+        self.framework, inputs = describe(names, tensors, group)
+        checked = op.check(Site(group.rank, group.size, self.framework), inputs, *values)
+        self.op, self.group = op, group
+        self.call = group._planner.call(
+            op.name, inputs, checked.outputs, checked.params, self.framework
+        )
+        mode = ", deterministic" if self.call.deterministic else ""
+        self.fingerprint, self.text = signature(
+            f"{op.name}({checked.text}) on {self.call.device.type}{mode}"
+        )
+        self.runner: Runner | None = None
+        self.has_fast_path = False
+        self.allocators = tuple(map(self.framework.allocator, checked.outputs))
+        self.input_bytes = [spec.nbytes for spec in inputs]
+        self.output_bytes = [spec.nbytes for spec in checked.outputs]
+        #: For each output, the key of a tensor that has passed as its `out`.
+        self.out_keys: list[Hashable] = [None] * len(checked.outputs)
+
+    def add_fast_path(self, runner: PointerRunner, args: tuple[Any, ...], out: Any) -> None:
+        """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
+        op, call, framework = self.op, self.call, self.framework
+        entry = (
+            self.fingerprint,
+            self.text,
+            op.in_place,
+            runner.function,
+            framework.needs_grad,
+            self.allocators,
+            functools.partial(op.result, call),
+            framework.mark_written,
+            *framework.profiler_flag,
+        )
+        self.has_fast_path = True
+        self.group._fast_path.add(op, args, out, len(call.inputs), entry)
+
+    def execute(self, tensors: Tensors, state: Any, outputs: list[Tensor] | None) -> list[Tensor]:
+        framework = self.framework
+        inputs = [*tensors] if self.op.takes_strides else [*map(framework.dense, tensors)]
+        if state is not None:
+            inputs.append(state)
+        if outputs is None:
+            outputs = [allocate() for allocate in self.allocators]
+        self.runner(inputs, outputs)  # type: ignore[misc]
+        return outputs
