@@ -27,7 +27,7 @@ RANKS, ROWS, HIDDEN, INNER = 4, 2048, 8192, 28672
 def main() -> None:
     with OneGpu(1) as alone:
         assert alone.blocks
-        planner = alone.groups[0]._planner
+        planner = alone.groups[0]._owner.planner
         arena = copy.copy(planner.connections["cuda"][0])
 
         def step(build: Callable[..., Any], source: Any, target: Any) -> Any:

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ._contracts.arguments import named
 from ._contracts.backend import Call, Runner
 from ._contracts.spec import Device
 from ._engine.checks import describe, require_choice
 from ._engine.plan import Plan
-from ._engine.run import Intercepted, named
+from ._engine.run import Intercepted
 from ._groups.join import resolve
 from ._ops.moe.ops import Handle
 from ._ops.moe.routes_exchange import ExchangeRoutes
@@ -56,7 +57,7 @@ def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explana
             name, tensor, peer_name, peer = arguments
             framework, (spec,) = describe([name], [tensor])
             peer = other_rank(peer_name, peer, group)
-            call = message_call(op, group._planner, framework, spec, peer)
+            call = message_call(op, group._owner.planner, framework, spec, peer)
     except (TypeError, ValueError) as error:
         raise named(op, error) from None
     return _Rehearsal(call._planner).explain(call)

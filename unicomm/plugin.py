@@ -19,8 +19,10 @@ from ._contracts.spec import Device, DType, Spec, Tensor
 from ._contracts.tensor_ops import TensorOps
 from ._engine.node import Node
 from ._engine.run import run
-from ._groups.group import refuse
+from ._groups.group import enqueue, refuse, together
 from ._ops.exchange import slices
+from ._system.clock import awake_seconds
+from ._system.outcome import Outcome
 from ._system.worker import Worker
 from ._transport.peers import Peers
 from ._transport.wire import Wire
@@ -48,6 +50,7 @@ __all__ = [
     "NewOp",
     "Node",
     "Op",
+    "Outcome",
     "Peers",
     "PointerRunner",
     "Region",
@@ -60,8 +63,11 @@ __all__ = [
     "TensorOps",
     "Wire",
     "Worker",
+    "awake_seconds",
+    "enqueue",
     "hookimpl",
     "refuse",
     "run",
     "slices",
+    "together",
 ]

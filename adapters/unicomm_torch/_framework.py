@@ -47,10 +47,10 @@ def _cpu_has_gemm(dtype: Any) -> bool:
 
 def _has_data(tensor: Any) -> bool:
     """False once FSDP has freed the storage, and inside torch.func transforms such as vmap."""
-    try:
-        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize  # type: ignore[no-any-return]
-    except RuntimeError:
+    # Asking is better than catching data_ptr's RuntimeError, which could be a signal handler's.
+    if not torch._C._has_storage(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return False
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize  # type: ignore[no-any-return]
 
 
 def _cast(tensor: Any, dtype: Any) -> Any:

@@ -84,6 +84,8 @@ struct Page {
   Counter arrivals;
   std::atomic<uint64_t> calls;
   std::atomic<bool> closed;
+  // For a send and for a recv under way: one more than its peer. Only errors read these.
+  alignas(128) std::atomic<uint32_t> partners[2];
   alignas(128) std::atomic<uint64_t> stamps[kEntries];
   SharedEntry entries[kEntries];
   char report[kReportBytes];
@@ -153,6 +155,19 @@ class CallLog {
   // Empty if the call is still to come, or has been overwritten.
   std::optional<Entry> entry(int rank, uint64_t call) const {
     return page(rank).entries[call % kEntries].read(call);
+  }
+
+  // Of several threads' messages in one direction, the latest is shown.
+  void begin_message(size_t direction, uint32_t peer) {
+    pages_[rank_].partners[direction % 2].store(peer + 1, std::memory_order_relaxed);
+  }
+  void end_message(size_t direction, uint32_t peer) {
+    uint32_t shown = peer + 1;
+    pages_[rank_].partners[direction % 2].compare_exchange_strong(shown, 0);
+  }
+  // -1 if the rank is in no such message.
+  int64_t partner(int rank, size_t direction) const {
+    return int64_t{page(rank).partners[direction % 2].load()} - 1;
   }
 
   // Only the first report counts, so that every rank names the same cause.

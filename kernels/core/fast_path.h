@@ -1,14 +1,15 @@
 // Repeats a call that has already passed every check, without running Python code on the way.
 //
 // A call qualifies when its key is one that Python has added: the same op and values, and dense
-// tensors of the same specs. Anything else is left to unicomm._engine.run.run.
+// tensors of the same specs. Anything else is left to unicomm._engine.run.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <unordered_map>
 
-#include "python_call_log.h"
 #include "tensor_view.h"
+#include "turn.h"
 
 namespace unicomm {
 
@@ -21,69 +22,79 @@ class FastPath {
     bool in_place;
     nb::object run, needs_grad, allocators, result, mark_written;
     nb::object profiler_flags, profiler_key;
-    bool live = true;
   };
 
-  // Whether the latest call would qualify, had its key been added.
+  // Whether the current call might qualify, had its key been added.
   bool lacks_entry = false;
 
-  FastPath(nb::object call_log, nb::handle lock, nb::object reject)
-      : owner_(call_log),
-        call_log_(nb::cast<PythonCallLog*>(call_log)),
-        acquire_(lock.attr("acquire")),
-        release_(lock.attr("release")),
-        reject_(reject) {}
+  FastPath(nb::object turn, nb::object reject)
+      : turn_object_(turn), turn_(nb::cast<Turn&>(turn)), reject_(reject) {}
 
   void add(nb::handle op, nb::tuple args, nb::handle out, size_t inputs, const Entry& entry) {
     if (viewer_of(args[0].ptr()) == nullptr) viewers_.emplace_back(args[0].type());
-    if (entries_.size() >= kMaxEntries) clear();
     Operands operands;
-    if (describe(op, args, out, operands) && operands.inputs == inputs)
-      entries_.emplace(operands.key, std::make_shared<Entry>(entry));
+    if (!describe(op, args, out, operands) || operands.inputs != inputs) return;
+    if (!entries_.emplace(operands.key, std::make_shared<Entry>(entry)).second) return;
+    keys_.push_back(operands.key);
+    if (keys_.size() > kMaxEntries) {  // one at a time, so that no call pays for many
+      const auto oldest = entries_.extract(keys_.front());
+      keys_.pop_front();
+    }
   }
 
   void clear() {
-    for (auto& [key, entry] : entries_) entry->live = false;
-    entries_.clear();
+    keys_.clear();
+    std::exchange(entries_, {});  // freeing an entry may run Python code, which may come here
   }
 
-  // The call's result, or None if it has no entry.
-  nb::object call(nb::handle op, nb::tuple args, nb::handle out) {
+  // Takes the group's turn. A call without an entry goes to `in_python`, with the other arguments.
+  nb::object call(nb::handle in_python, nb::handle op, nb::handle group, nb::tuple args,
+                  nb::handle out, nb::handle state) {
+    return turn_.take(op, [&] {
+      lacks_entry = false;
+      if (state.is_none())
+        if (nb::object result = repeat(op, args, out)) return result;
+      turn_.note_frame();
+      return in_python(op, group, args, out, state);
+    });
+  }
+
+ private:
+  static constexpr size_t kMaxEntries = 4096;
+
+  // The call's result, or a null object if it does not qualify.
+  nb::object repeat(nb::handle op, const nb::tuple& args, nb::handle out) {
     Operands operands;
-    lacks_entry = false;
-    if (!describe(op, args, out, operands)) return nb::none();
+    if (!describe(op, args, out, operands)) {
+      lacks_entry = args.size() > 0 && viewer_of(args[0].ptr()) == nullptr;
+      return {};
+    }
     const auto found = entries_.find(operands.key);
     lacks_entry = found == entries_.end();
-    if (lacks_entry) return nb::none();
+    if (lacks_entry) return {};
     const std::shared_ptr<Entry> entry = found->second;
     if (PyDict_GetItemWithError(entry->profiler_flags.ptr(), entry->profiler_key.ptr()) == Py_True)
-      return nb::none();  // Python names the call in the profile
+      return {};  // Python names the call in the profile
 
     nb::list outputs;
     if (out.is_none()) {
       if (nb::bool_(entry->needs_grad(nb::steal(PyTuple_GetSlice(args.ptr(), 0, operands.inputs)))))
-        return nb::none();
+        return {};
       for (nb::handle allocate : entry->allocators) {
         const nb::object output = allocate();
-        if (!operands.take(*this, output.ptr(), true)) return nb::none();
+        if (!operands.take(*this, output.ptr(), true)) return {};
         outputs.append(output);
       }
     } else if (operands.overlap(entry->in_place)) {
-      return nb::none();
+      return {};
     }
 
-    acquire_();
-    const Unlock unlock{release_};
-    if (!entry->live) return nb::none();  // another thread has closed the group
-    if (!call_log_->enter(entry->fingerprint, entry->text, 0)) reject_();
+    if (!turn_.log().enter(entry->fingerprint, entry->text, 0)) reject_();
     operands.pass_to(entry->run);
     if (out.is_none()) return entry->result(outputs);
     entry->mark_written(out);
     return nb::borrow(out);
   }
-
- private:
-  static constexpr size_t kMaxEntries = 4096;
 
   // The inputs, then the outputs.
   struct Operands {
@@ -116,11 +127,6 @@ class FastPath {
       if (!nb::steal(PyObject_Vectorcall(run.ptr(), addresses, count, nullptr)).is_valid())
         throw nb::python_error();
     }
-  };
-
-  struct Unlock {
-    nb::handle release;
-    ~Unlock() { Py_XDECREF(PyObject_CallNoArgs(release.ptr())); }
   };
 
   const TensorViewer* viewer_of(PyObject* object) const {
@@ -168,11 +174,12 @@ class FastPath {
     return value == Py_None;
   }
 
-  nb::object owner_;
-  PythonCallLog* call_log_;
-  nb::object acquire_, release_, reject_;
+  nb::object turn_object_;
+  Turn& turn_;
+  nb::object reject_;
   std::vector<TensorViewer> viewers_;
   std::unordered_map<std::string, std::shared_ptr<Entry>> entries_;
+  std::deque<std::string> keys_;  // the oldest first
 };
 
 }  // namespace unicomm

@@ -1,8 +1,20 @@
-// Python bindings of the core: the call log and the fast path.
+// Python bindings of the core: the call log, the turn and the fast path.
 
 #include "fast_path.h"
 
 using namespace unicomm;
+
+namespace {
+
+// A step for `Turn` that calls a Python function.
+auto calling(Turn& turn, nb::handle function, const nb::args& args) {
+  return [&turn, function, &args] {
+    turn.note_frame();
+    return function(*args);
+  };
+}
+
+}  // namespace
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // groups may live until the process ends
@@ -16,13 +28,34 @@ NB_MODULE(_native, module) {
       .def("chain", &PythonCallLog::chain)
       .def("calls", &PythonCallLog::calls)
       .def("entry", &PythonCallLog::entry)
+      .def("begin_message", &PythonCallLog::begin_message)
+      .def("end_message", &PythonCallLog::end_message)
+      .def("partner", &PythonCallLog::partner)
       .def("report", &PythonCallLog::report)
       .def("failure", &PythonCallLog::failure)
       .def("leave", &PythonCallLog::leave)
       .def("close", &PythonCallLog::close)
       .def("closed", &PythonCallLog::closed);
+
+  nb::class_<Turn>(module, "Turn")
+      .def(nb::init<nb::object, nb::object, nb::object, nb::bytes>())
+      .def_prop_ro("is_mine", &Turn::is_mine)
+      .def("take", [](Turn& self, nb::handle op, nb::handle step,
+                      nb::args args) { return self.take(op, calling(self, step, args)); })
+      .def("take_if_free",
+           [](Turn& self, nb::handle op, nb::handle step, nb::args args) {
+             return self.take_if_free(op, calling(self, step, args));
+           })
+      .def(
+          "hold",
+          [](Turn& self, nb::handle step, double seconds) { return self.hold(seconds, step); },
+          nb::arg(), nb::arg() = Turn::kForEver)
+      .def("settle", &Turn::settle)
+      .def("set_backlog", &Turn::set_backlog)
+      .def("end", &Turn::end);
+
   nb::class_<FastPath>(module, "FastPath")
-      .def(nb::init<nb::object, nb::handle, nb::object>())
+      .def(nb::init<nb::object, nb::object>())
       .def(
           "add",
           [](FastPath& self, nb::handle op, nb::tuple args, nb::handle out, size_t inputs,
@@ -35,5 +68,6 @@ NB_MODULE(_native, module) {
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def_ro("lacks_entry", &FastPath::lacks_entry)
       .def("clear", &FastPath::clear)
-      .def("call", &FastPath::call, nb::arg(), nb::arg(), nb::arg().none());
+      .def("call", &FastPath::call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().none());
 }

@@ -34,11 +34,13 @@ class PythonCallLog : public CallLog {
     return text ? as_bytes(*text) : nb::none();
   }
 
-  // Gives up the mapping too. No other method may follow.
+  // Gives up the mapping too. No method but `is_open` may follow.
   void close() {
     leave();
     memory_ = {};
   }
+
+  bool is_open() const { return memory_.is_valid(); }
 
  private:
   static char* checked(nb::ndarray<uint8_t>& memory, int size) {

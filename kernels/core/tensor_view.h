@@ -37,7 +37,7 @@ class TensorViewer {
   bool view(PyObject* object, std::string& key, Extent& extent) const {
     append(key, type_.ptr());
     const bool viewed = view_ ? from_dlpack(object, key, extent) : from_buffer(object, key, extent);
-    if (!viewed) PyErr_Clear();
+    if (!viewed) ignore_refusal();
     return viewed;
   }
 
@@ -53,11 +53,19 @@ class TensorViewer {
  private:
   static constexpr uint64_t kBeyondAnyOffset = uint64_t{1} << 44;
 
-  // The method's result, or -1 if it raises.
+  // A framework refuses a tensor from native code. An error that has passed through Python code
+  // may be a signal handler's instead, and must not be lost.
+  static void ignore_refusal() {
+    if (!PyErr_Occurred()) return;
+    nanobind::python_error error;
+    if (error.traceback() || !error.matches(PyExc_Exception)) throw error;
+  }
+
+  // The method's result, or -1 if it refuses.
   static int64_t ask(nanobind::handle method, PyObject* object) {
     const auto answer = nanobind::steal(PyObject_Vectorcall(method.ptr(), &object, 1, nullptr));
     const int64_t value = answer ? PyLong_AsLongLong(answer.ptr()) : -1;
-    if (value < 0) PyErr_Clear();
+    if (value < 0) ignore_refusal();
     return value;
   }
 

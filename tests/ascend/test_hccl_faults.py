@@ -28,7 +28,7 @@ def test_failed_work_fails_the_group_where_hccl_reports_no_error(me):
     uc.all_reduce(x, group=group)
     group.check()
     me.exact.barrier()
-    cann().StandInCut(communicator(group._planner).name().encode())
+    cann().StandInCut(communicator(group._owner.planner).name().encode())
     uc.all_reduce(x, group=group)
     me.exact.barrier()
     for call in (group.check, group.check, group.barrier):
@@ -45,9 +45,9 @@ def test_a_send_that_is_never_received_times_out_and_names_its_receiver(me):
     group.check()
     me.exact.barrier()
     if me.rank == 1:
-        name = communicator(group._pairs[2]).name().encode()
+        name = communicator(group._owner.pair_planner(2)).name().encode()
         uc.send(x, 2, group=group)
-        group._configure(0.1, False)
+        group._owner.apply_settings(0.1, False)
         with pytest.raises(uc.CommTimeoutError) as caught:
             group.check()
         cann().StandInCut(name)
@@ -69,13 +69,13 @@ def test_a_refused_communicator_for_experts_is_asked_for_once(me):
         for _ in range(3):
             model_shapes.moe(me, "bfloat16")
     # A rank may hear of its peer's refusal before it has met its own.
-    tries = me.group._planner.peers.gather(cann().StandInCount(b"failed init") - before)
+    tries = me.group._owner.planner.peers.gather(cann().StandInCount(b"failed init") - before)
     assert max(tries) == 1
 
 
 def test_a_forked_child_leaves_the_communicator_alone_when_it_exits(me):
     uc.all_reduce(ones(me), group=me.group)
-    connection = communicator(me.group._planner)
+    connection = communicator(me.group._owner.planner)
     with mock.patch("os.getpid", return_value=os.getpid() + 1):
         connection._finish()
     me.assert_same(uc.all_reduce(ones(me), group=me.group), np.full(3, 2, np.float32))

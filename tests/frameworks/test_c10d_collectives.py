@@ -279,7 +279,7 @@ def test_failures_name_the_rank(me, tmp_path):
         if me.rank == 0:  # while its own collective and receive wait for rank 2
             works = [dist.all_reduce(x, group=group, async_op=True) for _ in range(3)]
             works.append(dist.irecv(x + 0, 2, group))
-            wait_until(lambda: group._group._monitor.calls)  # the first has begun
+            wait_until(lambda: group._group._owner.monitor.calls)  # the first has begun
             dist.distributed_c10d._abort_process_group(group)
             for work in works:
                 expect(uc.PeerLostError, "rank 0 aborted", work.wait)

@@ -28,7 +28,7 @@ def outcome(me, function, arrays):
     """The results, the gradients, and the text of each call made."""
     import torch
 
-    monitor, first = me.group._monitor, me.group._monitor.calls
+    monitor, first = me.group._owner.monitor, me.group._owner.monitor.calls
     inputs = [me.mine(parts, grad=parts[0].dtype.kind == "f") for parts in arrays]
     results = function(*inputs)
     loss = sum((result.float() ** 2).sum() for result in results if result.requires_grad)
@@ -166,11 +166,11 @@ def test_a_bad_argument_gives_the_usual_error_and_counts(me):
         with pytest.raises(kind) as eager:
             call(x)
         for fullgraph in (True, False):
-            before = me.group._monitor.calls
+            before = me.group._owner.monitor.calls
             with pytest.raises(kind) as traced:
                 compiled(call, fullgraph=fullgraph)(x)
             assert str(traced.value).startswith(str(eager.value))
-            assert me.group._monitor.calls == before + 1
+            assert me.group._owner.monitor.calls == before + 1
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

@@ -183,7 +183,7 @@ def counters(arena, value=None):
 
 def test_counters_survive_wrapping(torch, ranks):
     assert ranks.blocks  # connects
-    arenas = [group._planner.connections["cuda"][0] for group in ranks.groups]
+    arenas = [group._owner.planner.connections["cuda"][0] for group in ranks.groups]
     start, wrapped = 2**32 - 3, set()
     # Each all-reduce algorithm at every group size, then the exchange, in one round and several.
     cases = [(uc.all_reduce, n) for n in (2049, 100_000, 200_000, 600_003, 6_000_000)]

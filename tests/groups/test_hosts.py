@@ -327,8 +327,8 @@ def test_close_finishes_another_threads_send_and_ends_its_receive(jobs, hosts, n
             with ThreadPoolExecutor(3) as threads:
                 ops = uc.send, uc.recv
                 calls = [threads.submit(caught, op, x + 1, 1, group=group) for op in ops]
-                once(lambda: len(group._messages) == 2)
-                threads.submit(lambda: (once(lambda: group._ended), report("closing")))
+                once(lambda: [lane.count for lane in group._owner.lanes.each()] == [1, 1])
+                threads.submit(lambda: (once(lambda: group._owner.ended), report("closing")))
                 group.close()
             report(0, [call.result() for call in calls])
         else:

@@ -52,7 +52,7 @@ def test_counts_of_an_exchange(me, tokens, slots, max_tokens, message):
 
 def test_counts_of_a_gather(me):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DirectRoutes, "plan", lambda call: lambda *a: DirectRoutes(call, {}, *a))
+        patch.setattr(DirectRoutes, "plan", lambda call: lambda *a: DirectRoutes(call, *a))
         patch.setattr(DirectRoutes, "_read", lambda self, counts: [3, -3])
         with pytest.raises(uc.CommError, match="-3 tokens on rank 1"):
             dispatch(me)

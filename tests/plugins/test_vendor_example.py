@@ -42,7 +42,7 @@ def test_a_mismatch_on_the_connection_of_a_pair_names_the_groups_ranks(jobs):
         world = uc.init()
         rank, x = world.rank, np.ones(world.rank, np.float32)
         if rank:  # as for a device's message
-            pair, framework = world._pair(3 - rank), framework_of(x)
+            pair, framework = world._owner.pair_planner(3 - rank), framework_of(x)
             op, tensors = ("send", ([x, 1], [])) if rank == 1 else ("recv", ([1], [x]))
             runner = pair.runner(message_call(op, pair, framework, framework.spec(x), 3 - rank))
         report(rank, caught(runner, *tensors) if rank else None)

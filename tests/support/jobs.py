@@ -49,7 +49,7 @@ def caught(function, *args, **kwargs):
 
 def once_waiting(group, action):
     """Runs the action from inside this rank's next wait for a peer."""
-    monitor = group._monitor
+    monitor = group._owner.monitor
     def tick(name, *args):
         del monitor.watch, monitor.watch_remote
         action()

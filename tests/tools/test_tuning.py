@@ -201,7 +201,7 @@ def test_tuning_overrules_neither_declines_nor_the_allowed_backends(path, monkey
 def test_the_limits_of_the_cuda_algorithms_hold(tuned, dtype, nbytes, deterministic, expected):
     specs = [Spec((nbytes // 4,), dtype, Device("cuda"))]
     with uc.Group("tuning", 0, 1, 10, deterministic) as group:
-        planner = group._planner
+        planner = group._owner.planner
         planner.tuned = lambda call: tuned
         call = planner.call("all_reduce", specs, specs, {"op": "sum", "quant": None}, None)
         assert planner.choose(call, lambda backend, device: None)[0].label == expected

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from .._contracts.errors import CommError, CommTimeoutError, MismatchError, name_ranks
 from .._contracts.network import Network
-from .._system.worker import Worker, outcome
+from .._system.outcome import result_of
+from .._system.worker import Worker
 
 _POLL_SECONDS = 0.01
 _ROLL = "unicomm/roll"
@@ -56,7 +57,7 @@ def meet(network: Network, rank: int, size: int, timeout: float) -> tuple[str, P
             raise CommTimeoutError(f"{name_ranks(late)} did not join within {timeout:g} s", late)
 
     try:
-        roll = outcome(worker.submit(meeting.answer if rank else meeting.call), tick)
+        roll = result_of(worker.submit(meeting.answer if rank else meeting.call), tick)
     except ConnectionError as error:
         raise CommError(f"init: the job's store cannot be reached: {error}") from None
     finally:

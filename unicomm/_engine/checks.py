@@ -10,6 +10,7 @@ from .._contracts.framework import Framework
 from .._contracts.spec import FLOATS, DType, Spec, Tensor
 from .._groups.group import Group
 from .._registry.plugins import framework_of, registry
+from .._system.interrupts import reraise_interrupt
 
 
 def describe(
@@ -21,11 +22,7 @@ def describe(
     for name, (other, spec) in zip(names, found, strict=True):
         require_same_place(name, other, spec, names[0], framework, first)
     if group is not None:
-        served = group._devices.setdefault(first.device.type, first.device)
-        if served != first.device:
-            raise ValueError(
-                f"{names[0]} is on {first.device}, but this rank uses the group on {served}"
-            )
+        group._owner.require_device(names[0], first.device)
     return framework, [spec for _, spec in found]
 
 
@@ -46,6 +43,7 @@ def _describe(name: str, tensor: Tensor) -> tuple[Framework, Spec]:
     try:
         return framework, framework.spec(tensor)
     except TypeError as error:
+        reraise_interrupt(error)
         raise TypeError(f"{name} {error}") from None
 
 
@@ -55,7 +53,8 @@ def lengths(name: str, values: Any) -> tuple[int, ...] | None:
         return None
     try:
         return tuple(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
-    except TypeError:
+    except TypeError as error:
+        reraise_interrupt(error)
         raise TypeError(f"{name} must be a list of integers, not {values!r}") from None
 
 

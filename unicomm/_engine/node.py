@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +18,7 @@ class Node:
     def __init__(self, plan: Plan, state: Any) -> None:
         self._plan, self._op, self.state = plan, plan.op, state
         self.name, self.call, self.group = plan.op.name, plan.call, plan.group
-        self._call_log = plan.group._monitor.call_log
-        self._number = plan.group._monitor.calls
+        self._number = plan.group._owner.monitor.calls
         self.needs: Sequence[bool] = ()
         #: Whether this rank has done its part of the forward call.
         self.ran = False
@@ -29,6 +29,8 @@ class Node:
         op = self._op
         outputs = self._plan.execute(inputs, self.state, None)
         self.ran = True
+        # The framework may raise from here on: torch's checkpoint ends a recomputation that way.
+        self.group._owner.settle()
         self._outputs = [
             spec if op.has_gradient(self.call, index, spec) else None
             for index, spec in enumerate(
@@ -53,15 +55,14 @@ class Node:
         framework = self.call.framework
         self.needs = needs
         flags, key = framework.profiler_flag
-        with self.group._lock:
-            end_span = framework.begin_span(f"unicomm.{self.name}.backward") if flags[key] else None
-            self._call_log.origin = self._number
-            try:
-                results = self._op.backward(self, saved, grads)
-            finally:
-                self._call_log.origin = 0
-                if end_span:
-                    end_span()
+        name = f"{self.name}.backward"
+        end_span = framework.begin_span(f"unicomm.{name}") if flags[key] else None
+        try:
+            calls = functools.partial(self._op.backward, self, saved, grads)
+            results = self.group._owner.together(name, calls, origin=self._number)
+        finally:
+            if end_span:
+                end_span()
         return [
             framework.cast(result, spec.dtype) if needed and result is not None else None
             for result, spec, needed in zip(results, self.call.inputs, needs, strict=True)

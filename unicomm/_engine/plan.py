@@ -10,7 +10,7 @@ from .._contracts.backend import PointerRunner, Runner
 from .._contracts.op import Op, Site, Tensors
 from .._contracts.spec import Tensor
 from .._groups.group import Group
-from .._health.monitor import signature
+from .._health.history import signature
 from .checks import describe
 
 
@@ -22,7 +22,7 @@ class Plan:
         self.framework, inputs = describe(names, tensors, group)
         checked = op.check(Site(group.rank, group.size, self.framework), inputs, *values)
         self.op, self.group = op, group
-        self.call = group._planner.call(
+        self.call = group._owner.planner.call(
             op.name, inputs, checked.outputs, checked.params, self.framework
         )
         mode = ", deterministic" if self.call.deterministic else ""
@@ -30,7 +30,6 @@ class Plan:
             f"{op.name}({checked.text}) on {self.call.device.type}{mode}"
         )
         self.runner: Runner | None = None
-        self.has_fast_path = False
         self.allocators = tuple(map(self.framework.allocator, checked.outputs))
         self.input_bytes = [spec.nbytes for spec in inputs]
         self.output_bytes = [spec.nbytes for spec in checked.outputs]
@@ -51,8 +50,8 @@ class Plan:
             framework.mark_written,
             *framework.profiler_flag,
         )
-        self.has_fast_path = True
-        self.group._fast_path.add(op, args, out, len(call.inputs), entry)
+        if call.outputs:
+            self.group._owner.fast_path.add(op, args, out, len(call.inputs), entry)
 
     def execute(self, tensors: Tensors, state: Any, outputs: list[Tensor] | None) -> list[Tensor]:
         framework = self.framework

@@ -16,7 +16,8 @@ from .._discovery.launchers import Job, find_job
 from .._discovery.placement import Placement, first_alike, meet, place
 from .._registry.plugins import registry
 from . import lifetime
-from .group import Group, needs_network, require_size
+from .forming import needs_network, require_size
+from .group import Group
 
 _DEFAULT_TIMEOUT_SECONDS = 600
 
@@ -41,12 +42,12 @@ def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
     with _lock:
         _world = _world and _world._latest()
         # A forked child keeps the parent's unusable group rather than join in the parent's place.
-        if _world is None or (_world._ended and _world_process == os.getpid()):
+        if _world is None or (_world._owner.ended and _world_process == os.getpid()):
             _world = _join(find_job(), seconds, bool(deterministic))
             _world_process = os.getpid()
         else:
-            _world._require_open()
-            _world._configure(None if timeout is None else seconds, deterministic)
+            _world._owner.require_open()
+            _world._owner.apply_settings(None if timeout is None else seconds, deterministic)
         return _world
 
 
@@ -56,35 +57,39 @@ def adopt(native: object, *, timeout: float | None = None, deterministic: bool =
     The first call for a native group is collective. The settings are those of `init`.
     """
     seconds = _seconds("adopt", timeout)
+    if isinstance(native, tuple):
+        native = resolve(native)
     with _lock:
         group = native if isinstance(native, Group) else _cached(native)
         if group is None:
             described: NativeGroup | None = registry().manager.hook.unicomm_adopt(native=native)
             if described is None:
                 raise TypeError(
-                    "group must be a unicomm Group, a torch ProcessGroup or DeviceMesh, a Paddle "
-                    f"Group or an mpi4py Comm, not {type(native).__name__}"
+                    "group must be a unicomm Group, a tuple of ranks, a torch ProcessGroup or "
+                    f"DeviceMesh, a Paddle Group or an mpi4py Comm, not {type(native).__name__}"
                 )
             group = _cached(described.owner) or _beside(described, seconds, bool(deterministic))
-            for stale in [key for key, (_, old) in _adopted.items() if old._latest()._ended]:
+            for stale in [key for key, (_, old) in _adopted.items() if old._latest()._owner.ended]:
                 del _adopted[stale]
             for owner in (native, described.owner):
                 _adopted[id(owner)] = owner, group
-        group._configure(None if timeout is None else seconds, deterministic)
+        group._owner.apply_settings(None if timeout is None else seconds, deterministic)
         return group
 
 
 def resolve(group: object) -> Group:
     """The group that an op's `group=` stands for."""
     if group is None:
-        return _world if _world and not _world._ended else init()
+        return _world if _world and not _world._owner.ended else init()
+    if isinstance(group, tuple):
+        return resolve(None).subgroup(group)
     return group if isinstance(group, Group) else _cached(group) or adopt(group)
 
 
 def _cached(native: object) -> Group | None:
     _, group = _adopted.get(id(native), (None, None))
     group = group and group._latest()
-    return group if group and not group._ended else None
+    return group if group and not group._owner.ended else None
 
 
 def _join(job: Job, timeout: float, deterministic: bool) -> Group:
@@ -99,17 +104,17 @@ def _join(job: Job, timeout: float, deterministic: bool) -> Group:
                 if job.spans_hosts is not None:  # else the ranks may well be on this host
                     raise
     group = Group(key, job.rank, job.size, timeout, deterministic, job.poll, placement)
-    if where and placement and not group._placement:  # the program may want the store's port
+    if where and placement and not group._owner.placement:  # the program may want the store's port
         _on_one_host.add(where)
         _network.cache_clear()
         del placement
-        group._planner.peers.gather(None)
+        group._owner.planner.peers.gather(None)
     return _keeping_the_store(group)
 
 
 def _keeping_the_store(group: Group) -> Group:
-    if group._placement and group._placement.network.holds_store:
-        lifetime.before_leaving(group._placement.network, group._monitor.outlast)
+    if group._owner.placement and group._owner.placement.network.holds_store:
+        lifetime.before_leaving(group._owner.placement.network, group._owner.monitor.outlast)
     return group
 
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 from .._contracts.network import Network
 
 if TYPE_CHECKING:
-    from .group import Group
+    from .owner import CallOwner
 
-_open_groups: dict[Group, None] = {}
+_open_groups: dict[CallOwner, None] = {}
 _farewells: dict[Network, Callable[[bool], None]] = {}
 _hooked_process: int | None = None
 
 
-def opened(group: Group) -> None:
+def opened(group: CallOwner) -> None:
     global _hooked_process
     if _hooked_process is None:
         os.register_at_fork(after_in_child=_disown_all)
@@ -29,7 +29,7 @@ def opened(group: Group) -> None:
     _open_groups[group] = None
 
 
-def closed(group: Group) -> None:
+def closed(group: CallOwner) -> None:
     del _open_groups[group]
 
 
@@ -40,7 +40,7 @@ def before_leaving(network: Network, farewell: Callable[[bool], None]) -> None:
 
 def _close_all() -> None:
     for group in reversed(list(_open_groups)):
-        group._close_at_exit()
+        group.close_at_exit()
     for farewell in _farewells.values():
         farewell(hasattr(sys, "last_value"))
 
@@ -48,4 +48,4 @@ def _close_all() -> None:
 def _disown_all() -> None:
     _farewells.clear()
     while _open_groups:
-        _open_groups.popitem()[0]._disown()
+        _open_groups.popitem()[0].disown()

@@ -5,7 +5,6 @@ Ranks append to one log, whose order all see alike. Every decision follows from 
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Collection
@@ -13,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from .._contracts.errors import CommTimeoutError, PeerLostError, name_ranks
 from .._health.monitor import Monitor
+from .._system.clock import awake_since
+from .._system.interrupts import ignoring
 
 if TYPE_CHECKING:
     from .group import Group
@@ -34,7 +35,7 @@ def regroup(
                 [monitor.rank],
             )
         group = None
-        with contextlib.suppress(PeerLostError, CommTimeoutError):
+        with ignoring(PeerLostError, CommTimeoutError):
             group = form(f"shrink/{attempt}", members, log.watcher(members))
         if group is None:
             log.write("failed")
@@ -53,18 +54,18 @@ class _Attempt:
         self._monitor, self._number = monitor, number
 
     def write(self, kind: str, value: object = None) -> None:
-        self._monitor.append([self._number, kind, self._monitor.rank, value])
+        self._monitor.shared_file.append([self._number, kind, self._monitor.rank, value])
 
     def ranks(self, kind: str) -> list[int]:
         return sorted(rank for rank, _ in self._records(kind))
 
     def decide(self, decision: str, kind: str, awaited: list[int]) -> list[int]:
         """Those who write `kind` before they exit or time runs out. The first verdict stands."""
-        deadline = time.monotonic() + self._monitor.timeout
+        start = time.monotonic()
         while not (verdicts := self._records(decision)):
             alive = {rank for rank in awaited if not self._monitor.is_gone(rank)}
             arrived = self.ranks(kind)
-            if alive <= set(arrived) or time.monotonic() > deadline:
+            if alive <= set(arrived) or awake_since(start) > self._monitor.timeout:
                 self.write(decision, arrived)
             else:
                 time.sleep(_POLL_SECONDS)
@@ -79,5 +80,5 @@ class _Attempt:
         return poll
 
     def _records(self, kind: str) -> list[tuple[int, Any]]:
-        records = self._monitor.appended()
+        records = self._monitor.shared_file.records()
         return [(r[2], r[3]) for r in records if r[:2] == [self._number, kind]]

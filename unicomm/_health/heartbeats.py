@@ -7,10 +7,12 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 from .._discovery.placement import Placement
+from .._native import CallLog
+from .._system.clock import awake_since
+from .._system.outcome import Outcome
 from .._system.worker import Worker
 
 _TICK_SECONDS = 0.05
@@ -27,6 +29,8 @@ class Status(NamedTuple):
     calls: int = 0
     #: The texts of its latest calls, the last one last.
     recent: list[str] = []  # noqa: RUF012
+    #: The peers of the send and of the recv that it is in, or -1.
+    partners: list[int] = [-1, -1]  # noqa: RUF012
     #: It makes no more calls, though it may still hold buffered sends.
     left: bool = False
     closed: bool = False
@@ -42,9 +46,11 @@ class Heartbeats:
         rank: int,
         placement: Placement,
         status: Callable[[], Status],
-        latch: Callable[[bytes], None],
+        call_log: CallLog,
     ) -> None:
-        self._key, self._rank, self._status, self._latch = key, rank, status, latch
+        self._key, self._rank, self._status = key, rank, status
+        #: It holds this host's failure. None once the group has closed.
+        self._call_log: CallLog | None = call_log
         self._network, self._addresses = placement.network, placement.addresses
         self._tick = max(_TICK_SECONDS, len(self._addresses) / _STORE_CALLS_A_SECOND)
         self._period = max(_BEAT_SECONDS, self._tick)
@@ -74,11 +80,11 @@ class Heartbeats:
 
     def age(self, rank: int) -> float:
         """Seconds since the rank's status last changed."""
-        return time.monotonic() - self._heard.setdefault(rank, (Status(), time.monotonic()))[1]
+        return awake_since(self._heard.setdefault(rank, (Status(), time.monotonic()))[1])
 
     def absence(self, rank: int) -> float:
         """Seconds since the rank was seen to have left."""
-        return time.monotonic() - self._left[rank] if rank in self._left else 0
+        return awake_since(self._left[rank]) if rank in self._left else 0
 
     def silent(self) -> list[int] | None:
         """Reads every status twice: the open ranks that show no life, or None if cut off."""
@@ -97,7 +103,7 @@ class Heartbeats:
     def has_lost_store(self) -> bool:
         """Whether the store has ended, as opposed to being slow or cut off."""
         probe = self._worker.submit(lambda: self._settle(None))
-        return bool(wait([probe], _PATIENCE_SECONDS).done) and probe.exception() is not None
+        return probe.wait(_PATIENCE_SECONDS) and probe.exception() is not None
 
     def announce(self, report: bytes) -> None:
         """Posts a failure, unless another host has. Whichever stands is latched here."""
@@ -106,7 +112,7 @@ class Heartbeats:
     def close(self) -> None:
         self._closing.set()
         last = self._status()._replace(left=True, closed=True)
-        self._status, self._latch = lambda: last, lambda report: None
+        self._status, self._call_log = lambda: last, None
         if not self.orphaned:
             self._worker.submit(self._beat)
         self._worker.close(_PATIENCE_SECONDS)
@@ -135,11 +141,11 @@ class Heartbeats:
         worker.close(deadline - start + _PATIENCE_SECONDS)
 
     def _ask(self, job: Callable[..., None], *args: object) -> bool:
-        future = self._worker.submit(lambda: job(*args))
-        return bool(wait([future], _PATIENCE_SECONDS).done) and future.exception() is None
+        outcome = self._worker.submit(lambda: job(*args))
+        return outcome.wait(_PATIENCE_SECONDS) and outcome.exception() is None
 
     def _keep_up(self) -> None:
-        turn: Future[None] | None = None
+        turn: Outcome[None] | None = None
         while not self._closing.wait(self._tick):
             if turn is None or turn.done():
                 if turn and turn.exception():
@@ -148,7 +154,9 @@ class Heartbeats:
                 turn = self._worker.submit(self._turn)
 
     def _turn(self) -> None:
-        self._settle(None)
+        # A rank that was interrupted twice has reported its failure to this host alone.
+        call_log = self._call_log
+        self._settle(call_log.failure() if call_log else None)
         if time.monotonic() - self._last_beat >= self._period:
             self._beat()
         for rank in [*self._wanted][:_READS_A_TICK]:
@@ -171,7 +179,8 @@ class Heartbeats:
     def _settle(self, report: bytes | None) -> None:
         if first := self._network.read(f"{self._key}/failure"):
             self._failed = True
-            self._latch(first)
+            if call_log := self._call_log:
+                call_log.report(first)
         elif report:
             self._failed = True
             self._post("failure", report)

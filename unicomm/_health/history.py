@@ -2,23 +2,44 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 
 from .._native import CallLog
 from .heartbeats import Heartbeats, Status
 
 NO_RECORD = "none on record"
+#: A message's direction is its op's place here.
+MESSAGE_OPS = ("send", "recv")
+_REFUSED_WITH = " refused with "
 _RECENT_CALLS = 3
+
+
+def signature(text: str) -> tuple[int, bytes]:
+    """A call's fingerprint and text, as the call log takes them."""
+    data = text.encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little"), data
+
+
+def refusal_signature(op: str, error: BaseException) -> tuple[int, bytes]:
+    """Refused calls agree with each other, whatever each was."""
+    text = f"{op}{_REFUSED_WITH}{type(error).__name__}: {error}"
+    return signature("refused")[0], text.encode(errors="replace")
 
 
 class History:
     def __init__(self, rank: int, call_log: CallLog, pages: dict[int, int]) -> None:
-        self._rank, self._call_log, self._pages = rank, call_log, pages
+        self.rank, self._call_log, self._pages = rank, call_log, pages
         self.heartbeats: Heartbeats | None = None
 
+    @property
+    def near(self) -> list[int]:
+        """The ranks on this host."""
+        return [*self._pages]
+
     def calls(self, rank: int) -> int:
-        if self.heartbeats and rank not in self._pages:
-            return self.heartbeats.status(rank).calls
+        if heard := self._heard_of(rank):
+            return heard.calls
         return self._call_log.calls(self._pages[rank])
 
     def recent(self, rank: int) -> range:
@@ -26,18 +47,26 @@ class History:
         return range(max(1, last - _RECENT_CALLS + 1), last + 1)
 
     def has_closed(self, rank: int) -> bool:
-        if self.heartbeats and rank not in self._pages:
-            return self.heartbeats.status(rank).closed
+        if heard := self._heard_of(rank):
+            return heard.closed
         return self._call_log.closed(self._pages[rank])
 
+    def partner(self, rank: int, op: str) -> int | None:
+        """The peer of the send, or of the recv, that a rank is in."""
+        direction = MESSAGE_OPS.index(op)
+        if heard := self._heard_of(rank):
+            peer = heard.partners[direction]
+        else:
+            peer = self._call_log.partner(self._pages[rank], direction)
+        return None if peer < 0 else peer
+
     def behind(self, ranks: Iterable[int]) -> list[int]:
-        mine = self.calls(self._rank)
+        mine = self.calls(self.rank)
         return [rank for rank in ranks if self.calls(rank) < mine]
 
     def entry(self, rank: int, number: int) -> str:
-        if self.heartbeats and rank not in self._pages:
-            status = self.heartbeats.status(rank)
-            texts = dict(enumerate(status.recent, status.calls - len(status.recent) + 1))
+        if heard := self._heard_of(rank):
+            texts = dict(enumerate(heard.recent, heard.calls - len(heard.recent) + 1))
             return texts.get(number, NO_RECORD)
         entry = self._call_log.entry(self._pages[rank], number)
         if entry is None:
@@ -49,13 +78,30 @@ class History:
             + (f", in the backward pass of call {origin}" if origin else "")
         )
 
+    def latest_call(self) -> str:
+        """This rank's, with the one before it if that was refused and so never left the host."""
+        number = self.calls(self.rank)
+        previous = self.entry(self.rank, number - 1)
+        after = f", after {previous}" if _REFUSED_WITH in previous else ""
+        return f"{self.entry(self.rank, number)} (call {number}{after})"
+
+    def differs(self, rank: int, number: int) -> bool:
+        """Whether a rank's call is known to be another than this rank's with that number."""
+        calls = {self.entry(caller, number) for caller in (rank, self.rank)} - {NO_RECORD}
+        return len(calls) > 1 and not all(_REFUSED_WITH in call for call in calls)
+
     def status(self) -> Status:
-        left = self.has_closed(self._rank)  # first, so that the count is final if it has
-        numbers = self.recent(self._rank)
-        texts = [self.entry(self._rank, number) for number in numbers]
-        return Status(numbers.stop - 1, texts, left)
+        left = self.has_closed(self.rank)  # first, so that the count is final if it has
+        numbers, page = self.recent(self.rank), self._pages[self.rank]
+        texts = [self.entry(self.rank, number) for number in numbers]
+        partners = [self._call_log.partner(page, direction) for direction in (0, 1)]
+        return Status(numbers.stop - 1, texts, partners, left)
 
     def silence(self, rank: int) -> float:
         if not self.heartbeats or self.heartbeats.orphaned or self.has_closed(rank):
             return 0
         return self.heartbeats.age(rank)
+
+    def _heard_of(self, rank: int) -> Status | None:
+        """None for a rank on this host."""
+        return self.heartbeats.status(rank) if self.heartbeats and rank not in self._pages else None

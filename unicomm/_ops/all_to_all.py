@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.spec import INT64, Spec, Tensor
@@ -13,7 +14,6 @@ from .._engine.node import Node
 from .._engine.outputs import admit_unsized_out
 from .._engine.plan import Plan
 from .._engine.run import Intercepted, run
-from .._groups.group import integer
 from .._groups.join import resolve
 from .._registry.plugins import portable
 from .exchange import exchange, slices, spans
@@ -41,10 +41,13 @@ def all_to_all(
     if send_sizes is None or recv_sizes is not None or group is Intercepted:
         return run(_ALL_TO_ALL, group, args, out)
     group = resolve(group)
-    with group._lock:
-        recv_sizes = run(_SIZES, group, args, state=out).tolist()
-        group._monitor.check()  # a device that gave up has left garbage
-        return run(_ALL_TO_ALL, group, (*args[:-1], recv_sizes), out)
+
+    def sizes_then_data() -> Any:
+        sizes = run(_SIZES, group, args, state=out).tolist()
+        group._owner.monitor.check()  # a device that gave up has left garbage
+        return run(_ALL_TO_ALL, group, (*args[:-1], sizes), out)
+
+    return group._owner.together("all_to_all", sizes_then_data)
 
 
 class Cut(NamedTuple):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.kernels import MXFP8_BLOCK
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
@@ -21,7 +22,6 @@ from .._engine.checks import (
 from .._engine.checks import split as split_lengths
 from .._engine.node import Node, summed
 from .._engine.run import run
-from .._groups.group import integer
 from .._registry.plugins import portable
 from . import mxfp8
 from .exchange import exchange, slices, span, spans, whole

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Site, Tensors
 from .._contracts.spec import FLOAT32, Spec, Tensor, widened
 from .._engine.checks import require_dtype, require_shape
 from .._engine.node import Node
 from .._engine.run import run
-from .._groups.group import integer
 from .._registry.plugins import portable
 from .all_to_all import Transposing, even_cut, transpose_by_exchange
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from .._contracts.arguments import named
 from .._contracts.backend import Call, Runner
 from .._contracts.kernels import MXFP8_BLOCK, Kernels
 from .._contracts.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, Spec, Tensor
 from .._engine.checks import describe, float_dtype, require_choice, require_dtype, require_shape
-from .._engine.run import named
 from .._registry.plugins import kernels_for
 from .exchange import exchange, slices, spans, whole
 

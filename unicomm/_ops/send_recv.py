@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._contracts.backend import Call
+from .._contracts.arguments import integer, named
+from .._contracts.backend import Call, Runner
 from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
 from .._contracts.spec import CPU, Spec, Tensor
 from .._engine.checks import describe
 from .._engine.outputs import require_distinct_elements, require_target
-from .._engine.run import Intercepted, named, remember
-from .._groups.group import Group, integer
+from .._engine.run import Intercepted
+from .._groups.group import Group
 from .._groups.join import resolve
+from .._groups.lanes import Lane
 from .._planning import crosscheck
 from .._planning.planner import Planner
 
@@ -51,58 +53,54 @@ def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, gro
     if group is Intercepted:
         raise Intercepted(op, (name, tensor, peer_name, peer))
     group = resolve(group)
-    group._require_open()
+    group._owner.require_open()
     try:
         peer = other_rank(peer_name, peer, group)
     except (TypeError, ValueError) as error:
         raise named(op, error) from None
-
-    with group._message_locks.of(op, peer):
-        group._require_open()  # again, as another thread may have closed it since
-        group._messages[op, peer] += 1  # a refused message counts, or the next would replace it
-        try:
-            framework, (spec,) = describe([name], [tensor], group)
-            if op == "recv":
-                require_target(name, framework, tensor, spec)
-                require_distinct_elements(name, framework, tensor)
-        except (TypeError, ValueError) as error:
-            raise named(op, error) from None
-        monitor, number = group._monitor, group._messages[op, peer]
-        monitor.check()
-        flags, flag = framework.profiler_flag
-        end_span = framework.begin_span(f"unicomm.{op}") if flags[flag] else None
-        try:
-            key = op, peer, framework, spec
-            runner = group._plans.get(key) or remember(group, key, _runner(group, *key))
-            if op == "send":
-                runner([framework.dense(tensor), number], [])
-                return
-            target = tensor if framework.is_dense(tensor) else framework.empty(spec)
-            runner([number], [target])
-            if target is not tensor:
-                framework.copy(tensor, target)
-            framework.mark_written(tensor)
-        except BaseException as error:
-            if not isinstance(error, UnsupportedError):
-                monitor.abandon(op, error)
-            raise
-        finally:
-            if end_span:
-                end_span()
+    group._owner.lanes.of(op, peer).message(_check_and_move, group, name, tensor)
 
 
-def _runner(group: Group, op: str, peer: int, framework: Framework, spec: Spec) -> Any:
-    planner = group._planner
-    if spec.device != CPU:  # CPU backends have been connected since the group began
-        with group._message_locks.pairing:
-            planner = group._pair(peer)
-    call = message_call(op, planner, framework, spec, peer)
+def _check_and_move(lane: Lane, group: Group, name: str, tensor: Tensor) -> None:
+    try:
+        framework, (spec,) = describe([name], [tensor], group)
+        if lane.op == "recv":
+            require_target(name, framework, tensor, spec)
+            require_distinct_elements(name, framework, tensor)
+    except (TypeError, ValueError, UnsupportedError) as error:
+        lane.turn.settle()
+        raise named(lane.op, error) from None
+    group._owner.monitor.check()
+    flags, flag = framework.profiler_flag
+    end_span = framework.begin_span(f"unicomm.{lane.op}") if flags[flag] else None
+    try:
+        key = framework, spec
+        runner = lane.plans.get(key) or lane.plans.add(key, _runner(group, lane, *key))
+        if lane.op == "send":
+            runner([framework.dense(tensor), lane.count], [])
+            return
+        target = tensor if framework.is_dense(tensor) else framework.empty(spec)
+        runner([lane.count], [target])
+        if target is not tensor:
+            framework.copy(tensor, target)
+        framework.mark_written(tensor)
+    except UnsupportedError:
+        lane.turn.settle()  # the peer finds it so too, and nothing has been sent
+        raise
+    finally:
+        if end_span:
+            end_span()
+
+
+def _runner(group: Group, lane: Lane, framework: Framework, spec: Spec) -> Runner:
+    # CPU backends have been connected since the group began.
+    on_cpu = spec.device == CPU
+    planner = group._owner.planner if on_cpu else group._owner.pair_planner(lane.peer)
+    call = message_call(lane.op, planner, framework, spec, lane.peer)
     runner = call._planner.runner(call)
-    if planner.capabilities.checks and spec.device != CPU:
-        return crosscheck.after(
-            lambda: crosscheck.compare_message(
-                planner.peers, op, f"message {group._messages[op, peer]}, {spec}"
-            ),
-            runner,
-        )
-    return runner
+    if on_cpu or not planner.capabilities.checks:
+        return runner
+    return crosscheck.after(
+        lambda: crosscheck.compare_message(planner.peers, lane.op, f"message {lane.count}, {spec}"),
+        runner,
+    )

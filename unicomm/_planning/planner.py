@@ -13,6 +13,7 @@ from .._contracts.kernels import Kernels
 from .._contracts.spec import Device, Spec
 from .._health.monitor import Monitor
 from .._registry.plugins import PORTABLE, kernels_for, registry
+from .._system.interrupts import reraise_interrupt
 from .._system.log import apply_log_setting, log
 from .._transport.peers import Peers
 from . import crosscheck
@@ -88,6 +89,7 @@ class Planner:
             if call.op in PORTABLE:
                 return self.portable(call)
         except UnsupportedError as error:
+            reraise_interrupt(error)
             lines.append(f"\n  {error}")
         broken = ((name, why) for name, why in registry().plugins.items() if why)
         lines += (f"\n  plugin {name} failed to load: {why}" for name, why in broken)
@@ -174,6 +176,7 @@ class Planner:
                 self.peers.agree(backend.unavailable())
                 connection = backend.connect(self.peers, device)
             except UnsupportedError as error:
+                reraise_interrupt(error)
                 log.info("%s: backend %s is unavailable: %s", self._who(), name, error)
                 return self._unconnectable.setdefault(name, str(error))
             self.connections[name] = connection, device

@@ -30,7 +30,7 @@ class OneGpu:
         """Each rank's budget of SMs."""
         probe = torch.zeros(1, device="cuda")
         self.each(lambda rank: all_reduce(probe, group=self.groups[rank]))
-        connections = self.groups[0]._planner.connections
+        connections = self.groups[0]._owner.planner.connections
         if "cuda" not in connections:
             raise UnsupportedError(explain("all_reduce", probe, group=self.groups[0]))
         return int(connections["cuda"][0].blocks)  # type: ignore[attr-defined]

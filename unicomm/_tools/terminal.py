@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .._groups.group import MAX_RANKS
+from .._groups.forming import MAX_RANKS
 
 
 def _check_ranks(count: int) -> int:

@@ -14,9 +14,9 @@ from .._contracts.backend import Call
 from .._contracts.framework import Framework
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.spec import CPU, INT64, Spec, Tensor
-from .._engine import run
 from .._engine.node import Node
 from .._engine.plan import Plan
+from .._engine.run import run
 from .._engine.tickets import TICKETED
 from .._groups.group import Group
 from .compiler import compiler
@@ -38,7 +38,7 @@ class BoundOp(Op):
     def call(self, inputs: Sequence[Spec]) -> Call:
         group = self.group
         checked = self.check(Site(group.rank, group.size, self.framework), inputs)
-        return group._planner.call(
+        return group._owner.planner.call(
             self.name, inputs, checked.outputs, checked.params, self.framework
         )
 
@@ -103,11 +103,14 @@ def _forward(
 ) -> Tensors:
     group = bound.group
     if not (kind or numbered):
-        return run.run(bound, group, tuple(tensors))  # type: ignore[no-any-return]
+        return run(bound, group, tuple(tensors))  # type: ignore[no-any-return]
     state = TICKETED[group, tensors[-1].item()] if refers else kind and kind()
-    with group._lock:
-        outputs = run.run(bound, group, tuple(tensors[: len(tensors) - refers]), state=state)
-        number = group._monitor.calls
+    operands = tuple(tensors[: len(tensors) - refers])
+
+    def call_and_its_number() -> tuple[Any, int]:
+        return run(bound, group, operands, state=state), group._owner.monitor.calls
+
+    outputs, number = group._owner.together(bound.name, call_and_its_number)
     if not numbered:
         return outputs  # type: ignore[no-any-return]
     ticket = bound.framework.from_ints([number], CPU)
@@ -128,8 +131,8 @@ def _backward(
 ) -> Tensors:
     group, framework = bound.group, bound.framework
     inputs = tuple(map(Spec.like, kinds, shapes))
-    call = group._plans.get((bound, inputs))
-    call = call or run.remember(group, (bound, inputs), bound.call(inputs))
+    call = group._owner.plans.get((bound, inputs))
+    call = call or group._owner.plans.add((bound, inputs), bound.call(inputs))
     first = len(tensors) - sum(moving)
     (ticket, origin, *saved), given = tensors[:first], iter(tensors[first:])
     state = TICKETED[group, origin.item()] if has_state else None
@@ -148,4 +151,4 @@ class _Revived(Node):
 
     def __init__(self, op: Op, group: Group, call: Call, state: Any, number: int) -> None:
         self._op, self.group, self.call, self.state = op, group, call, state
-        self.name, self._call_log, self._number = op.name, group._monitor.call_log, number
+        self.name, self._number = op.name, number

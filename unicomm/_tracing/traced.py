@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from .._contracts.arguments import named
 from .._contracts.framework import Framework
 from .._contracts.op import Op, Tensors
 from .._contracts.spec import UINT8, Spec, Tensor
 from .._engine.checks import describe, float_dtype, require_shape
 from .._engine.outputs import _targets, require_distinct_elements, require_target
-from .._engine.run import named
 from .._groups import join
 from .._groups.group import Group
 from .._ops import mxfp8, send_recv
@@ -71,7 +71,7 @@ def _group_id(group: Any) -> int:
     identity: int = _resolve_id(id(group)) if compiler.needs_id(group) else _resolve(group)
     if group is None:  # reading this makes dynamo compile again once that group has closed
         world: Any = join._world
-        assert (id(world), world._ended) == (identity, None)
+        assert (id(world), world._owner.ended) == (identity, None)
     return identity
 
 
@@ -126,7 +126,7 @@ def _record(
             require_distinct_elements("out", framework, target)
     except (TypeError, ValueError) as error:
         if not compiler.may_break():  # else the eager call will count
-            group._monitor.refuse(op.name, error)
+            group._owner.count_refusal(op.name, error)
         raise named(op.name, error) from None
 
     steps = Steps(bound, call, outputs, kind_id and _object(kind_id), ticket)

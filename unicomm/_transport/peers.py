@@ -30,7 +30,7 @@ class Peers:
         #: By rank: the first rank on its host.
         self.hosts = first_alike([monitor.hosts[member] for member in members])
         #: Whether each rank is a thread of this process.
-        self.in_process = [member in monitor.in_process for member in members]
+        self.in_process = [member in monitor.shared_file.in_process for member in members]
         #: The connections between hosts, if the group has any.
         self.wire = wire
         self._sockets, self._monitor = sockets, monitor

@@ -8,14 +8,16 @@ import struct
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from .._contracts.errors import CommError, MismatchError, PeerLostError, unequal_sizes
 from .._contracts.network import Channel, Message
 from .._discovery.placement import Placement
-from .._health.monitor import Monitor, Purpose, signature
-from .._system.worker import Worker, outcome
+from .._health.history import signature
+from .._health.monitor import Monitor, Purpose
+from .._system.interrupts import ignoring, reraise_interrupt
+from .._system.outcome import Outcome, result_of
+from .._system.worker import Worker
 
 T = TypeVar("T")
 #: By peer: the buffers that go to it, or that it fills.
@@ -49,7 +51,7 @@ class Wire:
         self._monitor = monitor
         self._workers: dict[object, Worker] = defaultdict(Worker)
         #: By peer: the sends that have returned but not yet left, and their sizes.
-        self._buffered: dict[int, deque[tuple[Future[None], int]]] = defaultdict(deque)
+        self._buffered: dict[int, deque[tuple[Outcome[None], int]]] = defaultdict(deque)
         others = [rank for rank in range(monitor.size) if rank != monitor.rank]
         connect = functools.partial(placement.network.channel, key, placement.addresses)
         try:
@@ -68,7 +70,7 @@ class Wire:
         """
         if not sends:
             return meanwhile()
-        label = self._monitor.call_log.chain(), self._monitor.latest_call()
+        label = self._monitor.call_log.chain(), self._monitor.history.latest_call()
         self._run(_CALLS, _CALLS, label, sends, recvs, owners, meanwhile)
 
     def send(self, peer: int, text: str, data: memoryview, owner: object) -> None:
@@ -118,9 +120,9 @@ class Wire:
         if any(self._buffered.values()):
             self._monitor.call_log.leave()  # or two ranks could wait here for each other
         for peer, queue in list(self._buffered.items()):
-            with contextlib.suppress(PeerLostError):
+            with ignoring(PeerLostError):
                 while queue:
-                    outcome(queue.popleft()[0], self._ticker([peer], "close"))
+                    result_of(queue.popleft()[0], self._ticker([peer], "close"))
 
     def _close(self, stalled: bool) -> None:
         self._channel.close(stalled)
@@ -154,9 +156,9 @@ class Wire:
             _abandoned.append((sends, recvs, owners))
             raise
 
-    def _wait(self, future: Future[T], peers: list[int], purpose: Purpose = "call") -> T:
+    def _wait(self, future: Outcome[T], peers: list[int], purpose: Purpose = "call") -> T:
         with self._naming_the_cause():
-            return outcome(future, self._ticker(peers, purpose))
+            return result_of(future, self._ticker(peers, purpose))
 
     def _ticker(self, peers: list[int], purpose: Purpose) -> Callable[[], None]:
         start = time.monotonic()
@@ -167,8 +169,10 @@ class Wire:
         try:
             yield
         except PeerLostError as error:
+            reraise_interrupt(error)
             raise self._monitor.connection_lost(error.ranks) from error
         except CommError as error:
+            reraise_interrupt(error)
             raise self._monitor.fail(error) from None
 
     def _converse(

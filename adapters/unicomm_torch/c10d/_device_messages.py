@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -18,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import unicomm as uc
-from unicomm.plugin import Tensor, Worker
+from unicomm.plugin import Outcome, Tensor, Worker
 
 from . import _streams
 from ._joining import join
@@ -36,7 +35,7 @@ class _Direction:
     worker: Worker = field(default_factory=Worker)
     group: uc.Group | None = None
     #: The latest call that had to wait for the connection.
-    delayed: Future[Any] | None = None
+    delayed: Outcome[Any] | None = None
     end: _streams.Mark | None = None
 
 
@@ -46,7 +45,7 @@ class DeviceMessages:
         self._rank, self._world_ranks = rank, world_ranks
         self._directions: dict[tuple[int, int], _Direction] = {}
 
-    def transfer(self, tensor: Tensor, src: int, dst: int, timeout: timedelta) -> Future[Any]:
+    def transfer(self, tensor: Tensor, src: int, dst: int, timeout: timedelta) -> Outcome[Any]:
         """The outcome is the place in the direction's stream where the transfer ends."""
         if (src, dst) not in self._directions:
             self._directions[src, dst] = _Direction(_streams.side_stream(tensor.device))
@@ -70,14 +69,14 @@ class DeviceMessages:
         if direction.group is None or (direction.delayed and not direction.delayed.done()):
             direction.delayed = direction.worker.submit(queue)
             return direction.delayed
-        outcome: Future[Any] = Future()
+        outcome: Outcome[Any] = Outcome()
         outcome.set_result(queue())
         return outcome
 
     def groups(self) -> list[uc.Group]:
         return [direction.group for direction in self._directions.values() if direction.group]
 
-    def delayed_sends(self) -> list[Future[Any]]:
+    def delayed_sends(self) -> list[Outcome[Any]]:
         mine = (direction for (src, _), direction in self._directions.items() if src == self._rank)
         return [direction.delayed for direction in mine if direction.delayed]
 

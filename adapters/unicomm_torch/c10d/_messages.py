@@ -12,14 +12,13 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 import unicomm as uc
-from unicomm.plugin import Tensor, Worker
+from unicomm.plugin import Outcome, Tensor, Worker, awake_seconds
 
 from ._streams import mark
 from ._tally import Tally
@@ -34,7 +33,7 @@ class Receive:
     #: Empty for any source, until a message has matched.
     source: list[int]
     stream: Any
-    outcome: Future[None] = field(default_factory=Future)
+    outcome: Outcome[None] = field(default_factory=Outcome)
 
     def takes(self, peer: int, tag: int) -> bool:
         return tag == self.tag and self.source in ([], [peer])
@@ -44,16 +43,16 @@ class Messages:
     def __init__(self, group: uc.Group, store: Any, timeout: float) -> None:
         self._group, self.timeout = group, timeout
         self._tally = Tally(store, group.rank, group.size)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may send during a send
         self._posted: list[Receive] = []
         #: The peer, tag and bytes of each message that came before its receive.
         self._early: list[tuple[int, int, Tensor]] = []
         self._read: Counter[int] = Counter()
         self._workers: dict[tuple[str, int], Worker] = defaultdict(Worker)
         #: By peer.
-        self.latest_sends: dict[int, Future[None]] = {}
+        self.latest_sends: dict[int, Outcome[None]] = {}
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Future[None]:
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Outcome[None]:
         job = functools.partial(self._write, tensor, peer, tag, _copying_stream(tensor))
         with self._lock:
             outcome = self.latest_sends[peer] = self._workers["send", peer].submit(job)
@@ -92,7 +91,7 @@ class Messages:
         uc.send(torch.tensor([tag, len(data)], device="cpu"), peer, group=self._group)
         uc.send(data, peer, group=self._group)
 
-    def _listen(self, peer: int, sent: int) -> Future[None]:
+    def _listen(self, peer: int, sent: int) -> Outcome[None]:
         """Reads while a receive names the peer, and at least the first `sent` messages."""
 
         def wanted() -> bool:
@@ -164,21 +163,20 @@ class Messages:
 
     def _search(self, receive: Receive) -> None:
         """A read cannot be called off, so none starts before its message is known to exist."""
-        deadline = time.monotonic() + self.timeout
-        readers: dict[int, Future[None]] = {}
+        start = time.monotonic()
+        readers: dict[int, Outcome[None]] = {}
         try:
             while not receive.outcome.done():
                 for peer, sent in self._tally.sent_here().items():
                     if sent > self._read[peer] and (peer not in readers or readers[peer].done()):
                         with self._lock:
                             readers[peer] = self._listen(peer, self._read[peer] + 1)
-                if time.monotonic() > deadline:
+                if awake_seconds(time.monotonic() - start) > self.timeout:
                     raise uc.CommTimeoutError(
                         f"no rank sent a message with tag {receive.tag} to rank "
                         f"{self._group.rank} within {self.timeout:g} s"
                     )
-                with contextlib.suppress(Exception):
-                    receive.outcome.exception(_POLL_SECONDS)
+                receive.outcome.wait(_POLL_SECONDS)
         except Exception as error:
             self._fail(error, lambda posted: posted is receive)
 

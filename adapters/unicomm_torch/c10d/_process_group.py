@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from datetime import timedelta
 from multiprocessing.util import Finalize
 from typing import Any
@@ -14,11 +14,10 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 import unicomm as uc
-from unicomm.plugin import Tensor
+from unicomm.plugin import Outcome, Tensor, enqueue, together
 
 from .._eager import never_traced
 from . import _collectives, _streams
-from ._backlog import Backlog
 from ._device_messages import DeviceMessages
 from ._joining import join, seconds, unused_part
 from ._messages import Messages
@@ -26,6 +25,7 @@ from ._work import Batch, Finished, Running
 
 Collective = Callable[[uc.Group, list[Tensor], list[Tensor], Any], None]
 
+_COLLECTIVE = "a torch.distributed collective"
 _NO_TIME = timedelta()
 _THREAD_EXIT_SECONDS = 1.0
 
@@ -92,7 +92,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._group = join(own, rank, len(world_ranks), world_ranks[rank], timeout)
         self._messages = Messages(self._group, own, seconds(timeout))
         self._device_messages = DeviceMessages(self._messages, own, rank, world_ranks)
-        self._backlog = Backlog()
+        #: The latest asynchronous CPU collective.
+        self._latest: Outcome[None] | None = None
         self._side_stream: Any = None
         self._batch: list[Finished] | None = None
         self._ended: uc.CommError | None = None
@@ -165,8 +166,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         if not self._ended:
-            self._backlog.finish()
-            wait(self._sends())
+            for outcome in self._unfinished():
+                outcome.wait()
             self._device_messages.finish(seconds(self._timeout))
             self._close(uc.CommError("the process group has been destroyed"))
 
@@ -218,24 +219,21 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Finished:
         if self._ended:
             raise self._ended
+        calls = functools.partial(self._call, collective, outputs, inputs, options)
         if not options.asyncOp:
-            if self._backlog.jobs:
-                self._backlog.finish()
-            self._call(collective, outputs, inputs, options)
+            together(self._group, _COLLECTIVE, calls)
             return Finished(outputs)
         tensors = outputs + inputs
-        job = functools.partial(self._call, collective, outputs, inputs, options)
+        outcome: Outcome[Any]
         if tensors and tensors[0].is_cuda:
-            self._backlog.finish()
-            device = tensors[0].device
+            device, outcome = tensors[0].device, Outcome()
             self._side_stream = self._side_stream or _streams.side_stream(device)
-            outcome: Future[Any] = Future()
-            outcome.set_result(
-                _streams.run_on(self._side_stream, _streams.mark(device), tensors, job)
-            )
+            job = functools.partial(together, self._group, _COLLECTIVE, calls)
+            end = _streams.run_on(self._side_stream, _streams.mark(device), tensors, job)
+            outcome.set_result(end)
         else:
-            outcome = self._backlog.add(job)
-        return self._started(Running("a collective", outputs, outcome, (), self._backlog.hurry))
+            outcome = self._latest = enqueue(self._group, _COLLECTIVE, calls)
+        return self._started(Running(_COLLECTIVE, outputs, outcome))
 
     def _call(
         self, collective: Collective, outputs: list[Tensor], inputs: list[Tensor], options: Any
@@ -271,13 +269,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         """Only the host can match tags."""
         return tensor.is_cuda and tag == 0 and peer != self.rank()
 
-    def _sends(self) -> list[Future[Any]]:
-        return [*self._messages.latest_sends.values(), *self._device_messages.delayed_sends()]
+    def _unfinished(self) -> list[Outcome[Any]]:
+        """The last of each queue of calls that a peer may be waiting for."""
+        sends = *self._messages.latest_sends.values(), *self._device_messages.delayed_sends()
+        return [outcome for outcome in (self._latest, *sends) if outcome and not outcome.done()]
 
     def _leave(self) -> None:
         """The program may be ending with an error, so nothing is waited out."""
-        pending = [outcome for _, outcome in list(self._backlog.jobs)] + self._sends()
-        if wait(pending, _THREAD_EXIT_SECONDS).not_done:
+        deadline = time.monotonic() + _THREAD_EXIT_SECONDS
+        if not all(outcome.wait(deadline - time.monotonic()) for outcome in self._unfinished()):
             self.abort()
         else:
             self._device_messages.finish(_THREAD_EXIT_SECONDS)
@@ -288,5 +288,5 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._at_exit.cancel()
         self._messages.end(error)
         self._group.close()
-        for part in (self._device_messages, self._messages, self._backlog):
+        for part in (self._device_messages, self._messages):
             part.close(_THREAD_EXIT_SECONDS)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from concurrent.futures import TimeoutError as Pending
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import unicomm as uc
-from unicomm.plugin import Tensor
+from unicomm.plugin import Outcome, Tensor
 
 from .._eager import never_traced
 
@@ -63,32 +62,25 @@ class Finished(dist.Work):  # type: ignore[misc]
 
 @never_traced
 class Running(Finished):
-    """A call that ends with `outcome`, or for a device when the event that this holds is reached.
-
-    `hurry` does the call on this thread, if no other has begun to.
-    """
+    """A call that ends with `outcome`, or on a device at the event that this holds."""
 
     def __init__(
         self,
         name: str,
         results: list[Tensor],
-        outcome: Future[Any],
-        peers: Sequence[int] = (),
-        hurry: Callable[[Future[Any]], None] = lambda outcome: None,
+        outcome: Outcome[Any],
+        peers: Sequence[int] | None = None,
     ) -> None:
+        """A message has `peers`, and a collective has None."""
         super().__init__(results)
-        self._name, self._outcome, self._peers, self._hurry = name, outcome, peers, hurry
+        self._name, self._outcome, self._peers = name, outcome, peers
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         limit = timeout.total_seconds() if timeout else 0  # torch passes 0 or less for none
-        if limit <= 0:
-            self._hurry(self._outcome)
-        try:
-            queued = self._outcome.result(limit if limit > 0 else None)
-        except Pending:
+        if not self._outcome.wait(limit if limit > 0 else None):
             message = f"{self._name} did not finish within {limit:g} s"
-            raise uc.CommTimeoutError(message, self._peers) from None
-        if queued:
+            raise uc.CommTimeoutError(message, self._peers or ())
+        if queued := self._outcome.result():
             queued.hold_current_stream()
         return True
 
@@ -102,13 +94,13 @@ class Running(Finished):
         return self._outcome.exception() if self._outcome.done() else None
 
     def source_rank(self) -> int:
-        return self._peers[0]
+        return (self._peers or ())[0]
 
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        if _thread.in_callback:  # which may wait for the future, on the thread that would run it
-            self._hurry(self._outcome)
+        if _thread.in_callback and self._peers is None:
+            self._outcome.wait()  # the callback may wait for the future, on the group's own thread
         future = self._new_future()
 
         def settle(outcome: Future[Any]) -> None:

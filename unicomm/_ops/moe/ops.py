@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+from ..._contracts.arguments import integer
 from ..._contracts.backend import Call, Runner
 from ..._contracts.errors import CommError
-from ..._contracts.kernels import Cell
+from ..._contracts.kernels import Cell, Kernels
 from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
 from ..._contracts.spec import CPU, FLOAT32, INT32, INT64, Spec, Tensor, widened
 from ..._engine.checks import (
@@ -21,7 +23,7 @@ from ..._engine.checks import (
 from ..._engine.node import Node, summed
 from ..._engine.plan import Plan
 from ..._engine.run import run
-from ..._groups.group import Group, integer
+from ..._groups.group import Group
 from ..._registry.plugins import portable
 from .. import mxfp8
 from ..mxfp8 import MXFP8
@@ -31,6 +33,8 @@ from .routes_exchange import ExchangeRoutes
 
 MAX_EXPERTS = 65536
 MAX_TOP_K = 256
+
+_stray_cells: WeakKeyDictionary[Group, dict[tuple[Kernels, bool], Cell]] = WeakKeyDictionary()
 
 
 class Handle:
@@ -150,14 +154,14 @@ class _Dispatch(Op):
         experts, kernels = call.params["num_experts"], call.kernels
         waits = call.params["max_tokens"] is None or call.device == CPU
         stray = _stray_cell(group, call, waits)
-        handle._group, handle._number = group, group._monitor.calls + 1
+        handle._group, handle._number = group, group._owner.monitor.calls + 1
         handle._ids = framework.empty(call.inputs[1].like(dtype=INT32))
         kernels.narrow_ids(framework.dense(tensors[1]), experts, handle._ids, stray)
         if waits:
             kernels.synchronize()
             if found := stray.host.value:
                 kernels.clear(stray)
-                group._monitor.check()  # ids from a device that gave up are garbage
+                group._owner.monitor.check()  # ids from a device that gave up are garbage
                 raise ValueError(
                     f"topk_ids holds {found}, but with num_experts={experts} "
                     f"an id must be -1 to {experts - 1}"
@@ -177,16 +181,17 @@ class _Dispatch(Op):
 def _stray_cell(group: Group, call: Call, waits: bool) -> Cell:
     """Where a kernel leaves an id out of range. If no call waits for it, the group fails."""
     key = call.kernels, waits  # a cell belongs to the kernels that made it
-    if key not in group._stray_ids:
-        cell = group._stray_ids[key] = call.kernels.cell()
+    cells = _stray_cells.setdefault(group, {})
+    if key not in cells:
+        cell = cells[key] = call.kernels.cell()
 
         def fault() -> CommError | None:
             message = f"moe_dispatch: rank {call.rank}'s topk_ids held {cell.host.value}"
             return CommError(f"{message}, which is no expert", [call.rank]) if cell.host else None
 
         if not waits:
-            group._monitor.supervise(fault)
-    return group._stray_ids[key]
+            group._owner.monitor.supervise(fault)
+    return cells[key]
 
 
 @portable("moe_dispatch")
@@ -195,7 +200,7 @@ def _route_and_send(call: Call) -> Runner:
 
     def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
         x, _, weights, handle = inputs
-        routing = handle._routing = make_routes(handle._ids, handle._group._monitor.check)
+        routing = handle._routing = make_routes(handle._ids, handle._group._owner.monitor.check)
         *rows, ids, weights, counts = routing.dispatch(x, framework.cast(weights, FLOAT32))
         outputs += *rows, framework.cast(ids, call.inputs[1].dtype), weights, counts
 

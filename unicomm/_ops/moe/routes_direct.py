@@ -16,7 +16,7 @@ from typing import Any
 
 from ..._contracts.backend import Call
 from ..._contracts.kernels import Buckets
-from ..._contracts.spec import FLOAT32, INT32, Spec, Tensor
+from ..._contracts.spec import FLOAT32, Spec, Tensor
 from .. import mxfp8
 from ..exchange import exchange, spans, whole
 from .routes import MAX_SLOTS, MINUS_ONE, MakeRoutes, Routes
@@ -33,15 +33,11 @@ class DirectRoutes(Routes):
         ):
             return None
         call.step("_spread_rows", [x], rows)  # compiles now, and not while peers spin
-        return partial(DirectRoutes, call, {})
+        return partial(DirectRoutes, call)
 
-    def __init__(
-        self, call: Call, kept: dict[str, Tensor], ids: Tensor, check: Callable[[], None]
-    ) -> None:
-        """`kept` lasts as long as the plan."""
+    def __init__(self, call: Call, ids: Tensor, check: Callable[[], None]) -> None:
         super().__init__(call, ids)
         self._check, framework = check, self._framework
-        self._padding: Tensor | None = None
         if self._limit is None:
             (counts,) = self._gather(
                 [framework.from_ints([self._tokens], call.device)], [1] * call.size
@@ -54,17 +50,11 @@ class DirectRoutes(Routes):
                 raise OverflowError(f"moe_dispatch: the ranks have more than {MAX_SLOTS} slots")
             return
         self._sizes = [self._limit] * call.size
-        if self._tokens < self._limit:
-            if not kept:  # a graph cannot capture the copy from the host
-                index = [*range(self._tokens), *[-1] * (self._limit - self._tokens)]
-                kept["padding"] = framework.cast(framework.from_ints(index, call.device), INT32)
-            self._padding = kept["padding"]
 
     def dispatch(self, x: Tensor, weights: Tensor) -> list[Tensor]:
         ids, top_k, everyone = self._ids, self._top_k, sum(self._sizes)
-        if self._padding is not None:
-            ids = self._take(ids, self._padding, (self._limit, top_k), MINUS_ONE)
-            weights = self._take(weights, self._padding, (self._limit, top_k))
+        if self._limit is not None and self._tokens < self._limit:
+            ids, weights = self._padded(ids, -1), self._padded(weights, 0)
         ids, weights = self._gather([ids, weights], self._sizes)
         first = self.call.rank * self._local
         experts = self._experts = self._sort(ids, Buckets(first, 1, self._local), everyone * top_k)
@@ -100,9 +90,14 @@ class DirectRoutes(Routes):
         mine = self._spec((self._sizes[self.call.rank], self._top_k), FLOAT32)
         params = {"dim": 0, "sizes": self._sizes, "op": "sum", "quant": None}
         (returned,) = self._run("reduce_scatter", [table], [mine], **params)
-        if self._padding is None:
-            return returned
-        return self._take(returned, self._padding, (self._tokens, self._top_k))
+        return returned[: self._tokens]
+
+    def _padded(self, slots: Tensor, fill: int) -> Tensor:
+        """`max_tokens` rows, filled on the device, as a graph cannot copy from the host."""
+        framework = self._framework
+        padded = framework.zeros(framework.spec(slots).resized(0, self._limit)) + fill
+        framework.copy(padded[: self._tokens], slots)
+        return padded
 
     def _spread(self, x: Tensor, quantized: bool) -> list[Tensor]:
         rows = self._framework.spec(x).resized(0, self.rows)

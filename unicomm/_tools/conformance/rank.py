@@ -51,7 +51,7 @@ class _Runner:
         plain = uc.init(timeout=_PATIENCE * job.timeout + _IMPORT_SECONDS).split(0)
         assert plain is not None
         self._roots = plain, uc.init(deterministic=True)
-        if reason := self._backend.unfit(plain._planner.peers):
+        if reason := self._backend.unfit(plain._owner.planner.peers):
             return Outcome(Verdict.FAILED, f"{job.backend} cannot serve these ranks: {reason}")
         return Outcome(Verdict.PASSED)
 
@@ -73,14 +73,14 @@ class _Runner:
 
     def refusal(self) -> str | None:
         """Why the backend would not connect a group of the cases, or a pair in one."""
-        planners = [p for g in self._groups.values() for p in (g._planner, *g._pairs.values())]
+        planners = [p for g in self._groups.values() for p in g._owner.planners()]
         return next(filter(None, (p._unconnectable.get(self._job.backend) for p in planners)), None)
 
     def settle(self, failed: bool) -> None:
         """Collective. After a failure on any rank, the next case gets new groups."""
         if failed:
             self._close_groups()  # or peers would wait for this rank
-        if any(self._roots[0]._planner.peers.gather(failed)):
+        if any(self._roots[0]._owner.planner.peers.gather(failed)):
             self._close_groups()
 
     def _close_groups(self) -> None:

@@ -43,7 +43,7 @@ class CpuRig:
         return self._seconds(max(calls, _TRIAL_CALLS)) * 1e6
 
     def gather(self, value: Any) -> list[Any]:
-        return self._world._planner.peers.gather(value)
+        return self._world._owner.planner.peers.gather(value)
 
     def _seconds(self, calls: int) -> float:
         (x,), out, world = self.inputs, self._out, self._world

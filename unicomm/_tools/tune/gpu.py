@@ -72,7 +72,7 @@ class ProcessRig(_GpuRig):
         return float(start.elapsed_time(end)) * 1000 / _CALLS
 
     def gather(self, value: Any) -> list[Any]:
-        return self._world._planner.peers.gather(value)
+        return self._world._owner.planner.peers.gather(value)
 
 
 class ThreadRig(_GpuRig):

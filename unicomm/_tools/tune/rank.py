@@ -23,7 +23,7 @@ def main(mode: str, threads: str = "0") -> int:
     for label, nbytes in wrong.items():
         note(f"{label} gave a WRONG result at {size_text(nbytes)}, and is left out")
     if not times:
-        group._planner.tables.clear()
+        group._owner.planner.tables.clear()
         note(f"nothing to store for {rig.device.type}")
         note(uc.explain(TUNED_OP, rig.inputs[0], group=group))
         return 1

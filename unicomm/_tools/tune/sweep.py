@@ -81,8 +81,8 @@ def _runs(rig: Rig, label: str) -> bool:
     """Puts the candidate first and makes a call. Returns whether the candidate took it."""
     for group in rig.groups:
         only = Table("", [{"max_bytes": None, "implementation": label}])
-        group._planner.tables[rig.device.type] = only
-        group._forget_plans()
+        group._owner.planner.tables[rig.device.type] = only
+        group._owner.forget_plans()
     try:
         rig.run()
     except uc.UnsupportedError:

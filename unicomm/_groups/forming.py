@@ -1,0 +1,89 @@
+"""Sets up what a group needs before its first call."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._contracts.spec import CPU
+from .._discovery.host_sockets import HostSockets
+from .._discovery.placement import Placement
+from .._health.monitor import Monitor
+from .._planning.capabilities import Capabilities, allowed_backends, local_capabilities
+from .._planning.planner import Planner
+from .._transport.peers import Peers
+from .._transport.wire import Wire
+from .turns import abandon
+
+MAX_RANKS = 256  # on one host
+_MAX_RANKS_IN_ALL = 4096
+
+
+class Formed(NamedTuple):
+    #: Random, and known to the ranks alone. Groups within this one derive their keys from it.
+    key: str
+    #: None if the group needs no network.
+    placement: Placement | None
+    sockets: HostSockets
+    monitor: Monitor
+    wire: Wire | None
+    planner: Planner
+
+
+def form(
+    key: str,
+    rank: int,
+    size: int,
+    timeout: float,
+    deterministic: bool,
+    poll: Callable[[], None],
+    placement: Placement | None,
+) -> Formed:
+    """Collective among those who pass the same key. `poll` may raise to end the first wait."""
+    if placement and not needs_network(any(placement.hosts), placement.network.engine):
+        placement = None
+    require_size(size)
+    hosts = placement.hosts if placement else [0] * size
+    if max(Counter(hosts).values()) > MAX_RANKS:
+        raise ValueError(f"a group of {size} ranks may have at most {MAX_RANKS} on one host")
+    capabilities = local_capabilities()
+    near = [r for r, host in enumerate(hosts) if host == hosts[rank]]
+    sockets = HostSockets(f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll)
+    with contextlib.ExitStack() as undo:
+        undo.callback(sockets.close)
+        monitor = Monitor(sockets, placement, f"unicomm/{key}")
+        undo.callback(monitor.close)
+        sockets.poll = monitor.check
+        wire = None
+        if placement:
+            wire = Wire(f"unicomm/{key}/wire", placement, monitor)
+            undo.callback(wire._close, True)
+        undo.push(lambda kind, error, trace: abandon(monitor, "set-up", error) if error else None)
+
+        peers = Peers(sockets, monitor, list(range(size)), wire)
+        holds_store = bool(placement and placement.network.holds_store)
+        mine = [secrets.token_hex(16), deterministic, capabilities, holds_store]
+        keys, wishes, everyones, holders = zip(*peers.gather(mine), strict=True)
+        monitor.store_holder = holders.index(True) if any(holders) else None
+        planner = Planner(peers, monitor, Capabilities(everyones), any(wishes))
+        planner.connect_all(CPU)
+        if placement:
+            on_host = Planner(Peers(sockets, monitor, near), monitor, planner.capabilities, False)
+            on_host.connect_all(CPU)
+            planner.on_host = on_host if all(peers.gather(on_host.reaches(CPU))) else None
+        undo.pop_all()
+    return Formed(keys[0], placement, sockets, monitor, wire, planner)
+
+
+def require_size(size: int) -> None:
+    if size > _MAX_RANKS_IN_ALL:
+        raise ValueError(f"a group has at most {_MAX_RANKS_IN_ALL} ranks, not {size}")
+
+
+def needs_network(spans_hosts: bool, engine: str) -> bool:
+    """On one host too, if the user leaves CPU tensors no other way."""
+    allowed = allowed_backends()
+    return spans_hosts or (engine in allowed and "shm" not in allowed)
