@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from .._contracts.arguments import integer, named
@@ -17,6 +17,7 @@ from .._contracts.errors import (
 from .._discovery.placement import Placement
 from .._system.interrupts import ignoring, reraise_interrupt
 from .._system.outcome import Outcome
+from .configuring import configure
 from .forming import form
 from .owner import CallOwner
 from .survivors import regroup
@@ -105,6 +106,14 @@ class Group:
             self._owner.between_calls(form_if_missing)
         return self._subgroups[members]._latest()
 
+    def configure(self, *, backends: str | Sequence[str] | None = None) -> None:
+        """Collective: changes settings of this group, and of those later made from it.
+
+        `backends` takes the place of UNICOMM_BACKENDS: names, as a list or joined by commas. An
+        empty list allows all. None keeps a setting.
+        """
+        configure(self._owner, backends)
+
     def shrink(self) -> Group:
         """Collective among the survivors of a failure: a new group of them, in their old order.
 
@@ -165,7 +174,7 @@ class Group:
     def _form(self, name: str, ranks: list[int], poll: Callable[[], None]) -> Group:
         """Collective among some of the ranks: their own group, with this one's settings."""
         owner = self._owner
-        return Group(
+        child = Group(
             f"{owner.key}/{name}",
             ranks.index(self.rank),
             len(ranks),
@@ -174,6 +183,9 @@ class Group:
             poll,
             owner.placement and owner.placement.of(ranks),
         )
+        if (backends := owner.planner.capabilities.backends) is not None:
+            child._owner.call("set-up", child._owner.use_backends, backends)
+        return child
 
     def _exit_poll(self, ranks: list[int]) -> Callable[[], None]:
         """Ends a set-up if one of its ranks exits. It leaves this group as it is."""

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from .._contracts.arguments import named
 from .._contracts.errors import CommError, CommTimeoutError, PeerLostError
-from .._contracts.spec import Device
+from .._contracts.spec import CPU, Device
 from .._discovery.host_sockets import HostSockets
 from .._health.history import refusal_signature, signature
 from .._health.monitor import Monitor
@@ -175,6 +175,14 @@ class CallOwner:
         if not self.ended and (timeout is not None or deterministic):
             self.between_calls(apply)
 
+    def use_backends(self, backends: list[str]) -> None:
+        """Collective."""
+        self.synchronize()  # two backends know nothing of each other's queued work
+        self.planner = self.planner.configured(backends)
+        self._pairs = {peer: pair.configured(backends) for peer, pair in self._pairs.items()}
+        self.forget_plans()
+        self.planner.connect_all(CPU)
+
     def forget_plans(self) -> None:
         self.plans.clear()
         self.fast_path.clear()
@@ -187,12 +195,16 @@ class CallOwner:
         """Waits for started calls and device work, and raises the group's error, if any."""
         self.together("check", self._check)
 
+    def synchronize(self) -> None:
+        for planner in self.planners():
+            planner.synchronize()
+
     def abort(self, reason: str) -> None:
         if not self._is_inherited:
             self.monitor.fail_if_open(PeerLostError(f"rank {self.rank} {reason}", [self.rank]))
 
     def close(self) -> None:
-        if self.ended and self._is_inherited:
+        if self._is_inherited:
             return
         if self.is_in_call():
             # A signal handler has interrupted a call, which still uses the group's memory.
@@ -257,10 +269,6 @@ class CallOwner:
         if self._wire:
             self._wire._check()
         self.monitor.check()
-
-    def synchronize(self) -> None:
-        for planner in self.planners():
-            planner.synchronize()
 
     def _end(self, reason: str) -> None:
         self.ended = reason

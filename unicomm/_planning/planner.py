@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -38,9 +39,18 @@ class Planner:
         self._unconnectable: dict[str, str] = {}
         self._logged: set[tuple[str, Device, str]] = set()
         #: By op: each implementation, and why the group cannot use it.
-        self._candidates: dict[str, list[tuple[Implementation, str | None]]] = {}
-        for found in registry().implementations:
-            self._candidates.setdefault(found.op, []).append((found, self._veto(found)))
+        self._candidates = self._vetoed_candidates()
+
+    def configured(self, backends: list[str]) -> Planner:
+        """A planner with the same connections that uses only these backends, or all if none.
+
+        This one stays as it is, for the handles and backward passes of the calls that it planned.
+        """
+        other = copy.copy(self)
+        other.capabilities = self.capabilities.configured(backends)
+        other._candidates = other._vetoed_candidates()
+        other.on_host = self.on_host and self.on_host.configured(backends)
+        return other
 
     def call(
         self,
@@ -68,7 +78,11 @@ class Planner:
         return PORTABLE[call.op](call)
 
     def reaches(self, device: Device) -> bool:
-        return any(connected == device for _, connected in self.connections.values())
+        """Whether a backend that the group may use has connected on the device."""
+        return any(
+            connected == device and self.capabilities.allows(name)
+            for name, (_, connected) in self.connections.items()
+        )
 
     def whole_call_runner(self, call: Call) -> Runner:
         runner = self.runner(call)
@@ -161,6 +175,12 @@ class Planner:
 
     def _who(self) -> str:
         return f"rank {self.monitor.rank} of {self.monitor.size}"
+
+    def _vetoed_candidates(self) -> dict[str, list[tuple[Implementation, str | None]]]:
+        candidates: dict[str, list[tuple[Implementation, str | None]]] = {}
+        for found in registry().implementations:
+            candidates.setdefault(found.op, []).append((found, self._veto(found)))
+        return candidates
 
     def _veto(self, found: Implementation) -> str | None:
         backend = registry().backends.get(found.backend)

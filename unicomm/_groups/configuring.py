@@ -1,0 +1,51 @@
+"""`Group.configure`: settings that all ranks change together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._planning.capabilities import backend_names
+from .owner import CallOwner
+
+
+def configure(owner: CallOwner, backends: str | Sequence[str] | None) -> None:
+    def check() -> str:
+        return "" if backends is None else f"backends={','.join(_chosen(owner, backends))!r}"
+
+    def work() -> None:
+        owner.planner.peers._barrier()  # it compares the arguments across hosts too
+        if backends is not None:
+            _require_no_message_under_way(owner)
+            owner.use_backends(_chosen(owner, backends))
+
+    owner.collective("configure", check, work)
+
+
+def _chosen(owner: CallOwner, backends: object) -> list[str]:
+    parts = [backends] if isinstance(backends, str) else backends
+    if not isinstance(parts, list | tuple | set) or not all(isinstance(p, str) for p in parts):
+        raise TypeError(f"backends must be a list of names, or one string, not {backends!r}")
+    names = sorted({name for part in parts for name in backend_names(part)})
+    known = owner.planner.capabilities.installed_backends()
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"no rank has a backend {unknown[0]!r}; there are {', '.join(sorted(known))}"
+        )
+    return names
+
+
+def _require_no_message_under_way(owner: CallOwner) -> None:
+    """Collective. A message that one backend has buffered would never reach another's recv."""
+    mine = [[lane.op, lane.peer, lane.count] for lane in owner.lanes.each()]
+    counts = {
+        (rank, op, peer): count
+        for rank, lanes in enumerate(owner.planner.peers.gather(mine))
+        for op, peer, count in lanes
+    }
+    for (rank, op, peer), count in counts.items():
+        if op == "send" and count > counts.get((peer, "recv", rank), 0):
+            owner.settle()  # every rank finds the same
+            raise ValueError(
+                f"configure: rank {peer} has yet to receive a message from rank {rank}, "
+                "so the backends cannot change"
+            )
