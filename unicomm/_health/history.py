@@ -81,7 +81,7 @@ class History:
     def latest_call(self) -> str:
         """This rank's, with the one before it if that was refused and so never left the host."""
         number = self.calls(self.rank)
-        previous = self.entry(self.rank, number - 1)
+        previous = self.entry(self.rank, number - 1) if number else NO_RECORD
         after = f", after {previous}" if _REFUSED_WITH in previous else ""
         return f"{self.entry(self.rank, number)} (call {number}{after})"
 
