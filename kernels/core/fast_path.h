@@ -60,7 +60,7 @@ class FastPath {
   }
 
  private:
-  static constexpr size_t kMaxEntries = 4096;
+  static constexpr size_t kMaxEntries = 1024;
 
   // The call's result, or a null object if it does not qualify.
   nb::object repeat(nb::handle op, const nb::tuple& args, nb::handle out) {

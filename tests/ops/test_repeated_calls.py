@@ -1,4 +1,4 @@
-"""A repeated call skips the Python checks. It must still notice everything that has changed."""
+"""From its third time, a call skips the Python checks. It must still notice every change."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ def test_changed_values_and_strides_are_noticed(me):
 
 def test_a_list_of_sizes_counts_by_its_values(me):
     parts, sizes = me.each((4,)), [1, 3]
-    for _ in range(4):
+    for _ in range(6):
         sizes.reverse()
         share = uc.reduce_scatter(me.mine(parts), sizes=sizes, group=me.exact)
         me.assert_same(share, np.split(dense.reduce(parts), sizes[:1])[me.rank])
@@ -32,7 +32,7 @@ def test_a_list_of_sizes_counts_by_its_values(me):
 
 def test_an_out_that_overlaps_the_input_after_one_that_did_not(me):
     parts = me.each((200_000,))
-    for _ in range(2):
+    for _ in range(3):
         uc.all_to_all(me.mine(parts), out=me.mine(parts), group=me.group)
     x = me.mine(parts)
     uc.all_to_all(x, out=x, group=me.group)
@@ -41,7 +41,7 @@ def test_an_out_that_overlaps_the_input_after_one_that_did_not(me):
 
 @pytest.mark.frameworks("numpy")
 def test_records_that_differ_only_in_padding(me):
-    for itemsize in (8, 8, 4):
+    for itemsize in (8, 8, 8, 4):
         x = np.ones(100, {"names": ["a"], "formats": ["i4"], "itemsize": itemsize})
         gathered = uc.all_gather(x, group=me.group)
         assert gathered.dtype == x.dtype
@@ -53,23 +53,23 @@ def test_dtypes_that_dlpack_does_not_tell_apart(me):
     import torch
 
     x = me.tensor(np.ones(4, np.uint8))
-    for dtype in (torch.uint8, torch.uint4) * 2:
+    for dtype in (torch.uint8, torch.uint4) * 3:
         assert uc.all_gather(x.view(dtype), group=me.group).dtype == dtype
 
 
 def test_a_wrong_out_after_a_right_one(me):
     x = me.tensor(np.ones(4, np.float32))
-    for _ in range(2):
+    for _ in range(3):
         uc.all_reduce(x, out=x, group=me.group)
     with pytest.raises(TypeError, match="out is int32"):
         uc.all_reduce(x, out=me.tensor(np.ones(4, np.int32)), group=me.group)
-    me.assert_same(x, np.full(4, 4, np.float32))
+    me.assert_same(x, np.full(4, 8, np.float32))
 
 
 @pytest.mark.frameworks("torch", "paddle")
 def test_a_tensor_that_needs_a_gradient_after_one_that_did_not(me):
     ones = np.ones(4, np.float32)
-    for _ in range(2):
+    for _ in range(3):
         uc.all_reduce(me.tensor(ones), group=me.group)
     x = me.tensor(ones, grad=True)
     uc.all_reduce(x, group=me.group).sum().backward()
@@ -95,7 +95,7 @@ def test_two_known_calls_still_mismatch(me):
 def test_a_freed_storage_after_a_live_one(me, offset):
     live, freed = (me.tensor(np.ones(offset + 4, np.float32))[offset:] for _ in range(2))
     freed.untyped_storage().resize_(0)
-    for _ in range(2):
+    for _ in range(3):
         me.assert_same(uc.all_reduce(live, group=me.group), np.full(4, 2, np.float32))
         uc.all_reduce(live, out=live.clone(), group=me.group)
     for x, out in [(freed, None), (live, freed), (freed, freed)]:
@@ -109,7 +109,7 @@ def test_a_lazily_negated_view_after_a_plain_tensor(me):
 
     parts = me.each((4,))
     x, total = me.mine(parts), dense.reduce(parts)
-    for _ in range(2):
+    for _ in range(3):
         uc.all_reduce(x, group=me.exact)
         uc.all_reduce(x, out=x.clone(), group=me.exact)
     me.assert_same(uc.all_reduce(torch._neg_view(x), group=me.exact), -total)

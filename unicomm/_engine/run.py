@@ -71,7 +71,7 @@ def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state:
 
 def _admit(op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any) -> _Admitted:
     tensors, values = op.bind(*args)
-    plan = _known_plan(group, op, tensors, values)
+    plan = _known_plan(op, group, tensors, values)
     is_repeat = plan is not None
     if plan is None:
         plan = Plan(op, group, tensors, values)
@@ -86,15 +86,19 @@ def _admit(op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any) ->
 
 
 def _known_plan(
-    group: Group, op: Op, tensors: Tensors, values: tuple[Hashable, ...]
+    op: Op, group: Group, tensors: Tensors, values: tuple[Hashable, ...]
 ) -> Plan | None:
-    try:
-        framework = FRAMEWORK_BY_TYPE[type(tensors[0])]
-        plan: Plan | None = group._owner.plans.get((op, values, *map(framework.key, tensors)))
-    except Exception as error:  # a new type of tensor, or a bad call; planning says which
-        reraise_interrupt(error)
+    if (framework := FRAMEWORK_BY_TYPE.get(type(tensors[0]))) is None:
         return None
-    return plan
+    try:
+        plan: Plan | None = group._owner.plans.get((op, values, *map(framework.key, tensors)))
+    except Exception as error:
+        reraise_interrupt(error)
+        problem = error
+    else:
+        return plan
+    Plan(op, group, tensors, values)  # the op's own checks say better what is wrong
+    raise problem
 
 
 def _execute(call: _Admitted, out: Any) -> Any:

@@ -8,8 +8,9 @@ from typing import Any
 
 from .._system.interrupts import ignoring
 
-_MAX_REPEATED = 4096
+_MAX_REPEATED = 1024
 _MAX_NEW = 64
+_MAX_SEEN = 4096
 
 
 class PlanCache:
@@ -37,7 +38,7 @@ class PlanCache:
             _add(self._repeated, key, plan, _MAX_REPEATED)
         else:
             _add(self._new, key, plan, _MAX_NEW)
-            _add(self._seen, hash(key), None, _MAX_REPEATED)
+            _add(self._seen, hash(key), None, _MAX_SEEN)
         return plan
 
     def clear(self) -> None:
