@@ -26,7 +26,7 @@ jobs:
           python-version: "3.11"
       - name: Let the tests create namespaces
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
-      - run: pip install nox && nox -f ci/noxfile.py -s ${{ matrix.job }}
+      - run: pip install nox && nox -s ${{ matrix.job }}
 
   # A self-hosted runner must never run a stranger's pull request. Set the repository variable
   # ACCELERATORS to the labels that you have, such as ["gpu", "npu"].
@@ -41,7 +41,7 @@ jobs:
         job: ${{ fromJSON(vars.ACCELERATORS || '["gpu", "npu"]') }}
     steps:
       - uses: actions/checkout@v4
-      - run: python3 -m pip install nox && python3 -m nox -f ci/noxfile.py -s ${{ matrix.job }}
+      - run: python3 -m pip install nox && python3 -m nox -s ${{ matrix.job }}
 
   wheels:
     if: startsWith(github.ref, 'refs/tags/') || github.event_name == 'workflow_dispatch'

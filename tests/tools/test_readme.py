@@ -30,7 +30,7 @@ def test_the_torch_distributed_program(jobs):
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name} links to {path}"

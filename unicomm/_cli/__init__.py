@@ -1,4 +1,4 @@
-"""The `unicomm` command."""
+"""The `unicomm` command: its options and its exit status. `_tools` does the work."""
 
 from __future__ import annotations
 

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
-import json
-import os
 import re
-import sys
-import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from .. import UnsupportedError, __version__
-from .._system.machine import cores, cpu_name
-from .._tools import mpiexec
-from .._tools.bench import report
+from .._tools.bench import driver
 from .._tools.bench.settings import DTYPES, OPS, Settings
-from .._tools.processes import launch
-from .._tools.terminal import Ranks, note, require_writable
-from .info import import_problem
+from .options import Ranks, require_writable
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -74,54 +65,11 @@ def bench(
     if plot_file:
         _require_plotting(plot_file)
 
-    measured = _measure_gpu(ops, settings, ranks) if gpu else _measure(settings, ranks)
-    results = {"version": __version__, "ranks": ranks, **measured}
-    report.add_ratios(results)
-    report.show(results)
-    if json_file:
-        json_file.write_text(json.dumps(results, indent=2) + "\n")
-    if plot_file:
-        from .._tools.bench.plot import draw
-
-        draw(results, plot_file)
-    if wrong := report.wrong_results(results):
-        note(f"wrong results: {'; '.join(wrong)}")
-        raise typer.Exit(1)
-
-
-def _measure(settings: Settings, ranks: int) -> dict[str, Any]:
-    try:
-        starter = mpiexec.find(ranks)
-    except mpiexec.Unavailable as reason:
-        starter, settings.no_mpi = None, str(reason)
-    with tempfile.TemporaryDirectory(prefix="unicomm-bench-") as folder:
-        settings.save(Path(folder))
-        command = [sys.executable, "-m", "unicomm._tools.bench.rank", folder]
-        status = mpiexec.launch(starter, command, ranks) if starter else launch(command, ranks)
-        if status:
-            raise typer.Exit(status)
-        measured = json.loads(Path(folder, "results.json").read_text())
-    return {
-        "machine": f"{cores()} cores of {cpu_name()}",
-        "dtype": settings.dtype,
-        "batches": settings.batches,
-        **measured,
-    }
-
-
-def _measure_gpu(ops: list[str] | None, settings: Settings, ranks: int) -> dict[str, Any]:
-    if set(ops or ()) - {"all_reduce"} or not 2 <= ranks <= 8:
+    if gpu and (set(ops or ()) - {"all_reduce"} or not 2 <= ranks <= 8):
         raise typer.BadParameter("it times all_reduce on 2 to 8 ranks", param_hint="--gpu")
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-    if import_problem("torch") or not importlib.import_module("torch").cuda.is_available():
+    if gpu and not driver.prepare_gpu():
         raise typer.BadParameter("it needs a GPU and torch with CUDA", param_hint="--gpu")
-    from .._tools.bench.gpu import measure_all_reduce
-
-    try:
-        return measure_all_reduce(ranks, settings.sizes)
-    except UnsupportedError as error:
-        note(str(error))
-        raise typer.Exit(1) from None
+    raise typer.Exit(driver.run(settings, ranks, gpu, json_file, plot_file))
 
 
 def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

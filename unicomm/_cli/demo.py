@@ -7,7 +7,7 @@ import sys
 import typer
 
 from .._tools.processes import launch
-from .._tools.terminal import Ranks
+from .options import Ranks
 
 
 def demo(ranks: Ranks = 2) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from .._tools.processes import launch
-from .._tools.terminal import Ranks
+from .options import Ranks
 
 
 def run(

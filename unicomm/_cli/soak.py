@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import json
-import os
 import secrets
-import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .. import __version__
-from .._system.machine import cores, cpu_name
-from .._tools.processes import thread_budget
+from .._tools.soak import driver
 from .._tools.soak.tally import Tally
-from .._tools.terminal import Ranks, note, require_writable
+from .options import Ranks, require_writable
 
 _MAX_OPS = 10**15
 
@@ -54,28 +48,4 @@ def soak(
     require_writable("--json", json_file)
 
     tally = Tally(secrets.randbits(32) if seed is None else seed, ranks, first)
-    note(f"soaking with seed {tally.seed}")
-    start, terminal = time.monotonic(), sys.stderr.isatty()
-
-    # A progress bar's thread would make it unsafe to fork the ranks.
-    def show(done: int) -> None:
-        if terminal:
-            line = f"{done:,} of {ops:,} ops, {tally.kills} of {kills} kills"
-            sys.stderr.write(f"{line}, {tally.counts.total()} faults\r")
-
-    os.environ.update(thread_budget(ranks))  # NumPy reads it at import
-    from .._tools.soak import supervisor
-
-    try:
-        supervisor.soak(tally, ops, kills, timeout, show)
-    except KeyboardInterrupt:
-        tally.interrupted = True
-    if terminal:
-        sys.stderr.write("\x1b[K")
-    seconds = time.monotonic() - start
-    tally.show(seconds)
-    if json_file:
-        about = {"version": __version__, "machine": f"{cores()} cores of {cpu_name()}"}
-        results = {**about, "seconds": seconds, **tally.results()}
-        json_file.write_text(json.dumps(results, indent=2) + "\n")
-    raise typer.Exit(130 if tally.interrupted else int(bool(tally.faults)))
+    raise typer.Exit(driver.run(tally, ops, kills, timeout, json_file))

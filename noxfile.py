@@ -1,6 +1,6 @@
 """The CI matrix. Each job has an environment of its own, installed from the built wheel.
 
-`nox -f ci/noxfile.py` runs all that need no accelerator; `-s torch` runs one, and `-l` lists them.
+`nox` runs all that need no accelerator; `-s torch` runs one, and `-l` lists them.
 Arguments after `--` go to pytest.
 """
 
@@ -16,16 +16,17 @@ from pathlib import Path
 
 import nox
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parent
 WHEELS = ROOT / ".nox" / "wheel"
-EXTRAS = nox.project.load_toml(ROOT / "pyproject.toml")["project"]["optional-dependencies"]
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+EXTRAS = PROJECT["project"]["optional-dependencies"]
 #: What the `test` extra holds only for one framework's sake, by the start of its name.
 FRAMEWORK_PACKAGES = {"torch": ("torch", "transformers", "accelerate"), "paddle": ("paddle",)}
+QUICK_PACKAGES = ("torch", "cloudpickle", "gfloat", "hypothesis", "pytest")
 #: The longest first, as two run at a time.
 MATRIX = ("numpy", "torch", "both", "paddle", "ascend", "vendor", "lint")
 
 nox.options.sessions = ["matrix"]
-nox.options.envdir = str(ROOT / ".nox")
 nox.options.default_venv_backend = "virtualenv"
 
 
@@ -61,6 +62,29 @@ def conform(session: nox.Session, *options: str) -> None:
     print(report)
     if "0 failed, 0 not offered" not in report:
         session.error("the backend does not get every op")
+
+
+def check_style(session: nox.Session) -> None:
+    session.chdir(ROOT)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": f"{ROOT}:{ROOT / 'adapters'}"})
+
+
+@nox.session(reuse_venv=True)
+def quick(session: nox.Session) -> None:
+    """Before a commit: ruff, the import rules, and the ops on two ranks in NumPy and torch."""
+    packages = [package for package in EXTRAS["test"] if package.startswith(QUICK_PACKAGES)]
+    session.install(
+        "--no-compile", *packages, *EXTRAS["lint"], *PROJECT["build-system"]["requires"]
+    )
+    # The build folder is kept, so only C++ that has changed is compiled again.
+    build = "--no-build-isolation", f"--config-settings=build-dir={session.cache_dir / 'quick'}"
+    session.install("--no-compile", *build, ROOT)
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    check_style(session)
+    session.chdir(session.bin)  # where the source cannot stand in for what is installed
+    pytest(session, "--frameworks=numpy,torch", "-k", "W2", path="tests/ops")
 
 
 @nox.session
@@ -111,11 +135,9 @@ def vendor(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, mypy on the source, and clang-format."""
+    """ruff on all code, the import rules, mypy on the source, and clang-format."""
     session.install(f"{wheel(session)}[lint,plot]")
-    session.chdir(ROOT)
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
+    check_style(session)
     session.run("mypy")
     session.run("mypy", "examples/vendor_backend/unicomm_pipes.py")
     patterns = ("*.cpp", "*.h", "*.cu", "*.cuh")
