@@ -107,8 +107,8 @@ def _helix(ranks: OneGpu, requests: int) -> tuple[float, float]:
     both = torch.stack(stats)
     weights = torch.softmax(both[..., 0] + both[..., 1].log(), 0)
     expected = (weights[..., None] * torch.stack(partial)).sum(0).unbind(-2)
-    torch_adapter = uc._registry.plugins.framework_of(both)
-    kernels = uc._registry.plugins.kernels_for(torch_adapter, torch_adapter.spec(both).device)
+    torch_adapter = uc._registry.frameworks.framework_of(both)
+    kernels = uc._registry.frameworks.kernels_for(torch_adapter, torch_adapter.spec(both).device)
 
     def unfused(r: int) -> Any:
         out = partial[r].new_empty(expected[r].shape)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from decode_ops import timed
 
-from unicomm._registry.plugins import framework_of
+from unicomm._registry.frameworks import framework_of
 from unicomm._tools.one_gpu import OneGpu
 from unicomm_cuda import _overlap
 from unicomm_cuda._layout import STAGE_AT, STAGE_TOTAL

@@ -18,7 +18,8 @@ from ._ops.moe.routes_exchange import ExchangeRoutes
 from ._ops.send_recv import message_call, other_rank
 from ._planning.planner import Planner
 from ._planning.tuning import TUNED_OP, Table, local_table
-from ._registry.plugins import PORTABLE, registry
+from ._registry.plugins import registry
+from ._registry.steps import PORTABLE
 
 
 class Explanation(str):

@@ -52,7 +52,9 @@ def test_ops_appear_in_the_profiler(me):
         "unicomm.reduce_scatter": 1,
         "unicomm.recv" if me.rank else "unicomm.send": 1,
     }
-    with mock.patch.object(type(uc._registry.plugins.framework_of(x)), "begin_span") as begin_span:
+    with mock.patch.object(
+        type(uc._registry.frameworks.framework_of(x)), "begin_span"
+    ) as begin_span:
         work()
     begin_span.assert_not_called()
 

@@ -12,7 +12,8 @@ from tensors import kit_for
 from test_portable import like_a_device
 from unicomm._ops.moe import ops
 from unicomm._registry.fallback_kernels import FrameworkKernels
-from unicomm._registry.plugins import framework_of, kernels_for, registry
+from unicomm._registry.frameworks import framework_of, kernels_for
+from unicomm._registry.plugins import registry
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.one_host, pytest.mark.sizes(3)]
 

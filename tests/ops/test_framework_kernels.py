@@ -7,7 +7,8 @@ import pytest
 import dense
 from tensors import FLOATS, random_bits
 from unicomm._registry.fallback_kernels import FrameworkKernels
-from unicomm._registry.plugins import framework_of, registry
+from unicomm._registry.frameworks import framework_of
+from unicomm._registry.plugins import registry
 from unicomm.plugin import Buckets
 
 pytestmark = [pytest.mark.one_host, pytest.mark.sizes(1), pytest.mark.frameworks("torch", "paddle")]

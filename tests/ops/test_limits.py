@@ -6,7 +6,7 @@ import pytest
 import dense
 import unicomm as uc
 from moe_layer import check_layer, random_routing
-from unicomm._registry.plugins import framework_of, kernels_for
+from unicomm._registry.frameworks import framework_of, kernels_for
 
 pytestmark = pytest.mark.sizes(2)
 

@@ -230,7 +230,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np, unicomm_numpy
 load = unicomm_numpy._load
 unicomm_numpy._load = lambda: time.sleep(0.2) or load()
-from unicomm._registry.plugins import framework_of
+from unicomm._registry.frameworks import framework_of
 with ThreadPoolExecutor(4) as threads:
     print(len(set(threads.map(framework_of, [np.ones(1)] * 4))))
 """

@@ -38,7 +38,7 @@ def test_conformance_fails_a_backend_that_connects_only_some_groups(jobs):
 def test_a_mismatch_on_the_connection_of_a_pair_names_the_groups_ranks(jobs):
     body = """
         from unicomm._ops.send_recv import message_call
-        from unicomm._registry.plugins import framework_of
+        from unicomm._registry.frameworks import framework_of
         world = uc.init()
         rank, x = world.rank, np.ones(world.rank, np.float32)
         if rank:  # as for a device's message

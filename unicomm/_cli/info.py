@@ -17,7 +17,8 @@ from .. import __version__
 from .._contracts.backend import Backend
 from .._contracts.hooks import API_VERSION
 from .._planning.capabilities import allowed_backends, exclusion
-from .._registry.plugins import load_framework, registry
+from .._registry.frameworks import load_framework
+from .._registry.plugins import registry
 from .._system.machine import cores, cpu_name, cuda_names
 from .._tools.terminal import console, explain, table
 

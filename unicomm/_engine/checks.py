@@ -9,7 +9,8 @@ from typing import Any
 from .._contracts.framework import Framework
 from .._contracts.spec import FLOATS, DType, Spec, Tensor
 from .._groups.group import Group
-from .._registry.plugins import framework_of, registry
+from .._registry.frameworks import framework_of
+from .._registry.plugins import registry
 from .._system.interrupts import reraise_interrupt
 
 

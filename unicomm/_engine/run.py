@@ -11,7 +11,7 @@ from .._contracts.op import Op, Tensors
 from .._contracts.spec import Tensor
 from .._groups.group import Group
 from .._groups.join import resolve
-from .._registry.plugins import FRAMEWORK_BY_TYPE
+from .._registry.frameworks import FRAMEWORK_BY_TYPE
 from .._system.interrupts import reraise_interrupt
 from .node import Node
 from .outputs import admit_out

@@ -15,7 +15,7 @@ from .._engine.outputs import admit_unsized_out
 from .._engine.plan import Plan
 from .._engine.run import Intercepted, run
 from .._groups.join import resolve
-from .._registry.plugins import portable
+from .._registry.steps import portable
 from .exchange import exchange, slices, spans
 
 _MAX_TENSORS = 64

@@ -22,7 +22,7 @@ from .._engine.checks import (
 from .._engine.checks import split as split_lengths
 from .._engine.node import Node, summed
 from .._engine.run import run
-from .._registry.plugins import portable
+from .._registry.steps import portable
 from . import mxfp8
 from .exchange import exchange, slices, span, spans, whole
 from .mxfp8 import MXFP8

@@ -9,7 +9,7 @@ from math import prod
 from .._contracts.backend import Call, Region, Route, Runner
 from .._contracts.framework import Framework
 from .._contracts.spec import Spec, Tensor
-from .._registry.plugins import portable
+from .._registry.steps import portable
 
 
 def span(offset: int, nbytes: int) -> Region:

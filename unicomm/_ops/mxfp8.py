@@ -11,7 +11,7 @@ from .._contracts.backend import Call, Runner
 from .._contracts.kernels import MXFP8_BLOCK, Kernels
 from .._contracts.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, Spec, Tensor
 from .._engine.checks import describe, float_dtype, require_choice, require_dtype, require_shape
-from .._registry.plugins import kernels_for
+from .._registry.frameworks import kernels_for
 from .exchange import exchange, slices, spans, whole
 
 QUANTIZABLE = (FLOAT16, BFLOAT16, FLOAT32)

@@ -13,7 +13,7 @@ from .._contracts.spec import Spec, Tensor, widened
 from .._engine.checks import require_dtype, require_shape
 from .._engine.node import Node
 from .._engine.run import run
-from .._registry.plugins import portable
+from .._registry.steps import portable
 from .collectives import all_reduce
 
 

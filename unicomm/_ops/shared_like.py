@@ -9,7 +9,7 @@ from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Op, Site
 from .._contracts.spec import Spec, Tensor
 from .._engine.run import run
-from .._registry.plugins import portable
+from .._registry.steps import portable
 
 
 def shared_like(x: Tensor, *, group: Any = None) -> Tensor:

@@ -13,7 +13,9 @@ from .._contracts.framework import Framework
 from .._contracts.kernels import Kernels
 from .._contracts.spec import Device, Spec
 from .._health.monitor import Monitor
-from .._registry.plugins import PORTABLE, kernels_for, registry
+from .._registry.frameworks import kernels_for
+from .._registry.plugins import registry
+from .._registry.steps import PORTABLE
 from .._system.interrupts import reraise_interrupt
 from .._system.log import apply_log_setting, log
 from .._transport.peers import Peers

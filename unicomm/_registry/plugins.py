@@ -2,38 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import os
-import sys
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterable
 from importlib import metadata
-from numbers import Real
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import pluggy
 
 from .._contracts import hooks
-from .._contracts.backend import Backend, Call, Implementation, Runner
-from .._contracts.framework import Framework, FrameworkLoader
-from .._contracts.kernels import Kernels, KernelsLoader
-from .._contracts.spec import Device, Tensor
-from .fallback_kernels import FrameworkKernels
-
-P = ParamSpec("P")
-T = TypeVar("T")
-Builder = Callable[[Call], Runner]
-
-#: Each op's form in terms of other ops and local kernels, for when no backend has its own.
-PORTABLE: dict[str, Builder] = {}
-_WITHOUT_PORTABLE_FORM = ("exchange_bytes", "send", "recv", "barrier", "split")
-#: Filled as tensors are met.
-FRAMEWORK_BY_TYPE: dict[type, Framework] = {}
-
-
-def portable(op: str) -> Callable[[Builder], Builder]:
-    return lambda build: PORTABLE.setdefault(op, build)
+from .._contracts.backend import Backend, Implementation
+from .._contracts.framework import FrameworkLoader
+from .._contracts.kernels import KernelsLoader
+from .offers import full_name, require_fields, require_free
+from .once import once
+from .steps import PORTABLE, WITHOUT_PORTABLE_FORM
 
 
 class Registry:
@@ -78,7 +58,7 @@ class Registry:
             for item in items:
                 if not isinstance(item, kind):
                     raise TypeError(f"{hook} must give {kind.__name__} objects, not {item!r}")
-                _require_fields(item)
+                require_fields(item)
             return items
 
         frameworks = offered("unicomm_frameworks", FrameworkLoader)
@@ -93,78 +73,15 @@ class Registry:
             (self.ops, [(item.op.name, item) for item in ops]),
         ]
         for table, new in additions:
-            _require_free([name for name, _ in new], table)
-        _require_free([item.op.name for item in ops], [*PORTABLE, *_WITHOUT_PORTABLE_FORM])
-        _require_free(map(_full_name, implementations), map(_full_name, self.implementations))
+            require_free([name for name, _ in new], table)
+        require_free([item.op.name for item in ops], [*PORTABLE, *WITHOUT_PORTABLE_FORM])
+        require_free(map(full_name, implementations), map(full_name, self.implementations))
         self.implementations += implementations
         PORTABLE.update((item.op.name, item.portable) for item in ops)
         for table, new in additions:
             table.update(new)
 
 
-def _require_fields(item: object) -> None:
-    """Those that are read for every plugin, so that a bad one would break all groups."""
-    for kind, field, wanted in (
-        (Backend, "name", str),
-        (Backend, "device_type", str),
-        (FrameworkLoader, "module", str),
-        (Implementation, "op", str),
-        (Implementation, "priority", Real),
-    ):
-        if isinstance(item, kind) and not isinstance(value := getattr(item, field, None), wanted):
-            raise TypeError(f"{type(item).__name__}.{field} cannot be {value!r}")
-
-
-def _full_name(found: Implementation) -> str:
-    return f"{found.label} for {found.op}"
-
-
-def _require_free(names: Iterable[str], used: Iterable[str]) -> None:
-    counts = Counter(names)
-    if taken := counts.keys() & set(used):
-        raise ValueError(f"unicomm or another plugin already provides {', '.join(sorted(taken))}")
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        raise ValueError(f"it provides {', '.join(repeated)} twice")
-
-
-def _once(function: Callable[P, T]) -> Callable[P, T]:
-    """A cache that two threads cannot fill twice. Its results are compared by identity."""
-    cached, lock = functools.cache(function), threading.RLock()
-
-    @functools.wraps(function)
-    def locked(*args: P.args, **kwargs: P.kwargs) -> T:
-        with lock:
-            return cached(*args, **kwargs)  # type: ignore[arg-type]
-
-    return locked
-
-
-@_once
+@once
 def registry() -> Registry:
     return Registry()
-
-
-@_once
-def load_framework(module: str) -> Framework:
-    return registry().frameworks[module].load()
-
-
-def framework_of(tensor: Tensor) -> Framework | None:
-    kind = type(tensor)
-    if kind not in FRAMEWORK_BY_TYPE:
-        for module in registry().frameworks:
-            if sys.modules.get(module) and issubclass(kind, load_framework(module).tensor_type):
-                FRAMEWORK_BY_TYPE[kind] = load_framework(module)
-                break
-    return FRAMEWORK_BY_TYPE.get(kind)
-
-
-@functools.cache
-def kernels_for(framework: Framework, device: Device) -> Kernels:
-    choice = os.environ.get("UNICOMM_KERNELS", "")
-    if choice not in ("", "framework"):
-        raise ValueError(f"UNICOMM_KERNELS must be 'framework' or unset, not {choice!r}")
-    loader = registry().kernels.get(device.type)
-    if choice or loader is None:
-        return FrameworkKernels(framework, device)
-    return loader.load(framework, device)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from .._contracts.op import Tensors
 from .._contracts.spec import Spec, Tensor
-from .._registry.plugins import load_framework
+from .._registry.frameworks import load_framework
 
 
 class Compiler(Protocol):

@@ -12,7 +12,7 @@ from ..._contracts.spec import BFLOAT16, Spec, Tensor, widened
 from ..._engine.checks import float_dtype, require_dtype, require_shape, split
 from ..._engine.node import Node
 from ..._engine.run import run
-from ..._registry.plugins import framework_of
+from ..._registry.frameworks import framework_of
 from .. import mxfp8
 from ..collectives import reduce_scatter
 from ..mxfp8 import MXFP8

@@ -7,7 +7,7 @@ import math
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
 from ..._contracts.spec import DType, Tensor
-from ..._registry.plugins import portable
+from ..._registry.steps import portable
 from .. import mxfp8
 
 

@@ -24,7 +24,7 @@ from ..._engine.node import Node, summed
 from ..._engine.plan import Plan
 from ..._engine.run import run
 from ..._groups.group import Group
-from ..._registry.plugins import portable
+from ..._registry.steps import portable
 from .. import mxfp8
 from ..mxfp8 import MXFP8
 from .routes import MAX_SLOTS, Routes

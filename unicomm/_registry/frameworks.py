@@ -1,0 +1,43 @@
+"""Finds the framework of a tensor, and the kernels for its device."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+
+from .._contracts.framework import Framework
+from .._contracts.kernels import Kernels
+from .._contracts.spec import Device, Tensor
+from .fallback_kernels import FrameworkKernels
+from .once import once
+from .plugins import registry
+
+#: Filled as tensors are met.
+FRAMEWORK_BY_TYPE: dict[type, Framework] = {}
+
+
+@once
+def load_framework(module: str) -> Framework:
+    return registry().frameworks[module].load()
+
+
+def framework_of(tensor: Tensor) -> Framework | None:
+    kind = type(tensor)
+    if kind not in FRAMEWORK_BY_TYPE:
+        for module in registry().frameworks:
+            if sys.modules.get(module) and issubclass(kind, load_framework(module).tensor_type):
+                FRAMEWORK_BY_TYPE[kind] = load_framework(module)
+                break
+    return FRAMEWORK_BY_TYPE.get(kind)
+
+
+@functools.cache
+def kernels_for(framework: Framework, device: Device) -> Kernels:
+    choice = os.environ.get("UNICOMM_KERNELS", "")
+    if choice not in ("", "framework"):
+        raise ValueError(f"UNICOMM_KERNELS must be 'framework' or unset, not {choice!r}")
+    loader = registry().kernels.get(device.type)
+    if choice or loader is None:
+        return FrameworkKernels(framework, device)
+    return loader.load(framework, device)
