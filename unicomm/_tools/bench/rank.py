@@ -13,7 +13,7 @@ from pathlib import Path
 
 import unicomm as uc
 
-from ..._cli.info import import_problem
+from ..info import import_problem
 from ..terminal import note
 from .arrays import NumPyArrays, TorchArrays
 from .collectives import collective_case

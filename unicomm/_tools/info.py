@@ -1,0 +1,86 @@
+"""Gathers and prints what `unicomm info` shows."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import json
+import platform
+import sys
+import warnings
+from typing import Any
+
+from .. import __version__
+from .._contracts.backend import Backend
+from .._contracts.hooks import API_VERSION
+from .._planning.capabilities import allowed_backends, exclusion
+from .._registry.frameworks import load_framework
+from .._registry.plugins import registry
+from .._system.machine import cores, cpu_name, cuda_names
+from .terminal import console, explain, table
+
+
+def print_info(as_json: bool) -> None:
+    with contextlib.redirect_stdout(sys.stderr):  # an import that prints must not spoil the JSON
+        found = registry()
+        sections = {
+            "frameworks": [_framework(module) for module in found.frameworks],
+            "devices": [_entry("cpu", None, model=cpu_name(), cores=cores()), *_cuda_devices()],
+            "plugins": [_entry(name, problem) for name, problem in found.plugins.items()],
+            "backends": [_backend(backend) for backend in found.backends.values()],
+        }
+    python = platform.python_version()
+    if as_json:
+        versions = {"version": __version__, "plugin_api": API_VERSION, "python": python}
+        print(json.dumps(versions | sections, indent=2))
+        return
+    out = console()
+    out.print(f"unicomm {__version__}, plugin API {API_VERSION}, Python {python}\n")
+    for title, entries in sections.items():
+        rows = table(title.capitalize(), ["name", "available", "details"])
+        for entry in entries:
+            name, available, reason, *_ = entry.values()
+            details = ", ".join(f"{key}: {value}" for key, value in list(entry.items())[3:])
+            rows.add_row(name, "yes" if available else "no", reason or details)
+        out.print(rows)
+
+
+def import_problem(module: str) -> str | None:
+    """Imports a framework and its adapter. Returns the reason if that fails."""
+    try:
+        if importlib.util.find_spec(module) is None:
+            return "not installed"
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            importlib.import_module(module)
+        load_framework(module)
+    except Exception as error:
+        return explain(error)
+    return None
+
+
+def _entry(name: str, reason: str | None, **details: object) -> dict[str, Any]:
+    return {"name": name, "available": reason is None, "reason": reason, **details}
+
+
+def _framework(module: str) -> dict[str, Any]:
+    problem = import_problem(module)
+    return _entry(module, problem, version=getattr(sys.modules.get(module), "__version__", None))
+
+
+def _cuda_devices() -> list[dict[str, Any]]:
+    try:
+        names = cuda_names()
+    except OSError as error:
+        return [_entry("cuda", str(error))]
+    return [_entry(f"cuda:{index}", None, model=name) for index, name in enumerate(names)]
+
+
+def _backend(backend: Backend) -> dict[str, Any]:
+    try:
+        reason = backend.unavailable()
+    except Exception as error:
+        reason = explain(error)
+    reason = reason or exclusion(backend.name, allowed_backends())
+    return _entry(backend.name, reason, device=backend.device_type)
