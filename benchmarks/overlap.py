@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from decode_ops import timed
 
+from _unicomm_gpu import driver
 from unicomm._registry.frameworks import framework_of
 from unicomm._tools.one_gpu import OneGpu
 from unicomm_cuda import _overlap
@@ -79,7 +80,7 @@ def _scatter(alone: OneGpu, step: Any, arena: Any, stages: list[Any]) -> None:
     # What the absent peers would have pushed: the same rows for every chunk.
     arrived = _random(RANKS, chunk, HIDDEN)
     for at in (STAGE_AT, STAGE_AT + STAGE_TOTAL // 2):
-        _overlap.copy(arena.address + at, arrived.data_ptr(), arrived.nbytes, 0)
+        driver.copy(arena.address + at, arrived.data_ptr(), arrived.nbytes, 0)
     total = expected[:ROWS].float() + arrived[1:].float().sum(0).repeat(ROWS // chunk, 1)
 
     def run(multiply: Callable[[slice], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from _unicomm_gpu.probe import cuda_problem
 from unicomm import UnsupportedError
 from unicomm.plugin import (
     Backend,
@@ -14,8 +15,6 @@ from unicomm.plugin import (
     Peers,
     hookimpl,
 )
-
-from ._probe import cuda_problem
 
 # CUDA's Python packages are optional and slow to import, so modules that need them load late.
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from unicomm.plugin import DType
 
 from ._arena import Arena, padded
-from ._driver import Launch
 from ._kernels import REDUCE_OPS
+from ._launch import Launch
 from ._layout import MAX_RANKS, THREADS, VECTOR_BYTES
 
 _MIN_THREADS = 128

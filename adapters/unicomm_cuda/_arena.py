@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from cuda.bindings import driver as cu
 
+from _unicomm_gpu.driver import Allocation, CudaError, checked
+from _unicomm_gpu.streams import StreamConnection
 from unicomm import CommError, MismatchError
 from unicomm.plugin import Device, DType, Peers
 
 from . import _layout
 from ._compile import element_macros
-from ._driver import Allocation, CudaError, checked
-from ._streams import StreamConnection
+from ._modules import kernel
 
 T = TypeVar("T")
 
@@ -101,7 +102,7 @@ class Arena(StreamConnection):
 
     def function(self, module: str, dtype: DType, name: str, **more: object) -> Any:
         layout: Mapping[str, object] = _layout.macros(self.peers.size, self.blocks)
-        return self.gpu.function(module, {**element_macros(dtype), **layout, **more}, name)
+        return kernel(self.gpu, module, {**element_macros(dtype), **layout, **more}, name)
 
     def set_timeout(self, seconds: float) -> None:
         self._status[_TIMEOUT_NS] = int(seconds * 1e9)

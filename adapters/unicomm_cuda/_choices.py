@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from _unicomm_gpu.late import late
 from unicomm.plugin import Call, Implementation, PointerRunner, Runner
 
 from ._layout import MAX_RANKS, inbox_bytes
@@ -21,16 +21,6 @@ ALL_REDUCE_LIMITS = {
     "push": (512 * KIB, 256 * KIB, 64 * KIB),
     "one_shot": (2048 * KIB, 512 * KIB, 256 * KIB),
 }
-
-
-def late(module: str, function: str) -> Callable[[Call, Any], Runner]:
-    """A builder whose module, which needs the optional packages, is imported when it is chosen."""
-
-    def build(call: Call, connection: Any) -> Runner:
-        runner: Runner = getattr(importlib.import_module(module), function)(call, connection)
-        return runner
-
-    return build
 
 
 def too_many_ranks(call: Call) -> str | None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 from cuda.bindings import driver as cu
 
+from _unicomm_gpu.driver import CudaError, checked, gpu
 from unicomm import UnsupportedError
 from unicomm.plugin import Device, DType, Peers
 
 from . import _layout
 from ._all_reduce import AllReduce
 from ._arena import Arena
-from ._driver import CudaError, checked, gpu
 
 _MIN_CAPABILITY = 80
 _SELF_TEST_SECONDS = 20

@@ -9,8 +9,8 @@ from unicomm.plugin import Call, DType, PointerRunner, Region, Route, Runner, sl
 
 from . import _layout
 from ._arena import Arena
-from ._driver import Launch
 from ._kernels import BYTES, REDUCE_OPS
+from ._launch import Launch
 
 _MAX_ROUTES = 4
 

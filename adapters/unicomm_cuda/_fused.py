@@ -10,7 +10,7 @@ from unicomm.plugin import Call, DType, PointerRunner, Runner
 
 from . import _layout
 from ._arena import Arena
-from ._driver import Launch, float_word
+from ._launch import Launch, float_word
 from ._layout import THREADS, VECTOR_BYTES
 
 #: Pushing costs W - 1 writes of the message, so it pays up to this many bytes over (W - 1) * W.

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from _unicomm_gpu.late import late
+from _unicomm_gpu.overlap import declines_overlap, share_of
 from unicomm.plugin import Call, Implementation
 
-from ._choices import late, too_many_ranks
+from ._choices import too_many_ranks
 from ._layout import STAGE_TOTAL, THREADS, VECTOR_BYTES, inbox_cells
 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
 _NORM_BYTES_READ = 16 << 20
 _MAX_TOP_K = 32  # a lane for each
 _MAX_QUANTIZED_WIDTH = 1 << 17
-_MIN_OVERLAP_BYTES = 4 << 20
-_MIN_OVERLAP_ROWS = 512
 
 
-def declines_overlap(call: Call) -> str | None:
-    share = min(call.inputs[0], call.outputs[0], key=lambda spec: spec.nbytes)
-    if call.size == 1 or share.nbytes < _MIN_OVERLAP_BYTES or share.shape[0] < _MIN_OVERLAP_ROWS:
-        return "a GEMM for each rank's rows would cost more than the transfer"
-    if share.nbytes // share.shape[0] * call.size > STAGE_TOTAL // 2:
+def _declines_staged_overlap(call: Call) -> str | None:
+    if reason := declines_overlap(call):
+        return reason
+    if share_of(call).resized(0, 1).nbytes * call.size > STAGE_TOTAL // 2:
         return "a row does not fit the staging area"
     return None
 
@@ -67,6 +66,6 @@ IMPLEMENTATIONS = [
     _implementation("helix_merge", "_fused", _declines_merge),
     _implementation("_spread_rows", "_moe", _declines_spread),
     _implementation("_collect_rows", "_moe", _declines_collect),
-    _implementation("_gather_ahead", "_overlap", declines_overlap),
-    _implementation("_scatter_behind", "_overlap", declines_overlap),
+    _implementation("_gather_ahead", "_overlap", _declines_staged_overlap),
+    _implementation("_scatter_behind", "_overlap", _declines_staged_overlap),
 ]

@@ -6,10 +6,12 @@ import ctypes
 import math
 from typing import Any
 
+from _unicomm_gpu.driver import gpu
 from unicomm.plugin import Buckets, Cell, Device, DType, Framework, Kernels, Tensor
 
 from ._compile import element_macros
-from ._driver import Launch, float_word, gpu
+from ._launch import Launch, float_word
+from ._modules import kernel
 
 #: In the order of ReduceOp in numbers.cuh.
 REDUCE_OPS = ("sum", "avg", "max", "min", "prod")
@@ -122,6 +124,6 @@ class CudaKernels(Kernels):
             return
         if (name, dtype) not in self._functions:
             module, macros = "arithmetic" if dtype else "routing", element_macros(dtype or BYTES)
-            self._functions[name, dtype] = self._gpu.function(module, macros, name)
+            self._functions[name, dtype] = kernel(self._gpu, module, macros, name)
         launch = Launch(self._gpu, blocks, threads, [*self.pointers(*tensors), *words])
         launch(self._functions[name, dtype], self.framework.stream(self.device))

@@ -10,8 +10,8 @@ from unicomm.plugin import Call, Runner
 
 from . import _layout
 from ._arena import Arena, padded
-from ._driver import Launch
 from ._kernels import BYTES
+from ._launch import Launch
 from ._layout import THREADS, VECTOR_BYTES
 
 _NOTE_BYTES = 8

@@ -8,16 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cuda.bindings import driver as cu
-
+from _unicomm_gpu.driver import copy
+from _unicomm_gpu.overlap import ring
+from _unicomm_gpu.streams import Mark
 from unicomm.plugin import Call, Runner
 
 from ._arena import Arena
 from ._compile import element_macros
-from ._driver import Launch, checked
 from ._kernels import BYTES
+from ._launch import Launch
 from ._layout import STAGE_AT, STAGE_TOTAL
-from ._streams import Mark
+from ._modules import kernel
 
 _TILE_ROWS = 256
 #: Fewer rows make a GEMM wait for its weights.
@@ -66,7 +67,7 @@ def scatter_behind(call: Call, arena: Arena) -> Runner:
     (share,), rank, size = call.outputs, call.rank, call.size
     (rows, width), row_bytes = share.shape, share.shape[1] * share.dtype.itemsize
     stream, (copies, sums), barrier = arena.stream_getter(call), arena.side_streams, _barrier(arena)
-    reduce = arena.gpu.function("arithmetic", element_macros(share.dtype), "reduce")
+    reduce = kernel(arena.gpu, "arithmetic", element_macros(share.dtype), "reduce")
     half = STAGE_TOTAL // 2
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
@@ -95,15 +96,6 @@ def scatter_behind(call: Call, arena: Arena) -> Runner:
             Mark(sums).hold(main)
 
     return run
-
-
-def ring(call: Call) -> list[int]:
-    """The ranks from this one onward, so that no two ranks ask the same peer at once."""
-    return [(call.rank + step) % call.size for step in range(call.size)]
-
-
-def copy(target: int, source: int, nbytes: int, stream: int) -> None:
-    checked(cu.cuMemcpyAsync(target, source, nbytes, stream))
 
 
 def _barrier(arena: Arena) -> Callable[[int], None]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from _unicomm_gpu.late import late
+from _unicomm_gpu.overlap import declines_overlap
+from _unicomm_gpu.probe import cuda_problem
 from unicomm.plugin import Backend, Call, Connection, Device, Implementation, Peers, hookimpl
-from unicomm_cuda._choices import late
-from unicomm_cuda._fused_choices import declines_overlap
-from unicomm_cuda._probe import cuda_problem
 
 _NOT_IN_NCCL = ("int16", "uint16")
 

@@ -8,8 +8,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 from nccl.bindings import nccl
 
+from _unicomm_gpu.driver import checked
 from unicomm.plugin import Call, PointerRunner, Route, Runner
-from unicomm_cuda._driver import checked
 
 from ._communicator import Communicator
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from nccl.bindings import nccl
 
+from _unicomm_gpu.streams import Mark, StreamConnection, capture_of
 from unicomm import CommError, UnsupportedError
 from unicomm.plugin import Device, Peers
-from unicomm_cuda._streams import Mark, StreamConnection, capture_of
 
 _TICK_SECONDS = 0.02
 _ABORT_SECONDS = 5.0

@@ -7,9 +7,10 @@ from typing import Any
 
 from nccl.bindings import nccl
 
+from _unicomm_gpu.driver import copy
+from _unicomm_gpu.overlap import ring
+from _unicomm_gpu.streams import Mark
 from unicomm.plugin import Call, Runner
-from unicomm_cuda._overlap import copy, ring
-from unicomm_cuda._streams import Mark
 
 from ._communicator import Communicator
 

@@ -1,3 +1,5 @@
+"""Whether this process can use CUDA at all."""
+
 from __future__ import annotations
 
 import functools

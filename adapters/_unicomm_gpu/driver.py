@@ -1,20 +1,17 @@
-"""The CUDA driver, as far as unicomm needs it. The `nccl` backend shares this module."""
+"""The CUDA driver, as far as unicomm needs it."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
-import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
-
-from ._compile import compile_module
 
 _Attribute = cu.CUdevice_attribute
 
@@ -46,23 +43,12 @@ class Gpu:
             )
         )
         self.capability: int = 10 * major + minor
-        self._lock = threading.Lock()
-        self._modules: dict[object, Any] = {}
 
     def __enter__(self) -> None:
         checked(cu.cuCtxPushCurrent(self._context))
 
     def __exit__(self, *exception: object) -> None:
         cu.cuCtxPopCurrent()
-
-    def function(self, module: str, macros: Mapping[str, object], name: str) -> Any:
-        key = module, *macros.items()
-        if key not in self._modules:
-            with self._lock, self:
-                if key not in self._modules:
-                    cubin = compile_module(module, macros, f"sm_{self.capability}")
-                    self._modules[key] = _load(cubin)
-        return self._modules[key][name]
 
     def allocate(self, nbytes: int) -> Allocation:
         with self:
@@ -101,16 +87,6 @@ class Gpu:
                 checked(result)
 
 
-def _load(cubin: bytes) -> dict[str, Any]:
-    """All of a module's kernels at once: loading one later could wait for a spinning kernel."""
-    module = checked(cu.cuModuleLoadData(cubin))
-    count = checked(cu.cuModuleGetFunctionCount(module))
-    functions = checked(cu.cuModuleEnumerateFunctions(count, module))
-    for function in functions:
-        checked(cu.cuFuncLoad(function))
-    return {checked(cu.cuFuncGetName(function)).decode(): function for function in functions}
-
-
 @functools.cache
 def _gpu(ordinal: int) -> Gpu:
     return Gpu(ordinal)
@@ -120,7 +96,7 @@ _gpu_lock = threading.Lock()
 
 
 def gpu(ordinal: int) -> Gpu:
-    with _gpu_lock:  # ranks that are threads must share one, and its modules
+    with _gpu_lock:  # ranks that are threads must share one, and so its kernels
         return _gpu(ordinal)
 
 
@@ -137,46 +113,5 @@ def _release(device: Gpu, address: int, free: Callable[[int], Any]) -> None:
         free(address)
 
 
-def float_word(value: float) -> int:
-    """A double as a word of a kernel's argument."""
-    return int.from_bytes(struct.pack("<d", value), "little")
-
-
-class Launch:
-    """A kernel with its grid and its one argument: a struct of 8-byte `words`."""
-
-    def __init__(
-        self,
-        device: Gpu,
-        blocks: int,
-        threads: int,
-        words: list[int],
-        overlap: bool = False,
-        cluster: int = 1,
-    ) -> None:
-        self.words: Any = (ctypes.c_uint64 * len(words))(*words)
-        self._arguments = ctypes.c_void_p(ctypes.addressof(self.words))
-        self._arguments_address = ctypes.addressof(self._arguments)
-        self._device, self._stream = device, 0
-        config = self._config = cu.CUlaunchConfig()
-        config.gridDimX, config.blockDimX = blocks, threads
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        if overlap and device.capability >= 90:  # the kernel itself waits for its predecessor
-            attribute = cu.CUlaunchAttribute()
-            attribute.id = (
-                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            clustering = cu.CUlaunchAttribute()
-            clustering.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            clustering.value.clusterDim.x = cluster
-            clustering.value.clusterDim.y = clustering.value.clusterDim.z = 1
-            config.attrs, config.numAttrs = [attribute, clustering], 1 + (cluster > 1)
-
-    def __call__(self, function: Any, stream: int) -> None:
-        if stream != self._stream:
-            self._config.hStream = self._stream = stream
-        # Asking first whether the context is current would cost as much as a tenth of the launch.
-        if cu.cuLaunchKernelEx(self._config, function, self._arguments_address, 0)[0]:
-            with self._device:
-                checked(cu.cuLaunchKernelEx(self._config, function, self._arguments_address, 0))
+def copy(target: int, source: int, nbytes: int, stream: int) -> None:
+    checked(cu.cuMemcpyAsync(target, source, nbytes, stream))

@@ -1,4 +1,4 @@
-"""The streams that a connection has queued work on. The `nccl` backend shares this module."""
+"""The streams that a connection has queued work on."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 from unicomm import CommError
 from unicomm.plugin import Call, Connection, Device, Peers
 
-from ._driver import Allocation, CudaError, checked, gpu
+from .driver import Allocation, CudaError, checked, gpu
 
 
 class StreamConnection(Connection):
