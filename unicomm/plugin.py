@@ -23,6 +23,7 @@ from ._groups.group import enqueue, refuse, together
 from ._ops.exchange import slices
 from ._system.clock import awake_seconds
 from ._system.outcome import Outcome
+from ._system.settings import env_choice, env_flag, env_list
 from ._system.worker import Worker
 from ._transport.peers import Peers
 from ._transport.wire import Wire
@@ -65,6 +66,9 @@ __all__ = [
     "Worker",
     "awake_seconds",
     "enqueue",
+    "env_choice",
+    "env_flag",
+    "env_list",
     "hookimpl",
     "refuse",
     "run",

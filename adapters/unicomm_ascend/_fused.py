@@ -7,12 +7,11 @@ the hosts, and runs the portable form unless all ranks agree. No vote waits for 
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
-from unicomm.plugin import Call, Implementation, Runner
+from unicomm.plugin import Call, Implementation, Runner, env_flag
 
 from . import _cann
 from ._communicator import Communicator
@@ -36,7 +35,7 @@ def voted(
     """
 
     def objection(call: Call) -> str | None:
-        if os.environ.get("UNICOMM_ASCEND_FUSED") == "0":
+        if not env_flag("UNICOMM_ASCEND_FUSED", default=True):
             return "UNICOMM_ASCEND_FUSED=0 leaves it out"
         return own(call)
 

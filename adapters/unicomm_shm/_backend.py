@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from unicomm.plugin import (
     PointerRunner,
     Runner,
     Spec,
+    env_flag,
     slices,
 )
 
@@ -36,7 +36,7 @@ class Segments(Connection):
             )
             for engine in (_engine.Collectives, _engine.Mailbox)
         )
-        if all(peers.gather(os.environ.get("UNICOMM_DIRECT_READS") != "0")):
+        if all(peers.gather(env_flag("UNICOMM_DIRECT_READS", default=True))):
             self.collectives.enable_direct_reads()
 
     def close(self) -> None:

@@ -1,3 +1,4 @@
+#include <cctype>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
@@ -8,6 +9,17 @@
 namespace unicomm {
 namespace {
 
+// As unicomm/_system/settings.py reads a choice: without the spaces around it, and in any case.
+std::string setting(const char* name) {
+  const char* const typed = std::getenv(name);
+  const char* const spaces = " \t\n\v\f\r";
+  std::string text = typed ? typed : "";
+  text.erase(text.find_last_not_of(spaces) + 1);
+  text.erase(0, text.find_first_not_of(spaces));
+  for (char& letter : text) letter = char(std::tolower(static_cast<unsigned char>(letter)));
+  return text;
+}
+
 const Math& choose() {
   std::vector<const Math*> usable{&portable_math};
 #if defined(__x86_64__)
@@ -17,15 +29,14 @@ const Math& choose() {
       __builtin_cpu_supports("avx512dq"))
     usable.push_back(&avx512_math);
 #endif
-  const char* wanted = std::getenv("UNICOMM_SIMD");
-  if (wanted == nullptr || *wanted == 0) return *usable.back();
+  const std::string wanted = setting("UNICOMM_SIMD");
+  if (wanted.empty()) return *usable.back();
   std::string names;
   for (const Math* table : usable) {
-    if (std::string(wanted) == table->name) return *table;
+    if (wanted == table->name) return *table;
     names += std::string(" ") + table->name;
   }
-  throw std::invalid_argument("UNICOMM_SIMD=" + std::string(wanted) +
-                              " is not one that this CPU runs:" + names);
+  throw std::invalid_argument("UNICOMM_SIMD=" + wanted + " is not one that this CPU runs:" + names);
 }
 
 }  // namespace

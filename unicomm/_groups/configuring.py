@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._planning.capabilities import backend_names
+from .._system.settings import split_names
 from .owner import CallOwner
 
 
@@ -25,7 +25,7 @@ def _chosen(owner: CallOwner, backends: object) -> list[str]:
     parts = [backends] if isinstance(backends, str) else backends
     if not isinstance(parts, list | tuple | set) or not all(isinstance(p, str) for p in parts):
         raise TypeError(f"backends must be a list of names, or one string, not {backends!r}")
-    names = sorted({name for part in parts for name in backend_names(part)})
+    names = sorted({name for part in parts for name in split_names(part)})
     known = owner.planner.capabilities.installed_backends()
     if unknown := [name for name in names if name not in known]:
         raise ValueError(

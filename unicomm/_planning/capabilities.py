@@ -3,44 +3,53 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from .._contracts.backend import Implementation
 from .._registry.plugins import registry
-from . import crosscheck
+from .._system.interrupts import reraise_interrupt
+from .._system.settings import env_flag, env_list
 
 
 def allowed_backends() -> list[str]:
     """Empty if all are."""
-    return backend_names(os.environ.get("UNICOMM_BACKENDS", ""))
-
-
-def backend_names(text: str) -> list[str]:
-    return text.replace(",", " ").lower().split()
+    return env_list("UNICOMM_BACKENDS")
 
 
 def exclusion(backend: str, allowed: Sequence[str]) -> str | None:
-    if allowed and backend.lower() not in allowed:
-        return f"UNICOMM_BACKENDS={','.join(allowed)} leaves it out"
-    return None
+    if not allowed or backend.lower() in allowed:
+        return None
+    reason = f"UNICOMM_BACKENDS={','.join(allowed)} leaves it out"
+    # An unknown name is no error in itself: one setting may serve hosts with different plugins.
+    known = sorted(name.lower() for name in registry().backends)
+    if unknown := [name for name in allowed if name not in known]:
+        reason += f", and {unknown[0]!r} is none of the backends {', '.join(known)}"
+    return reason
 
 
 def local_capabilities() -> list[Any]:
     installed = [_name(found) for found in registry().implementations]
-    return [installed, allowed_backends(), crosscheck.is_wanted()]
+    try:
+        checks, problem = env_flag("UNICOMM_CHECK"), None
+    except ValueError as error:  # raised now, it would leave the others waiting for this rank
+        reraise_interrupt(error)
+        checks, problem = False, str(error)
+    return [installed, allowed_backends(), checks, problem]
 
 
 class Capabilities:
     def __init__(self, by_rank: Sequence[list[Any]]) -> None:
+        for rank, (*_, problem) in enumerate(by_rank):
+            if problem:
+                raise ValueError(f"{problem} (rank {rank})")
         #: Whether any rank has set UNICOMM_CHECK.
-        self.checks = any(checks for *_, checks in by_rank)
+        self.checks = any(checks for _, _, checks, _ in by_rank)
         #: The only backends to use, or empty for all, if the group has been configured.
         self.backends: list[str] | None = None
         #: Each distinct set, of which there are few, and the first rank that has it.
         self._first: dict[tuple[frozenset[str], tuple[str, ...]], int] = {}
-        for rank, (installed, allowed, _) in enumerate(by_rank):
+        for rank, (installed, allowed, *_) in enumerate(by_rank):
             self._first.setdefault((frozenset(installed), tuple(allowed)), rank)
 
     def configured(self, backends: list[str]) -> Capabilities:

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._contracts.backend import Call, Runner
 from .._contracts.errors import MismatchError, unequal_sizes
 from .._transport.peers import Peers
-
-
-def is_wanted() -> bool:
-    setting = os.environ.get("UNICOMM_CHECK", "").strip()
-    if setting not in ("", "0", "1"):
-        raise ValueError(f"UNICOMM_CHECK must be 0 or 1, not {setting!r}")
-    return setting == "1"
 
 
 def after(check: Callable[[], None], runner: Runner) -> Runner:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from .._contracts.spec import Device
 from .._registry.plugins import registry
 from .._system.machine import cpu_name, cuda_names
+from .._system.settings import env_text
 from .._transport.peers import Peers
 from .tuning_file import BadFile, Range, location, read
 
@@ -60,7 +60,7 @@ def hardware(device: Device) -> str:
 
 def _ranges(path: Path, device: Device, ranks: int) -> list[Range]:
     entries = read(path)
-    if entries is None and os.environ.get("UNICOMM_TUNING"):
+    if entries is None and env_text("UNICOMM_TUNING"):
         raise BadFile("UNICOMM_TUNING names it, but it does not exist")
     entries = [e for e in entries or () if (e["op"], e["device"]) == (TUNED_OP, device.type)]
     if not entries:

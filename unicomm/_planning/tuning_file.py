@@ -10,6 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict
 
+from .._system.interrupts import reraise_interrupt
+from .._system.settings import env_text
+
 FORMAT, VERSION = "unicomm-tuning", 1
 
 
@@ -32,7 +35,7 @@ class BadFile(Exception):
 
 
 def location() -> Path:
-    if named := os.environ.get("UNICOMM_TUNING"):
+    if named := env_text("UNICOMM_TUNING"):
         return Path(os.path.expanduser(named))
     folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     return Path(folder, "unicomm", "tuning.json")
@@ -72,8 +75,10 @@ def _document(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
+        reraise_interrupt(error)
         raise BadFile(f"it cannot be read ({error.strerror})") from None
     except (ValueError, RecursionError) as error:
+        reraise_interrupt(error)
         raise BadFile(f"it is not JSON ({error})") from None
     _field(document, "", "format", f'"{FORMAT}"', lambda value: value == FORMAT)
     known = f"{VERSION} for this release of unicomm"

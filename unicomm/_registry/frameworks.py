@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 
 from .._contracts.framework import Framework
 from .._contracts.kernels import Kernels
 from .._contracts.spec import Device, Tensor
+from .._system.settings import env_choice
 from .fallback_kernels import FrameworkKernels
 from .once import once
 from .plugins import registry
@@ -34,9 +34,7 @@ def framework_of(tensor: Tensor) -> Framework | None:
 
 @functools.cache
 def kernels_for(framework: Framework, device: Device) -> Kernels:
-    choice = os.environ.get("UNICOMM_KERNELS", "")
-    if choice not in ("", "framework"):
-        raise ValueError(f"UNICOMM_KERNELS must be 'framework' or unset, not {choice!r}")
+    choice = env_choice("UNICOMM_KERNELS", ["framework"])
     loader = registry().kernels.get(device.type)
     if choice or loader is None:
         return FrameworkKernels(framework, device)

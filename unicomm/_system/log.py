@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-import os
 import sys
+
+from .settings import env_choice
 
 log = logging.getLogger("unicomm")
 
@@ -23,8 +24,6 @@ _fallback = _Fallback()
 
 
 def apply_log_setting() -> None:
-    if level := os.environ.get("UNICOMM_LOG"):
-        if level.lower() not in _LEVELS:
-            raise ValueError(f"UNICOMM_LOG must be one of {', '.join(_LEVELS)}, not {level!r}")
+    if level := env_choice("UNICOMM_LOG", _LEVELS):
         log.setLevel(level.upper())
         log.addHandler(_fallback)
