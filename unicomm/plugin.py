@@ -22,6 +22,7 @@ from ._engine.run import run
 from ._groups.group import enqueue, refuse, together
 from ._ops.exchange import slices
 from ._system.clock import awake_seconds
+from ._system.interrupts import reraise_interrupt
 from ._system.outcome import Outcome
 from ._system.settings import env_choice, env_flag, env_list
 from ._system.worker import Worker
@@ -71,6 +72,7 @@ __all__ = [
     "env_list",
     "hookimpl",
     "refuse",
+    "reraise_interrupt",
     "run",
     "slices",
     "together",

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -87,17 +85,12 @@ class Gpu:
                 checked(result)
 
 
-@functools.cache
-def _gpu(ordinal: int) -> Gpu:
-    return Gpu(ordinal)
-
-
-_gpu_lock = threading.Lock()
+_gpus: dict[int, Gpu] = {}
 
 
 def gpu(ordinal: int) -> Gpu:
-    with _gpu_lock:  # ranks that are threads must share one, and so its kernels
-        return _gpu(ordinal)
+    """Ranks that are threads must share one, and so its kernels: the first to be stored wins."""
+    return _gpus.get(ordinal) or _gpus.setdefault(ordinal, Gpu(ordinal))
 
 
 class Allocation:

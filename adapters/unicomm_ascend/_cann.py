@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+from unicomm.plugin import reraise_interrupt
+
 ROOT_INFO_BYTES = 4108
 NAME_BYTES = 128
 #: HcclDataType, for the types that every generation reduces.
@@ -146,6 +148,7 @@ def _function(name: str, result: Any = c_int) -> Any:
         try:
             function = ctypes.CDLL(file)[name]
         except (OSError, AttributeError) as error:
+            reraise_interrupt(error)
             problems.append(error)
         else:
             function.restype, function.argtypes = result, _ARGUMENTS.get(name, ())

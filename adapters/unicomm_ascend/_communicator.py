@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from unicomm import CommError, UnsupportedError
-from unicomm.plugin import Call, Connection, Device, Peers
+from unicomm.plugin import Call, Connection, Device, Peers, awake_seconds
 
 from . import _cann
 from ._cann import CannError
@@ -33,7 +33,11 @@ class Communicator(Connection):
         self._error: CommError | None = None
         #: When the latest message was queued, until it is known to have arrived.
         self._message_since: float | None = None
-        self._lock, self._process = threading.Lock(), os.getpid()
+        #: Reentrant, as a signal handler may call `fault` or `close` while its thread holds it.
+        self._lock = threading.RLock()
+        #: How many calls of `fault` are using the handles.
+        self._readers = 0
+        self._process = os.getpid()
         self._event = self._last = 0
         self._current_stream: Callable[[], int] = lambda: 0
 
@@ -99,14 +103,14 @@ class Communicator(Connection):
                 _cann.call("aclrtSynchronizeStream", self._last)
 
     def fault(self) -> CommError | None:
-        code = ctypes.c_int()
         with self._lock:
-            for comm in self._handles.values():
-                with contextlib.suppress(CannError):  # the 950 does not have this call
-                    _cann.call("HcclGetCommAsyncError", comm, ctypes.byref(code))
-                if code.value:
-                    return self._failure(_cann.describe(code.value))
-            is_late = bool(self._handles) and self._has_overdue_message()
+            self._readers += 1
+            try:
+                if code := self._error_code():
+                    return self._failure(_cann.describe(code))
+                is_late = bool(self._handles) and self._has_overdue_message()
+            finally:
+                self._readers -= 1
         return self._error or (self.peers.timeout_error([1 - self.peers.rank]) if is_late else None)
 
     def abort(self) -> None:
@@ -116,8 +120,10 @@ class Communicator(Connection):
         atexit.unregister(self._finish)
         with self._lock:
             handles, self._handles = self._handles, {}
+            # A reader here is a `fault` of this thread, which will go on after a signal handler.
+            is_busy = self._failed or self._readers > 0
         self.closed, self.open_dispatch = True, None
-        if self._failed or not handles:  # destroying a busy communicator could block or crash
+        if is_busy or not handles:  # destroying a busy communicator could block or crash
             return
         with contextlib.suppress(CannError), _cann.current(self._context):
             for comm in handles.values():
@@ -138,9 +144,18 @@ class Communicator(Connection):
         self._event = self._event or _cann.handle("aclrtCreateEventExWithFlag", _cann.EVENT_SYNC)
         _cann.call("aclrtRecordEvent", self._event, self._last)
 
+    def _error_code(self) -> int:
+        code = ctypes.c_int()
+        for comm in [*self._handles.values()]:
+            with contextlib.suppress(CannError):  # the 950 does not have this call
+                _cann.call("HcclGetCommAsyncError", comm, ctypes.byref(code))
+            if code.value:
+                break
+        return code.value
+
     def _has_overdue_message(self) -> bool:
         since, done = self._message_since, ctypes.c_int()
-        if since is None or time.monotonic() - since < self.peers.timeout:
+        if since is None or awake_seconds(time.monotonic() - since) < self.peers.timeout:
             return False
         try:
             with _cann.current(self._context):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from threading import Thread
 
-from unicomm.plugin import Peers
+from unicomm.plugin import Outcome, Peers, awake_seconds
 
 from . import _cann
 
@@ -39,23 +38,23 @@ def join(peers: Peers, ordinal: int) -> tuple[int, int]:
 
 def _together(peers: Peers, work: Callable[[], None]) -> None:
     """The work runs in a thread, as HCCL would wait minutes for a rank that has died or failed."""
-    future: Future[str | None] = Future()
+    outcome: Outcome[str | None] = Outcome()
 
     def run() -> None:
         try:
             work()
-            future.set_result(None)
+            outcome.set_result(None)
         except _cann.CannError as error:
-            future.set_result(f"HCCL could not connect: {error}")
+            outcome.set_result(f"HCCL could not connect: {error}")
 
     Thread(target=run, name="unicomm-hccl", daemon=True).start()
-    deadline = time.monotonic() + max(peers.timeout, _MIN_JOIN_SECONDS)
+    start = time.monotonic()
     while True:
-        done = bool(wait([future], _TICK_SECONDS).done)
+        done = outcome.wait(_TICK_SECONDS)
         peers.check()
-        peers.agree(future.result() if done else None)
+        peers.agree(outcome.result() if done else None)
         busy = [rank for rank, has_ended in enumerate(peers.gather(done)) if not has_ended]
         if not busy:
             return
-        if time.monotonic() > deadline:
+        if awake_seconds(time.monotonic() - start) > max(peers.timeout, _MIN_JOIN_SECONDS):
             raise peers.timeout_error(busy)

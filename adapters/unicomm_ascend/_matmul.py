@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from unicomm.plugin import MXFP8_BLOCK, Call, Runner, Spec, Tensor
+from unicomm.plugin import MXFP8_BLOCK, Call, Runner, Spec, Tensor, reraise_interrupt
 
 from . import _cann, _fused
 from ._communicator import Communicator
@@ -173,7 +173,8 @@ def _paddle_op(call: Call) -> Any:
         return None
     try:
         return getattr(importlib.import_module("paddle_custom_device.npu"), _PADDLE_OPS[call.op])
-    except (ImportError, AttributeError):
+    except (ImportError, AttributeError) as error:
+        reraise_interrupt(error)
         return None
 
 

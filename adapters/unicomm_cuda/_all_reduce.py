@@ -7,7 +7,7 @@ from unicomm.plugin import DType
 from ._arena import Arena, padded
 from ._kernels import REDUCE_OPS
 from ._launch import Launch
-from ._layout import MAX_RANKS, THREADS, VECTOR_BYTES
+from ._layout import MAX_RANKS, THREADS, VECTOR_BYTES, ceil_div
 
 _MIN_THREADS = 128
 _STREAMING_BYTES = 8 << 20
@@ -23,11 +23,11 @@ class AllReduce:
         self._is_ragged, self._is_sum = self._nbytes % VECTOR_BYTES != 0, op == "sum"
         self._pulls, self._one_shot = algorithm != "push", algorithm == "one_shot"
 
-        vectors = -(-self._nbytes // VECTOR_BYTES)
-        warps = max(-(-vectors // 32), 1)
-        blocks = min(arena.blocks, -(-warps * 32 // _MIN_THREADS))
-        threads = min(THREADS, -(-warps // blocks) * 32)
-        block_vectors = -(-vectors // (8 * blocks)) * 8  # whole cache lines
+        vectors = ceil_div(self._nbytes, VECTOR_BYTES)
+        warps = max(ceil_div(vectors, 32), 1)
+        blocks = min(arena.blocks, ceil_div(warps * 32, _MIN_THREADS))
+        threads = min(THREADS, ceil_div(warps, blocks) * 32)
+        block_vectors = ceil_div(vectors, 8 * blocks) * 8  # whole cache lines
         words = [0, 0, *padded([]), *padded([]), elements, REDUCE_OPS.index(op), block_vectors]
         words += arena.round_bytes // VECTOR_BYTES, self._nbytes >= _STREAMING_BYTES
         words += arena.peer_words

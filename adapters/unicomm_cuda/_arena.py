@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 from _unicomm_gpu.driver import Allocation, CudaError, checked
 from _unicomm_gpu.streams import StreamConnection
 from unicomm import CommError, MismatchError
-from unicomm.plugin import Device, DType, Peers
+from unicomm.plugin import Device, DType, Peers, awake_seconds
 
 from . import _layout
 from ._compile import element_macros
@@ -130,8 +130,10 @@ class Arena(StreamConnection):
         # A peer's kernel can still be reading this arena just after this rank's has ended.
         self._drained[peers.rank] = 1
         others = [rank for rank in range(peers.size) if not peers.in_process[rank]]
-        deadline = time.monotonic() + (0 if aborted else _LINGER_SECONDS)
-        while not all(self._drained[rank] for rank in others) and time.monotonic() < deadline:
+        start = time.monotonic()
+        while not (aborted or all(self._drained[rank] for rank in others)):
+            if awake_seconds(time.monotonic() - start) > _LINGER_SECONDS:
+                break
             time.sleep(0.001)
         self.segments.clear()
         self._segment.mapped.clear()

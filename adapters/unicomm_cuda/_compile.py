@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Mapping
 from importlib import resources
@@ -10,7 +9,7 @@ from importlib import resources
 from cuda.core import Program, ProgramOptions
 from cuda.core.utils import FileStreamProgramCache
 
-from unicomm.plugin import DType
+from unicomm.plugin import DType, reraise_interrupt
 
 
 def element_macros(dtype: DType) -> dict[str, object]:
@@ -23,9 +22,11 @@ def compile_module(name: str, macros: Mapping[str, object], architecture: str) -
     defines = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
     options = ProgramOptions(name=f"{name}.cu", arch=architecture, std="c++17", fma=False)
     program = Program(defines + _source(f"{name}.cu", set()), "c++", options)
-    cache = None
-    with contextlib.suppress(OSError):  # a read-only home only costs the time to compile again
+    try:
         cache = FileStreamProgramCache()
+    except OSError as error:  # a read-only home only costs the time to compile again
+        reraise_interrupt(error)
+        cache = None
     return bytes(program.compile("cubin", cache=cache).code)
 
 

@@ -11,7 +11,7 @@ from unicomm.plugin import Call, DType, PointerRunner, Runner
 from . import _layout
 from ._arena import Arena
 from ._launch import Launch, float_word
-from ._layout import THREADS, VECTOR_BYTES
+from ._layout import THREADS, VECTOR_BYTES, ceil_div
 
 #: Pushing costs W - 1 writes of the message, so it pays up to this many bytes over (W - 1) * W.
 _PUSH_BYTES = 4 << 20
@@ -33,12 +33,12 @@ def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
         and vectors >= 2 * cluster * _MIN_THREADS
     ):
         cluster *= 2
-    cells = -(-rows // arena.blocks) * -(-vectors // (cluster * THREADS))
+    cells = ceil_div(rows, arena.blocks) * ceil_div(vectors, cluster * THREADS)
     pushes = x.nbytes * call.size * (call.size - 1) <= _PUSH_BYTES
     pushes = pushes and cells <= _layout.inbox_cells(call.size, arena.blocks)
     cluster = cluster if pushes else 1
-    per_thread = -(-vectors // (cluster * THREADS))
-    threads = _whole_warps(-(-vectors // (cluster * per_thread)))
+    per_thread = ceil_div(vectors, cluster * THREADS)
+    threads = _whole_warps(ceil_div(vectors, cluster * per_thread))
 
     wide = DType("float64", 8) if x.dtype.itemsize == 8 else DType("float32", 4)
     dtypes = [x.dtype if spec.dtype == x.dtype else wide for spec in call.inputs]
@@ -63,9 +63,9 @@ def helix_merge(call: Call, arena: Arena) -> Runner:
         return lambda inputs, outputs: None
     rows, width = out.matrix
     team = _vectors(width, out.dtype) + 1
-    block_rows = min(THREADS // team, max(-(-rows // arena.blocks), _MIN_THREADS // team))
-    blocks = min(arena.blocks, -(-rows // block_rows))
-    turns = -(-rows // (blocks * block_rows))
+    block_rows = min(THREADS // team, max(ceil_div(rows, arena.blocks), _MIN_THREADS // team))
+    blocks = min(arena.blocks, ceil_div(rows, block_rows))
+    turns = ceil_div(rows, blocks * block_rows)
     words = [0, 0, 0, rows, width, block_rows, turns, *arena.peer_words]
     launch = Launch(arena.gpu, blocks, _whole_warps(block_rows * team), words, overlap=True)
     return _runner(call, arena, launch, arena.function("helix", out.dtype, "helix_merge"))
@@ -84,8 +84,8 @@ def _runner(call: Call, arena: Arena, launch: Launch, function: Any) -> Runner:
 
 
 def _vectors(width: int, dtype: DType) -> int:
-    return -(-width * dtype.itemsize // VECTOR_BYTES)
+    return ceil_div(width * dtype.itemsize, VECTOR_BYTES)
 
 
 def _whole_warps(threads: int) -> int:
-    return -(-threads // 32) * 32
+    return ceil_div(threads, 32) * 32

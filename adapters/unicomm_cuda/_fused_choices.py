@@ -9,7 +9,7 @@ from _unicomm_gpu.overlap import declines_overlap, share_of
 from unicomm.plugin import Call, Implementation
 
 from ._choices import too_many_ranks
-from ._layout import STAGE_TOTAL, THREADS, VECTOR_BYTES, inbox_cells
+from ._layout import STAGE_TOTAL, THREADS, VECTOR_BYTES, ceil_div, inbox_cells
 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
 _NORM_BYTES_READ = 16 << 20
@@ -37,7 +37,7 @@ def _declines_norm(call: Call) -> str | None:
 def _declines_merge(call: Call) -> str | None:
     (out,) = call.outputs
     rows, width = out.matrix
-    team = -(-width * out.dtype.itemsize // VECTOR_BYTES) + 1  # one thread takes the statistics
+    team = ceil_div(width * out.dtype.itemsize, VECTOR_BYTES) + 1  # one thread takes the statistics
     if team > THREADS:
         return "a row does not fit a block"
     room = inbox_cells(call.size, 1) * (THREADS // team)  # however many blocks share the inbox

@@ -11,6 +11,7 @@ from unicomm.plugin import Buckets, Cell, Device, DType, Framework, Kernels, Ten
 
 from ._compile import element_macros
 from ._launch import Launch, float_word
+from ._layout import ceil_div
 from ._modules import kernel
 
 #: In the order of ReduceOp in numbers.cuh.
@@ -56,12 +57,13 @@ class CudaKernels(Kernels):
         keys: Tensor | None,
     ) -> None:
         items = math.prod(position.shape)
-        parts = max(1, min(-(-items // _SORT_PART_ITEMS), _SORT_COUNTERS // buckets.number))
+        parts = max(1, min(ceil_div(items, _SORT_PART_ITEMS), _SORT_COUNTERS // buckets.number))
         table = self.framework.empty(
             self.framework.spec(order).like([buckets.number * (parts + 1)])
         )
         tensors = ids, counts, order, position, keys, table
-        words, blocks = (*ids.shape, order.shape[0], *buckets, parts), -(-32 * parts // _THREADS)
+        words = (*ids.shape, order.shape[0], *buckets, parts)
+        blocks = ceil_div(32 * parts, _THREADS)
         self._launch("count_ids", None, blocks, tensors, words)
         self._launch("scan_ids", None, 1, tensors, words, threads=1024)
         self._launch("place_ids", None, blocks, tensors, words)

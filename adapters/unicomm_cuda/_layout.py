@@ -18,6 +18,10 @@ STAGE_TOTAL = 32 << 20
 ARENA_BYTES = STAGE_AT + STAGE_TOTAL
 
 
+def ceil_div(total: int, unit: int) -> int:
+    return -(-total // unit)
+
+
 def inbox_bytes(ranks: int) -> int:
     """Room for one sender in one launch."""
     return INBOX_TOTAL // 2 >> max(ranks - 1, 1).bit_length()

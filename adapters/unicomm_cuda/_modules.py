@@ -12,7 +12,7 @@ from _unicomm_gpu.driver import Gpu, checked
 
 from ._compile import compile_module
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal handler may make a call while its thread compiles
 _modules: dict[object, dict[str, Any]] = {}
 
 
@@ -22,7 +22,7 @@ def kernel(device: Gpu, module: str, macros: Mapping[str, object], name: str) ->
         with _lock, device:
             if key not in _modules:
                 cubin = compile_module(module, macros, f"sm_{device.capability}")
-                _modules[key] = _load(cubin)
+                _modules.setdefault(key, _load(cubin))
     return _modules[key][name]
 
 

@@ -12,7 +12,7 @@ from . import _layout
 from ._arena import Arena, padded
 from ._kernels import BYTES
 from ._launch import Launch
-from ._layout import THREADS, VECTOR_BYTES
+from ._layout import THREADS, VECTOR_BYTES, ceil_div
 
 _NOTE_BYTES = 8
 
@@ -29,7 +29,7 @@ def spread_rows(call: Call, arena: Arena) -> Runner:
         source, places, order, out, *scales = map(call.framework.pointer, (*inputs, *outputs))
         for first in range(0, pitch, room):  # once, unless a row is wider than the staging area
             nbytes = min(room, pitch - first)
-            stride = _aligned(nbytes) + quantizes * _aligned(-(-nbytes // 32))
+            stride = _aligned(nbytes) + quantizes * _aligned(ceil_div(nbytes, 32))
             # A third of the usual round, as the rows on their way out compete for L2.
             window = min(max(1, arena.round_bytes // 3 // stride), _tokens_per_block(call, arena))
             words = [source + first, out + first, sum(scales), order, rows, nbytes, x_pitch, pitch]
@@ -75,8 +75,8 @@ def _tokens(call: Call, places: int, own: int) -> list[int]:
 
 
 def _tokens_per_block(call: Call, arena: Arena) -> int:
-    return max(1, -(-int(max(call.params["sizes"])) // arena.blocks))
+    return max(1, ceil_div(int(max(call.params["sizes"])), arena.blocks))
 
 
 def _aligned(nbytes: int) -> int:
-    return -(-nbytes // VECTOR_BYTES) * VECTOR_BYTES
+    return ceil_div(nbytes, VECTOR_BYTES) * VECTOR_BYTES

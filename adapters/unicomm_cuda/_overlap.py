@@ -17,7 +17,7 @@ from ._arena import Arena
 from ._compile import element_macros
 from ._kernels import BYTES
 from ._launch import Launch
-from ._layout import STAGE_AT, STAGE_TOTAL
+from ._layout import STAGE_AT, STAGE_TOTAL, ceil_div
 from ._modules import kernel
 
 _TILE_ROWS = 256
@@ -107,6 +107,7 @@ def _barrier(arena: Arena) -> Callable[[int], None]:
 def _chunks(rows: int, most: int) -> Iterator[tuple[int, int]]:
     """Nearly equal runs of at most `most` rows, in whole GEMM tiles where there is room."""
     tile = _TILE_ROWS if most >= _TILE_ROWS else 1
-    tiles = -(-rows // tile)
-    step = -(-tiles // -(-tiles // (most // tile))) * tile
-    return ((first, min(step, rows - first)) for first in range(0, rows, step))
+    tiles, most_tiles = ceil_div(rows, tile), most // tile
+    runs = ceil_div(tiles, most_tiles)
+    run_rows = ceil_div(tiles, runs) * tile
+    return ((first, min(run_rows, rows - first)) for first in range(0, rows, run_rows))

@@ -7,7 +7,16 @@ from collections.abc import Callable
 from _unicomm_gpu.late import late
 from _unicomm_gpu.overlap import declines_overlap
 from _unicomm_gpu.probe import cuda_problem
-from unicomm.plugin import Backend, Call, Connection, Device, Implementation, Peers, hookimpl
+from unicomm.plugin import (
+    Backend,
+    Call,
+    Connection,
+    Device,
+    Implementation,
+    Peers,
+    hookimpl,
+    reraise_interrupt,
+)
 
 _NOT_IN_NCCL = ("int16", "uint16")
 
@@ -24,8 +33,10 @@ class Nccl(Backend):
 
             nccl.get_version()
         except ImportError as error:
+            reraise_interrupt(error)
             return f"{error}; install unicomm's `cuda` extra"
         except RuntimeError as error:  # the library is missing
+            reraise_interrupt(error)
             return str(error).strip().partition("\n")[0]
         return None
 

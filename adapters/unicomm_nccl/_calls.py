@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -12,6 +13,7 @@ from _unicomm_gpu.driver import checked
 from unicomm.plugin import Call, PointerRunner, Route, Runner
 
 from ._communicator import Communicator
+from ._grouping import NativeCall, as_one_group
 
 _BYTE = int(nccl.DataType.Uint8)
 
@@ -59,27 +61,25 @@ def exchange_bytes(call: Call, communicator: Communicator) -> Runner:
     pointer, current, rank = call.framework.pointer, communicator.stream_getter(call), call.rank
     routes: list[Route] = call.params["routes"]
 
-    def queue(route: Route, source: int, target: int, comm: Any, stream: int) -> None:
-        for peer, (sent, received) in enumerate(zip(route.send, route.recv, strict=True)):
-            origin, destination = source + sent.offset, target + received.offset
-            if peer != rank:
-                if sent.nbytes:
-                    nccl.send(origin, sent.nbytes, _BYTE, peer, comm, stream)
-                if received.nbytes:
-                    nccl.recv(destination, received.nbytes, _BYTE, peer, comm, stream)
-            elif sent.nbytes and origin != destination:
-                checked(cu.cuMemcpyDtoDAsync(destination, origin, sent.nbytes, stream))
-
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         stream = current()
+        transfers: list[NativeCall] = []
         with communicator.calling() as comm:
-            nccl.group_start()
-            try:
-                for route in routes:
-                    source, target = inputs[route.source], outputs[route.target]
-                    queue(route, pointer(source), pointer(target), comm, stream)
-            finally:
-                nccl.group_end()
+            for route in routes:
+                source, target = pointer(inputs[route.source]), pointer(outputs[route.target])
+                for peer, (sent, received) in enumerate(zip(route.send, route.recv, strict=True)):
+                    origin, destination = source + sent.offset, target + received.offset
+                    if peer != rank:
+                        link = _BYTE, peer, comm, stream
+                        if sent.nbytes:
+                            transfers.append(partial(nccl.send, origin, sent.nbytes, *link))
+                        if received.nbytes:
+                            transfers.append(
+                                partial(nccl.recv, destination, received.nbytes, *link)
+                            )
+                    elif sent.nbytes and origin != destination:
+                        checked(cu.cuMemcpyDtoDAsync(destination, origin, sent.nbytes, stream))
+            as_one_group(nccl.group_start, transfers, nccl.group_end)
 
     return run
 
@@ -102,7 +102,10 @@ def _message(
 
     def queue(tensor: Any) -> None:
         if nbytes:
-            with communicator.calling() as comm, communicator.timing_message(peer, now := stream()):
+            with (
+                communicator.calling() as comm,
+                communicator.timing_message(call.op, peer, now := stream()),
+            ):
                 function(pointer(tensor), nbytes, _BYTE, peer, comm, now)
 
     return queue

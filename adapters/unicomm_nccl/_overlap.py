@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from nccl.bindings import nccl
@@ -13,6 +14,7 @@ from _unicomm_gpu.streams import Mark
 from unicomm.plugin import Call, Runner
 
 from ._communicator import Communicator
+from ._grouping import as_one_group
 
 _BYTE = int(nccl.DataType.Uint8)
 
@@ -63,9 +65,6 @@ def scatter_behind(call: Call, communicator: Communicator) -> Runner:
 def _shift(
     comm: Any, source: int, to: int, target: int, sender: int, nbytes: int, stream: int
 ) -> None:
-    nccl.group_start()
-    try:
-        nccl.send(source, nbytes, _BYTE, to, comm, stream)
-        nccl.recv(target, nbytes, _BYTE, sender, comm, stream)
-    finally:
-        nccl.group_end()
+    send = partial(nccl.send, source, nbytes, _BYTE, to, comm, stream)
+    recv = partial(nccl.recv, target, nbytes, _BYTE, sender, comm, stream)
+    as_one_group(nccl.group_start, [send, recv], nccl.group_end)
