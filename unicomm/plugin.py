@@ -10,6 +10,7 @@ from ._contracts.backend import (
     Route,
     Runner,
 )
+from ._contracts.compiler import Compiler
 from ._contracts.framework import Framework, FrameworkLoader, GradientNode, NativeGroup
 from ._contracts.hooks import NewOp, hookimpl
 from ._contracts.kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
@@ -37,6 +38,7 @@ __all__ = [
     "Cell",
     "Channel",
     "Checked",
+    "Compiler",
     "Connection",
     "DType",
     "Device",

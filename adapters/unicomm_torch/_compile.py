@@ -1,4 +1,4 @@
-"""torch.compile's means, as unicomm/_ops/tracing_compiler.py lists them. It knows no op."""
+"""torch.compile's means, as unicomm.plugin.Compiler lists them. It knows no op."""
 
 from __future__ import annotations
 

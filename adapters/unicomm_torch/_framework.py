@@ -4,12 +4,11 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor, TensorOps
+from unicomm.plugin import Compiler, Device, DType, Framework, GradientNode, Spec, Tensor, TensorOps
 
 from ._autograd import Bridge
 from ._tensor_ops import TorchOps
@@ -180,7 +179,7 @@ class Torch(Framework):
     def tensor_ops(self, device: Device) -> TensorOps:
         return TorchOps(device)
 
-    def compiler(self) -> ModuleType:
+    def compiler(self) -> Compiler:
         from . import _compile  # it imports dynamo, which takes seconds
 
         return _compile

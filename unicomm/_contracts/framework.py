@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
 
+from .compiler import Compiler
 from .errors import UnsupportedError
 from .network import Network
 from .spec import Device, DType, Spec, Tensor
@@ -148,6 +149,10 @@ class Framework(ABC):
             f"the local steps on {device.type} tensors need a plugin's kernels or the framework's "
             f"own operations, and the {self.name} adapter has no tensor_ops"
         )
+
+    def compiler(self) -> Compiler:
+        """Asked for when the framework's compiler first traces an op."""
+        raise UnsupportedError(f"the {self.name} adapter has no compiler")
 
 
 @dataclass(frozen=True)
