@@ -19,7 +19,9 @@ def is_interrupt(error: BaseException) -> bool:
 def came_from_handler(error: BaseException) -> bool:
     trace = error.__traceback__
     while trace and trace.tb_next:
-        if _is_handler(trace.tb_next.tb_frame, trace.tb_frame):
+        frame = trace.tb_next.tb_frame
+        # An import takes its own frames out of the traceback, and a handler may have come from one.
+        if _is_handler(frame, frame.f_back or trace.tb_frame):
             return True
         trace = trace.tb_next
     return False
