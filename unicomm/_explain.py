@@ -52,7 +52,7 @@ def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explana
         definition, arguments = intercepted.args
     group = resolve(group)
     try:
-        if op in PORTABLE:
+        if registry().portable_form(op):
             call = Plan(definition, group, *definition.bind(*arguments)).call
         else:
             name, tensor, peer_name, peer = arguments
@@ -95,7 +95,8 @@ class _Rehearsal(Planner):
 
     def runner(self, call: Call) -> Runner:
         chosen, reasons = self.choose(call, _unavailable_here)
-        label = chosen.label if chosen else "portable" if call.op in PORTABLE else None
+        portable = registry().portable_form(call.op)
+        label = chosen.label if chosen else "portable" if portable else None
         self._choices.append((label, reasons))
         indent, verdict = "  " * self._depth, label or "no backend can run it"
         if chosen:
@@ -105,10 +106,10 @@ class _Rehearsal(Planner):
         if call.op == TUNED_OP:
             self._lines += (f"{indent}  {line}" for line in self._tuning_notes(call, label))
         self._lines += (f"{indent}  not {other}: {reason}" for other, reason in reasons.items())
-        if label == "portable":
+        if portable and not chosen:
             self._depth += 1
             # A combine plans its exchange as it runs, from the handle. Another stands in for it.
-            (ExchangeRoutes.plan if call.op == "moe_combine" else PORTABLE[call.op])(call)
+            (ExchangeRoutes.plan if call.op == "moe_combine" else portable)(call)
             self._depth -= 1
         return lambda inputs, outputs: None
 

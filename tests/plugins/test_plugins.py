@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from jobs import UNICOMM
+from unicomm._contracts.hooks import API_VERSION
 from vendor_source import VENDOR
 
 pytestmark = pytest.mark.cpu_only
@@ -55,7 +56,7 @@ def test_a_numpy_job_loads_no_other_framework(jobs):
     assert not set(modules) & {"torch", "paddle", "mpi4py", "typer", "ml_dtypes"}
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize("adapter", [*ADAPTERS, "_unicomm_gpu"])
 def test_adapters_use_only_the_public_modules(adapter):
     files = [*Path(importlib.util.find_spec(adapter).origin).parent.rglob("*.py")]
     assert files
@@ -70,6 +71,7 @@ def test_adapters_use_only_the_public_modules(adapter):
             for name in names:
                 if name.partition(".")[0] == "unicomm":
                     assert "._" not in name.removesuffix(".__version__"), f"{file} imports {name}"
+                assert name.partition(".")[0] not in {*ADAPTERS} - {adapter}, f"{file}: {name}"
 
 
 def test_a_plugin_runs_what_it_accepts(jobs):
@@ -195,7 +197,10 @@ HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
         (GUIDE.replace('"rotate"', '"broadcast"'), "already provides broadcast"),
         (VENDOR.replace("priority=1000", "priority='high'"), "priority cannot be 'high'"),
         (VENDOR.replace("name, device_type", "name, device"), "Vendor.device_type cannot be None"),
-        (VENDOR + "    UNICOMM_API = 2", "UNICOMM_API = 2, but this unicomm's is 1"),
+        (
+            VENDOR + f"    UNICOMM_API = {API_VERSION + 1}",
+            f"UNICOMM_API = {API_VERSION + 1}, but this unicomm's is {API_VERSION}",
+        ),
         (VENDOR + "    UNICOMM_API = '1'", "UNICOMM_API = '1'"),
     ],
     ids=[
@@ -235,3 +240,61 @@ with ThreadPoolExecutor(4) as threads:
     print(len(set(threads.map(framework_of, [np.ones(1)] * 4))))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "1\n"
+
+
+def with_a_second_plugin(folder, source):
+    """It is loaded after the first, whose name is "vendor"."""
+    with (folder / "vendor-1.0.dist-info/entry_points.txt").open("a") as entries:
+        entries.write("zulu = zulu_plugin\n")
+    (folder / "zulu_plugin.py").write_text(source)
+    return folder
+
+
+SIGNAL = "import signal; signal.raise_signal(signal.SIGUSR1)"
+#: As while a native library loads: the handler interrupts a frame that the traceback leaves out.
+SIGNAL_IN_IMPORTLIB = """
+import signal, sys
+from importlib._bootstrap import _call_with_frames_removed
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
+from functools import partial
+
+# `next` ignores the module, which it takes for a default.
+raising = map(signal.raise_signal, [signal.SIGUSR1])
+loader = SimpleNamespace(
+    create_module=lambda spec: None, exec_module=partial(_call_with_frames_removed, next, raising)
+)
+find_spec = lambda name, *_: ModuleSpec(name, loader) if name == "native" else None
+sys.meta_path.append(SimpleNamespace(find_spec=find_spec))
+import native
+"""
+
+
+@pytest.mark.parametrize(
+    ("action", "error"),
+    [
+        ("raise TimeoutError", "TimeoutError"),
+        ("sys.exit(3)", "SystemExit"),
+        ("uc.mxfp8_quantize(np.ones(2, np.float32))", "RuntimeError"),
+    ],
+    ids=["raises", "exits", "calls"],
+)
+@pytest.mark.parametrize("source", [SIGNAL, SIGNAL_IN_IMPORTLIB], ids=["plugin", "importlib"])
+def test_a_handler_that_interrupts_loading_is_heard_and_loses_no_plugin(
+    jobs, source, action, error
+):
+    body = f"""
+        from unicomm._registry.plugins import registry
+        def handler(number, frame):
+            signal.signal(number, signal.SIG_IGN)
+            {action}
+        signal.signal(signal.SIGUSR1, handler)
+        error = caught(registry)
+        from vendor_plugin import rotate
+        report(0, [error["type"], rotate(np.ones(1)).tolist(), registry().plugins])
+    """
+    folder = with_a_second_plugin(jobs.plugin(GUIDE), source)
+    ((raised, rotated, plugins),) = jobs.ranks(1, body, PYTHONPATH=folder)
+    assert (raised, rotated) == (error, [1])
+    assert "zulu (zulu_plugin)" in plugins
+    assert not any(plugins.values())

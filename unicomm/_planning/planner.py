@@ -15,7 +15,6 @@ from .._contracts.spec import Device, Spec
 from .._health.monitor import Monitor
 from .._registry.frameworks import kernels_for
 from .._registry.plugins import registry
-from .._registry.steps import PORTABLE
 from .._system.interrupts import reraise_interrupt
 from .._system.log import apply_log_setting, log
 from .._transport.peers import Peers
@@ -76,8 +75,11 @@ class Planner:
         return self.choose(call, self._connect)[0] is not None
 
     def portable(self, call: Call) -> Runner:
+        build = registry().portable_form(call.op)
+        if build is None:
+            raise UnsupportedError(f"{call.op} has no portable form")
         self._log_choice(call, "portable")
-        return PORTABLE[call.op](call)
+        return build(call)
 
     def reaches(self, device: Device) -> bool:
         """Whether a backend that the group may use has connected on the device."""
@@ -102,7 +104,7 @@ class Planner:
             return runner
         lines = [f"\n  {call.op} on {label}: {reason}" for label, reason in reasons.items()]
         try:
-            if call.op in PORTABLE:
+            if registry().portable_form(call.op):
                 return self.portable(call)
         except UnsupportedError as error:
             reraise_interrupt(error)

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 
 from .._contracts.framework import Framework
 from .._contracts.kernels import Kernels
 from .._contracts.spec import Device, Tensor
 from .._system.settings import env_choice
 from .fallback_kernels import FrameworkKernels
-from .once import once
 from .plugins import registry
 
 #: Filled as tensors are met.
 FRAMEWORK_BY_TYPE: dict[type, Framework] = {}
 
+_lock = threading.RLock()
+_loaded: dict[str, Framework] = {}
 
-@once
+
 def load_framework(module: str) -> Framework:
-    return registry().frameworks[module].load()
+    """Frameworks are compared by identity, so all get the same: a thread, or a signal handler."""
+    loader = registry().frameworks[module]
+    with _lock:
+        if module not in _loaded:
+            _loaded.setdefault(module, loader.load())
+    return _loaded[module]
 
 
 def framework_of(tensor: Tensor) -> Framework | None:

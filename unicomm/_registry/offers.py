@@ -3,14 +3,66 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
+from typing import Any, NamedTuple
 
+from .._contracts import hooks
 from .._contracts.backend import Backend, Implementation
 from .._contracts.framework import FrameworkLoader
+from .._contracts.kernels import KernelsLoader
+from .steps import PORTABLE, WITHOUT_PORTABLE_FORM
 
 
-def require_fields(item: object) -> None:
+class Offer(NamedTuple):
+    """What one plugin offers, or several together. Each kind is by the name that it takes up."""
+
+    frameworks: dict[str, FrameworkLoader]
+    backends: dict[str, Backend]
+    kernels: dict[str, KernelsLoader]
+    ops: dict[str, hooks.NewOp]
+    implementations: dict[str, Implementation]
+
+
+def require_served_api(plugin: object) -> None:
+    needed = getattr(plugin, "UNICOMM_API", 1)
+    if type(needed) is not int or not 1 <= needed <= hooks.API_VERSION:
+        raise ValueError(
+            f"it has UNICOMM_API = {needed!r}, but this unicomm's is {hooks.API_VERSION}"
+        )
+
+
+def checked_offer(call_hook: Callable[[str], Iterable[Any]], taken: Offer) -> Offer:
+    """Raises if an object is malformed, or has a name that is in use."""
+
+    def offered(hook: str, kind: type, name_of: Callable[[Any], str]) -> dict[str, Any]:
+        items = [*call_hook(hook)]
+        for item in items:
+            if not isinstance(item, kind):
+                raise TypeError(f"{hook} must give {kind.__name__} objects, not {item!r}")
+            _require_fields(item)
+        if repeated := [name for name, count in Counter(map(name_of, items)).items() if count > 1]:
+            raise ValueError(f"it provides {', '.join(repeated)} twice")
+        return {name_of(item): item for item in items}
+
+    offer = Offer(
+        offered("unicomm_frameworks", FrameworkLoader, lambda loader: loader.module),
+        offered("unicomm_backends", Backend, lambda backend: backend.name),
+        offered("unicomm_kernels", KernelsLoader, lambda loader: loader.device_type),
+        offered("unicomm_ops", hooks.NewOp, lambda new: new.op.name),
+        offered("unicomm_implementations", Implementation, full_name),
+    )
+    _require_free(offer.ops, [*PORTABLE, *WITHOUT_PORTABLE_FORM])
+    for new, old in zip(offer, taken, strict=True):
+        _require_free(new, old)
+    return offer
+
+
+def full_name(found: Implementation) -> str:
+    return f"{found.label} for {found.op}"
+
+
+def _require_fields(item: object) -> None:
     """Those that are read for every plugin, so that a bad one would break all groups."""
     for kind, field, wanted in (
         (Backend, "name", str),
@@ -23,13 +75,6 @@ def require_fields(item: object) -> None:
             raise TypeError(f"{type(item).__name__}.{field} cannot be {value!r}")
 
 
-def full_name(found: Implementation) -> str:
-    return f"{found.label} for {found.op}"
-
-
-def require_free(names: Iterable[str], used: Iterable[str]) -> None:
-    counts = Counter(names)
-    if taken := counts.keys() & set(used):
+def _require_free(names: Iterable[str], used: Iterable[str]) -> None:
+    if taken := set(names) & set(used):
         raise ValueError(f"unicomm or another plugin already provides {', '.join(sorted(taken))}")
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        raise ValueError(f"it provides {', '.join(repeated)} twice")

@@ -2,86 +2,99 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from importlib import metadata
+from types import FrameType
 from typing import Any
 
 import pluggy
 
 from .._contracts import hooks
-from .._contracts.backend import Backend, Implementation
-from .._contracts.framework import FrameworkLoader
-from .._contracts.kernels import KernelsLoader
-from .offers import full_name, require_fields, require_free
-from .once import once
-from .steps import PORTABLE, WITHOUT_PORTABLE_FORM
+from .._system.interrupts import came_from_handler, is_in_handler
+from .offers import Offer, checked_offer, require_served_api
+from .steps import PORTABLE, Builder
+
+_lock = threading.RLock()
+_loaded: Registry | None = None
 
 
 class Registry:
+    """Loading changes nothing outside it, so one that is interrupted leaves no trace."""
+
     def __init__(self) -> None:
-        self.frameworks: dict[str, FrameworkLoader] = {}
-        self.backends: dict[str, Backend] = {}
-        self.kernels: dict[str, KernelsLoader] = {}
-        self.implementations: list[Implementation] = []
-        self.ops: dict[str, hooks.NewOp] = {}
+        self._taken = Offer({}, {}, {}, {}, {})
+        self.frameworks, self.backends, self.kernels, self.ops, _ = self._taken
         #: For each entry point, why it could not be loaded, or None.
         self.plugins: dict[str, str | None] = {}
+        #: By entry point that has loaded.
+        self.offers: dict[str, Offer] = {}
+        #: The modules of the frameworks that unicomm itself adapts.
+        self.own_frameworks: set[str] = set()
         self.manager = pluggy.PluginManager("unicomm")
         self.manager.add_hookspecs(hooks)
         # Built-in plugins come first, so that no other can take their names.
-        for entry in sorted(
-            metadata.entry_points(group="unicomm"),
-            key=lambda entry: (getattr(entry.dist, "name", "") != "unicomm", entry.name),
-        ):
-            name = f"{entry.name} ({entry.value})"
-            try:
-                self._add(name, entry.load())
-                self.plugins[name] = None
-            except (Exception, SystemExit) as error:  # one broken plugin must not stop the rest
-                if self.manager.has_plugin(name):
-                    self.manager.unregister(name=name)
-                self.plugins[name] = f"{type(error).__name__}: {error}"
-        self.implementations.sort(key=lambda found: (-found.priority, found.label))
+        entries = metadata.entry_points(group="unicomm")
+        for entry in sorted(entries, key=lambda entry: (not _is_built_in(entry), entry.name)):
+            self._load(entry)
+        self.implementations = sorted(
+            self._taken.implementations.values(), key=lambda found: (-found.priority, found.label)
+        )
 
-    def _add(self, name: str, plugin: object) -> None:
-        needed = getattr(plugin, "UNICOMM_API", 1)
-        if type(needed) is not int or not 1 <= needed <= hooks.API_VERSION:
-            raise ValueError(
-                f"it has UNICOMM_API = {needed!r}, but this unicomm's is {hooks.API_VERSION}"
-            )
+    def portable_form(self, op: str) -> Builder | None:
+        return self.ops[op].portable if op in self.ops else PORTABLE.get(op)
+
+    def _load(self, entry: metadata.EntryPoint) -> None:
+        name = f"{entry.name} ({entry.value})"
+        try:
+            offer = self._offer_of(name, entry.load())
+        except (Exception, SystemExit) as error:  # one broken plugin must not stop the rest
+            if came_from_handler(error):
+                raise
+            if self.manager.has_plugin(name):
+                self.manager.unregister(name=name)
+            self.plugins[name] = f"{type(error).__name__}: {error}"
+            return
+        self.plugins[name], self.offers[name] = None, offer
+        table: dict[str, Any]
+        for table, new in zip(self._taken, offer, strict=True):
+            table.update(new)
+        if _is_built_in(entry):
+            self.own_frameworks.update(offer.frameworks)
+
+    def _offer_of(self, name: str, plugin: object) -> Offer:
+        require_served_api(plugin)
         others = self.manager.get_plugins()
         self.manager.register(plugin, name)
         self.manager.check_pending()
 
-        def offered(hook: str, kind: type) -> list[Any]:
+        def call_hook(hook: str) -> list[Any]:
             results = self.manager.subset_hook_caller(hook, others)()
-            items = [item for result in results for item in result]
-            for item in items:
-                if not isinstance(item, kind):
-                    raise TypeError(f"{hook} must give {kind.__name__} objects, not {item!r}")
-                require_fields(item)
-            return items
+            return [item for result in results for item in result]
 
-        frameworks = offered("unicomm_frameworks", FrameworkLoader)
-        backends = offered("unicomm_backends", Backend)
-        kernels = offered("unicomm_kernels", KernelsLoader)
-        ops = offered("unicomm_ops", hooks.NewOp)
-        implementations = offered("unicomm_implementations", Implementation)
-        additions: list[tuple[dict[str, Any], list[tuple[str, Any]]]] = [
-            (self.frameworks, [(item.module, item) for item in frameworks]),
-            (self.backends, [(item.name, item) for item in backends]),
-            (self.kernels, [(item.device_type, item) for item in kernels]),
-            (self.ops, [(item.op.name, item) for item in ops]),
-        ]
-        for table, new in additions:
-            require_free([name for name, _ in new], table)
-        require_free([item.op.name for item in ops], [*PORTABLE, *WITHOUT_PORTABLE_FORM])
-        require_free(map(full_name, implementations), map(full_name, self.implementations))
-        self.implementations += implementations
-        PORTABLE.update((item.op.name, item.portable) for item in ops)
-        for table, new in additions:
-            table.update(new)
+        return checked_offer(call_hook, self._taken)
 
 
-@once
 def registry() -> Registry:
-    return Registry()
+    global _loaded
+    if _loaded is not None:
+        return _loaded
+    with _lock:
+        if loading := _loading_frame():
+            if is_in_handler(loading):
+                raise RuntimeError("a signal handler cannot call unicomm while its plugins load")
+            return Registry()  # for a plugin that calls unicomm as it is imported, and so lacks it
+        _loaded = _loaded or Registry()
+        return _loaded
+
+
+def _is_built_in(entry: metadata.EntryPoint) -> bool:
+    return getattr(entry.dist, "name", "") == "unicomm"
+
+
+def _loading_frame() -> FrameType | None:
+    """Where this thread is loading the plugins, if it is. An interrupt could leave a flag set."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not Registry.__init__.__code__:
+        frame = frame.f_back
+    return frame
