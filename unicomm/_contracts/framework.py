@@ -34,7 +34,10 @@ class GradientNode(Protocol):
 
 
 class Framework(ABC):
-    """Tensor operations of one framework. A dense tensor is row-major with no gaps."""
+    """Tensor operations of one framework. A dense tensor is row-major with no gaps.
+
+    Results are written through reshapes and slices of dense tensors, so those must be views.
+    """
 
     name: str
     tensor_type: type
@@ -107,7 +110,7 @@ class Framework(ABC):
 
     @abstractmethod
     def transpose(self, matrix: Tensor) -> Tensor:
-        """A view."""
+        """A view if possible. It is only read."""
 
     @abstractmethod
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:

@@ -6,12 +6,15 @@ import functools
 import sys
 import threading
 
+from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
 from .._contracts.kernels import Kernels
 from .._contracts.spec import Device, Tensor
+from .._system.interrupts import reraise_interrupt
 from .._system.settings import env_choice
 from .fallback_kernels import FrameworkKernels
 from .plugins import registry
+from .views import missing_views
 
 #: Filled as tensors are met.
 FRAMEWORK_BY_TYPE: dict[type, Framework] = {}
@@ -34,9 +37,24 @@ def framework_of(tensor: Tensor) -> Framework | None:
     if kind not in FRAMEWORK_BY_TYPE:
         for module in registry().frameworks:
             if sys.modules.get(module) and issubclass(kind, load_framework(module).tensor_type):
-                FRAMEWORK_BY_TYPE[kind] = load_framework(module)
-                break
+                return _admitted(module, tensor)
     return FRAMEWORK_BY_TYPE.get(kind)
+
+
+def _admitted(module: str, tensor: Tensor) -> Framework:
+    """The probe waits for a first tensor, so it starts no device and stops no other framework."""
+    framework = load_framework(module)
+    # Our own adapters are tested instead, as a probe would show in their users' traces and modes.
+    if module not in registry().own_frameworks:
+        try:
+            device = framework.spec(tensor).device
+        except TypeError as error:  # the caller meets it again, and names the argument
+            reraise_interrupt(error)
+            return framework
+        if reason := missing_views(framework, device):
+            raise UnsupportedError(reason)
+    FRAMEWORK_BY_TYPE[type(tensor)] = framework
+    return framework
 
 
 @functools.cache

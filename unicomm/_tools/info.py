@@ -14,9 +14,11 @@ from typing import Any
 from .. import __version__
 from .._contracts.backend import Backend
 from .._contracts.hooks import API_VERSION
+from .._contracts.spec import CPU
 from .._planning.capabilities import allowed_backends, exclusion
 from .._registry.frameworks import load_framework
 from .._registry.plugins import registry
+from .._registry.views import missing_views
 from .._system.machine import cores, cpu_name, cuda_names
 from .terminal import console, explain, table
 
@@ -54,10 +56,10 @@ def import_problem(module: str) -> str | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             importlib.import_module(module)
-        load_framework(module)
+        framework = load_framework(module)
     except Exception as error:
         return explain(error)
-    return None
+    return missing_views(framework, CPU)
 
 
 def _entry(name: str, reason: str | None, **details: object) -> dict[str, Any]:
