@@ -16,6 +16,7 @@ from ._contracts.hooks import NewOp, hookimpl
 from ._contracts.kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
 from ._contracts.network import Channel, Message, Network, Rendezvous
 from ._contracts.op import Checked, Op, Site
+from ._contracts.params import Param
 from ._contracts.spec import Device, DType, Spec, Tensor
 from ._contracts.tensor_ops import TensorOps
 from ._engine.node import Node
@@ -55,6 +56,7 @@ __all__ = [
     "Node",
     "Op",
     "Outcome",
+    "Param",
     "Peers",
     "PointerRunner",
     "Region",

@@ -57,15 +57,14 @@ def _implementation(op: str, module: str, declines: Callable[[Call], str | None]
     def test(call: Call) -> str | None:
         return too_many_ranks(call) or declines(call)
 
-    name = op.lstrip("_")
-    return Implementation(op, "cuda", name, late(f"{__package__}.{module}", name), test, 100)
+    return Implementation(op, "cuda", op, late(f"{__package__}.{module}", op), test, 100)
 
 
 IMPLEMENTATIONS = [
     _implementation("all_reduce_rmsnorm", "_fused", _declines_norm),
     _implementation("helix_merge", "_fused", _declines_merge),
-    _implementation("_spread_rows", "_moe", _declines_spread),
-    _implementation("_collect_rows", "_moe", _declines_collect),
-    _implementation("_gather_ahead", "_overlap", _declines_staged_overlap),
-    _implementation("_scatter_behind", "_overlap", _declines_staged_overlap),
+    _implementation("spread_rows", "_moe", _declines_spread),
+    _implementation("collect_rows", "_moe", _declines_collect),
+    _implementation("gather_ahead", "_overlap", _declines_staged_overlap),
+    _implementation("scatter_behind", "_overlap", _declines_staged_overlap),
 ]

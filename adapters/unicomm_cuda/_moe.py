@@ -43,7 +43,8 @@ def collect_rows(call: Call, arena: Arena) -> Runner:
     y, (tokens, width), params = call.inputs[0], call.outputs[0].shape, call.params
     function = arena.function("moe_collect", y.dtype, "collect")
     stream, itemsize = arena.stream_getter(call), y.dtype.itemsize
-    terms = max(1, params["top_k"] if params["by_expert"] else call.size)
+    by_expert = params["layout"] == "expert"
+    terms = max(1, params["top_k"] if by_expert else call.size)
     room, most = _layout.stage_bytes(arena.blocks) - VECTOR_BYTES, _tokens_per_block(call, arena)
     widest = (room // terms - _NOTE_BYTES) // VECTOR_BYTES * VECTOR_BYTES // itemsize
 
@@ -59,7 +60,7 @@ def collect_rows(call: Call, arena: Arena) -> Runner:
                 shared = False
             window = room // (terms * (_NOTE_BYTES + _aligned(columns * itemsize)))
             words = [source, out + first * itemsize, ids, sum(weights), *y_at, shared, columns]
-            words += width, params["top_k"], params["local"], params["by_expert"]
+            words += width, params["top_k"], params["experts_per_rank"], by_expert
             words += min(most, window), min(most, room // (terms * _NOTE_BYTES))
             words += *_tokens(call, places, tokens), *arena.peer_words
             Launch(arena.gpu, arena.blocks, THREADS, words, overlap=True)(function, stream())

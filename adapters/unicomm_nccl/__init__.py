@@ -67,8 +67,7 @@ def _declines_slices(call: Call) -> str | None:
 
 
 def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:
-    name = op.lstrip("_")
-    return Implementation(op, "nccl", name, late(f"{__package__}.{module}", name), declines, 50)
+    return Implementation(op, "nccl", op, late(f"{__package__}.{module}", op), declines, 50)
 
 
 @hookimpl
@@ -87,6 +86,6 @@ def unicomm_implementations() -> list[Implementation]:
     return [
         *(_implementation(op, "_calls", test) for op, test in declines.items()),
         *(_implementation(op, "_calls", lambda call: None) for op in plain),
-        _implementation("_gather_ahead", "_overlap", declines_overlap),
-        _implementation("_scatter_behind", "_overlap", declines_overlap),
+        _implementation("gather_ahead", "_overlap", declines_overlap),
+        _implementation("scatter_behind", "_overlap", declines_overlap),
     ]

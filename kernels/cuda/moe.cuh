@@ -1,4 +1,4 @@
-// What the two MoE kernels share. unicomm/_ops/routes_direct.py describes their operands.
+// What the two MoE kernels share. docs/plugins.md describes their operands.
 //
 // In a round, block b of every rank handles the same window of token numbers, for all ranks'
 // tokens.

@@ -21,7 +21,7 @@ def small_integers(me, *shape):
 def test_matmuls_that_overlap(me, rows):
     shards, weights = small_integers(me, rows, 2048), small_integers(me, 2048, 24)
     a, b, bias = me.mine(shards), me.mine(weights), np.arange(24, dtype=np.float32)
-    assert "_gather_ahead" in uc.explain("all_gather_matmul", a, b, group=me.group)
+    assert "gather_ahead" in uc.explain("all_gather_matmul", a, b, group=me.group)
     for _ in range(2):
         y, gathered = uc.all_gather_matmul(
             a, b, bias=me.tensor(bias), return_gathered=True, group=me.group
@@ -31,7 +31,7 @@ def test_matmuls_that_overlap(me, rows):
 
     lefts, rights = small_integers(me, me.size * rows, 8), small_integers(me, 8, 2048)
     a, b = me.mine(lefts), me.mine(rights)
-    assert "_scatter_behind" in uc.explain("matmul_reduce_scatter", a, b, group=me.group)
+    assert "scatter_behind" in uc.explain("matmul_reduce_scatter", a, b, group=me.group)
     total = sum(left @ right for left, right in zip(lefts, rights, strict=True))
     for _ in range(2):
         y = uc.matmul_reduce_scatter(a, b, group=me.group)

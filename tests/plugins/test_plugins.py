@@ -202,6 +202,7 @@ HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
             f"UNICOMM_API = {API_VERSION + 1}, but this unicomm's is {API_VERSION}",
         ),
         (VENDOR + "    UNICOMM_API = '1'", "UNICOMM_API = '1'"),
+        (GUIDE + "ROTATE.step_params = {'steps': 1}", "step_params must map names to Params"),
     ],
     ids=[
         *("import", "exit", "hook", "argument", "misspelt", "result", "name-taken"),
@@ -213,6 +214,7 @@ HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
             "no-device",
             "newer-api",
             "api-text",
+            "schema",
         ),
     ],
 )

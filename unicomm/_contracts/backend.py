@@ -73,6 +73,8 @@ class Call:
     size: int
     deterministic: bool
     _planner: Planner = field(repr=False)
+    #: The label of the implementation that is looking at it or building it, which errors name.
+    _builder: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def kernels(self) -> Kernels:
@@ -85,9 +87,18 @@ class Call:
     def step(
         self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], /, **params: Any
     ) -> Runner:
-        """The best runner for a part of this call. Every rank must ask for the same steps."""
+        """The best runner for a part of this call. Every rank must ask for the same steps.
+
+        A parameter that is left out gets its default. A bad one raises ValueError or TypeError.
+        """
+        return self._planner.step_runner(self, op, inputs, outputs, params)
+
+    def has_step(
+        self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], /, **params: Any
+    ) -> bool:
+        """Whether a backend has its own form of a step. Collective, like `step`."""
         planner = self._planner
-        return planner.runner(planner.call(op, inputs, outputs, params, self.framework))
+        return planner.has_backend_for(planner.step_call(self, op, inputs, outputs, params))
 
     def on_host(self) -> Call | None:
         """The call among this host's ranks alone, to ask for steps of a call that spans hosts.
@@ -103,13 +114,6 @@ class Call:
     def hosts(self) -> Sequence[int]:
         """By rank: the first rank on its host."""
         return self._planner.peers.hosts
-
-    def _has_step(
-        self, op: str, inputs: Sequence[Spec], outputs: Sequence[Spec], /, **params: Any
-    ) -> bool:
-        """Whether some backend runs a step that has no portable form."""
-        step = replace(self, op=op, inputs=inputs, outputs=outputs, params=params)
-        return self._planner.has_backend_for(step)
 
 
 class Connection:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .backend import Call
 from .framework import Framework
+from .params import Schema
 from .spec import FLOATS, Spec, Tensor
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Op:
     #: The runner gets the inputs with their strides.
     takes_strides = False
     differentiable = True
+    #: For a plugin's op: what `call.step` accepts for it. With None, anything passes unchecked.
+    step_params: Schema | None = None
 
     def bind(self, *args: Any) -> tuple[Tensors, tuple[Hashable, ...]]:
         """Splits the arguments into tensors and values. It runs on every call."""

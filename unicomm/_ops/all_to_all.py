@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
+from .._contracts.params import MISSING, Param
 from .._contracts.spec import INT64, Spec, Tensor
 from .._engine.checks import dimension, keywords, lengths, require_lengths, split
 from .._engine.node import Node
@@ -67,6 +68,38 @@ def even_cut(name: str, x: Spec, split_dim: int, concat_dim: int, size: int) -> 
     send = split(name, x, split_dim, size)
     recv = send if split_dim == concat_dim else (x.shape[concat_dim],) * size
     return Cut(split_dim, concat_dim, send, recv)
+
+
+def cuts_param(split_dim: int, concat_dim: int) -> Param:
+    """A step's `cuts`. By default every tensor is cut evenly along these dims."""
+
+    def check(cuts: Any, step: Call) -> Any:
+        if cuts is None and "tell" in step.params:  # the exchange of sizes, which cuts nothing
+            return MISSING
+        if cuts is None:
+            cuts = [(split_dim, concat_dim, None, None)] * len(step.inputs)
+        if not isinstance(cuts, Sequence) or not len(cuts) == len(step.inputs) == len(step.outputs):
+            raise ValueError(
+                f"cuts must be a list with one for each input and output, not {cuts!r}"
+            )
+        return [_checked_cut(index, cut, step) for index, cut in enumerate(cuts)]
+
+    return Param(None, check)
+
+
+def _checked_cut(index: int, cut: Any, step: Call) -> Cut:
+    if not isinstance(cut, Sequence) or len(cut) != len(Cut._fields):
+        raise TypeError(f"cuts[{index}] must be ({', '.join(Cut._fields)}), not {cut!r}")
+
+    def side(operand: str, spec: Spec, dim_at: int, sizes_at: int) -> tuple[int, tuple[int, ...]]:
+        dim_name, sizes_name = (f"cuts[{index}].{Cut._fields[at]}" for at in (dim_at, sizes_at))
+        dim = dimension(dim_name, integer(dim_name, cut[dim_at]), operand, spec)
+        sizes = lengths(sizes_name, cut[sizes_at])
+        return dim, split(operand, spec, dim, step.size, sizes_name, sizes)
+
+    split_dim, send_sizes = side("the input", step.inputs[index], 0, 2)
+    concat_dim, recv_sizes = side("the output", step.outputs[index], 1, 3)
+    return Cut(split_dim, concat_dim, send_sizes, recv_sizes)
 
 
 class Transposing(Op):
@@ -178,7 +211,7 @@ class _Sizes(_AllToAll):
         return outputs[0]
 
 
-@portable("all_to_all")
+@portable("all_to_all", cuts=cuts_param(0, 0))
 def _all_to_all(call: Call) -> Runner:
     if "cuts" in call.params:
         return transpose_by_exchange(call)

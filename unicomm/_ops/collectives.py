@@ -10,6 +10,7 @@ from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.kernels import MXFP8_BLOCK
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
+from .._contracts.params import Param
 from .._contracts.spec import FLOATS, INTEGERS, Spec, Tensor, widened
 from .._engine.checks import (
     dimension,
@@ -26,6 +27,9 @@ from .._registry.steps import portable
 from . import mxfp8
 from .exchange import exchange, slices, span, spans, whole
 from .mxfp8 import MXFP8
+from .params import a_rank, one_of, spec_at
+
+_REDUCTIONS = ("sum", "avg", "max", "min", "prod")
 
 
 def all_reduce(
@@ -67,13 +71,55 @@ def broadcast(x: Tensor, *, src: int = 0, out: Any = None, group: Any = None) ->
     return run(_BROADCAST, group, (x, src), out)
 
 
+def _require_quant(x: Spec, op: str, quant: str | None) -> None:
+    require_choice("quant", quant, (None, "mxfp8"))
+    if quant:
+        require_choice("with quant, op", op, ("sum", "avg"))
+        require_dtype("x", x, mxfp8.QUANTIZABLE, " with quant")
+
+
+def _check_quant(quant: Any, step: Call) -> Any:
+    _require_quant(spec_at(step.inputs, 0, "inputs"), step.params["op"], quant)
+    return quant
+
+
+def _slicing_params(gathers: bool) -> dict[str, Param]:
+    """`dim` and `sizes`, which cut the whole tensor into the ranks' shares."""
+    whole_name, share_name = ("the output", "the input") if gathers else ("the input", "the output")
+
+    def whole_and_share(step: Call) -> tuple[Spec, Spec]:
+        x, out = spec_at(step.inputs, 0, "inputs"), spec_at(step.outputs, 0, "outputs")
+        return (out, x) if gathers else (x, out)
+
+    def check_dim(dim: Any, step: Call) -> int:
+        return dimension("dim", integer("dim", dim), whole_name, whole_and_share(step)[0])
+
+    def check_sizes(given: Any, step: Call) -> tuple[int, ...]:
+        (joined, share), dim = whole_and_share(step), step.params["dim"]
+        sizes = lengths("sizes", given)
+        if sizes is None:
+            sizes = split_lengths(whole_name, joined, dim, step.size)
+        require_lengths("sizes", sizes, step.size)
+        if sum(sizes) > joined.shape[dim]:
+            raise ValueError(f"sizes={list(sizes)} overrun dim {dim} of {whole_name} {joined}")
+        # A gather moves bytes, whatever their type. A reduction may widen them.
+        mine = joined.resized(dim, sizes[step.rank])
+        if (mine.nbytes != share.nbytes) if gathers else (mine.numel != share.numel):
+            raise ValueError(
+                f"sizes={list(sizes)} give rank {step.rank} {mine}, but {share_name} is {share}"
+            )
+        return sizes
+
+    return {"dim": Param(0, check_dim), "sizes": Param(None, check_sizes)}
+
+
+_REDUCTION_PARAMS = {"op": one_of("op", _REDUCTIONS), "quant": Param(None, _check_quant)}
+
+
 class _Reduction(Op):
     def check_reduction(self, x: Spec, op: str, quant: str | None) -> None:
-        require_choice("op", op, ("sum", "avg", "max", "min", "prod"))
-        require_choice("quant", quant, (None, "mxfp8"))
-        if quant:
-            require_choice("with quant, op", op, ("sum", "avg"))
-            require_dtype("x", x, mxfp8.QUANTIZABLE, " with quant")
+        require_choice("op", op, _REDUCTIONS)
+        _require_quant(x, op, quant)
         require_dtype("x", x, FLOATS if op == "avg" else FLOATS + INTEGERS, f" for op={op!r}")
 
     def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
@@ -96,7 +142,7 @@ class _AllReduce(_Reduction):
         return [all_reduce(grads[0], op=node.call.params["op"], group=node.group)]
 
 
-@portable("all_reduce")
+@portable("all_reduce", **_REDUCTION_PARAMS)
 def _scatter_then_gather(call: Call) -> Runner:
     if call.params["quant"]:
         return mxfp8.quantized_all_reduce(call)
@@ -158,7 +204,7 @@ class _AllGather(Op):
         return [summed(node.call.framework, scatter, grads[0])]
 
 
-@portable("all_gather")
+@portable("all_gather", **_slicing_params(gathers=True))
 def _gather_by_exchange(call: Call) -> Runner:
     dim, sizes = call.params["dim"], call.params["sizes"]
     recvs = [slices(call.outputs[0], dim, sizes)]
@@ -201,7 +247,7 @@ class _ReduceScatter(_Reduction):
         return [all_gather(grad, dim=params["dim"], sizes=params["sizes"], group=node.group)]
 
 
-@portable("reduce_scatter")
+@portable("reduce_scatter", **_slicing_params(gathers=False), **_REDUCTION_PARAMS)
 def _exchange_then_reduce(call: Call) -> Runner:
     (x,), (share,), params = call.inputs, call.outputs, call.params
     if params["quant"]:
@@ -240,7 +286,7 @@ class _Broadcast(Op):
         return [framework.reshape(total, x.shape) if call.rank == src else framework.zeros(x)]
 
 
-@portable("broadcast")
+@portable("broadcast", src=a_rank("src", default=0))
 def _broadcast_by_exchange(call: Call) -> Runner:
     src, nbytes = call.params["src"], call.inputs[0].nbytes
     sends = (span(0, nbytes * (call.rank == src)),) * call.size

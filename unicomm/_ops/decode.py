@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Site, Tensors
+from .._contracts.params import Param
 from .._contracts.spec import FLOAT32, Spec, Tensor, widened
 from .._engine.checks import require_dtype, require_shape
 from .._engine.node import Node
 from .._engine.run import run
 from .._registry.steps import portable
-from .all_to_all import Transposing, even_cut, transpose_by_exchange
+from .all_to_all import Transposing, cuts_param, even_cut, transpose_by_exchange
 
 
 def swap_batch_vocab(logits: Tensor, *, tokens_per_request: int = 1, group: Any = None) -> Tensor:
@@ -131,11 +133,20 @@ class _HelixMerge(_HelixAllToAll):
         )
 
 
-portable("swap_batch_vocab")(transpose_by_exchange)
-portable("helix_all_to_all")(transpose_by_exchange)
+_HELIX_CUTS = cuts_param(-2, -2)
 
 
-@portable("helix_merge")
+def _check_merge_cuts(cuts: Any, step: Call) -> Any:
+    """They describe the exchange before the merge, whose outputs are like its inputs."""
+    assert _HELIX_CUTS.check
+    return _HELIX_CUTS.check(cuts, replace(step, outputs=step.inputs))
+
+
+portable("swap_batch_vocab", cuts=cuts_param(0, 1))(transpose_by_exchange)
+portable("helix_all_to_all", cuts=_HELIX_CUTS)(transpose_by_exchange)
+
+
+@portable("helix_merge", cuts=Param(None, _check_merge_cuts))
 def _exchange_then_merge(call: Call) -> Runner:
     move = call.step("helix_all_to_all", call.inputs, call.inputs, **call.params)
     kernels = call.kernels

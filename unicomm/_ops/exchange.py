@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 from .._contracts.backend import Call, Region, Route, Runner
 from .._contracts.framework import Framework
+from .._contracts.params import Param
 from .._contracts.spec import Spec, Tensor
-from .._registry.steps import portable
+from .._registry.steps import declare_step, portable
+from .params import a_rank
 
 
 def span(offset: int, nbytes: int) -> Region:
@@ -50,7 +53,44 @@ def exchange(
     return call.step("exchange", sources, targets, routes=routes)
 
 
-@portable("exchange")
+def _check_routes(routes: Any, step: Call) -> Sequence[Route]:
+    if not isinstance(routes, Sequence):
+        raise TypeError(f"routes must be a list of Routes, not {type(routes).__name__}")
+    inputs, outputs = range(len(step.inputs)), range(len(step.outputs))
+    for index, route in enumerate(routes):
+        if not isinstance(route, Route):
+            raise TypeError(f"routes[{index}] must be a Route, not {type(route).__name__}")
+        has_picks = route.picks is None or route.picks in inputs
+        if not (route.source in inputs and route.target in outputs and has_picks):
+            raise ValueError(
+                f"routes[{index}] has source={route.source}, target={route.target} and "
+                f"picks={route.picks}, for {len(inputs)} inputs and {len(outputs)} outputs"
+            )
+        if not len(route.send) == len(route.recv) == step.size:
+            raise ValueError(
+                f"routes[{index}] must have a region for each of the {step.size} ranks, "
+                f"not {len(route.send)} to send and {len(route.recv)} to receive"
+            )
+    return routes
+
+
+def _check_contiguous_routes(routes: Any, step: Call) -> Sequence[Route]:
+    checked = _check_routes(routes, step)
+    for index, route in enumerate(checked):
+        regions = (*route.send, *route.recv)
+        has_gaps = any(r.rows > 1 and r.row_bytes not in (0, r.pitch) for r in regions)
+        if has_gaps or route.picks is not None:
+            raise ValueError(f"routes[{index}] is strided or picked, which needs the step exchange")
+    return checked
+
+
+# What every backend has, and so has no portable form.
+declare_step("exchange_bytes", routes=Param(check=_check_contiguous_routes))
+declare_step("send", peer=a_rank("peer"))
+declare_step("recv", peer=a_rank("peer"))
+
+
+@portable("exchange", routes=Param(check=_check_routes))
 def _through_contiguous_bytes(call: Call) -> Runner:
     """For a backend with only `exchange_bytes`: packs what is strided and unpacks it afterwards."""
     framework = call.framework

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
+from .._contracts.params import Param
 from .._contracts.spec import Spec, Tensor, widened
 from .._engine.checks import require_dtype, require_shape
 from .._engine.node import Node
@@ -28,6 +29,14 @@ def all_reduce_rmsnorm(
     return result
 
 
+def _checked_eps(eps: Any) -> float:
+    if not isinstance(eps, numbers.Real):
+        raise TypeError(f"eps must be a number, not {eps!r}")
+    if not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps must be finite and 0 or more, not {eps}")
+    return float(eps)
+
+
 class _AllReduceRMSNorm(Op):
     name = "all_reduce_rmsnorm"
     operands = ("x", "residual", "weight")
@@ -39,11 +48,8 @@ class _AllReduceRMSNorm(Op):
         require_shape("x", x, len(x.shape) > 0, "[..., H]")
         require_shape("residual", residual, residual.shape == x.shape, f"{list(x.shape)} like x")
         require_shape("weight", weight, weight.shape == x.shape[-1:], f"[{x.shape[-1]}]")
-        if not isinstance(eps, numbers.Real):
-            raise TypeError(f"eps must be a number, not {eps!r}")
-        if not 0 <= float(eps) < math.inf:
-            raise ValueError(f"eps must be finite and 0 or more, not {eps}")
-        return Checked([x, x], {"eps": float(eps)}, f"{x}, eps={float(eps)}")
+        eps = _checked_eps(eps)
+        return Checked([x, x], {"eps": eps}, f"{x}, eps={eps}")
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         return tuple(outputs)
@@ -74,11 +80,11 @@ class _AllReduceRMSNorm(Op):
         return grad_x, grad_h, xp.sum(grad_normed * unit, 0)
 
 
-@portable("all_reduce_rmsnorm")
+@portable("all_reduce_rmsnorm", eps=Param(1e-6, lambda eps, step: _checked_eps(eps)))
 def _reduce_then_normalize(call: Call) -> Runner:
     framework, kernels, x = call.framework, call.kernels, call.inputs[0]
     wide = x.like(dtype=widened(x.dtype))  # the sum must not be rounded before the residual joins
-    reduce = call.step("all_reduce", [wide], [wide], op="sum", quant=None)
+    reduce = call.step("all_reduce", [wide], [wide])
     dtypes = [x.dtype if spec.dtype == x.dtype else wide.dtype for spec in call.inputs[1:]]
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from .._contracts.arguments import named
 from .._contracts.backend import Call, Connection, Implementation, Runner
 from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
@@ -17,9 +19,11 @@ from .._registry.frameworks import kernels_for
 from .._registry.plugins import registry
 from .._system.interrupts import reraise_interrupt
 from .._system.log import apply_log_setting, log
+from .._system.spelling import did_you_mean
 from .._transport.peers import Peers
 from . import crosscheck
 from .capabilities import Capabilities
+from .step_checks import complete_params, name_builder, require_specs
 from .tuning import TUNED_OP, Table, agreed_table
 
 
@@ -67,6 +71,40 @@ class Planner:
             op, inputs, outputs, params, framework, device, rank, size, self.deterministic, self
         )
 
+    def step_call(
+        self,
+        asker: Call,
+        op: str,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        params: Mapping[str, Any],
+    ) -> Call:
+        """A part of another call, checked against its schema and with its defaults."""
+        try:
+            require_specs(inputs, outputs)
+            step = self.call(op, inputs, outputs, params, asker.framework)
+            if schema := registry().schema(op):
+                complete_params(step, schema, asker.params)
+        except (TypeError, ValueError) as error:
+            raise named(f"step {op}, asked for by {name_builder(asker)}", error) from None
+        return step
+
+    def step_runner(
+        self,
+        asker: Call,
+        op: str,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        params: Mapping[str, Any],
+    ) -> Runner:
+        # A plugin may have a step of its own that only an implementation names.
+        if op not in self._candidates and op not in (known := registry().step_names()):
+            raise UnsupportedError(
+                f"step {op}, asked for by {name_builder(asker)}: there is no such step"
+                f"{did_you_mean(op, known)}"
+            )
+        return self.runner(self.step_call(asker, op, inputs, outputs, params))
+
     def kernels(self, call: Call) -> Kernels:
         return kernels_for(call.framework, call.device)
 
@@ -79,7 +117,7 @@ class Planner:
         if build is None:
             raise UnsupportedError(f"{call.op} has no portable form")
         self._log_choice(call, "portable")
-        return build(call)
+        return build(replace(call, _builder=None) if call._builder else call)
 
     def reaches(self, device: Device) -> bool:
         """Whether a backend that the group may use has connected on the device."""
@@ -122,6 +160,7 @@ class Planner:
         for found, veto in sorted(candidates, key=lambda pair: pair[0].label != tuned):
             backend = registry().backends.get(found.backend)
             reason: str | None
+            call._builder = found.label  # its `declines` may ask about steps too
             if backend is None:
                 reason = "its backend is not installed"
             elif backend.device_type != call.device.type:
@@ -137,6 +176,7 @@ class Planner:
                 chosen = found
             else:
                 reasons[found.label] = reason
+        call._builder = chosen.label if chosen else None
         return chosen, reasons
 
     def tuned(self, call: Call) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -11,7 +11,11 @@ from .._contracts import hooks
 from .._contracts.backend import Backend, Implementation
 from .._contracts.framework import FrameworkLoader
 from .._contracts.kernels import KernelsLoader
-from .steps import PORTABLE, WITHOUT_PORTABLE_FORM
+from .._contracts.params import Param
+from .steps import SCHEMAS
+
+#: Calls of a group that are not steps. An op with their name would pass for them in errors.
+_GROUP_CALLS = ("barrier", "split")
 
 
 class Offer(NamedTuple):
@@ -22,6 +26,9 @@ class Offer(NamedTuple):
     kernels: dict[str, KernelsLoader]
     ops: dict[str, hooks.NewOp]
     implementations: dict[str, Implementation]
+
+    def tables(self) -> list[dict[str, Any]]:
+        return [self.frameworks, self.backends, self.kernels, self.ops, self.implementations]
 
 
 def require_served_api(plugin: object) -> None:
@@ -52,8 +59,8 @@ def checked_offer(call_hook: Callable[[str], Iterable[Any]], taken: Offer) -> Of
         offered("unicomm_ops", hooks.NewOp, lambda new: new.op.name),
         offered("unicomm_implementations", Implementation, full_name),
     )
-    _require_free(offer.ops, [*PORTABLE, *WITHOUT_PORTABLE_FORM])
-    for new, old in zip(offer, taken, strict=True):
+    _require_free(offer.ops, [*SCHEMAS, *_GROUP_CALLS])
+    for new, old in zip(offer.tables(), taken.tables(), strict=True):
         _require_free(new, old)
     return offer
 
@@ -73,6 +80,14 @@ def _require_fields(item: object) -> None:
     ):
         if isinstance(item, kind) and not isinstance(value := getattr(item, field, None), wanted):
             raise TypeError(f"{type(item).__name__}.{field} cannot be {value!r}")
+    if isinstance(item, hooks.NewOp):
+        schema = getattr(item.op, "step_params", None) or {}
+        if not isinstance(schema, Mapping) or not all(
+            isinstance(p, Param) for p in schema.values()
+        ):
+            raise TypeError(
+                f"{item.op.name}'s step_params must map names to Params, not {schema!r}"
+            )
 
 
 def _require_free(names: Iterable[str], used: Iterable[str]) -> None:

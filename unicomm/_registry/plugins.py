@@ -11,9 +11,10 @@ from typing import Any
 import pluggy
 
 from .._contracts import hooks
+from .._contracts.params import Schema
 from .._system.interrupts import came_from_handler, is_in_handler
 from .offers import Offer, checked_offer, require_served_api
-from .steps import PORTABLE, Builder
+from .steps import PORTABLE, SCHEMAS, Builder
 
 _lock = threading.RLock()
 _loaded: Registry | None = None
@@ -44,6 +45,12 @@ class Registry:
     def portable_form(self, op: str) -> Builder | None:
         return self.ops[op].portable if op in self.ops else PORTABLE.get(op)
 
+    def schema(self, op: str) -> Schema | None:
+        return self.ops[op].op.step_params if op in self.ops else SCHEMAS.get(op)
+
+    def step_names(self) -> list[str]:
+        return [*SCHEMAS, *self.ops]
+
     def _load(self, entry: metadata.EntryPoint) -> None:
         name = f"{entry.name} ({entry.value})"
         try:
@@ -56,8 +63,7 @@ class Registry:
             self.plugins[name] = f"{type(error).__name__}: {error}"
             return
         self.plugins[name], self.offers[name] = None, offer
-        table: dict[str, Any]
-        for table, new in zip(self._taken, offer, strict=True):
+        for table, new in zip(self._taken.tables(), offer.tables(), strict=True):
             table.update(new)
         if _is_built_in(entry):
             self.own_frameworks.update(offer.frameworks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._contracts.backend import Call
 from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
@@ -16,6 +16,7 @@ from ..._registry.frameworks import framework_of
 from .. import mxfp8
 from ..collectives import reduce_scatter
 from ..mxfp8 import MXFP8
+from .operands import Operands, compute_dtype, partial_spec
 from .runners import as_matrix, operand_values
 
 
@@ -53,22 +54,6 @@ def matmul_reduce_scatter(
     The bias is added after the reduction, so it counts once.
     """
     return run(_SCATTER, group, (a, b, bias, trans_a, trans_b, out_dtype, False))
-
-
-class Operands(NamedTuple):
-    """Which operands a call has. Its inputs are a's tensors, then b's, then the bias."""
-
-    quantized_a: bool
-    quantized_b: bool
-    has_bias: bool
-    trans_a: bool
-    trans_b: bool
-    return_gathered: bool
-
-    def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
-        first_b = 1 + self.quantized_a
-        bias = inputs[-1] if self.has_bias else None
-        return inputs[:first_b], inputs[first_b : first_b + 1 + self.quantized_b], bias
 
 
 _operands = functools.cache(Operands)
@@ -116,14 +101,10 @@ class _Matmul(Op):
         if bias is not None:
             require_dtype("bias", bias)
             require_shape("bias", bias, bias.shape == b.shape[1:], f"[{b.shape[1]}]")
-        if len(plain) == 2:
-            compute = result = a.dtype
-        else:  # MXFP8 values fit bfloat16 exactly, and can overflow float16
-            compute = widened(plain[0]) if plain and plain != [BFLOAT16] else BFLOAT16
-            result = BFLOAT16
+        result = a.dtype if len(plain) == 2 else BFLOAT16
         if out_dtype is not None:
             result = float_dtype("out_dtype", out_dtype, site.framework)
-        params = {"form": form, "compute_dtype": compute}
+        params = {"form": form, "compute_dtype": compute_dtype(form, inputs)}
         return self.check_product(site, a, a.like((*a.shape[:-1], b.shape[1]), result), params)
 
     def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
@@ -189,9 +170,7 @@ class _MatmulReduceScatter(_Matmul):
 
     def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
         share = product.resized(0, split("a", a, 0, site.size)[0])
-        # Rounding to a narrower result waits until after the sum.
-        wire = max(product.dtype, params["compute_dtype"], key=lambda dtype: dtype.itemsize)
-        partial = product.like(dtype=wire)
+        partial = partial_spec(product, params["compute_dtype"])
         return Checked([share], {**params, "partial": partial}, f"a @ b={partial}")
 
     def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:

@@ -7,20 +7,25 @@ import math
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
 from ..._contracts.spec import DType, Tensor
-from ..._registry.steps import portable
+from ..._registry.steps import declare_step, portable
 from .. import mxfp8
+from .operands import GATHER_PARAMS, SCATTER_PARAMS
+
+# Steps that move rows while the GEMM works on others. docs/plugins.md has their contracts.
+declare_step("gather_ahead")
+declare_step("scatter_behind")
 
 
-@portable("all_gather_matmul")
+@portable("all_gather_matmul", **GATHER_PARAMS)
 def _gather_then_multiply(call: Call) -> Runner:
     framework, form = call.framework, call.params["form"]
     product, *gathered = call.outputs
     rows = product.shape[0] // call.size
     shards = [spec.resized(0, rows) for spec in gathered]
     matrices = [[spec.like(spec.matrix)] for spec in (shards[0], gathered[0])]
-    if not form.quantized_a and call._has_step("_gather_ahead", *matrices):
-        return _multiply_as_rows_arrive(call, call.step("_gather_ahead", *matrices))
-    gather = call.step("all_gather", shards, gathered, dim=0, sizes=(rows,) * call.size)
+    if shards[0].numel and not form.quantized_a and call.has_step("gather_ahead", *matrices):
+        return _multiply_as_rows_arrive(call, call.step("gather_ahead", *matrices))
+    gather = call.step("all_gather", shards, gathered)
 
     def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
         gather([framework.dense(inputs[0])], outputs[1:])
@@ -54,26 +59,23 @@ def _multiply_as_rows_arrive(call: Call, gather: Runner) -> Runner:
             framework.matmul(operand_values(call, [gathered[rows]]), right, product[rows], bias)
 
         shard = framework.dense(framework.transpose(a[0]) if form.trans_a else a[0])
-        gather([shard, multiply], [gathered])
+        gather([as_matrix(call, shard), multiply], [gathered])
 
     return run
 
 
-@portable("matmul_reduce_scatter")
+@portable("matmul_reduce_scatter", **SCATTER_PARAMS)
 def _multiply_then_scatter(call: Call) -> Runner:
     framework, form, partial = call.framework, call.params["form"], call.params["partial"]
     (result,) = call.outputs
     share = result.like(dtype=partial.dtype)
-    sizes = share.shape[:1] * call.size
     matrices = [[spec.like(spec.matrix)] for spec in (partial, share)]
     # This step calls its second input to fill each run of rows, and sends it while the next fills.
-    overlaps = call._has_step("_scatter_behind", *matrices)
+    overlaps = share.numel > 0 and call.has_step("scatter_behind", *matrices)
     if overlaps:
-        scatter = call.step("_scatter_behind", *matrices)
+        scatter = call.step("scatter_behind", *matrices)
     else:
-        scatter = call.step(
-            "reduce_scatter", [partial], [share], dim=0, sizes=sizes, op="sum", quant=None
-        )
+        scatter = call.step("reduce_scatter", [partial], [share])
 
     def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
         product = framework.empty(partial)
@@ -94,7 +96,8 @@ def _multiply_then_scatter(call: Call) -> Runner:
         total = outputs[0] if share == result else framework.empty(share)
         if overlaps:
             scatter(
-                [product, lambda rows: framework.matmul(left[rows], right, product[rows])], [total]
+                [product, lambda rows: framework.matmul(left[rows], right, product[rows])],
+                [as_matrix(call, total)],
             )
         else:
             framework.matmul(left, right, product)

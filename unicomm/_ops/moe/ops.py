@@ -12,6 +12,7 @@ from ..._contracts.backend import Call, Runner
 from ..._contracts.errors import CommError
 from ..._contracts.kernels import Cell, Kernels
 from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
+from ..._contracts.params import Param
 from ..._contracts.spec import CPU, FLOAT32, INT32, INT64, Spec, Tensor, widened
 from ..._engine.checks import (
     keywords,
@@ -27,12 +28,14 @@ from ..._groups.group import Group
 from ..._registry.steps import portable
 from .. import mxfp8
 from ..mxfp8 import MXFP8
-from .routes import MAX_SLOTS, Routes
+from ..params import one_of, spec_at
+from .routes import LAYOUTS, MAX_SLOTS, Routes
 from .routes_direct import DirectRoutes
 from .routes_exchange import ExchangeRoutes
 
 MAX_EXPERTS = 65536
 MAX_TOP_K = 256
+_QUANTS = (None, "mxfp8")
 
 _stray_cells: WeakKeyDictionary[Group, dict[tuple[Kernels, bool], Cell]] = WeakKeyDictionary()
 
@@ -117,8 +120,8 @@ class _Dispatch(Op):
         max_tokens: int | None,
     ) -> Checked:
         x, ids, weights = inputs
-        require_choice("layout", layout, ("expert", "rank"))
-        require_choice("quant", quant, (None, "mxfp8"))
+        require_choice("layout", layout, LAYOUTS)
+        require_choice("quant", quant, _QUANTS)
         require_shape("x", x, len(x.shape) == 2, "[T, H]")
         tokens = x.shape[0]
         fits = len(ids.shape) == 2 and ids.shape[0] == tokens and ids.shape[1] <= MAX_TOP_K
@@ -128,12 +131,8 @@ class _Dispatch(Op):
         require_dtype("topk_weights", weights)
         if quant:
             require_dtype("x", x, mxfp8.QUANTIZABLE, " with quant")
-        if not 0 < experts <= MAX_EXPERTS:
-            raise ValueError(f"num_experts must be 1 to {MAX_EXPERTS}, not {experts}")
-        if experts % site.size:
-            raise ValueError(f"num_experts={experts} is not divisible by the {site.size} ranks")
-        if max_tokens is not None and tokens > max_tokens:
-            raise ValueError(f"x has {tokens} tokens, more than max_tokens={max_tokens}")
+        _require_experts(experts, site.size)
+        _require_room(tokens, max_tokens)
         slots = (max_tokens or tokens) * site.size * max(ids.shape[1], 1)
         if slots > MAX_SLOTS:
             count = f"max_tokens={max_tokens}" if max_tokens else f"{tokens} tokens"
@@ -178,6 +177,29 @@ class _Dispatch(Op):
         return grad_x[0] if grad_x else None, None, grad_weights
 
 
+def _require_experts(experts: int, size: int) -> None:
+    if not 0 < experts <= MAX_EXPERTS:
+        raise ValueError(f"num_experts must be 1 to {MAX_EXPERTS}, not {experts}")
+    if experts % size:
+        raise ValueError(f"num_experts={experts} is not divisible by the {size} ranks")
+
+
+def _require_room(tokens: int, max_tokens: int | None) -> None:
+    if max_tokens is not None and tokens > max_tokens:
+        raise ValueError(f"x has {tokens} tokens, more than max_tokens={max_tokens}")
+
+
+def _check_num_experts(experts: Any, step: Call) -> int:
+    _require_experts(count := integer("num_experts", experts), step.size)
+    return count
+
+
+def _check_max_tokens(max_tokens: Any, step: Call) -> int | None:
+    limit = None if max_tokens is None else integer("max_tokens", max_tokens)
+    _require_room(spec_at(step.inputs, 0, "inputs").shape[0], limit)
+    return limit
+
+
 def _stray_cell(group: Group, call: Call, waits: bool) -> Cell:
     """Where a kernel leaves an id out of range. If no call waits for it, the group fails."""
     key = call.kernels, waits  # a cell belongs to the kernels that made it
@@ -194,7 +216,13 @@ def _stray_cell(group: Group, call: Call, waits: bool) -> Cell:
     return cells[key]
 
 
-@portable("moe_dispatch")
+@portable(
+    "moe_dispatch",
+    num_experts=Param(check=_check_num_experts),
+    layout=one_of("layout", LAYOUTS),
+    quant=one_of("quant", _QUANTS),
+    max_tokens=Param(None, _check_max_tokens),
+)
 def _route_and_send(call: Call) -> Runner:
     framework, make_routes = call.framework, DirectRoutes.plan(call) or ExchangeRoutes.plan(call)
 

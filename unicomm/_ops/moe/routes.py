@@ -11,6 +11,7 @@ from ..._contracts.errors import CommError
 from ..._contracts.kernels import Buckets
 from ..._contracts.spec import INT32, INT64, DType, Spec, Tensor
 
+LAYOUTS = ("expert", "rank")
 #: Slots are numbered in int32.
 MAX_SLOTS = 2**31 - 1
 #: The byte that fills an int32 with -1.

@@ -1,0 +1,77 @@
+"""What the fused matmuls' `call.params` say about their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..._contracts.backend import Call
+from ..._contracts.params import Param
+from ..._contracts.spec import BFLOAT16, FLOATS, DType, Spec, widened
+from ..params import spec_at
+
+
+class Operands(NamedTuple):
+    """Which operands a call has. Its inputs are a's tensors, then b's, then the bias."""
+
+    quantized_a: bool
+    quantized_b: bool
+    has_bias: bool
+    trans_a: bool
+    trans_b: bool
+    return_gathered: bool
+
+    def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
+        first_b = 1 + self.quantized_a
+        bias = inputs[-1] if self.has_bias else None
+        return inputs[:first_b], inputs[first_b : first_b + 1 + self.quantized_b], bias
+
+
+def compute_dtype(form: Operands, inputs: Sequence[Spec]) -> DType:
+    """The type that the GEMM takes."""
+    plain: list[DType] = [parts[0].dtype for parts in form.split(inputs)[:2] if len(parts) == 1]
+    if len(plain) == 2:
+        return plain[0]
+    # MXFP8 values fit bfloat16 exactly, and can overflow float16.
+    return widened(plain[0]) if plain and plain != [BFLOAT16] else BFLOAT16
+
+
+def partial_spec(product: Spec, compute: DType) -> Spec:
+    """One rank's term of a sum. Rounding to a narrower result waits until after the sum."""
+    return product.like(dtype=max(product.dtype, compute, key=lambda dtype: dtype.itemsize))
+
+
+def _check_form(form: Any, step: Call) -> Operands:
+    if form is None:
+        form = Operands(False, False, len(step.inputs) == 3, False, False, False)
+    if not isinstance(form, Operands):
+        raise TypeError(f"form must come from a fused matmul's call.params, not be {form!r}")
+    count = 2 + form.quantized_a + form.quantized_b + form.has_bias
+    if len(step.inputs) != count:
+        raise ValueError(f"form={form} needs {count} inputs, not {len(step.inputs)}")
+    return form
+
+
+def _check_compute_dtype(dtype: Any, step: Call) -> Any:
+    if dtype is None:
+        dtype = compute_dtype(step.params["form"], step.inputs)
+    if dtype not in FLOATS:
+        raise TypeError(f"compute_dtype must be the DType of a float, not {dtype!r}")
+    return dtype
+
+
+def _check_partial(partial: Any, step: Call) -> Spec:
+    share = spec_at(step.outputs, 0, "outputs")
+    product = share.resized(0, share.shape[0] * step.size)
+    if partial is None:
+        return partial_spec(product, step.params["compute_dtype"])
+    if not isinstance(partial, Spec) or partial.shape != product.shape:
+        raise ValueError(f"partial must be a Spec of shape {list(product.shape)}, not {partial}")
+    return partial
+
+
+GATHER_PARAMS = {
+    "form": Param(None, _check_form),
+    "compute_dtype": Param(None, _check_compute_dtype),
+}
+SCATTER_PARAMS = {**GATHER_PARAMS, "partial": Param(None, _check_partial)}
