@@ -300,3 +300,29 @@ def test_a_handler_that_interrupts_loading_is_heard_and_loses_no_plugin(
     assert (raised, rotated) == (error, [1])
     assert "zulu (zulu_plugin)" in plugins
     assert not any(plugins.values())
+
+
+def test_info_reports_implementations_of_what_does_not_exist(jobs):
+    more = """
+    offered = unicomm_implementations()
+
+    @hookimpl
+    def unicomm_implementations():
+        wanted = [("allreduce", "vendor"), ("all_gather", "vendr"), ("rotate", "vendor")]
+        return [*offered, *(Implementation(*names, "fast", None) for names in wanted)]
+    """
+    folder = with_a_second_plugin(jobs.plugin(VENDOR + more), GUIDE)  # `rotate` comes later
+    assert [got["float32"][0] for got in jobs.ranks(2, REDUCE, PYTHONPATH=folder)] == [-1, -1]
+    (folder / "sitecustomize.py").write_text(
+        "import sys; sys.modules.update(torch=None, paddle=None)"
+    )
+    info = json.loads(jobs.run(*UNICOMM, "info", "--json", PYTHONPATH=folder).out)
+    assert all(plugin["available"] for plugin in info["plugins"])
+    source = "from vendor (vendor_plugin): there is no"
+    assert {entry["name"]: entry["reason"] for entry in info["stray_implementations"]} == {
+        "vendor.fast for allreduce": f"{source} op 'allreduce'; did you mean 'all_reduce'?",
+        "vendr.fast for all_gather": f"{source} backend 'vendr'; did you mean 'vendor'?",
+    }
+    table = jobs.run(*UNICOMM, "info", PYTHONPATH=folder, COLUMNS=200).out
+    assert "Stray implementations" in table
+    assert "there is no op 'allreduce'" in table

@@ -20,6 +20,7 @@ from .._registry.frameworks import load_framework
 from .._registry.plugins import registry
 from .._registry.views import missing_views
 from .._system.machine import cores, cpu_name, cuda_names
+from .._system.spelling import did_you_mean
 from .terminal import console, explain, table
 
 
@@ -31,6 +32,7 @@ def print_info(as_json: bool) -> None:
             "devices": [_entry("cpu", None, model=cpu_name(), cores=cores()), *_cuda_devices()],
             "plugins": [_entry(name, problem) for name, problem in found.plugins.items()],
             "backends": [_backend(backend) for backend in found.backends.values()],
+            "stray_implementations": _stray_implementations(),
         }
     python = platform.python_version()
     if as_json:
@@ -40,7 +42,9 @@ def print_info(as_json: bool) -> None:
     out = console()
     out.print(f"unicomm {__version__}, plugin API {API_VERSION}, Python {python}\n")
     for title, entries in sections.items():
-        rows = table(title.capitalize(), ["name", "available", "details"])
+        if not entries:
+            continue
+        rows = table(title.replace("_", " ").capitalize(), ["name", "available", "details"])
         for entry in entries:
             name, available, reason, *_ = entry.values()
             details = ", ".join(f"{key}: {value}" for key, value in list(entry.items())[3:])
@@ -86,3 +90,21 @@ def _backend(backend: Backend) -> dict[str, Any]:
         reason = explain(error)
     reason = reason or exclusion(backend.name, allowed_backends())
     return _entry(backend.name, reason, device=backend.device_type)
+
+
+def _stray_implementations() -> list[dict[str, Any]]:
+    """Those that no op can reach. Their plugins stay loaded, and the rest of each works."""
+    found, entries = registry(), []
+    known = {"op": found.step_names(), "backend": [*found.backends]}
+    for plugin, offer in found.offers.items():
+        for name, implementation in offer.implementations.items():
+            named = {"op": implementation.op, "backend": implementation.backend}
+            problems = [
+                f"there is no {kind} {value!r}{did_you_mean(value, known[kind])}"
+                for kind, value in named.items()
+                if value not in known[kind]
+            ]
+            if problems:
+                reason = f"from {plugin}: {', and '.join(problems)}"
+                entries.append(_entry(name, reason, plugin=plugin, **named))
+    return entries
