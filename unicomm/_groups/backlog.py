@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from .._contracts.errors import CommError
 from .._health.monitor import Monitor
-from .._native import Turn
 from .._system.interrupts import reraise_interrupt
+from .._system.native import Turn
 from .._system.outcome import Outcome
 from .._system.worker import Worker
 from .turns import abandon

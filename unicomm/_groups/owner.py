@@ -14,9 +14,9 @@ from .._contracts.spec import CPU, Device
 from .._discovery.host_sockets import HostSockets
 from .._health.history import refusal_signature, signature
 from .._health.monitor import Monitor
-from .._native import FastPath
 from .._planning.planner import Planner
 from .._system.interrupts import ignoring, reraise_interrupt
+from .._system.native import FastPath
 from .._system.outcome import Outcome
 from .._transport.peers import Peers
 from . import lifetime

@@ -12,8 +12,8 @@ from types import FrameType
 
 from .._contracts.errors import CommError, MismatchError, PeerLostError
 from .._health.monitor import Monitor, as_report
-from .._native import Turn
 from .._system.interrupts import is_in_handler, is_interrupt
+from .._system.native import Turn
 
 _MAX_MESSAGE_CHARACTERS = 1000
 

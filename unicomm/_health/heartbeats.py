@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._discovery.placement import Placement
-from .._native import CallLog
 from .._system.clock import awake_since
+from .._system.native import CallLog
 from .._system.outcome import Outcome
 from .._system.worker import Worker
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable
 
-from .._native import CallLog
+from .._system.native import CallLog
 from .heartbeats import Heartbeats, Status
 
 NO_RECORD = "none on record"

@@ -9,8 +9,8 @@ import os
 from typing import Any
 
 from .._discovery.host_sockets import HostSockets
-from .._native import CallLog
 from .._system.interrupts import ignoring
+from .._system.native import CallLog
 
 
 class SharedFile:

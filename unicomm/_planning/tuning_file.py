@@ -72,7 +72,8 @@ def _key(entry: Entry) -> tuple[str, str, str, int]:
 def _document(path: Path) -> dict[str, Any] | None:
     try:
         document = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError) as error:
+        reraise_interrupt(error)
         return None
     except OSError as error:
         reraise_interrupt(error)
