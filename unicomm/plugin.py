@@ -22,6 +22,7 @@ from ._engine.run import run
 from ._groups.group import enqueue, refuse, together
 from ._ops.exchange import slices
 from ._system.clock import awake_seconds
+from ._system.interrupts import reraise_interrupt
 from ._system.outcome import Outcome
 from ._system.worker import Worker
 from ._transport.peers import Peers
@@ -67,6 +68,7 @@ __all__ = [
     "enqueue",
     "hookimpl",
     "refuse",
+    "reraise_interrupt",
     "run",
     "slices",
     "together",
