@@ -97,6 +97,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._side_stream: Any = None
         self._batch: list[Finished] | None = None
         self._ended: uc.CommError | None = None
+        #: They close the groups that `uc.adopt` has made beside this one.
+        self._when_closed: list[Callable[[], None]] = []
         # Before unicomm closes its groups. A thread that is still inside torch aborts the exit.
         self._at_exit = Finalize(None, self._leave, exitpriority=10)
 
@@ -290,3 +292,5 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._group.close()
         for part in (self._device_messages, self._messages):
             part.close(_THREAD_EXIT_SECONDS)
+        while self._when_closed:
+            self._when_closed.pop()()
