@@ -1,19 +1,21 @@
-"""Unix sockets from rank 0 to each other rank of a host. They carry set-up, never tensors."""
+"""Unix sockets from rank 0 to each other rank of a host. They carry set-up, never tensors.
+
+No socket blocks. Every wait goes in ticks, so that it ends when the group fails, even in the middle
+of a message, and does not count the time for which the job was suspended.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import errno
 import json
 import mmap
 import os
-import secrets
 import select
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._contracts import errors
@@ -24,30 +26,44 @@ from .._contracts.errors import (
     PeerLostError,
     name_ranks,
 )
+from .._system.clock import awake_since
+from .._system.descriptors import fill_standard_streams
+from .._system.interrupts import ignoring, is_interrupt
+from .listeners import dial, is_own_user, listen
 
 _LENGTH = struct.Struct("I")
 _MAX_MESSAGE_BYTES = 16 << 20
+_MAX_CAUSE_CHARACTERS = 1000
 _TICK_SECONDS = 0.02
 # Only rank 0 knows who is missing, so the others give it time to say so.
 _GRACE_SECONDS = 2.0
+#: Stands for a process that has connected but is not, or not yet, admitted as a rank.
+_NEWCOMER = -1
 
 
 class HostSockets:
     """Joins the `size` processes of this user on this host that pass the same `key`.
 
     `names` are the numbers by which errors call the ranks. `poll` runs during every wait and may
-    raise.
+    raise. `families` are as in `Job`.
     """
 
     def __init__(
-        self, key: str, rank: int, names: Sequence[int], timeout: float, poll: Callable[[], None]
+        self,
+        key: str,
+        rank: int,
+        names: Sequence[int],
+        timeout: float,
+        poll: Callable[[], None],
+        families: Collection[int] = (),
     ) -> None:
         self.key, self.rank, self.size = key, rank, len(names)
         self.timeout, self.poll = timeout, poll
         self.names = names
+        self._families = families
         self._sockets: dict[int, socket.socket] = {}
-        # Abstract names leave no file behind. Anyone may take one, hence a random suffix.
-        self._prefix = f"unicomm-{hashlib.sha256(key.encode()).hexdigest()[:32]}-"
+        #: The peers that may have been sent part of a message, and would misread another.
+        self._half_told: set[int] = set()
         try:
             with self._announcing_errors():
                 if rank != 0:
@@ -77,83 +93,162 @@ class HostSockets:
     def share_file(self, nbytes: int) -> int:
         """Collective: a descriptor of one anonymous, zeroed file."""
         with self._announcing_errors():
-            if self.rank != 0:
-                self._receive(0)
-                descriptors = socket.recv_fds(self._sockets[0], 1, 1)[1]
-                if not descriptors:
-                    raise self._lost(0)
-                os.set_inheritable(descriptors[0], False)
-                return descriptors[0]
-            descriptor = os.memfd_create("unicomm")
-            os.ftruncate(descriptor, nbytes)
-            for peer, channel in self._sockets.items():
-                self._send(peer, None)
-                with contextlib.suppress(ConnectionError):
-                    socket.send_fds(channel, [b"f"], [descriptor])
-            return descriptor
+            fill_standard_streams()
+            return self._give_file(nbytes) if self.rank == 0 else self._take_file()
 
     def share_memory(self, nbytes: int) -> mmap.mmap:
         descriptor = self.share_file(nbytes)
         try:
-            return mmap.mmap(descriptor, nbytes)
+            with self._announcing_errors():
+                return mmap.mmap(descriptor, nbytes)
         finally:
             os.close(descriptor)
+
+    def announce(self, error: BaseException) -> None:
+        """Tells the peers why this rank takes no further part. It does not wait."""
+        if not isinstance(error, CommError) or is_interrupt(error):
+            name = self.names[self.rank]
+            cause = f"rank {name} left set-up with {type(error).__name__}: {error}"
+            error = PeerLostError(cause[:_MAX_CAUSE_CHARACTERS], [name])
+        message = _framed({"error": errors.encode(error)})
+        for peer, channel in list(self._sockets.items()):
+            with ignoring(OSError):
+                if peer not in self._half_told:
+                    channel.send(message, socket.MSG_NOSIGNAL)
+            with ignoring(OSError):
+                channel.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         while self._sockets:
             self._sockets.popitem()[1].close()
 
+    # Joining.
+
     def _accept(self) -> None:
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(f"\0{self._prefix}{secrets.token_hex(8)}")
-            listener.listen(self.size)
-            listener.settimeout(_TICK_SECONDS)
-            for _ in self._until(lambda: set(range(1, self.size)) - self._sockets.keys()):
-                for peer in self._readable(self._sockets, seconds=0):  # only an exit is readable
-                    raise self._lost(peer)
-                with contextlib.suppress(TimeoutError):
-                    self._admit(listener.accept()[0])
+        def absent() -> set[int]:
+            return set(range(1, self.size)) - self._sockets.keys()
+
+        if rival := dial(self.key, self._families):  # it answers a second rank 0 with an error
+            self._greet(rival)
+        with listen(self.key, self._families, self.size) as listener:
+            for _ in self._until(absent):
+                for peer in self._readable(
+                    self._sockets, seconds=0
+                ):  # only one that gives up speaks
+                    self._receive(peer)
+                if _ready([listener], select.POLLIN, _TICK_SECONDS):
+                    self._admit(listener.accept()[0], absent)
         for peer in self._sockets:
             self._send(peer, None)
 
-    def _admit(self, channel: socket.socket) -> None:
-        channel.settimeout(self.timeout)
-        greeting = _read_message(channel) if _is_own_user(channel) else None
-        if greeting is None:
-            channel.close()
+    def _admit(self, channel: socket.socket, absent: Callable[[], set[int]]) -> None:
+        self._sockets[_NEWCOMER] = channel
+        channel.setblocking(False)
+        greeting = self._read_message(_NEWCOMER, absent()) if is_own_user(channel) else None
+        if not isinstance(greeting, list):  # it has left, perhaps with an error of its own
+            self._sockets.pop(_NEWCOMER).close()
             return
         rank, size = greeting
-        if size != self.size or rank in self._sockets:
-            self._sockets[-1] = channel
+        if size != self.size or rank not in absent():
+            joined = set(range(self.size)) - absent()
             raise MismatchError(
                 f"a process joined as rank {rank} of {size}, but the job has {self.size} ranks "
-                f"and {name_ranks(peer for peer in (0, *self._sockets) if peer >= 0)} had joined"
+                f"and {name_ranks(joined)} had joined"
             )
-        self._sockets[rank] = channel
+        self._sockets[rank] = self._sockets.pop(_NEWCOMER)
 
     def _connect(self) -> None:
         for _ in self._until(lambda: {0} - self._sockets.keys()):
-            for line in Path("/proc/net/unix").read_bytes().splitlines():
-                _, found, suffix = line.partition(f" @{self._prefix}".encode())
-                if found and not self._sockets:
-                    self._try_listener(f"\0{self._prefix}".encode() + suffix)
-            if not self._sockets:
+            if channel := dial(self.key, self._families):
+                self._greet(channel)
+            else:
                 time.sleep(0.002)
+
+    def _greet(self, channel: socket.socket) -> None:
+        """Returns once rank 0 has admitted everyone."""
+        self._sockets[0] = channel
+        self._write_message(0, [self.rank, self.size])
         self._receive(0)
 
-    def _try_listener(self, address: bytes) -> None:
-        channel = socket.socket(socket.AF_UNIX)
-        channel.settimeout(self.timeout)
-        if channel.connect_ex(address) == 0 and _is_own_user(channel):
-            self._sockets[0] = channel
-            _write_message(channel, [self.rank, self.size])
-        else:
-            channel.close()
+    # Files.
+
+    def _give_file(self, nbytes: int) -> int:
+        with contextlib.ExitStack() as undo:
+            descriptor = os.memfd_create("unicomm")
+            undo.callback(os.close, descriptor)
+            os.ftruncate(descriptor, nbytes)
+            for peer, channel in self._sockets.items():
+                self._send(peer, None)
+                self._wait_for(peer, select.POLLOUT, {peer})
+                with ignoring(ConnectionError):  # the next read reports the exit
+                    socket.send_fds(channel, [b"f"], [descriptor], socket.MSG_NOSIGNAL)
+            undo.pop_all()
+        return descriptor
+
+    def _take_file(self) -> int:
+        self._receive(0)
+        self._wait_for(0, select.POLLIN, {0})
+        with ignoring(ConnectionError):
+            _, descriptors, flags, _ = socket.recv_fds(self._sockets[0], 1, 1)
+            if descriptors:
+                os.set_inheritable(descriptors[0], False)
+                return descriptors[0]
+            if flags & socket.MSG_CTRUNC:  # it was sent, but this process has no room for it
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        raise self._lost(0)
+
+    # Messages.
+
+    def _send(self, peer: int, value: Any) -> None:
+        self._write_message(peer, {"value": value})
+
+    def _receive(self, peer: int) -> Any:
+        message = self._read_message(peer, {peer})
+        if message is None:
+            raise self._lost(peer)
+        if "error" in message:
+            raise errors.decode(*message["error"])
+        return message["value"]
+
+    def _write_message(self, peer: int, message: Any) -> None:
+        rest = memoryview(_framed(message))
+        self._half_told.add(peer)
+        with ignoring(ConnectionError):  # the next read reports the exit
+            while rest:
+                self._wait_for(peer, select.POLLOUT, {peer})
+                rest = rest[self._sockets[peer].send(rest, socket.MSG_NOSIGNAL) :]
+        self._half_told.discard(peer)
+
+    def _read_message(self, peer: int, blamed: set[int]) -> Any:
+        """None if the other end has gone."""
+
+        def read(length: int) -> bytes:
+            data = b""
+            while len(data) < length:
+                self._wait_for(peer, select.POLLIN, blamed)
+                more = self._sockets[peer].recv(min(length - len(data), _MAX_MESSAGE_BYTES))
+                if not more or length > _MAX_MESSAGE_BYTES:
+                    raise ConnectionError
+                data += more
+            return data
+
+        with ignoring(ConnectionError):
+            return json.loads(read(*_LENGTH.unpack(read(_LENGTH.size))))
+        return None
+
+    # Waits and failures.
+
+    def _wait_for(self, peer: int, event: int, blamed: set[int]) -> None:
+        def missing() -> set[int]:
+            return set() if _ready([self._sockets[peer]], event, _TICK_SECONDS) else blamed
+
+        for _ in self._until(missing, _GRACE_SECONDS):
+            pass
 
     def _until(self, missing: Callable[[], set[int]], grace: float = 0) -> Iterator[None]:
         start = time.monotonic()
         while late := missing():
-            if time.monotonic() - start > self.timeout + grace:
+            if awake_since(start) > self.timeout + grace:
                 names = [self.names[rank] for rank in late]
                 raise CommTimeoutError(
                     f"{name_ranks(names)} did not join within {self.timeout:g} s", names
@@ -162,27 +257,13 @@ class HostSockets:
             yield
 
     def _readable(self, peers: Iterable[int], seconds: float = _TICK_SECONDS) -> list[int]:
+        """Those that have written or gone."""
         by_descriptor = {self._sockets[peer].fileno(): peer for peer in peers}
-        poller = select.poll()
-        for descriptor in by_descriptor:
-            poller.register(descriptor, select.POLLIN)
-        return [by_descriptor[descriptor] for descriptor, _ in poller.poll(seconds * 1000)]
-
-    def _send(self, peer: int, value: Any) -> None:
-        _write_message(self._sockets[peer], {"value": value})
-
-    def _receive(self, peer: int) -> Any:
-        for _ in self._until(lambda: {peer}.difference(self._readable([peer])), _GRACE_SECONDS):
-            pass
-        message = _read_message(self._sockets[peer])
-        if message is None:
-            self.poll()  # the peer may have left because of another rank
-            raise self._lost(peer)
-        if "error" in message:
-            raise errors.decode(*message["error"])
-        return message["value"]
+        channels = [self._sockets[peer] for peer in by_descriptor.values()]
+        return [by_descriptor[found] for found in _ready(channels, select.POLLIN, seconds)]
 
     def _lost(self, peer: int) -> PeerLostError:
+        self.poll()  # the peer may have left because of another rank
         name = self.names[peer]
         return PeerLostError(f"rank {name} exited while the group was being set up", [name])
 
@@ -190,36 +271,20 @@ class HostSockets:
     def _announcing_errors(self) -> Iterator[None]:
         try:
             yield
-        except CommError as error:
-            for channel in self._sockets.values():
-                _write_message(channel, {"error": errors.encode(error)})
+        except GeneratorExit:  # an interrupt has cut the `with` short, and this is the collector
+            raise
+        except BaseException as error:
+            self.announce(error)
             raise
 
 
-def _is_own_user(channel: socket.socket) -> bool:
-    credentials = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    user: int = struct.unpack("iII", credentials)[1]
-    return user == os.geteuid()
+def _ready(channels: Iterable[socket.socket], event: int, seconds: float) -> list[int]:
+    poller = select.poll()
+    for channel in channels:
+        poller.register(channel, event)
+    return [descriptor for descriptor, _ in poller.poll(seconds * 1000)]
 
 
-def _write_message(channel: socket.socket, message: Any) -> None:
+def _framed(message: Any) -> bytes:
     data = json.dumps(message).encode()
-    with contextlib.suppress(ConnectionError):  # the next read reports the exit
-        channel.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
-
-
-def _read_message(channel: socket.socket) -> Any:
-    """None if the other end has gone."""
-
-    def read(length: int) -> bytes:
-        data = b""
-        while len(data) < length:
-            if length > _MAX_MESSAGE_BYTES or not (more := channel.recv(length - len(data))):
-                raise ConnectionError
-            data += more
-        return data
-
-    try:
-        return json.loads(read(*_LENGTH.unpack(read(_LENGTH.size))))
-    except ConnectionError:
-        return None
+    return _LENGTH.pack(len(data)) + data

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from .._contracts.spec import CPU
@@ -41,6 +41,7 @@ def form(
     deterministic: bool,
     poll: Callable[[], None],
     placement: Placement | None,
+    families: Collection[int] = (),
 ) -> Formed:
     """Collective among those who pass the same key. `poll` may raise to end the first wait."""
     if placement and not needs_network(any(placement.hosts), placement.network.engine):
@@ -51,17 +52,24 @@ def form(
         raise ValueError(f"a group of {size} ranks may have at most {MAX_RANKS} on one host")
     capabilities = local_capabilities()
     near = [r for r, host in enumerate(hosts) if host == hosts[rank]]
-    sockets = HostSockets(f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll)
+    sockets = HostSockets(f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll, families)
     with contextlib.ExitStack() as undo:
         undo.callback(sockets.close)
+        undo.push(lambda kind, error, trace: sockets.announce(error) if error else None)
         monitor = Monitor(sockets, placement, f"unicomm/{key}")
         undo.callback(monitor.close)
         sockets.poll = monitor.check
+
+        def fail(kind: object, error: BaseException | None, trace: object) -> None:
+            if error:
+                abandon(monitor, "set-up", error)
+
+        undo.push(fail)
         wire = None
         if placement:
             wire = Wire(f"unicomm/{key}/wire", placement, monitor)
             undo.callback(wire._close, True)
-        undo.push(lambda kind, error, trace: abandon(monitor, "set-up", error) if error else None)
+            undo.push(fail)  # so that the cause is known before the connections break
 
         peers = Peers(sockets, monitor, list(range(size)), wire)
         holds_store = bool(placement and placement.network.holds_store)

@@ -40,8 +40,10 @@ class Group:
         deterministic: bool,
         poll: Callable[[], None] = lambda: None,
         placement: Placement | None = None,
+        families: Sequence[int] = (),
     ) -> None:
-        self._owner = CallOwner(form(key, rank, size, timeout, deterministic, poll, placement))
+        formed = form(key, rank, size, timeout, deterministic, poll, placement, families)
+        self._owner = CallOwner(formed)
         #: What `shrink` has put in this group's place.
         self._successor: Group | None = None
         self._subgroups: dict[tuple[int, ...], Group] = {}

@@ -10,6 +10,7 @@ from .._contracts.errors import CommError, UnsupportedError
 from .._discovery.host_sockets import HostSockets
 from .._discovery.placement import first_alike
 from .._health.monitor import Monitor
+from .._system.descriptors import fill_standard_streams
 from .wire import Wire
 
 
@@ -58,6 +59,7 @@ class Peers:
 
     def agree(self, objection: str | None) -> None:
         """Collective: raises UnsupportedError on every rank if any rank has an objection."""
+        fill_standard_streams()  # every backend's connection starts here
         for name, reason in zip(self.names, self.gather(objection), strict=True):
             if reason is not None:
                 raise UnsupportedError(f"{reason} (rank {name})", [name])
