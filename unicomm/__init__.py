@@ -11,8 +11,10 @@ from ._contracts.errors import (
     UnsupportedError,
 )
 from ._explain import Explanation, explain
+from ._groups.connecting import connect
 from ._groups.group import Group
-from ._groups.join import adopt, init
+from ._groups.resolving import adopt
+from ._groups.world import init
 from ._ops.all_to_all import all_to_all
 from ._ops.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from ._ops.decode import helix_all_to_all, helix_merge, swap_batch_vocab
@@ -43,6 +45,7 @@ __all__ = [
     "all_reduce_rmsnorm",
     "all_to_all",
     "broadcast",
+    "connect",
     "explain",
     "helix_all_to_all",
     "helix_merge",

@@ -12,7 +12,7 @@ from ._contracts.spec import Device
 from ._engine.checks import describe, require_choice
 from ._engine.plan import Plan
 from ._engine.run import Intercepted
-from ._groups.join import resolve
+from ._groups.resolving import resolve
 from ._ops.moe.ops import Handle
 from ._ops.moe.routes_exchange import ExchangeRoutes
 from ._ops.send_recv import message_call, other_rank

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from unicomm import UnsupportedError
@@ -23,7 +25,10 @@ def unicomm_adopt(native: Any) -> NativeGroup | None:
         native.Allgather(data, everyone)
         return bytes(everyone)
 
-    return NativeGroup(native, native.rank, native.size, all_gather, lambda: _over(native))
+    network = functools.partial(_over, native)
+    is_predefined = native in (mpi.COMM_WORLD, mpi.COMM_SELF)  # these are never freed
+    on_free = None if is_predefined else functools.partial(_on_free, native)
+    return NativeGroup(native, native.rank, native.size, all_gather, network, on_destroy=on_free)
 
 
 @hookimpl
@@ -38,6 +43,25 @@ def unicomm_network(rendezvous: Rendezvous) -> Network | None:
             f"{MPI.get_vendor()[0]}, sees {MPI.COMM_WORLD.size}; use that library's launcher"
         )
     return _over(MPI.COMM_WORLD)
+
+
+def _on_free(comm: Any, callback: Callable[[], None]) -> None:
+    if comm.Get_attr(_callbacks_key()) is None:
+        comm.Set_attr(_callbacks_key(), [])
+    comm.Get_attr(_callbacks_key()).append(callback)
+
+
+@functools.cache
+def _callbacks_key() -> int:
+    """Of an attribute, which MPI deletes with its communicator and does not copy to another."""
+    from mpi4py import MPI
+
+    def run(comm: Any, key: int, callbacks: list[Callable[[], None]]) -> None:
+        for callback in callbacks:
+            callback()
+
+    key: int = MPI.Comm.Create_keyval(delete_fn=run)
+    return key
 
 
 def _over(comm: Any) -> Network:

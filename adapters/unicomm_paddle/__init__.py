@@ -32,6 +32,25 @@ def unicomm_adopt(native: object) -> NativeGroup | None:
 def unicomm_network(rendezvous: Rendezvous) -> Network | None:
     if rendezvous.kind != "paddle" or importlib.util.find_spec("paddle") is None:
         return None
-    from ._gloo import PaddleNetwork
+    from ._gloo import launched
 
-    return PaddleNetwork(rendezvous.rank)
+    return launched(rendezvous.rank)
+
+
+@hookimpl
+def unicomm_store(rendezvous: Rendezvous) -> Network | None:
+    if rendezvous.kind != "paddle" or importlib.util.find_spec("paddle") is None:
+        return None
+    from ._gloo import standalone
+
+    return standalone(rendezvous)
+
+
+@hookimpl
+def unicomm_world() -> object | None:
+    groups = sys.modules.get("paddle.distributed.communication.group")
+    # Another thread may be importing it.
+    if groups is None or not hasattr(groups, "is_initialized") or not groups.is_initialized():
+        return None
+    world = groups._get_global_group()
+    return world if world.nranks > 1 else None

@@ -7,6 +7,7 @@ of each pair of ranks gets a group of two and a thread, when it is first used.
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import socket
@@ -23,10 +24,11 @@ import paddle
 from paddle.base import core
 
 from unicomm import CommError, PeerLostError
-from unicomm.plugin import Channel, Message, Network, Worker
+from unicomm.plugin import Channel, Message, Network, Rendezvous, Worker
 
 _STORE_SECONDS = 1_000_000  # unicomm bounds each wait itself
 _FIRST_GROUP = 1 << 20  # above the numbers of the program's own groups
+_GROUPS_A_STORE = 1 << 14
 _EXIT_SECONDS = 3.0
 
 _calls_in_paddle: list[None] = []
@@ -48,10 +50,31 @@ def _await_abandoned_calls() -> None:
         time.sleep(0.05)
 
 
-def _master() -> tuple[str, int]:
-    master = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
-    host, _, port = master.split(",")[0].rpartition(":")
-    return host, int(port)
+def launched(rank: int) -> Network:
+    """On the store of Paddle's own job. `rank` is this process's in the group."""
+    master = os.environ.get("PADDLE_MASTER", "").strip() or os.environ["PADDLE_TRAINER_ENDPOINTS"]
+    host, _, port = master.split(",")[0].strip().rpartition(":")
+
+    def connect() -> Any:
+        core.create_or_get_global_tcp_store()  # rank 0 holds it
+        return _store(host, int(port))
+
+    holds = os.environ.get("PADDLE_TRAINER_ID", "").strip() == "0"
+    return _PaddleNetwork(rank, (host, int(port)), holds, connect)
+
+
+def standalone(where: Rendezvous) -> Network:
+    if "PADDLE_TRAINER_ID" not in os.environ:
+        # Paddle's C++ makes no group without it. `os.environ`, which names the job, stays as it is.
+        os.putenv("PADDLE_TRAINER_ID", "0")
+    address, holds = (where.host, where.port), where.rank == 0
+    return _PaddleNetwork(where.rank, address, holds, partial(_store, *address, holds))
+
+
+def _raise_if_out_of_descriptors(error: Exception) -> None:
+    """That is this rank's own fault, and no peer's or the network's."""
+    if os.strerror(errno.EMFILE) in str(error):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from error
 
 
 def _store(host: str, port: int, holds: bool = False) -> Any:
@@ -59,21 +82,24 @@ def _store(host: str, port: int, holds: bool = False) -> Any:
     return core.TCPStore(host, port, holds, 0, _STORE_SECONDS)
 
 
-def _free_address() -> tuple[str, int]:
+def _free_address(master: tuple[str, int]) -> tuple[str, int]:
     """On the interface that leads to the job's store."""
     with socket.socket(type=socket.SOCK_DGRAM) as route, socket.socket() as probe:
-        route.connect(_master())  # sends nothing
+        route.connect(master)  # sends nothing
         probe.bind(("", 0))
         return route.getsockname()[0], probe.getsockname()[1]
 
 
-class PaddleNetwork(Network):
+class _PaddleNetwork(Network):
     engine = "gloo"
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self.holds_store = os.environ.get("PADDLE_TRAINER_ID") == "0"
+    def __init__(
+        self, rank: int, address: tuple[str, int], holds_store: bool, connect: Callable[[], Any]
+    ) -> None:
+        self.address, self.holds_store = address, holds_store
+        self._rank, self._connect = rank, connect
         self._store: Any = None
+        self._is_closed = False
         self._known: set[str] = set()
         Finalize(None, _await_abandoned_calls, exitpriority=-1)
         self._lock = threading.Lock()
@@ -95,20 +121,27 @@ class PaddleNetwork(Network):
     def channel(self, key: str, ranks: Sequence[int]) -> Channel:
         return _GlooChannel(self, key, ranks.index(self._rank))
 
+    def close(self) -> None:
+        self._is_closed, self._store = True, None
+
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Any]:
         with self._lock:
             try:
-                if self._store is None:
-                    core.create_or_get_global_tcp_store()  # rank 0 holds it
-                    self._store = _store(*_master())
-                yield self._store
+                store = self._store
+                if store is None and not self._is_closed:
+                    store = self._store = self._connect()
+                if self._is_closed:  # perhaps while this thread was connecting
+                    store = self._store = None
+                    raise ConnectionError("the store has been closed")
+                yield store
             except (RuntimeError, ValueError, OSError) as error:
+                _raise_if_out_of_descriptors(error)
                 raise ConnectionError(str(error).strip().partition("\n")[0]) from None
 
 
 class _GlooChannel(Channel):
-    def __init__(self, network: Network, key: str, rank: int) -> None:
+    def __init__(self, network: _PaddleNetwork, key: str, rank: int) -> None:
         self._network, self._key, self._rank = network, key, rank
         self._pipes: dict[tuple[int, int, int], _Pipe] = {}
 
@@ -142,7 +175,7 @@ class _GlooChannel(Channel):
 class _Pipe:
     """Paddle's Gloo closes a connection after a wait of 30 s, so both ends then open another."""
 
-    def __init__(self, network: Network, name: str, peer: int, sends: bool) -> None:
+    def __init__(self, network: _PaddleNetwork, name: str, peer: int, sends: bool) -> None:
         self._network, self._name, self._peer, self._sends = network, name, peer, sends
         self._generation = self._moved = 0
         self._group = self._connect()
@@ -181,9 +214,12 @@ class _Pipe:
         key = f"{self._name}/{self._generation}"
         try:
             # Every Gloo group of Paddle's writes the keys "0" and "1", so each needs its own store.
-            shared = _store(*_master())
+            shared = _store(*self._network.address)
             if self._sends:
-                number, address = _FIRST_GROUP + shared.add("unicomm/groups", 1), _free_address()
+                # A process may use several stores, and Paddle refuses a number that it has seen.
+                first = _FIRST_GROUP + _GROUPS_A_STORE * self._network.address[1]
+                number = first + shared.add("unicomm/groups", 1)
+                address = _free_address(self._network.address)
                 store = _store(*address, holds=True)
                 shared.set(key, json.dumps([number, address]))
             else:
@@ -191,6 +227,7 @@ class _Pipe:
                 store = _store(*address)
             return core.ProcessGroupGloo.create(store, int(not self._sends), 2, number)
         except (RuntimeError, ValueError) as error:
+            _raise_if_out_of_descriptors(error)
             raise CommError(
                 f"Gloo could not connect to rank {self._peer}: {error}. "
                 "GLOO_SOCKET_IFNAME chooses the network interface.",

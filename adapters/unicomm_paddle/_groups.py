@@ -1,14 +1,16 @@
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle.distributed.communication.group import Group
+from paddle.distributed.communication.group import Group, _GroupManager
 
 from unicomm.plugin import NativeGroup
 
-from ._gloo import PaddleNetwork
+from ._gloo import launched
 
 
 def describe(native: Any) -> NativeGroup | None:
@@ -24,4 +26,31 @@ def describe(native: Any) -> NativeGroup | None:
         return b"".join(bytes(part.tolist()) for part in everyone)
 
     rank = ranks.index(dist.get_rank())
-    return NativeGroup(native, rank, len(ranks), all_gather, lambda: PaddleNetwork(rank))
+    timeout = dist.ParallelEnv().pg_timeout / 1000  # Paddle gives all its groups this one
+    network, on_destroy = partial(launched, rank), partial(_on_destroy, native)
+    return NativeGroup(native, rank, len(ranks), all_gather, network, timeout, on_destroy)
+
+
+def _on_destroy(group: Any, callback: Callable[[], None]) -> None:
+    if not isinstance(_GroupManager.group_map_by_id, _WatchedGroups):
+        _GroupManager.group_map_by_id = _WatchedGroups(_GroupManager.group_map_by_id)
+    groups = _GroupManager.group_map_by_id
+    if group in groups.values():
+        groups.callbacks.setdefault(group.id, []).append(callback)
+
+
+class _WatchedGroups(dict[int, Any]):
+    """Paddle's table of groups by id. All that `destroy_process_group` does is to remove them."""
+
+    def __init__(self, groups: dict[int, Any]) -> None:
+        super().__init__(groups)
+        self.callbacks: dict[int, list[Callable[[], None]]] = {}
+
+    def __delitem__(self, group_id: int) -> None:
+        super().__delitem__(group_id)
+        for callback in self.callbacks.pop(group_id, ()):
+            callback()
+
+    def clear(self) -> None:
+        for group_id in reversed(list(self)):
+            del self[group_id]

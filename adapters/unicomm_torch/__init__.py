@@ -35,3 +35,22 @@ def unicomm_network(rendezvous: Rendezvous) -> Network | None:
     from ._gloo import launched
 
     return launched(rendezvous)
+
+
+@hookimpl
+def unicomm_store(rendezvous: Rendezvous) -> Network | None:
+    if rendezvous.kind != "torch" or importlib.util.find_spec("torch") is None:
+        return None
+    from ._gloo import standalone
+
+    return standalone(rendezvous)
+
+
+@hookimpl
+def unicomm_world() -> object | None:
+    dist = sys.modules.get("torch.distributed")
+    # Another thread may be importing it, and some builds lack it.
+    world = getattr(getattr(dist, "group", None), "WORLD", None)
+    if dist is None or world is None or world.size() == 1:
+        return None
+    return None if dist.get_backend() == "fake" else world  # which only pretends to have peers

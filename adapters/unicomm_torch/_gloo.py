@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from unicomm import CommError, PeerLostError
-from unicomm.plugin import Channel, Message, Network, Rendezvous
+from unicomm.plugin import Channel, Message, Network, Rendezvous, reraise_interrupt
 
 from ._sockets import withheld_from_children
 
@@ -22,7 +23,17 @@ _UNUSED_TAG = 1 << 20
 
 
 def launched(where: Rendezvous) -> Network:
-    holds = _holds_store(where.rank)
+    # torchrun's agent holds no store for a job at another port, such as an outer srun's.
+    is_torchruns = os.environ.get("MASTER_PORT", "").strip() == str(where.port)
+    holds = _holds_store(where.rank) if is_torchruns else where.rank == 0
+    return _at(where, holds, is_shared=True)
+
+
+def standalone(where: Rendezvous) -> Network:
+    return _at(where, where.rank == 0, is_shared=False)
+
+
+def _at(where: Rendezvous, holds: bool, is_shared: bool) -> Network:
     return _TorchNetwork(
         where.rank,
         holds,
@@ -32,13 +43,14 @@ def launched(where: Rendezvous) -> Network:
             is_master=holds,
             timeout=timedelta(days=1),
             wait_for_workers=False,
-            multi_tenant=True,
+            multi_tenant=is_shared,
         ),
     )
 
 
 def adopted(group: Any) -> Network:
-    store = dist.distributed_c10d._get_process_group_store(group)
+    # Not torch's own Python object, whose end is the sign that the group has been destroyed.
+    store = dist.PrefixStore("unicomm", dist.distributed_c10d._get_process_group_store(group))
     return _TorchNetwork(group.rank(), _holds_store(dist.get_rank()), store.clone)
 
 
@@ -53,6 +65,7 @@ class _TorchNetwork(Network):
     def __init__(self, rank: int, holds_store: bool, connect: Callable[[], Any]) -> None:
         self._rank, self.holds_store, self._connect = rank, holds_store, connect
         self._store: Any = None
+        self._is_closed = False
         self._lock = threading.Lock()
 
     def post(self, key: str, value: bytes, readers: Sequence[int]) -> None:
@@ -71,19 +84,35 @@ class _TorchNetwork(Network):
             with withheld_from_children():
                 return _GlooChannel(dist.ProcessGroupGloo(own, rank, len(ranks), _FOR_EVER))
         except (RuntimeError, ConnectionError) as error:
+            _raise_if_out_of_descriptors(error)
             raise CommError(
                 f"Gloo could not connect rank {rank}: {error}. "
                 "GLOO_SOCKET_IFNAME chooses the network interface."
             ) from None
 
+    def close(self) -> None:
+        self._is_closed, self._store = True, None
+
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Any]:
         try:
             with self._lock:
-                self._store = self._store or self._connect()
-            yield self._store
+                if self._store is None and not self._is_closed:
+                    self._store = self._connect()
+                store = self._store
+                if self._is_closed:  # perhaps while this thread was connecting
+                    store = self._store = None
+                    raise ConnectionError("the store has been closed")
+            yield store
         except dist.DistError as error:
+            _raise_if_out_of_descriptors(error)
             raise ConnectionError(str(error).partition("\n")[0]) from None
+
+
+def _raise_if_out_of_descriptors(error: Exception) -> None:
+    """That is this rank's own fault, and no peer's or the network's."""
+    if os.strerror(errno.EMFILE).lower() in str(error).lower():
+        raise OSError(errno.EMFILE, str(error).partition("\n")[0]) from None
 
 
 class _GlooChannel(Channel):
@@ -112,12 +141,15 @@ class _GlooChannel(Channel):
     def is_broken(self, peer: int) -> bool:
         try:
             self._group.recv([self._byte], peer, _UNUSED_TAG)  # refused once the socket has closed
-        except RuntimeError:
+        except RuntimeError as error:
+            reraise_interrupt(error)
             return True
         return False
 
     def close(self, stalled: bool) -> None:
         # Gloo has no abort, but a timeout closes every connection and ends every wait.
         for peer in set(range(self._group.size())) - {self._group.rank()}:
-            with contextlib.suppress(RuntimeError):
+            try:
                 self._group.recv([self._byte], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            except RuntimeError as error:
+                reraise_interrupt(error)

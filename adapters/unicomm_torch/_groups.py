@@ -1,5 +1,8 @@
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from unicomm.plugin import NativeGroup
 
 from ._gloo import adopted
+
+_destroyed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Described:
@@ -29,6 +34,8 @@ def describe(native: Any) -> NativeGroup | None:
         native = native.get_group()
     if not isinstance(native, dist.ProcessGroup):
         return None
+    if native in _destroyed:
+        raise ValueError("adopt: the ProcessGroup has been destroyed")
 
     def all_gather(data: bytes) -> bytes:
         device = dist.distributed_c10d._get_object_coll_device(native)
@@ -37,4 +44,37 @@ def describe(native: Any) -> NativeGroup | None:
         dist.all_gather(everyone, mine, group=native)
         return bytes(torch.cat(everyone).tolist())
 
-    return NativeGroup(native, native.rank(), native.size(), all_gather, lambda: adopted(native))
+    return NativeGroup(
+        native,
+        native.rank(),
+        native.size(),
+        all_gather,
+        partial(adopted, native),
+        _timeout(native),
+        partial(_on_destroy, native),
+    )
+
+
+def _timeout(group: Any) -> float | None:
+    """The longest of its backends', which differ only by torch's defaults."""
+    backends = [group._get_backend(device) for device in group._device_types]
+    # Gloo and NCCL keep it in their options, and unicomm's own backend in itself.
+    found = [getattr(getattr(each, "options", each), "_timeout", None) for each in backends]
+    return max((timeout.total_seconds() for timeout in found if timeout), default=None)
+
+
+def _on_destroy(group: Any, callback: Callable[[], None]) -> None:
+    reference = weakref.ref(group)
+
+    def destroyed() -> None:
+        if (survivor := reference()) is not None:  # the program may still hold it
+            _destroyed.add(survivor)
+        callback()
+
+    if hasattr(group, "_when_closed"):  # unicomm's own backend
+        group._when_closed.append(destroyed)
+    elif entry := dist.distributed_c10d._world.pg_map.get(group):
+        # torch has no hook for this. But it alone holds the Python object of the group's store,
+        # which it drops in `destroy_process_group`.
+        _, store = entry
+        weakref.finalize(store, destroyed).atexit = False

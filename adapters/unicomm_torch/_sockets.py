@@ -21,7 +21,7 @@ def withheld_from_children() -> Iterator[None]:
 def _sockets() -> dict[int, str]:
     found = {}
     for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError):  # it has been closed since
             if (target := os.readlink(f"/proc/self/fd/{name}")).startswith("socket:"):
                 found[int(name)] = target
     return found

@@ -376,13 +376,27 @@ def test_ranks_that_turn_out_to_share_a_host_free_the_stores_port(jobs, hosts):
     assert run(jobs, hosts, "torch", body, (0, 0)) == [[0, 1]] * 2
 
 
+@pytest.mark.parametrize("layout", [(0, 0, 1), (0, 0, 0)])
+@pytest.mark.frameworks("torch")
+def test_the_first_hosts_ranks_may_call_the_master_localhost(jobs, hosts, layout):
+    body = """
+        if (rank := int(os.environ["RANK"])) < 2:
+            os.environ["MASTER_ADDR"] = "localhost"
+        for turn in range(2):
+            with uc.init() as world:
+                report(rank, members(world, rank + turn))
+                world.barrier()
+    """
+    assert run(jobs, hosts, "torch", body, layout) == [[1, 2, 3]] * 3
+
+
 @pytest.mark.parametrize(("absent", "timeout"), [(0, 1), (2, 5)])
 @pytest.mark.frameworks("torch")
 def test_a_rank_that_never_joins_is_named(jobs, hosts, absent, timeout):
     body = f"""
         if os.environ["RANK"] != "{absent}":
             # Importing and connecting come first, or they could make another rank late too.
-            network = uc._groups.join._network(uc._discovery.launchers.find_job().rendezvous)
+            network = uc._groups.launched._network(uc._discovery.launchers.find_job().rendezvous)
             if {absent} != 0:
                 network.read("nothing")
         report(f"ready{{(rank := int(os.environ['RANK']))}}")

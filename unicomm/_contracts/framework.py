@@ -170,3 +170,7 @@ class NativeGroup:
     all_gather: Callable[[bytes], bytes]
     #: Collective: the means to reach its ranks, by their numbers here, if they span hosts.
     network: Callable[[], Network] | None = None
+    #: Its own timeout in seconds, if it has one.
+    timeout: float | None = None
+    #: Has a function called when the group is destroyed, without keeping the group alive.
+    on_destroy: Callable[[Callable[[], None]], None] | None = None

@@ -20,7 +20,7 @@ hookspec = pluggy.HookspecMarker("unicomm")
 hookimpl = pluggy.HookimplMarker("unicomm")
 
 #: Rises when the plugin API gains something. A plugin names the one it needs as `UNICOMM_API`.
-API_VERSION = 1
+API_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -72,3 +72,16 @@ def unicomm_adopt(native: object) -> NativeGroup | None:
 @hookspec(firstresult=True)
 def unicomm_network(rendezvous: Rendezvous) -> Network | None:
     """Reaches a job that spans hosts, or returns None if the kind is not this plugin's."""
+
+
+@hookspec(firstresult=True)
+def unicomm_store(rendezvous: Rendezvous) -> Network | None:
+    """Like `unicomm_network`, for `connect`: rank 0 holds a new store, whatever the launcher."""
+
+
+@hookspec
+def unicomm_world() -> object | None:
+    """The library's group of all ranks, for `unicomm_adopt`, if it is initialised and has several.
+
+    It is asked before every call on a default group of one, so it must be quick.
+    """

@@ -11,7 +11,7 @@ Message = tuple[int, memoryview]
 
 
 class Rendezvous(NamedTuple):
-    """Where the launcher expects the ranks of a job to meet."""
+    """Where the launcher, or the caller of `connect`, expects the ranks to meet."""
 
     #: "torch" or "paddle" for that framework's TCP store, or "mpi".
     kind: str
@@ -70,3 +70,6 @@ class Network(ABC):
     @abstractmethod
     def channel(self, key: str, ranks: Sequence[int]) -> Channel:
         """Collective among `ranks`. No other channel has had this key."""
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of the store, and frees its port if this process holds it. Must not block."""

@@ -10,7 +10,7 @@ from .._contracts.errors import UnsupportedError
 from .._contracts.op import Op, Tensors
 from .._contracts.spec import Tensor
 from .._groups.group import Group
-from .._groups.join import resolve
+from .._groups.resolving import resolve
 from .._registry.plugins import FRAMEWORK_BY_TYPE
 from .._system.interrupts import reraise_interrupt
 from .node import Node

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from multiprocessing import util as multiprocessing_util
 from typing import TYPE_CHECKING
-
-from .._contracts.network import Network
 
 if TYPE_CHECKING:
     from .owner import CallOwner
 
 _open_groups: dict[CallOwner, None] = {}
-_farewells: dict[Network, Callable[[bool], None]] = {}
+_farewells: dict[Hashable, Callable[[bool], None]] = {}
 _hooked_process: int | None = None
 
 
@@ -33,16 +31,21 @@ def closed(group: CallOwner) -> None:
     del _open_groups[group]
 
 
-def before_leaving(network: Network, farewell: Callable[[bool], None]) -> None:
-    """Replaces what runs after the groups have closed. It is told if the program has raised."""
-    _farewells[network] = farewell
+def keep_store_for(group: CallOwner, job: Hashable = None) -> None:
+    """If this process holds the group's store, its exit waits until the other ranks have closed.
+
+    A later group of the same `job` has the same ranks, and so takes the place of an earlier one.
+    """
+    if group.placement and group.placement.network.holds_store:
+        _farewells[job or group.key] = group.monitor.outlast
 
 
 def _close_all() -> None:
     for group in reversed(list(_open_groups)):
         group.close_at_exit()
+    has_raised = hasattr(sys, "last_value")
     for farewell in _farewells.values():
-        farewell(hasattr(sys, "last_value"))
+        farewell(has_raised)
 
 
 def _disown_all() -> None:

@@ -14,7 +14,7 @@ from .._engine.node import Node
 from .._engine.outputs import admit_unsized_out
 from .._engine.plan import Plan
 from .._engine.run import Intercepted, run
-from .._groups.join import resolve
+from .._groups.resolving import resolve
 from .._registry.plugins import portable
 from .exchange import exchange, slices, spans
 

@@ -13,8 +13,8 @@ from .._engine.checks import describe
 from .._engine.outputs import require_distinct_elements, require_target
 from .._engine.run import Intercepted
 from .._groups.group import Group
-from .._groups.join import resolve
 from .._groups.lanes import Lane
+from .._groups.resolving import resolve
 from .._planning import crosscheck
 from .._planning.planner import Planner
 

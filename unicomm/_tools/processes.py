@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from .._system.clock import awake_since
+from .._system.descriptors import fill_standard_streams
 from .._system.machine import cores
 from .terminal import note
 
@@ -44,11 +46,14 @@ def die_with(parent: int) -> None:
 
 def launch(command: Sequence[str], size: int) -> int:
     """Runs the command as `size` ranks. Returns the job's exit status."""
+    fill_standard_streams()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    # An outer torchrun's would have the ranks look for its agent's store at this job's port.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
     shared = {
-        **os.environ,
+        **inherited,
         **thread_budget(size),
         **dict.fromkeys(("UNICOMM_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)),
         "UNICOMM_JOB": secrets.token_hex(16),
@@ -105,8 +110,10 @@ class _Job:
         self.running[child.pid] = process.name
 
     def wait(self, on_end: Callable[[str], object]) -> None:
-        deadline = float("inf")
-        while self.running and not self.signals and time.monotonic() < deadline:
+        failed_at: float | None = None
+        while self.running and not self.signals:
+            if failed_at is not None and awake_since(failed_at) > _REPORT_SECONDS:
+                return
             time.sleep(_TICK_SECONDS)
             for name, ended in self._ended():
                 on_end(name)
@@ -116,14 +123,14 @@ class _Job:
                 elif ended.si_status:
                     note(f"{name} exited with status {ended.si_status}")
                     self.status = self.status or ended.si_status
-            if self.status:
-                deadline = min(deadline, time.monotonic() + _REPORT_SECONDS)
+            if self.status and failed_at is None:
+                failed_at = time.monotonic()
 
     def stop(self) -> None:
         """Asks the processes to end. A second Ctrl-C cuts the wait short."""
         self._send(signal.SIGINT if self.signals[:1] == [signal.SIGINT] else signal.SIGTERM)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while self.running and len(self.signals) < 2 and time.monotonic() < deadline:
+        start = time.monotonic()
+        while self.running and len(self.signals) < 2 and awake_since(start) < _STOP_SECONDS:
             time.sleep(_TICK_SECONDS)
             self._ended()
 

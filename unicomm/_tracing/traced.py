@@ -16,7 +16,7 @@ from .._contracts.op import Op, Tensors
 from .._contracts.spec import UINT8, Spec, Tensor
 from .._engine.checks import describe, float_dtype, require_shape
 from .._engine.outputs import _targets, require_distinct_elements, require_target
-from .._groups import join
+from .._groups import resolving, world
 from .._groups.group import Group
 from .._ops import mxfp8, send_recv
 from .compiler import compiler
@@ -70,8 +70,8 @@ def _group_id(group: Any) -> int:
         return id(group)
     identity: int = _resolve_id(id(group)) if compiler.needs_id(group) else _resolve(group)
     if group is None:  # reading this makes dynamo compile again once that group has closed
-        world: Any = join._world
-        assert (id(world), world._owner.ended) == (identity, None)
+        default: Any = world._world
+        assert (id(default), default._owner.ended) == (identity, None)
     return identity
 
 
@@ -85,12 +85,12 @@ def _require_no_array(operand: Any) -> None:
 @compiler.constant
 def _resolve(group: Any) -> int:
     """Joins or adopts for real."""
-    return id(join.resolve(group))
+    return id(resolving.resolve(group))
 
 
 @compiler.constant
 def _resolve_id(native_id: int) -> int:
-    return id(join.resolve(_object(native_id)))
+    return id(resolving.resolve(_object(native_id)))
 
 
 @compiler.in_graph

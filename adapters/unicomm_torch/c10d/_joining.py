@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 import unicomm as uc
-from unicomm.plugin import NativeGroup
+from unicomm.plugin import NativeGroup, awake_seconds
 
 from .._gloo import _holds_store, _TorchNetwork
 from .._groups import Described
@@ -31,7 +31,7 @@ def unused_part(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     torch gives a destroyed group's keys to the next, and torchrun a failed job's to its restart.
     So each rank posts a new token, and the part is named by the tokens that all of them have read.
     """
-    deadline, pause = time.monotonic() + seconds(timeout), _FIRST_PAUSE_SECONDS
+    patience = _Patience(timeout)
     tokens, arrivals = _keys("unicomm/token", size), _keys("arrived", size)
     store.set(tokens[rank], secrets.token_hex(8))
     while True:
@@ -40,10 +40,7 @@ def unused_part(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
         part.set(arrivals[rank], "1")
         if part.check(arrivals):
             return part
-        if time.monotonic() > deadline:
-            _name_the_late(part, arrivals, timeout)
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        patience.pause(part, arrivals)
 
 
 def join(store: Any, rank: int, size: int, world_rank: int, timeout: timedelta) -> uc.Group:
@@ -57,7 +54,7 @@ def join(store: Any, rank: int, size: int, world_rank: int, timeout: timedelta) 
     try:
         return uc.adopt(native, timeout=seconds(timeout))
     finally:
-        del native.description  # adopt keeps its argument for ever, and a store holds a port
+        del native.description  # a traceback would keep it, and its store holds a port
 
 
 def _keys(name: str, size: int) -> list[str]:
@@ -65,15 +62,25 @@ def _keys(name: str, size: int) -> list[str]:
 
 
 def _joined(store: Any, keys: list[str], timeout: timedelta) -> bytes:
-    try:
-        store.wait(keys, timedelta(seconds=seconds(timeout)))
-    except RuntimeError:
-        _name_the_late(store, keys, timeout)
+    patience = _Patience(timeout)
+    while not store.check(keys):  # the store's own wait would count the time in suspension
+        patience.pause(store, keys)
     return b"".join(store.multi_get(keys))
 
 
-def _name_the_late(store: Any, keys: list[str], timeout: timedelta) -> None:
-    if late := [rank for rank, key in enumerate(keys) if not store.check([key])]:
-        names = f"rank{'s' * (len(late) > 1)} {', '.join(map(str, late))}"
-        message = f"{names} did not join within {seconds(timeout):g} s"
-        raise uc.CommTimeoutError(message, late) from None
+class _Patience:
+    def __init__(self, timeout: timedelta) -> None:
+        self._seconds, self._start = seconds(timeout), time.monotonic()
+        self._pause = _FIRST_PAUSE_SECONDS
+
+    def pause(self, store: Any, keys: list[str]) -> None:
+        """Between two looks for the ranks' keys. It raises once the time is up."""
+        if awake_seconds(time.monotonic() - self._start) > self._seconds:
+            self._name_the_late(store, keys)
+        time.sleep(self._pause)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+
+    def _name_the_late(self, store: Any, keys: list[str]) -> None:
+        if late := [rank for rank, key in enumerate(keys) if not store.check([key])]:
+            names = f"rank{'s' * (len(late) > 1)} {', '.join(map(str, late))}"
+            raise uc.CommTimeoutError(f"{names} did not join within {self._seconds:g} s", late)

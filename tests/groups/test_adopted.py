@@ -1,0 +1,103 @@
+"""An adopted group has its native group's timeout, and ends with it."""
+
+import sys
+
+import pytest
+
+from hosts import Hosts
+
+pytestmark = pytest.mark.cpu_only
+
+CLOSED = "the group is closed"
+
+
+@pytest.mark.parametrize("backend", ["gloo", "unicomm"])
+@pytest.mark.frameworks("torch")
+def test_torch_groups(jobs, backend):
+    body = f"""
+        import datetime, gc, weakref
+        import torch.distributed as dist, unicomm_torch.c10d
+        from torch.distributed.device_mesh import DeviceMesh
+        rank, seconds = int(os.environ["UNICOMM_RANK"]), lambda n: datetime.timedelta(seconds=n)
+        store = f"file://{{HERE}}/store"
+        dist.init_process_group("{backend}", store, seconds(71), rank=rank, world_size=2)
+        held, other, dropped = (dist.new_group(timeout=seconds(n)) for n in (72, 73, 74))
+        mesh = DeviceMesh.from_group(other, "cpu")
+        groups = [*map(uc.adopt, (dist.group.WORLD, held, mesh)), uc.adopt(dropped, timeout=75)]
+        found = {{"timeouts": [group._owner.monitor.timeout for group in groups], "ended": []}}
+        reference = weakref.ref(dropped)
+        for native in (dropped, other, held, None):
+            groups[0].barrier(), dist.destroy_process_group(native)
+            found["ended"].append([bool(group._owner.ended) for group in groups])
+        del dropped
+        gc.collect()
+        found["freed"] = reference() is None
+        found["errors"] = [caught(members, group, 0)["text"] for group in (groups[1], held)]
+        report(rank, found)
+    """
+    for found in jobs.ranks(2, body):
+        assert found == {
+            "timeouts": [71, 72, 73, 75],
+            "ended": [[False] * (4 - count) + [True] * count for count in range(1, 5)],
+            "freed": True,
+            "errors": [CLOSED, "adopt: the ProcessGroup has been destroyed"],
+        }
+
+
+@pytest.mark.frameworks("torch")
+def test_a_torch_group_across_hosts(jobs):
+    script = jobs.script("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        rank, part = dist.get_rank(), dist.new_group()
+        groups, found = [uc.adopt(part), uc.adopt(dist.group.WORLD)], []
+        for group, native in zip(groups, (part, None)):
+            found.append(members(group, rank))
+            dist.destroy_process_group(native)
+            found.append(caught(group.barrier)["text"])
+        report(rank, found)
+    """)
+    with Hosts() as hosts:
+        ranks = [
+            jobs.start(*hosts.on(rank), sys.executable, script, **hosts.variables("torch", rank, 2))
+            for rank in range(2)
+        ]
+        for process in ranks:
+            jobs.finish(process)
+    assert jobs.read(0) == jobs.read(1) == [[0, 1], CLOSED] * 2
+
+
+@pytest.mark.frameworks("paddle")
+def test_paddle_groups_and_paddles_world(jobs):
+    script = jobs.script("""
+        import paddle.distributed as dist
+        native = dist.init_parallel_env()
+        rank, part = dist.get_rank(), dist.new_group([0, 1])
+        del os.environ["PADDLE_TRAINERS_NUM"]
+        world, group = uc.init(), uc.adopt(part)
+        found = [world is uc.adopt(native), group._owner.monitor.timeout]
+        dist.destroy_process_group(part)
+        found += caught(group.barrier)["text"], members(None, rank)
+        dist.destroy_process_group()
+        report(rank, [*found, caught(world.barrier)["text"]])
+    """)
+    launch = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", "2"]
+    jobs.run(sys.executable, *launch, script, PADDLE_DISTRI_BACKEND="gloo", PADDLE_PG_TIMEOUT=77000)
+    assert jobs.read(0) == jobs.read(1) == [True, 77, CLOSED, [0, 1], CLOSED]
+
+
+@pytest.mark.parametrize("layout", [(0, 0), (0, 1)])
+def test_mpi_communicators(jobs, layout):
+    script = jobs.script("""
+        import gc
+        from mpi4py import MPI
+        rank, comm = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.Dup()
+        unnamed, group = uc.adopt(MPI.COMM_WORLD.Dup()), uc.adopt(comm)
+        gc.collect(), comm.Dup().Free()
+        found = [members(group, rank), group._owner.monitor.timeout]
+        comm.Free()
+        report(rank, [*found, caught(group.barrier)["text"], members(unnamed, rank)])
+    """)
+    with Hosts() as hosts:
+        jobs.run(*hosts.mpiexec(layout, jobs.folder), script, UNICOMM_TIMEOUT=88)
+    assert jobs.read(0) == jobs.read(1) == [[0, 1], 88, CLOSED, [0, 1]]

@@ -1,0 +1,94 @@
+"""Chooses among launchers whose variables are all set.
+
+All ranks must choose alike without a word between them. So no step looks at a rank's number, which
+may equal an outer launcher's by chance, except the last, which can only raise.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Mapping
+
+from .._contracts.errors import UnsupportedError
+from . import ancestry
+from .ancestry import Ancestor
+from .variables import LAUNCHERS, TORCHRUN, UNICOMM, Launcher, number, text
+
+
+def innermost_launcher() -> Launcher | None:
+    present = [launcher for launcher in LAUNCHERS if text(launcher.rank) and text(launcher.size)]
+    several = [launcher for launcher in present if text(launcher.size) != "1"]
+    if len(several) < 2:
+        return next(iter(several or present), None)
+
+    candidates, ancestors = _without_own_copy(several), ancestry.ancestors()
+    heirs = {launcher: _ancestors_with(launcher, ancestors) for launcher in candidates}
+    fewest = min(heirs.values())
+    latest = [launcher for launcher in candidates if heirs[launcher] == fewest]
+    setter = ancestors[fewest].name if 0 <= fewest < len(ancestors) else ""
+    return _only_job(_without_forwarded(latest, setter))
+
+
+def is_set_alike(launcher: Launcher, environment: Mapping[str, str]) -> bool:
+    """Whether that environment describes the same rank of the same job as this process's does."""
+    names = [launcher.rank, launcher.size, launcher.local_size, *launcher.marks]
+    # Many a program sets MASTER_PORT for itself. Only for a child does that begin a new job.
+    if launcher is not TORCHRUN or multiprocessing.parent_process():
+        names += launcher.identity
+    return all(text(name) == text(name, environment) for name in names)
+
+
+def _ancestors_with(launcher: Launcher, ancestors: list[Ancestor]) -> int:
+    """For how many generations its variables have been handed down; -1 if this process set them."""
+    if _is_set_here(launcher):
+        return -1
+    alike = [is_set_alike(launcher, ancestor.environment) for ancestor in ancestors]
+    return [*alike, False].index(False)
+
+
+def _is_set_here(launcher: Launcher) -> bool:
+    first = ancestry.first_environment("self")
+    return bool(first) and not is_set_alike(launcher, first)
+
+
+def _without_own_copy(launchers: list[Launcher]) -> list[Launcher]:
+    """A program may copy its launcher's numbers to RANK and WORLD_SIZE, for torch to read."""
+    first = launchers[0]
+    is_copy = (
+        first is not TORCHRUN
+        and text(first.size) == text(TORCHRUN.size)
+        and not multiprocessing.parent_process()
+        and _is_set_here(TORCHRUN)
+    )
+    return [launcher for launcher in launchers if not (is_copy and launcher is TORCHRUN)]
+
+
+def _without_forwarded(launchers: list[Launcher], setter: str) -> list[Launcher]:
+    """Of launchers whose variables all seem to come from the process named `setter`.
+
+    srun and mpirun have a daemon start each rank with their caller's environment, so that an outer
+    launcher's variables look as new as their own.
+    """
+    for own in launchers:
+        if setter.startswith(own.daemons):
+            # Unmarked ones may be from a script that the daemon ran, and that ended in `exec`.
+            return [other for other in launchers if other is own or not other.is_marked]
+    # No daemon came last. So a launcher that has none did, though its environment is hidden.
+    local = [launcher for launcher in launchers if not launcher.daemons]
+    return local if any(launcher.is_marked for launcher in local) else launchers
+
+
+def _only_job(launchers: list[Launcher]) -> Launcher:
+    first = launchers[0]
+    if first is UNICOMM:  # no platform sets these
+        return first
+    if len({(number(launcher.rank), number(launcher.size)) for launcher in launchers}) == 1:
+        return first
+    claims = "; ".join(
+        f"{launcher.rank}={text(launcher.rank)}, {launcher.size}={text(launcher.size)}"
+        for launcher in launchers
+    )
+    raise UnsupportedError(
+        f"init: these variables describe different jobs, and nothing shows which of them started "
+        f"this process: {claims}. Unset those that do not apply."
+    )

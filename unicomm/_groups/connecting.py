@@ -1,0 +1,190 @@
+"""Groups of processes that no common launcher started."""
+
+from __future__ import annotations
+
+import functools
+import os
+import secrets
+import threading
+import time
+
+from .._contracts.arguments import integer, named
+from .._contracts.errors import CommError, CommTimeoutError, PeerLostError, UnsupportedError
+from .._contracts.network import Network, Rendezvous
+from .._discovery.addresses import LocalAddress, TcpAddress, bindable_port, is_listening, parse
+from .._discovery.roll_call import POLL_SECONDS, Roll, RollCall, at_store
+from .._registry.plugins import registry
+from .._system.clock import awake_since
+from .._system.descriptors import fill_standard_streams
+from .._system.interrupts import reraise_interrupt
+from . import lifetime
+from .forming import needs_network, require_size
+from .group import Group
+from .launched import free_port
+from .timeouts import default_timeout, given_timeout
+
+#: The first that is installed, whether or not it is imported: a Paddle job can meet a torch job.
+_STORES = ("torch", "paddle")
+_LASTING_PORT = "unicomm/lasting port"
+_RETRY_SECONDS = 0.05
+#: After a failed meeting rank 0 keeps the store so long, for the others to read the cause.
+_LINGER_SECONDS = 0.5
+
+
+def connect(
+    address: str,
+    rank: int,
+    size: int,
+    *,
+    timeout: float | None = None,
+    deterministic: bool = False,
+) -> Group:
+    """Collective: the group of the `size` processes that pass this address, each with its `rank`.
+
+    "local://NAME" is for one host and one user. "tcp://HOST:PORT" is a store that rank 0 opens:
+    torch's if it is installed, else Paddle's, or the one that "?store=paddle" names. The address
+    is free again when this returns. The group of `init` is left alone; the settings are the same.
+    """
+    seconds = given_timeout("connect", timeout) or default_timeout("connect")
+    try:
+        where, rank, size = parse(address), integer("rank", rank), integer("size", size)
+        if size < 1:
+            raise ValueError(f"size must be at least 1, not {size}")
+        if not 0 <= rank < size:
+            raise ValueError(f"rank must be 0 to {size - 1}, not {rank}")
+        require_size(size)
+    except (TypeError, ValueError) as error:
+        raise named("connect", error) from None
+
+    if size == 1:
+        return Group(secrets.token_hex(16), rank, size, seconds, bool(deterministic))
+    if isinstance(where, LocalAddress):
+        return Group(f"connect/{where.name}", rank, size, seconds, bool(deterministic))
+    fill_standard_streams()
+    return _TcpMeeting(where, rank, size, seconds).form(bool(deterministic))
+
+
+class _TcpMeeting:
+    """The store at the address serves only to meet, so that the address can be used again.
+
+    A group across hosts needs a store for as long as it lives, and gets one on another port.
+    """
+
+    def __init__(self, address: TcpAddress, rank: int, size: int, timeout: float) -> None:
+        self._host, self._port = address.host, address.port
+        self._rank, self._size, self._timeout = rank, size, timeout
+        self._kind, self._store = _first_installed(address, rank, size)
+
+    def form(self, deterministic: bool) -> Group:
+        try:
+            roll = self._call_roll() if self._rank == 0 else self._answer_roll()
+            placement = None
+            if any(roll.placement.hosts) or all(roll.notes):
+                placement = roll.placement._replace(network=self._lasting_store())
+            group = Group(
+                roll.key, self._rank, self._size, self._timeout, deterministic, placement=placement
+            )
+            lifetime.keep_store_for(group._owner)
+            free_port(group, self._store)
+            return group
+        except ConnectionError as error:
+            reraise_interrupt(error)
+            cause = f"rank 0's {self._kind} store at {self._host}:{self._port} failed: {error}"
+            raise PeerLostError(f"connect: {cause}", [0]) from None
+        finally:
+            self._store.close()
+
+    def _call_roll(self) -> Roll:
+        try:
+            bindable_port(self._port)
+        except OSError as error:
+            reraise_interrupt(error)
+            message = f"connect: rank 0 cannot listen on port {self._port}: {error.strerror}"
+            raise CommError(message, [0]) from None
+        try:
+            return self._roll_call().attend()
+        except CommError as error:
+            reraise_interrupt(error)
+            time.sleep(_LINGER_SECONDS)
+            raise
+
+    def _answer_roll(self) -> Roll:
+        start = time.monotonic()
+        while True:
+            self._await_listener(self._timeout - awake_since(start))
+            call = self._roll_call()
+            try:
+                return call.attend()
+            except CommTimeoutError as error:
+                reraise_interrupt(error)
+                raise error if call.answered else self._unanswered() from None
+            except ConnectionError as error:
+                reraise_interrupt(error)
+                if call.answered:
+                    raise
+            # That was the store of an earlier group at this address, or one of another kind.
+            self._store.close()
+            self._store = self._open(self._port)
+
+    def _await_listener(self, seconds: float) -> None:
+        def wait(over: threading.Event) -> None:
+            while not over.wait(_RETRY_SECONDS) and not is_listening(self._host, self._port):
+                pass
+
+        try:
+            at_store(wait, seconds, lambda: [0])
+        except CommTimeoutError as error:
+            reraise_interrupt(error)
+            raise self._unanswered() from None
+
+    def _unanswered(self) -> CommTimeoutError:
+        return CommTimeoutError(
+            f"rank 0 did not join within {self._timeout:g} s: no {self._kind} store at "
+            f"{self._host}:{self._port} awaited this rank. All ranks need the same kind of store.",
+            [0],
+        )
+
+    def _roll_call(self) -> RollCall:
+        wants_network = needs_network(False, self._store.engine)
+        return RollCall(self._store, self._rank, self._size, self._timeout, wants_network)
+
+    def _lasting_store(self) -> Network:
+        """Collective."""
+
+        def hold(over: threading.Event) -> Network:
+            network, port = _held_store(self._kind, self._host, os.getpid())
+            self._store.post(_LASTING_PORT, str(port).encode(), range(1, self._size))
+            return network
+
+        def find(over: threading.Event) -> Network:
+            while not (port := self._store.read(_LASTING_PORT)):
+                if over.wait(POLL_SECONDS):
+                    raise self._unanswered()
+            return self._open(int(port))
+
+        return at_store(find if self._rank else hold, self._timeout, lambda: [0])
+
+    def _open(self, port: int) -> Network:
+        address = TcpAddress(self._host, port, self._kind)
+        return _first_installed(address, self._rank, self._size)[1]
+
+
+@functools.cache
+def _held_store(kind: str, host: str, process: int) -> tuple[Network, int]:
+    """One store and its port for all groups of which this process is rank 0. Their keys differ."""
+    port = bindable_port()
+    _, network = _first_installed(TcpAddress(host, port, kind), 0, 1)
+    network.read(_LASTING_PORT)  # the first use opens it
+    return network, port
+
+
+def _first_installed(address: TcpAddress, rank: int, size: int) -> tuple[str, Network]:
+    kinds = [address.store] if address.store else _STORES
+    for kind in kinds:
+        where = Rendezvous(kind, rank, size, address.host, address.port)
+        if network := registry().manager.hook.unicomm_store(rendezvous=where):
+            return kind, network
+    raise UnsupportedError(
+        f"connect: this address needs the store of {' or '.join(kinds)}, which is not installed. "
+        "On one host, 'local://NAME' needs none."
+    )

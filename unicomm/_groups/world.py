@@ -1,0 +1,88 @@
+"""The default group: all ranks of this process's job."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from .._contracts.errors import UnsupportedError
+from .._discovery.launchers import find_job
+from .._registry.plugins import registry
+from .._system.log import log
+from .adopting import adopt_native, describe
+from .group import Group
+from .launched import join_job
+from .timeouts import default_timeout, given_timeout
+
+_lock = threading.RLock()
+_world: Group | None = None
+_world_process = 0
+#: Nothing named other ranks when the default group was made. Something may yet.
+_is_alone = False
+
+
+def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
+    """Joins the job that the launcher started, or else torch's or Paddle's initialised world.
+
+    With neither it is a group of one, until there is such a job or world. `timeout` bounds every
+    wait, in seconds; its default is `UNICOMM_TIMEOUT`, else 600. `deterministic` keeps unicomm's
+    order of summation on every backend. A second call returns the same group, with any setting
+    that it names applied.
+    """
+    global _world, _world_process, _is_alone
+    seconds = given_timeout("init", timeout)
+    with _lock:
+        world = _world and _world._latest()
+        # A forked child keeps the parent's unusable group rather than join in the parent's place.
+        if world is None or (world._owner.ended and _world_process == os.getpid()):
+            world = _join(seconds, bool(deterministic))
+        elif _is_alone and (_framework_worlds() or find_job().size > 1):
+            world = _replace(world, seconds, bool(deterministic))
+        else:
+            world._owner.require_open()
+            world._owner.apply_settings(seconds, deterministic)
+            _world = world
+            return world
+        _world_process, _is_alone, _world = os.getpid(), world.size == 1, world
+        return world
+
+
+def default_group() -> Group:
+    world = _world
+    if world is None or world._owner.ended or (_is_alone and _framework_worlds()):
+        return init()
+    return world
+
+
+def _join(timeout: float | None, deterministic: bool) -> Group:
+    job = find_job()
+    if job.size == 1 and (natives := _framework_worlds()):
+        return adopt_native(_only_world(natives), timeout, deterministic)
+    return join_job(job, timeout or default_timeout("init"), deterministic)
+
+
+def _replace(alone: Group, timeout: float | None, deterministic: bool) -> Group:
+    """The group of one stays open, as layers that were built on it hold whole weights."""
+    world = _join(timeout, deterministic or alone._owner.planner.deterministic)
+    if not alone._owner.ended:
+        log.warning(
+            "the default group now has %d ranks; the one that uc.init() gave earlier has only one",
+            world.size,
+        )
+    return world
+
+
+def _framework_worlds() -> list[object]:
+    natives: list[object] = registry().manager.hook.unicomm_world()
+    return natives
+
+
+def _only_world(natives: list[object]) -> object:
+    places = [(found.rank, found.size) for found in map(describe, natives)]
+    if len(set(places)) > 1:
+        claims = " and ".join(
+            f"rank {rank} of {size} in a {type(native).__module__}.{type(native).__name__}"
+            for native, (rank, size) in zip(natives, places, strict=True)
+        )
+        raise UnsupportedError(f"init: this process is {claims}; pass one of them to uc.adopt")
+    return natives[0]
