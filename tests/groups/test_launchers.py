@@ -221,7 +221,7 @@ def test_bad_timeouts(timeout):
         ({"RANK": "x", "WORLD_SIZE": 2}, "ValueError", "RANK must be an integer"),
         ({"RANK": 0, "WORLD_SIZE": 257}, "ValueError", "at most 256"),
         ({"RANK": 0, "WORLD_SIZE": 10**12}, "ValueError", "at most 4096"),
-        ({"UNICOMM_CHECK": "yes"}, "ValueError", "UNICOMM_CHECK must be 0 or 1"),
+        ({"UNICOMM_CHECK": "maybe"}, "ValueError", "UNICOMM_CHECK must be 1/true/yes/on or 0/"),
         (
             {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2},
             "UnsupportedError",
