@@ -15,7 +15,7 @@ import torch
 
 import unicomm as uc
 
-CALLS = 10_000
+CALLS = 5000
 
 
 def timed(seconds: list[float], op: Callable[..., Any], *args: Any) -> Any:

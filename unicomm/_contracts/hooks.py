@@ -83,5 +83,5 @@ def unicomm_store(rendezvous: Rendezvous) -> Network | None:
 def unicomm_world() -> object | None:
     """The library's group of all ranks, for `unicomm_adopt`, if it is initialised and has several.
 
-    It is asked before every call on a default group of one, so it must be quick.
+    It is asked before calls on a default group of one, so it must be quick.
     """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 
 from .._contracts.errors import UnsupportedError
 from .._discovery.launchers import find_job
@@ -14,11 +15,15 @@ from .group import Group
 from .launched import join_job
 from .timeouts import default_timeout, given_timeout
 
+# No framework sets up a world of several processes in this time.
+_QUICKER_THAN_JOINING_SECONDS = 50e-6
+
 _lock = threading.RLock()
 _world: Group | None = None
 _world_process = 0
 #: Nothing named other ranks when the default group was made. Something may yet.
 _is_alone = False
+_last_asked = 0.0
 
 
 def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
@@ -49,9 +54,20 @@ def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
 
 def default_group() -> Group:
     world = _world
-    if world is None or world._owner.ended or (_is_alone and _framework_worlds()):
+    if world is None or world._owner.ended or (_is_alone and _has_world_appeared()):
         return init()
     return world
+
+
+def _has_world_appeared() -> bool:
+    """Asking takes as long as a small call, so calls that come back to back share one answer."""
+    global _last_asked
+    if time.monotonic() - _last_asked < _QUICKER_THAN_JOINING_SECONDS:
+        return False
+    if _framework_worlds():
+        return True
+    _last_asked = time.monotonic()
+    return False
 
 
 def _join(timeout: float | None, deterministic: bool) -> Group:
