@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import weakref
+import operator
 from collections.abc import Callable
 
 from cuda.bindings import driver as cu
@@ -70,10 +70,15 @@ class StreamConnection(Connection):
 class Mark:
     """The present end of a stream's queue."""
 
+    _destroy: Callable[[], object] = type(None)  # until there is an event
+
     def __init__(self, stream: int) -> None:
         self._event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         checked(cu.cuEventRecord(self._event, stream))
-        weakref.finalize(self, cu.cuEventDestroy, self._event).atexit = False
+        self._destroy = functools.partial(cu.cuEventDestroy, self._event)
+
+    # It runs no Python code, in which Ctrl-C would be lost: marks are freed in the middle of calls.
+    __del__ = property(operator.attrgetter("_destroy"))
 
     def hold(self, stream: int) -> None:
         """Makes another stream wait for it."""

@@ -1,5 +1,6 @@
 """Whatever interrupts a call, and wherever, each rank gets the right value or an error."""
 
+import gc
 import signal
 import time
 
@@ -196,6 +197,18 @@ def test_a_handler_between_calls_may_make_its_own(me):
     finally:
         signal.signal(signal.SIGUSR2, previous)
     summing(4, 1)(me.group)
+
+
+@pytest.mark.frameworks("numpy")
+def test_a_closed_group_leaves_no_callback_for_the_collector_to_run_in_a_later_call(me):
+    """Python would drop a handler's exception there."""
+    gc.collect()
+    with me.group.split(0) as group:
+        started(group), experts(group)
+    del group
+    callbacks = Tracer("line", "")
+    callbacks.run(gc.collect)
+    assert not callbacks.points
 
 
 @pytest.mark.frameworks("torch")

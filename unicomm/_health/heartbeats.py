@@ -117,6 +117,7 @@ class Heartbeats:
             self._worker.submit(self._beat)
         self._worker.close(_PATIENCE_SECONDS)
         self._thread.join()
+        del self._thread  # as in Worker.close
 
     def outlast(self, timeout: float, in_haste: bool) -> None:
         """After `close`: keeps the store's holder until the other ranks have closed or died.

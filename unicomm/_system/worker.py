@@ -18,8 +18,9 @@ class Worker:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Outcome[Any]] | None]
         self._jobs = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="unicomm-worker", daemon=True)
-        self._thread.start()
+        thread = threading.Thread(target=self._serve, name="unicomm-worker", daemon=True)
+        self._thread: threading.Thread | None = thread
+        thread.start()
 
     def submit(self, job: Callable[[], T]) -> Outcome[T]:
         outcome: Outcome[T] = Outcome()
@@ -29,8 +30,11 @@ class Worker:
     def close(self, seconds: float = 0) -> None:
         """Ends the thread after its jobs, and waits so long for that."""
         self._jobs.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join(seconds)
+        # Freeing a Thread runs a callback, and Python drops an exception that is raised in one.
+        # Left to the garbage collector, that would happen in some later call, and lose its Ctrl-C.
+        thread, self._thread = self._thread, None
+        if thread and thread is not threading.current_thread():
+            thread.join(seconds)
 
     def _serve(self) -> None:
         while item := self._jobs.get():
