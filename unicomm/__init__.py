@@ -15,12 +15,14 @@ from ._groups.connecting import connect
 from ._groups.group import Group
 from ._groups.resolving import adopt
 from ._groups.world import init
+from ._ops import moe_additions as _moe_additions  # noqa: F401
 from ._ops.all_to_all import all_to_all
 from ._ops.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from ._ops.decode import helix_all_to_all, helix_merge, swap_batch_vocab
+from ._ops.formats.fp8 import FP8, fp8_dequantize, fp8_quantize
+from ._ops.formats.mxfp8 import MXFP8, mxfp8_dequantize, mxfp8_quantize
 from ._ops.matmul.ops import all_gather_matmul, matmul_reduce_scatter
 from ._ops.moe.ops import Dispatched, moe_combine, moe_dispatch
-from ._ops.mxfp8 import MXFP8, mxfp8_dequantize, mxfp8_quantize
 from ._ops.rmsnorm import all_reduce_rmsnorm
 from ._ops.send_recv import recv, send
 from ._ops.shared_like import shared_like
@@ -29,6 +31,7 @@ from ._tracing import redirects as _redirects  # noqa: F401
 __version__ = "0.1.0"
 
 __all__ = [
+    "FP8",
     "MXFP8",
     "CommError",
     "CommTimeoutError",
@@ -47,6 +50,8 @@ __all__ = [
     "broadcast",
     "connect",
     "explain",
+    "fp8_dequantize",
+    "fp8_quantize",
     "helix_all_to_all",
     "helix_merge",
     "init",

@@ -13,7 +13,7 @@ from ._contracts.backend import (
 from ._contracts.compiler import Compiler
 from ._contracts.framework import Framework, FrameworkLoader, GradientNode, NativeGroup
 from ._contracts.hooks import NewOp, hookimpl
-from ._contracts.kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
+from ._contracts.kernels import FP8_BLOCK, MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
 from ._contracts.network import Channel, Message, Network, Rendezvous
 from ._contracts.op import Checked, Op, Site
 from ._contracts.params import Param
@@ -32,6 +32,7 @@ from ._transport.peers import Peers
 from ._transport.wire import Wire
 
 __all__ = [
+    "FP8_BLOCK",
     "MXFP8_BLOCK",
     "Backend",
     "Buckets",

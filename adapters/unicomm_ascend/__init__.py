@@ -7,6 +7,8 @@ from unicomm.plugin import Backend, Connection, Device, Implementation, Peers, h
 from . import _calls, _cann, _matmul, _memory, _moe
 from ._communicator import Communicator
 
+UNICOMM_API = 2
+
 
 class Hccl(Backend):
     name = "hccl"

@@ -9,6 +9,8 @@ from unicomm.plugin import Backend, Connection, Device, Implementation, Peers, h
 
 from . import _all_reduce, _transfers
 
+UNICOMM_API = 2
+
 #: By engine: the packages, any of which carries it.
 _ENGINES = {"gloo": ("torch", "paddle"), "mpi": ("mpi4py",)}
 

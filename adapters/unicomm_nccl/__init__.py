@@ -18,6 +18,8 @@ from unicomm.plugin import (
     reraise_interrupt,
 )
 
+UNICOMM_API = 2
+
 _NOT_IN_NCCL = ("int16", "uint16")
 
 

@@ -87,6 +87,16 @@ class CpuKernels(Kernels):
         spec, (*sources, target) = self.framework.spec(out), self.pointers(data, scales, out)
         _engine.dequantize(_dtype(spec), *sources, parts, *spec.matrix, divisor, target)
 
+    def quantize_fp8(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        spec, (source, *targets) = self.framework.spec(x), self.pointers(x, data, scales)
+        _engine.quantize_fp8(_dtype(spec), source, *spec.matrix, round_up, *targets)
+
+    def dequantize_fp8(
+        self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
+    ) -> None:
+        spec, (*sources, target) = self.framework.spec(out), self.pointers(data, scales, out)
+        _engine.dequantize_fp8(_dtype(spec), *sources, parts, *spec.matrix, divisor, target)
+
     def add_rmsnorm(
         self, total: Tensor, residual: Tensor, weight: Tensor, eps: float, normed: Tensor, h: Tensor
     ) -> None:

@@ -1,11 +1,10 @@
 #include "arithmetic.h"
 
+#include "formats.h"
 #include "lanes.h"
 
 namespace unicomm {
 namespace {
-
-constexpr size_t kBlock = 32;  // elements under one MXFP8 scale
 
 // A rank that flushes subnormals (torch.set_flush_denormal) must still get its peers' bits.
 struct KeepSubnormals {
@@ -164,66 +163,19 @@ void merge_attention(DType dtype, const char* partial, const float* stats, size_
   });
 }
 
-template <class E>
-INLINE uint8_t quantize_block(const char* x, size_t first, size_t length, bool round_up,
-                              uint8_t* data) {
-  // Magnitudes order like their bits, with infinity and NaN on top.
-  Ints lanes{};
-  for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
-    const Ints magnitude = Ints(load<E>(x, first + at, count)) & 0x7FFFFFFF;
-    lanes = magnitude > lanes ? magnitude : lanes;
-  });
-  int32_t largest = 0;
-  for (size_t lane = 0; lane < kFloatLanes; ++lane)
-    largest = lanes[lane] > largest ? lanes[lane] : largest;
-  if (largest >= 0x7F800000) {
-    std::memset(data + first, 0x7F, length);
-    return 0xFF;
-  }
-  const bool would_clip = (largest & 0x7FFFFF) > 0x600000;  // the significand of 448 is 1.75
-  const int32_t exponent = (largest >> 23) - 8 + (round_up && would_clip);
-  const int32_t scale = exponent < 0 ? 0 : exponent;
-  const float inverse = bits<float>((254 - scale) << 23);
-  for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
-    store<E4M3>(data, first + at, count, load<E>(x, first + at, count) * inverse);
-  });
-  return scale;
-}
-
+template <class Format>
 void quantize(DType dtype, const char* x, size_t rows, size_t width, bool round_up, uint8_t* data,
-              uint8_t* scales) {
+              char* scales) {
   with_float32_math(dtype, [&](auto element) {
-    using E = decltype(element);
-    for (size_t row = 0; row < rows; ++row) {
-      size_t first = row * width;
-      const size_t last = first + width;
-      for (; first + kBlock <= last; first += kBlock)
-        *scales++ = quantize_block<E>(x, first, kBlock, round_up, data);
-      if (first < last) *scales++ = quantize_block<E>(x, first, last - first, round_up, data);
-    }
+    quantize_rows<Format, decltype(element)>(x, rows, width, round_up, data, scales);
   });
 }
 
-INLINE float scale_value(uint8_t scale) {
-  return bits<float>(scale == 0xFF ? 0x7FFFFFFF : scale == 0 ? 0x00400000 : scale << 23);
-}
-
-void dequantize(DType dtype, const uint8_t* data, const uint8_t* scales, int parts, size_t rows,
+template <class Format>
+void dequantize(DType dtype, const uint8_t* data, const char* scales, int parts, size_t rows,
                 size_t width, float divisor, char* out) {
   with_float32_math(dtype, [&](auto element) {
-    using E = decltype(element);
-    const size_t blocks = (width + kBlock - 1) / kBlock;
-    for (size_t row = 0; row < rows; ++row) {
-      for_vectors<E>(0, width, [&](size_t at, size_t count) INLINE_LAMBDA {
-        auto part = [&](size_t p) INLINE_LAMBDA {
-          return load<E4M3>(data, (p * rows + row) * width + at, count) *
-                 scale_value(scales[(p * rows + row) * blocks + at / kBlock]);
-        };
-        Floats total = part(0);
-        for (int p = 1; p < parts; ++p) total += part(p);
-        store<E>(out, row * width + at, count, divisor == 1 ? total : total / divisor);
-      });
-    }
+    dequantize_rows<Format, decltype(element)>(data, scales, parts, rows, width, divisor, out);
   });
 }
 
@@ -259,7 +211,8 @@ void add_rmsnorm(DType dtype, const char* sum, const char* residual, bool wide_r
 
 }  // namespace
 
-const Math MATH_TABLE{kInstructionSet, reduce,      sum_rows,       quantize,
-                      dequantize,      add_rmsnorm, merge_attention};
+const Math MATH_TABLE{kInstructionSet,   reduce,        sum_rows,        quantize<MXFP8>,
+                      dequantize<MXFP8>, quantize<FP8>, dequantize<FP8>, add_rmsnorm,
+                      merge_attention};
 
 }  // namespace unicomm

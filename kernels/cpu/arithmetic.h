@@ -25,9 +25,13 @@ struct Math {
   void (*sum_rows)(DType, const char* rows, size_t width, const int32_t* index, const int32_t* keys,
                    const float* weights, size_t tokens, int slots, char* out);
   void (*quantize)(DType, const char* x, size_t rows, size_t width, bool round_up, uint8_t* data,
-                   uint8_t* scales);
-  void (*dequantize)(DType, const uint8_t* data, const uint8_t* scales, int parts, size_t rows,
+                   char* scales);
+  void (*dequantize)(DType, const uint8_t* data, const char* scales, int parts, size_t rows,
                      size_t width, float divisor, char* out);
+  void (*quantize_fp8)(DType, const char* x, size_t rows, size_t width, bool round_up,
+                       uint8_t* data, char* scales);
+  void (*dequantize_fp8)(DType, const uint8_t* data, const char* scales, int parts, size_t rows,
+                         size_t width, float divisor, char* out);
   void (*add_rmsnorm)(DType, const char* sum, const char* residual, bool wide_residual,
                       const char* weight, bool wide_weight, size_t rows, size_t width, double eps,
                       char* normed, char* h);

@@ -212,6 +212,8 @@ NB_MODULE(_engine, module) {
   module.def("sum_rows", bind(math().sum_rows));
   module.def("quantize", bind(math().quantize));
   module.def("dequantize", bind(math().dequantize));
+  module.def("quantize_fp8", bind(math().quantize_fp8));
+  module.def("dequantize_fp8", bind(math().dequantize_fp8));
   module.def("add_rmsnorm", bind(math().add_rmsnorm));
   module.def("merge_attention", bind(math().merge_attention));
   module.def("narrow_ids", bind(narrow_ids));

@@ -12,6 +12,7 @@ from .framework import Framework
 from .spec import Device, Spec, Tensor
 
 MXFP8_BLOCK = 32
+FP8_BLOCK = 128
 
 
 class Buckets(NamedTuple):
@@ -40,6 +41,10 @@ class Cell(NamedTuple):
 
 class Kernels(ABC):
     """Kernels for one device. All tensors are dense, and work goes on the current stream."""
+
+    #: Set by unicomm once these are loaded. It gives the kernels in the framework's own operations,
+    #: which stand in for the methods that were added after a plugin was written.
+    _in_framework_ops: Callable[[], Kernels]
 
     def __init__(self, framework: Framework, device: Device) -> None:
         self.framework = framework
@@ -110,6 +115,19 @@ class Kernels(ABC):
         self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
     ) -> None:
         """The float32 sum of `parts` stacked MXFP8 tensors of `out`'s shape, over `divisor`."""
+
+    def quantize_fp8(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        """FP8 along the last dimension, with the bits that docs/formats.md gives.
+
+        `round_up` makes the scales powers of two. By default it uses the framework's operations.
+        """
+        self._in_framework_ops().quantize_fp8(x, round_up, data, scales)
+
+    def dequantize_fp8(
+        self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
+    ) -> None:
+        """`dequantize` for FP8. By default it uses the framework's operations."""
+        self._in_framework_ops().dequantize_fp8(data, scales, parts, divisor, out)
 
     @abstractmethod
     def add_rmsnorm(

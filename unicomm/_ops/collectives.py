@@ -8,7 +8,6 @@ from typing import Any
 
 from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
-from .._contracts.kernels import MXFP8_BLOCK
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.params import Param
 from .._contracts.spec import FLOATS, INTEGERS, Spec, Tensor, widened
@@ -23,11 +22,12 @@ from .._engine.checks import (
 from .._engine.checks import split as split_lengths
 from .._engine.node import Node, summed
 from .._engine.run import run
-from .._registry.steps import portable
-from . import mxfp8
+from .._registry.steps import added_in_api, portable
 from .exchange import exchange, slices, span, spans, whole
-from .mxfp8 import MXFP8
-from .params import a_rank, one_of, spec_at
+from .formats import QUANTIZABLE, Format, format_of, format_of_scales, mxfp8, quantization
+from .formats.format import operand_names
+from .params import a_rank, one_of, quant_beyond_mxfp8, spec_at
+from .quantized_reductions import quantized_all_reduce, quantized_reduce_scatter
 
 _REDUCTIONS = ("sum", "avg", "max", "min", "prod")
 
@@ -37,7 +37,8 @@ def all_reduce(
 ) -> Tensor:
     """The reduction of every rank's `x`, on every rank.
 
-    `op` is "sum", "avg", "max", "min" or "prod". `quant="mxfp8"` quantises on the wire.
+    `op` is "sum", "avg", "max", "min" or "prod". `quant` quantises on the wire: "mxfp8",
+    "mxfp8_ceil", "fp8" or "fp8_pow2".
     """
     return run(_ALL_REDUCE, group, (x, op, quant), out)
 
@@ -45,7 +46,7 @@ def all_reduce(
 def all_gather(
     x: Any, *, dim: int = 0, sizes: Sequence[int] | None = None, out: Any = None, group: Any = None
 ) -> Any:
-    """The ranks' tensors, plain or MXFP8, joined along `dim`.
+    """The ranks' tensors, plain, MXFP8 or FP8, joined along `dim`.
 
     `sizes[p]` is rank p's length there, if the lengths differ.
     """
@@ -72,10 +73,9 @@ def broadcast(x: Tensor, *, src: int = 0, out: Any = None, group: Any = None) ->
 
 
 def _require_quant(x: Spec, op: str, quant: str | None) -> None:
-    require_choice("quant", quant, (None, "mxfp8"))
-    if quant:
+    if quantization(quant):
         require_choice("with quant, op", op, ("sum", "avg"))
-        require_dtype("x", x, mxfp8.QUANTIZABLE, " with quant")
+        require_dtype("x", x, QUANTIZABLE, " with quant")
 
 
 def _check_quant(quant: Any, step: Call) -> Any:
@@ -114,6 +114,7 @@ def _slicing_params(gathers: bool) -> dict[str, Param]:
 
 
 _REDUCTION_PARAMS = {"op": one_of("op", _REDUCTIONS), "quant": Param(None, _check_quant)}
+added_in_api(2, "all_reduce", "reduce_scatter")(quant_beyond_mxfp8)
 
 
 class _Reduction(Op):
@@ -144,8 +145,8 @@ class _AllReduce(_Reduction):
 
 @portable("all_reduce", **_REDUCTION_PARAMS)
 def _scatter_then_gather(call: Call) -> Runner:
-    if call.params["quant"]:
-        return mxfp8.quantized_all_reduce(call)
+    if way := quantization(call.params["quant"]):
+        return quantized_all_reduce(call, way)
     framework, size = call.framework, call.size
     flat = call.inputs[0].like([call.inputs[0].numel])
     sizes = tuple((flat.numel + rank) // size for rank in range(size))
@@ -165,13 +166,19 @@ class _AllGather(Op):
     name = "all_gather"
 
     def bind(self, x: Any, dim: int, sizes: Any) -> tuple[Tensors, tuple[Hashable, ...]]:
-        return x if type(x) is MXFP8 else (x,), (integer("dim", dim), lengths("sizes", sizes))
+        format = format_of(x)
+        return x if format else (x,), (format, integer("dim", dim), lengths("sizes", sizes))
 
-    def operand_names(self, count: int, *values: Any) -> Sequence[str]:
-        return mxfp8.operand_names("x", count == 2)
+    def operand_names(self, count: int, format: Format | None, *values: Any) -> Sequence[str]:
+        return operand_names("x", format)
 
     def check(
-        self, site: Site, inputs: Sequence[Spec], dim: int, sizes: tuple[int, ...] | None
+        self,
+        site: Site,
+        inputs: Sequence[Spec],
+        format: Format | None,
+        dim: int,
+        sizes: tuple[int, ...] | None,
     ) -> Checked:
         x = inputs[0]
         dim = dimension("dim", dim, "x", x)
@@ -186,30 +193,46 @@ class _AllGather(Op):
                     f"but x {x} has length {x.shape[dim]} along dim {dim}"
                 )
         outputs: Sequence[Spec] = [x.resized(dim, sum(joined))]
-        if len(inputs) == 2:
-            mxfp8.require_mxfp8("x", *inputs)
-            if dim == len(x.shape) - 1 and any(n % MXFP8_BLOCK for n in joined[:-1]):
+        if format:
+            format.require("x", *inputs)
+            if dim == len(x.shape) - 1 and any(n % format.block for n in joined[:-1]):
                 raise ValueError(
-                    f"MXFP8 lengths {list(joined)} along the last dim cut through blocks of 32"
+                    f"{format.name} lengths {list(joined)} along the last dim "
+                    f"cut through blocks of {format.block}"
                 )
-            shown, outputs = f"MXFP8 {shown}", mxfp8.quantized_specs(outputs[0])
+            shown, outputs = f"{format.name} {shown}", format.specs(outputs[0])
         text = f"{shown}{keywords(dim=dim, sizes=sizes)}"
         return Checked(outputs, {"dim": dim, "sizes": joined}, text)
 
     def result(self, call: Call, outputs: Tensors) -> Any:
-        return outputs[0] if len(outputs) == 1 else MXFP8(*outputs)
+        format = _gathered_format(call)
+        return format.pair(*outputs) if format else outputs[0]
+
+    def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
+        """Scales may be floats, but are constants."""
+        return index == 0 and super().has_gradient(call, index, output)
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         scatter = functools.partial(reduce_scatter, **node.call.params, group=node.group)
         return [summed(node.call.framework, scatter, grads[0])]
 
 
+def _gathered_format(call: Call) -> Format | None:
+    return format_of_scales(call.inputs[1]) if len(call.inputs) == 2 else None
+
+
+@added_in_api(2, "all_gather")
+def _gathers_beyond_mxfp8(call: Call) -> str | None:
+    format = _gathered_format(call)
+    return format.name if format and format is not mxfp8.FORMAT else None
+
+
 @portable("all_gather", **_slicing_params(gathers=True))
 def _gather_by_exchange(call: Call) -> Runner:
     dim, sizes = call.params["dim"], call.params["sizes"]
     recvs = [slices(call.outputs[0], dim, sizes)]
-    if len(call.inputs) == 2:
-        pieces = (mxfp8.quantized_specs(call.inputs[0].resized(dim, n))[1] for n in sizes)
+    if format := _gathered_format(call):
+        pieces = (format.specs(call.inputs[0].resized(dim, n))[1] for n in sizes)
         recvs.append(slices(call.outputs[1], dim, [scales.shape[dim] for scales in pieces]))
     sends = [whole(spec, call.size) for spec in call.inputs]
     return exchange(call, call.inputs, call.outputs, sends, recvs)
@@ -250,8 +273,8 @@ class _ReduceScatter(_Reduction):
 @portable("reduce_scatter", **_slicing_params(gathers=False), **_REDUCTION_PARAMS)
 def _exchange_then_reduce(call: Call) -> Runner:
     (x,), (share,), params = call.inputs, call.outputs, call.params
-    if params["quant"]:
-        return mxfp8.quantized_reduce_scatter(call, x, params["dim"], params["sizes"])
+    if way := quantization(params["quant"]):
+        return quantized_reduce_scatter(call, way, x, params["dim"], params["sizes"])
     stack = share.like((call.size, share.numel))  # x may have all the dims its framework allows
     sends, recvs = slices(x, params["dim"], params["sizes"]), spans([share.nbytes] * call.size)
     move, kernels = exchange(call, [x], [stack], [sends], [recvs]), call.kernels

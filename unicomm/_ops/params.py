@@ -40,6 +40,12 @@ def a_count(name: str, least: int) -> Param:
     return Param(check=check)
 
 
+def quant_beyond_mxfp8(call: Call) -> str | None:
+    """For `added_in_api`: a plugin for API 1 may take any true `quant` for "mxfp8"."""
+    quant = call.params["quant"]
+    return None if quant in (None, "mxfp8") else f"quant={quant!r}"
+
+
 def spec_at(specs: Sequence[Spec], index: int, kind: str) -> Spec:
     """For a check that needs one of a step's inputs or outputs."""
     if index >= len(specs):

@@ -29,7 +29,7 @@ def exclusion(backend: str, allowed: Sequence[str]) -> str | None:
 
 
 def local_capabilities() -> list[Any]:
-    installed = [_name(found) for found in registry().implementations]
+    installed = {_name(found): registry().api_of(found) for found in registry().implementations}
     try:
         checks, problem = env_flag("UNICOMM_CHECK"), None
     except ValueError as error:  # raised now, it would leave the others waiting for this rank
@@ -49,7 +49,11 @@ class Capabilities:
         self.backends: list[str] | None = None
         #: Each distinct set, of which there are few, and the first rank that has it.
         self._first: dict[tuple[frozenset[str], tuple[str, ...]], int] = {}
+        #: By implementation: the oldest plugin API for which a rank's copy of it was written.
+        self._apis: dict[str, int] = {}
         for rank, (installed, allowed, *_) in enumerate(by_rank):
+            for name, api in installed.items():
+                self._apis[name] = min(api, self._apis.get(name, api))
             self._first.setdefault((frozenset(installed), tuple(allowed)), rank)
 
     def configured(self, backends: list[str]) -> Capabilities:
@@ -66,6 +70,9 @@ class Capabilities:
     def allows(self, backend: str) -> bool:
         """As far as `configured` goes."""
         return not self.backends or backend.lower() in self.backends
+
+    def api_of(self, found: Implementation) -> int:
+        return self._apis[_name(found)]
 
     def objection(self, found: Implementation) -> str | None:
         for (installed, allowed), rank in self._first.items():

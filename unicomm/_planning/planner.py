@@ -17,6 +17,7 @@ from .._contracts.spec import Device, Spec
 from .._health.monitor import Monitor
 from .._registry.frameworks import kernels_for
 from .._registry.plugins import registry
+from .._registry.steps import beyond_api
 from .._system.interrupts import reraise_interrupt
 from .._system.log import apply_log_setting, log
 from .._system.spelling import did_you_mean
@@ -166,7 +167,12 @@ class Planner:
             elif backend.device_type != call.device.type:
                 reason = f"it serves {backend.device_type} tensors"
             else:
-                reason = veto or self._unconnectable.get(found.backend) or found.declines(call)
+                reason = (
+                    veto
+                    or self._unconnectable.get(found.backend)
+                    or beyond_api(call, self.capabilities.api_of(found))
+                    or found.declines(call)
+                )
             if reason is None and chosen:
                 reason = f"{chosen.label} is preferred"
             if reason is None and found.label != tuned:

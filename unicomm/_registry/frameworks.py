@@ -61,6 +61,10 @@ def _admitted(module: str, tensor: Tensor) -> Framework:
 def kernels_for(framework: Framework, device: Device) -> Kernels:
     choice = env_choice("UNICOMM_KERNELS", ["framework"])
     loader = registry().kernels.get(device.type)
+    # Made only if needed, as a framework need not have the operations.
+    in_framework_ops = functools.cache(lambda: FrameworkKernels(framework, device))
     if choice or loader is None:
-        return FrameworkKernels(framework, device)
-    return loader.load(framework, device)
+        return in_framework_ops()
+    kernels = loader.load(framework, device)
+    kernels._in_framework_ops = in_framework_ops
+    return kernels

@@ -31,12 +31,14 @@ class Offer(NamedTuple):
         return [self.frameworks, self.backends, self.kernels, self.ops, self.implementations]
 
 
-def require_served_api(plugin: object) -> None:
+def served_api(plugin: object) -> int:
+    """The version of the plugin API that it was written for. Raises if that is not served."""
     needed = getattr(plugin, "UNICOMM_API", 1)
     if type(needed) is not int or not 1 <= needed <= hooks.API_VERSION:
         raise ValueError(
             f"it has UNICOMM_API = {needed!r}, but this unicomm's is {hooks.API_VERSION}"
         )
+    return needed
 
 
 def checked_offer(call_hook: Callable[[str], Iterable[Any]], taken: Offer) -> Offer:

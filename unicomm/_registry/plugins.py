@@ -11,9 +11,10 @@ from typing import Any
 import pluggy
 
 from .._contracts import hooks
+from .._contracts.backend import Implementation
 from .._contracts.params import Schema
 from .._system.interrupts import came_from_handler, is_in_handler
-from .offers import Offer, checked_offer, require_served_api
+from .offers import Offer, checked_offer, full_name, served_api
 from .steps import PORTABLE, SCHEMAS, Builder
 
 _lock = threading.RLock()
@@ -30,6 +31,8 @@ class Registry:
         self.plugins: dict[str, str | None] = {}
         #: By entry point that has loaded.
         self.offers: dict[str, Offer] = {}
+        #: By an implementation's full name: its plugin's UNICOMM_API.
+        self._apis: dict[str, int] = {}
         #: The modules of the frameworks that unicomm itself adapts.
         self.own_frameworks: set[str] = set()
         self.manager = pluggy.PluginManager("unicomm")
@@ -48,13 +51,18 @@ class Registry:
     def schema(self, op: str) -> Schema | None:
         return self.ops[op].op.step_params if op in self.ops else SCHEMAS.get(op)
 
+    def api_of(self, found: Implementation) -> int:
+        return self._apis[full_name(found)]
+
     def step_names(self) -> list[str]:
         return [*SCHEMAS, *self.ops]
 
     def _load(self, entry: metadata.EntryPoint) -> None:
         name = f"{entry.name} ({entry.value})"
         try:
-            offer = self._offer_of(name, entry.load())
+            plugin = entry.load()
+            api = served_api(plugin)
+            offer = self._offer_of(name, plugin)
         except (Exception, SystemExit) as error:  # one broken plugin must not stop the rest
             if came_from_handler(error):
                 raise
@@ -63,13 +71,13 @@ class Registry:
             self.plugins[name] = f"{type(error).__name__}: {error}"
             return
         self.plugins[name], self.offers[name] = None, offer
+        self._apis.update(dict.fromkeys(offer.implementations, api))
         for table, new in zip(self._taken.tables(), offer.tables(), strict=True):
             table.update(new)
         if _is_built_in(entry):
             self.own_frameworks.update(offer.frameworks)
 
     def _offer_of(self, name: str, plugin: object) -> Offer:
-        require_served_api(plugin)
         others = self.manager.get_plugins()
         self.manager.register(plugin, name)
         self.manager.check_pending()

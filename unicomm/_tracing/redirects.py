@@ -10,10 +10,19 @@ from collections.abc import Callable
 from typing import Any
 
 from .._engine.run import run
-from .._ops.mxfp8 import mxfp8_dequantize, mxfp8_quantize
+from .._ops.formats.fp8 import fp8_dequantize, fp8_quantize
+from .._ops.formats.mxfp8 import mxfp8_dequantize, mxfp8_quantize
 from .._ops.send_recv import recv, send
 
-REDIRECTED: tuple[Callable[..., Any], ...] = (run, send, recv, mxfp8_quantize, mxfp8_dequantize)
+REDIRECTED: tuple[Callable[..., Any], ...] = (
+    run,
+    send,
+    recv,
+    mxfp8_quantize,
+    mxfp8_dequantize,
+    fp8_quantize,
+    fp8_dequantize,
+)
 
 
 def _stand_in(name: str) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ These are the functions that dynamo traces. Only it imports this module; see red
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from .._engine.checks import describe, float_dtype, require_shape
 from .._engine.outputs import _targets, require_distinct_elements, require_target
 from .._groups import resolving, world
 from .._groups.group import Group
-from .._ops import mxfp8, send_recv
+from .._ops import send_recv
+from .._ops.formats import Format, fp8, mxfp8
 from .compiler import compiler
 from .moe_shapes import fixed_outputs
 from .redirects import REDIRECTED
@@ -57,12 +59,22 @@ def recv(out: Tensor, src: int, *, group: Any = None) -> Tensor:
 
 def mxfp8_quantize(x: Tensor, *, rounding: str = "floor") -> mxfp8.MXFP8:
     _require_no_array(x)
-    return mxfp8.MXFP8(*_quantize(x, rounding))
+    return mxfp8.MXFP8(*_mxfp8_quantize(x, rounding))
 
 
 def mxfp8_dequantize(q: mxfp8.MXFP8, dtype: Any = "float32") -> Tensor:
     _require_no_array(q)
-    return _dequantize(q, dtype)
+    return _mxfp8_dequantize(q, dtype)
+
+
+def fp8_quantize(x: Tensor, *, power_of_two: bool = False) -> fp8.FP8:
+    _require_no_array(x)
+    return fp8.FP8(*_fp8_quantize(x, power_of_two))
+
+
+def fp8_dequantize(q: fp8.FP8, dtype: Any = "float32") -> Tensor:
+    _require_no_array(q)
+    return _fp8_dequantize(q, dtype)
 
 
 def _group_id(group: Any) -> int:
@@ -171,28 +183,45 @@ def _recv(out: Tensor, src: int, group_id: int) -> Tensor:
 
 
 @compiler.in_graph
-def _quantize(x: Tensor, rounding: str) -> Tensors:
-    _, spec = _described("mxfp8_quantize", "x", x)
-    require_shape("mxfp8_quantize: x", spec, len(spec.shape) > 0, "[..., K]")
-    return compiler.ordered(
-        "mxfp8_quantize",
-        lambda tensors, _: mxfp8.mxfp8_quantize(tensors[0], rounding=rounding),
-        [x],
-        mxfp8.quantized_specs(spec),
-    )
+def _mxfp8_quantize(x: Tensor, rounding: str) -> Tensors:
+    return _quantize(mxfp8.mxfp8_quantize, mxfp8.FORMAT, x, rounding=rounding)
 
 
 @compiler.in_graph
-def _dequantize(q: mxfp8.MXFP8, dtype: Any) -> Tensor:
-    if not isinstance(q, mxfp8.MXFP8):
-        return mxfp8.mxfp8_dequantize(q, dtype)  # raises
-    framework, data = _described("mxfp8_dequantize", "q.data", q.data)
-    _described("mxfp8_dequantize", "q.scales", q.scales)
+def _mxfp8_dequantize(q: mxfp8.MXFP8, dtype: Any) -> Tensor:
+    return _dequantize(mxfp8.mxfp8_dequantize, mxfp8.FORMAT, q, dtype)
+
+
+@compiler.in_graph
+def _fp8_quantize(x: Tensor, power_of_two: bool) -> Tensors:
+    return _quantize(fp8.fp8_quantize, fp8.FORMAT, x, power_of_two=power_of_two)
+
+
+@compiler.in_graph
+def _fp8_dequantize(q: fp8.FP8, dtype: Any) -> Tensor:
+    return _dequantize(fp8.fp8_dequantize, fp8.FORMAT, q, dtype)
+
+
+def _quantize(eager: Callable[..., Any], format: Format, x: Tensor, **options: Any) -> Tensors:
+    name = eager.__name__
+    _, spec = _described(name, "x", x)
+    require_shape(f"{name}: x", spec, len(spec.shape) > 0, "[..., K]")
     return compiler.ordered(
-        "mxfp8_dequantize",
-        lambda tensors, _: [mxfp8.mxfp8_dequantize(mxfp8.MXFP8(*tensors), dtype)],
+        name, lambda tensors, _: eager(tensors[0], **options), [x], format.specs(spec)
+    )
+
+
+def _dequantize(eager: Callable[..., Any], format: Format, q: Any, dtype: Any) -> Tensor:
+    if not isinstance(q, format.pair):
+        return eager(q, dtype)  # raises
+    name = eager.__name__
+    framework, data = _described(name, "q.data", q.data)
+    _described(name, "q.scales", q.scales)
+    return compiler.ordered(
+        name,
+        lambda tensors, _: [eager(format.pair(*tensors), dtype)],
         q,
-        [data.like(dtype=float_dtype("mxfp8_dequantize: dtype", dtype, framework))],
+        [data.like(dtype=float_dtype(f"{name}: dtype", dtype, framework))],
     )[0]
 
 

@@ -7,19 +7,34 @@ from typing import Any, NamedTuple
 
 from ..._contracts.backend import Call
 from ..._contracts.params import Param
-from ..._contracts.spec import BFLOAT16, FLOATS, DType, Spec, widened
+from ..._contracts.spec import BFLOAT16, FLOAT32, FLOATS, DType, Spec, widened
+from ..._registry.steps import added_in_api
+from ..formats import Format, mxfp8
 from ..params import spec_at
 
 
 class Operands(NamedTuple):
     """Which operands a call has. Its inputs are a's tensors, then b's, then the bias."""
 
-    quantized_a: bool
-    quantized_b: bool
+    #: None for a plain operand.
+    format_a: Format | None
+    format_b: Format | None
     has_bias: bool
     trans_a: bool
     trans_b: bool
     return_gathered: bool
+
+    @property
+    def quantized_a(self) -> bool:
+        return self.format_a is not None
+
+    @property
+    def quantized_b(self) -> bool:
+        return self.format_b is not None
+
+    @property
+    def formats(self) -> list[Format]:
+        return [format for format in (self.format_a, self.format_b) if format]
 
     def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
         first_b = 1 + self.quantized_a
@@ -32,8 +47,19 @@ def compute_dtype(form: Operands, inputs: Sequence[Spec]) -> DType:
     plain: list[DType] = [parts[0].dtype for parts in form.split(inputs)[:2] if len(parts) == 1]
     if len(plain) == 2:
         return plain[0]
-    # MXFP8 values fit bfloat16 exactly, and can overflow float16.
-    return widened(plain[0]) if plain and plain != [BFLOAT16] else BFLOAT16
+    if plain and plain != [BFLOAT16]:  # quantised values can overflow float16
+        return widened(plain[0])
+    return BFLOAT16 if all(format.fits_bfloat16 for format in form.formats) else FLOAT32
+
+
+def formats_beyond_mxfp8(form: Operands) -> str:
+    """Their names, or nothing."""
+    return " and ".join(sorted({f.name for f in form.formats if f is not mxfp8.FORMAT}))
+
+
+@added_in_api(2, "all_gather_matmul", "matmul_reduce_scatter")
+def _multiplies_beyond_mxfp8(call: Call) -> str | None:
+    return formats_beyond_mxfp8(call.params["form"]) or None
 
 
 def partial_spec(product: Spec, compute: DType) -> Spec:
@@ -43,7 +69,7 @@ def partial_spec(product: Spec, compute: DType) -> Spec:
 
 def _check_form(form: Any, step: Call) -> Operands:
     if form is None:
-        form = Operands(False, False, len(step.inputs) == 3, False, False, False)
+        form = Operands(None, None, len(step.inputs) == 3, False, False, False)
     if not isinstance(form, Operands):
         raise TypeError(f"form must come from a fused matmul's call.params, not be {form!r}")
     count = 2 + form.quantized_a + form.quantized_b + form.has_bias

@@ -13,10 +13,10 @@ from ..._engine.checks import float_dtype, require_dtype, require_shape, split
 from ..._engine.node import Node
 from ..._engine.run import run
 from ..._registry.frameworks import framework_of
-from .. import mxfp8
 from ..collectives import reduce_scatter
-from ..mxfp8 import MXFP8
-from .operands import Operands, compute_dtype, partial_spec
+from ..formats import Format, format_of
+from ..formats.format import operand_names
+from .operands import Operands, compute_dtype, formats_beyond_mxfp8, partial_spec
 from .runners import as_matrix, operand_values
 
 
@@ -34,7 +34,7 @@ def all_gather_matmul(
     """`all_gather(a) @ b + bias`, for `a` of `[S, ..., K]`, `b` of `[K, N]` and `bias` of `[N]`.
 
     `trans_a` and `trans_b` transpose a 2-D operand first. With `return_gathered` the result is
-    `(product, all_gather(a))`. Either operand may be MXFP8, blocked along K.
+    `(product, all_gather(a))`. Either operand may be MXFP8 or FP8, blocked along K.
     """
     return run(_GATHER, group, (a, b, bias, trans_a, trans_b, out_dtype, return_gathered))
 
@@ -65,30 +65,38 @@ class _Matmul(Op):
     def bind(
         self, a: Any, b: Any, bias: Any, trans_a: Any, trans_b: Any, out_dtype: Any, gathered: Any
     ) -> tuple[Tensors, tuple[Hashable, ...]]:
-        quantized_a, quantized_b = type(a) is MXFP8, type(b) is MXFP8
-        tensors = [*(a if quantized_a else [a]), *(b if quantized_b else [b])]
+        format_a, format_b = format_of(a), format_of(b)
+        tensors = [*(a if format_a else [a]), *(b if format_b else [b])]
         if bias is not None:
             tensors.append(bias)
-        framework = framework_of(tensors[0])
         form = _operands(
-            quantized_a, quantized_b, bias is not None, bool(trans_a), bool(trans_b), bool(gathered)
+            format_a, format_b, bias is not None, bool(trans_a), bool(trans_b), bool(gathered)
         )
-        return framework.autocast(tensors) if framework else tensors, (form, out_dtype)
+        if framework := framework_of(tensors[0]):
+            tensors = [*framework.autocast(tensors)]
+            # Scales keep their type, though it may be one that autocast narrows.
+            if format_a:
+                tensors[1] = a.scales
+            if format_b:
+                tensors[2 + form.quantized_a] = b.scales
+        return tensors, (form, out_dtype)
 
     def operand_names(self, count: int, form: Operands, *values: Any) -> Sequence[str]:
-        a, b = (
-            mxfp8.operand_names("a", form.quantized_a),
-            mxfp8.operand_names("b", form.quantized_b),
-        )
+        a, b = operand_names("a", form.format_a), operand_names("b", form.format_b)
         return [*a, *b, "bias"][:count]
 
     def check(self, site: Site, inputs: Sequence[Spec], form: Operands, out_dtype: Any) -> Checked:
         a_parts, b_parts, bias = form.split(inputs)
-        a, b = _operand("a", a_parts, form.trans_a), _operand("b", b_parts, form.trans_b)
-        if form.quantized_a and form.trans_a:
-            raise ValueError("an MXFP8 a is blocked along K, so it cannot take trans_a=True")
-        if form.quantized_b and not form.trans_b:
-            raise ValueError("an MXFP8 b is blocked along K, so it is [N, K] with trans_b=True")
+        a = _operand("a", a_parts, form.format_a, form.trans_a)
+        b = _operand("b", b_parts, form.format_b, form.trans_b)
+        if form.format_a and form.trans_a:
+            raise ValueError(
+                f"an {form.format_a.name} a is blocked along K, so it cannot take trans_a=True"
+            )
+        if form.format_b and not form.trans_b:
+            raise ValueError(
+                f"an {form.format_b.name} b is blocked along K, so it is [N, K] with trans_b=True"
+            )
         require_shape("a", a, len(a.shape) >= 2, "[S, ..., K]")
         require_shape("b", b, len(b.shape) == 2, "[K, N]")
         if a.shape[-1] != b.shape[0]:
@@ -105,7 +113,11 @@ class _Matmul(Op):
         if out_dtype is not None:
             result = float_dtype("out_dtype", out_dtype, site.framework)
         params = {"form": form, "compute_dtype": compute_dtype(form, inputs)}
-        return self.check_product(site, a, a.like((*a.shape[:-1], b.shape[1]), result), params)
+        checked = self.check_product(site, a, a.like((*a.shape[:-1], b.shape[1]), result), params)
+        # These rule out older plugins, so ranks must agree on them even where they do not travel.
+        if newer := formats_beyond_mxfp8(form):
+            return checked._replace(text=f"{checked.text}, with {newer}")
+        return checked
 
     def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
         raise NotImplementedError
@@ -135,15 +147,15 @@ class _AllGatherMatmul(_Matmul):
 
     def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
         product, gathered = (s.resized(0, site.size * a.shape[0]) for s in (product, a))
-        if params["form"].quantized_a:
-            return Checked([product, *mxfp8.quantized_specs(gathered)], params, f"a=MXFP8 {a}")
+        if format := params["form"].format_a:
+            return Checked([product, *format.specs(gathered)], params, f"a={format.name} {a}")
         return Checked([product, gathered], params, f"a={a}")
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         form = call.params["form"]
         if not form.return_gathered:
             return outputs[0]
-        return outputs[0], MXFP8(*outputs[1:]) if form.quantized_a else outputs[1]
+        return outputs[0], form.format_a.pair(*outputs[1:]) if form.format_a else outputs[1]
 
     def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
         form = call.params["form"]
@@ -193,11 +205,11 @@ class _MatmulReduceScatter(_Matmul):
         return self.gradients(node, grad_a, operand_values(call, a, form.trans_a), grad, grads[0])
 
 
-def _operand(name: str, parts: Sequence[Spec], transposed: bool) -> Spec:
+def _operand(name: str, parts: Sequence[Spec], format: Format | None, transposed: bool) -> Spec:
     """An operand's spec as it enters the product."""
     spec = parts[0]
-    if len(parts) == 2:
-        mxfp8.require_mxfp8(name, *parts)
+    if format:
+        format.require(name, *parts)
     else:
         require_dtype(name, spec)
     if transposed and len(spec.shape) != 2:

@@ -8,7 +8,7 @@ from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
 from ..._contracts.spec import DType, Tensor
 from ..._registry.steps import declare_step, portable
-from .. import mxfp8
+from ..formats import format_of_scales
 from .operands import GATHER_PARAMS, SCATTER_PARAMS
 
 # Steps that move rows while the GEMM works on others. docs/plugins.md has their contracts.
@@ -122,7 +122,8 @@ def operand_values(call: Call, parts: Tensors, transposed: bool = False) -> Tens
     """An operand as a plain tensor of the type that the GEMM takes."""
     dtype: DType = call.params["compute_dtype"]
     if len(parts) == 2:
-        tensor = mxfp8.dequantize(call.kernels, parts, dtype)
+        format = format_of_scales(call.framework.spec(parts[1]))
+        tensor = format.dequantize(call.kernels, parts, dtype)
     else:
         tensor = call.framework.cast(parts[0], dtype)
     return call.framework.transpose(tensor) if transposed else tensor

@@ -1,0 +1,44 @@
+"""The quantised formats. A new one is a file here, its kernels, and an entry in each table below."""
+
+from __future__ import annotations
+
+from ..._contracts.spec import Spec
+from ..._engine.checks import require_choice
+from . import fp8, mxfp8
+from .format import QUANTIZABLE, Format, Quantization
+
+__all__ = [
+    "FORMATS",
+    "QUANTIZABLE",
+    "QUANTS",
+    "Format",
+    "Quantization",
+    "format_of",
+    "format_of_scales",
+    "quantization",
+]
+
+FORMATS = (mxfp8.FORMAT, fp8.FORMAT)
+_BY_QUANT = {way.name: way for way in (mxfp8.FLOOR, mxfp8.CEIL, fp8.EXACT, fp8.POWER_OF_TWO)}
+_BY_TYPE: dict[type, Format] = {format.pair: format for format in FORMATS}
+
+#: What `quant=` takes.
+QUANTS: tuple[str | None, ...] = (None, *_BY_QUANT)
+
+
+def format_of(value: object) -> Format | None:
+    """None for anything but a quantised tensor."""
+    return _BY_TYPE.get(type(value))
+
+
+def format_of_scales(scales: Spec) -> Format:
+    """For a step, which has only specs."""
+    for format in FORMATS:
+        if format.scale_dtype == scales.dtype:
+            return format
+    raise TypeError(f"no format has scales of {scales.dtype}")
+
+
+def quantization(quant: str | None) -> Quantization | None:
+    require_choice("quant", quant, QUANTS)
+    return None if quant is None else _BY_QUANT[quant]
