@@ -116,7 +116,7 @@ def _declines_reduction(call: Call) -> str | None:
 
 def _declines_slices(call: Call) -> str | None:
     if len(call.inputs) > 1:
-        return "the tensor is MXFP8"
+        return "the tensor is quantised"
     even = len({*call.params["sizes"]}) == 1
     runs = all(length == 1 for length in call.inputs[0].shape[: call.params["dim"]])
     return None if even and runs else "the slices are uneven or strided"

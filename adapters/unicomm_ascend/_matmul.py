@@ -29,11 +29,14 @@ _PADDLE_OPS = {_GATHER: "fused_allgather_mm", _SCATTER: "fused_mm_reduce_scatter
 
 
 def _declines_shared(call: Call) -> str | None:
-    """Ranks share only what travels: a gather's `a`, and a scatter's product."""
+    """Ranks share a gather's `a`, a scatter's product, and the use of any format but MXFP8."""
     if reason := _fused.declines_hardware(call, _SIZES):
         return reason
     if any(call.hosts):
         return "the ranks are on several hosts"
+    for format in call.params["form"].formats:
+        if format.name != "MXFP8":
+            return f"it does not take {format.name}"
     on_950 = _cann.generation() == "950DT"
     moving: Spec = call.outputs[1] if call.op == _GATHER else call.params["partial"]
     if not moving.numel:

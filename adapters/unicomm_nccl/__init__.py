@@ -65,7 +65,7 @@ def _declines_slices(call: Call) -> str | None:
     leading = call.inputs[0].shape[: call.params["dim"]]
     if len(set(call.params["sizes"])) > 1 or any(length != 1 for length in leading):
         return "the slices are uneven or strided"
-    return "the tensor is MXFP8" if len(call.inputs) > 1 else None
+    return "the tensor is quantised" if len(call.inputs) > 1 else None
 
 
 def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:

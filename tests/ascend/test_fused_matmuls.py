@@ -90,6 +90,19 @@ def test_what_the_mxfp8_ops_decline(me):
                 me.assert_close(op(*operands, trans_b=True, group=me.group), expected, "bfloat16")
 
 
+@pytest.mark.chip("950DT")
+def test_fp8_does_not_pass_for_mxfp8(me):
+    a, b = (me.each([rows, 256]) for rows in (2, 8))
+    for quants in (("fp8", "fp8"), ("mxfp8", "fp8")):
+        operands = [me.quantized(x[me.rank], q) for q, x in zip(quants, (a, b), strict=True)]
+        lefts = [dense.through(quants[0], part) for part in a]
+        for op, expected in products(me, lefts, [dense.through("fp8", part).T for part in b]):
+            options = {"trans_b": True, "out_dtype": "float32", "group": me.group}
+            assert declined(op, *operands, **options) == "it does not take FP8"
+            with fused_ops():
+                me.assert_close(op(*operands, **options), expected)
+
+
 def test_mxfp8_before_the_950(me):
     with fused_ops():
         model_shapes.mxfp8_matmuls(me, "bfloat16")

@@ -92,6 +92,22 @@ def test_mxfp8_and_autocast(me):
     assert_like_eager(me, model, compiled(model), [me.each([4, 32]), me.each([32, 32])])
 
 
+def test_fp8(me):
+    def model(x, w):
+        group, q = me.group, uc.fp8_quantize(x, power_of_two=True)
+        gathered = uc.all_gather(q, group=group)
+        return (
+            gathered.scales,
+            uc.fp8_dequantize(gathered),
+            uc.all_gather_matmul(q, w, trans_b=True, out_dtype="float32", group=group),
+            uc.matmul_reduce_scatter(x, uc.fp8_quantize(w), trans_b=True, group=group),
+            uc.all_reduce(x, quant="fp8", group=group),
+            uc.reduce_scatter(x, quant="mxfp8_ceil", group=group),
+        )
+
+    assert_like_eager(me, model, compiled(model), [me.each([4, 160]), me.each([8, 160])])
+
+
 def moe_inputs(me, tokens):
     ids = [me.rng.integers(-1, 4, (tokens, 2)) for _ in range(me.size)]
     return [me.each([tokens, 32]), ids, me.each([tokens, 2])]

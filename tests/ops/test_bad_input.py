@@ -27,6 +27,9 @@ class Maker:
     def mxfp8(self, *shape, blocks=1):
         return uc.MXFP8(self(*shape, dtype="uint8"), self(*shape[:-1], blocks, dtype="uint8"))
 
+    def fp8(self, *shape, blocks=1, scales="float32"):
+        return uc.FP8(self(*shape, dtype="uint8"), self(*shape[:-1], blocks, dtype=scales))
+
     def routed(self, ids=((0, 1), (2, 3)), experts=4, **options):
         return call(self(2, 8), self.of(ids), self(2, 2), experts, **options)
 
@@ -43,7 +46,7 @@ BAD = {
         (lambda t: call(t(2), op=["sum"]), ValueError, r"op.*\['sum'\]"),
         (lambda t: call(t(2, dtype="int32"), op="avg"), TypeError, "int32.*avg"),
         (lambda t: call(t(2, dtype="bool")), TypeError, "x is bool"),
-        (lambda t: call(t(2), quant="fp4"), ValueError, "quant.*fp4"),
+        (lambda t: call(t(2), quant="fp4"), ValueError, "quant.*fp8_pow2.*fp4"),
         (lambda t: call(t(2), quant="mxfp8", op="max"), ValueError, "quant.*max"),
         (lambda t: call(t(2, dtype="int32"), quant="mxfp8"), TypeError, "int32.*quant"),
         (lambda t: call(t(2), out=t(3)), ValueError, r"out is float32\[3\].*float32\[2\]"),
@@ -60,6 +63,10 @@ BAD = {
         (lambda t: call(x := t(2), out=x), ValueError, r"out.*float32\[4\]"),
         (lambda t: call(t.mxfp8(2, 40)), ValueError, r"x\.scales.*\[2, 2\]"),
         (lambda t: call(t.mxfp8(2, 20), dim=1), ValueError, "blocks of 32"),
+        (lambda t: call(t.fp8(2, 130)), ValueError, r"x\.scales.*\[2, 2\].*each 128"),
+        (lambda t: call(t.fp8(2, 20, scales="uint8")), TypeError, r"x\.scales is uint8.*float32"),
+        (lambda t: call(uc.MXFP8(*t.fp8(2, 20))), TypeError, r"x\.scales is float32.*uint8"),
+        (lambda t: call(t.fp8(2, 64), dim=1), ValueError, "blocks of 128"),
     ],
     "reduce_scatter": [
         (lambda t: call(t(3)), ValueError, "length 3.*2 ranks"),
@@ -89,6 +96,7 @@ BAD = {
         (lambda t: call(t(3, 2, 3), t(3, 5), trans_a=True), ValueError, "trans_a"),
         (lambda t: call(t(2, 3), t(3, 5), out_dtype="int8"), TypeError, "out_dtype.*int8"),
         (lambda t: call(t(2, 32), t.mxfp8(32, 32)), ValueError, "trans_b=True"),
+        (lambda t: call(t(2, 32), t.fp8(32, 32)), ValueError, "an FP8 b.*trans_b=True"),
     ],
     "matmul_reduce_scatter": [
         (lambda t: call(t(2, 3), t(4, 5)), ValueError, "K=3.*K=4"),
@@ -182,7 +190,7 @@ def test_moe_combine(me):
     me.assert_same(uc.moe_combine(me.tensor(ones), handle), 2 * ones[:2])
 
 
-def test_mxfp8(me):
+def test_formats(me):
     t = Maker(me)
     for op, args, kwargs, error, pattern in (
         (uc.mxfp8_quantize, [t(4)], {"rounding": "up"}, ValueError, "rounding.*up"),
@@ -191,6 +199,11 @@ def test_mxfp8(me):
         (uc.mxfp8_dequantize, [t(4)], {}, TypeError, "q must be an MXFP8"),
         (uc.mxfp8_dequantize, [t.mxfp8(33)], {}, ValueError, r"q\.scales.*\[2\]"),
         (uc.mxfp8_dequantize, [t.mxfp8(4), "int8"], {}, TypeError, "dtype.*int8"),
+        (uc.mxfp8_dequantize, [t.fp8(4)], {}, TypeError, "q must be an MXFP8, not FP8"),
+        (uc.fp8_quantize, [t(4)], {"power_of_two": "no"}, TypeError, "power_of_two.*'no'"),
+        (uc.fp8_quantize, [t(4, dtype="float64")], {}, TypeError, "x is float64"),
+        (uc.fp8_dequantize, [t.mxfp8(4)], {}, TypeError, "q must be an FP8, not MXFP8"),
+        (uc.fp8_dequantize, [t.fp8(129)], {}, ValueError, r"q\.scales.*\[2\]"),
     ):
         with pytest.raises(error, match=f"^{op.__name__}: {pattern}"):
             op(*args, **kwargs)

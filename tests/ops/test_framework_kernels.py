@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import dense
+import test_fp8
 from tensors import FLOATS, random_bits
 from unicomm._registry.fallback_kernels import FrameworkKernels
 from unicomm._registry.frameworks import framework_of
@@ -122,6 +123,30 @@ def test_dequantize(me):
             results = [rounded(total, dtype) for dtype in ("float32", "bfloat16", "float16")]
         for expected in results:
             check(me, "dequantize", [data, scales, parts, divisor], expected)
+
+
+def test_quantize_fp8(me):
+    for dtype in ("float32", "bfloat16", "float16"):
+        blocks = test_fp8.awkward_blocks(me.rng, dtype)
+        x = np.concatenate([blocks, blocks[::-1], blocks[:, :13]], 1)
+        x[3] = ml_dtypes.finfo(dtype).max
+        for power_of_two in (False, True):
+            data, scales = dense.quantize_fp8(x, power_of_two)
+            broken = x.copy()
+            broken[:3, 140] = np.inf, -np.inf, np.nan
+            data[:3, 128:256], scales.view(np.uint32)[:3, 1] = 0x7F, 0x7FFFFFFF
+            check(me, "quantize_fp8", [broken, power_of_two], data, scales)
+
+
+def test_dequantize_fp8(me):
+    for parts, divisor in ((1, 1), (3, 1), (3, 3)):
+        data = random_bits(me.rng, (parts, 64, 270), "uint8")
+        scales = awkward(me, (parts, 64, 3), "float32")
+        with without_warnings():
+            total = dense.reduce(list(dense.dequantize_fp8(data, scales))) / np.float32(divisor)
+            results = [rounded(total, dtype) for dtype in ("float32", "bfloat16", "float16")]
+        for expected in results:
+            check(me, "dequantize_fp8", [data, scales, parts, divisor], expected)
 
 
 def sorted_by_lists(ids, buckets, length):

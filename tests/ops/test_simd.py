@@ -10,6 +10,7 @@ import pytest
 
 import dense
 import test_attention
+import test_fp8
 import test_moe
 import test_mxfp8
 import test_norm
@@ -86,6 +87,19 @@ def test_quantize(simd_pool, dtype):
         arguments = {"dtype": dtype, "rounding": rounding}
         simd_pool.run(test_mxfp8.test_quantize_against_gfloat, Team("numpy", 1), arguments)
     simd_pool.run(test_mxfp8.test_quantized_reduce_scatter, TEAM, {"dtype": dtype, "op": "avg"})
+
+
+def test_fp8_kernels(simd_pool):
+    for dtype in FLOATS[:3]:
+        simd_pool.run(test_fp8.test_quantize_against_gfloat, Team("numpy", 1), {"dtype": dtype})
+    for body in (
+        test_fp8.test_shapes_and_layouts,
+        test_fp8.test_dequantize_every_code,
+        test_fp8.test_a_block_with_nan_or_infinity_becomes_nan,
+    ):
+        simd_pool.run(body, Team("numpy", 1))
+    arguments = {"quant": "fp8", "dtype": "bfloat16", "op": "avg"}
+    simd_pool.run(test_fp8.test_quantized_reductions, TEAM, arguments)
 
 
 def test_combine(simd_pool):

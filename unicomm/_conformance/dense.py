@@ -86,6 +86,38 @@ def through_mxfp8(x: Array) -> Array:
     return dequantize(*quantize(x), np.float32)
 
 
+def quantize_fp8(x: Array, power_of_two: bool = False) -> tuple[Array, Array]:
+    """FP8 of finite values, as data bytes and float32 scales."""
+    x, width = x.astype(np.float32), x.shape[-1]
+    largest = np.maximum.reduceat(np.abs(x), np.arange(0, width, 128), -1)
+    scales = np.maximum(largest, np.float32(1e-4)) / np.float32(448)
+    if power_of_two:
+        scales = np.exp2(np.ceil(np.log2(wide(scales)))).astype(np.float32)
+    scaled = np.clip(x / scales.repeat(128, -1)[..., :width], -448, 448)
+    return scaled.astype(ml_dtypes.float8_e4m3fn).view(np.uint8), scales
+
+
+def dequantize_fp8(data: Array, scales: Array) -> Array:
+    factors = scales.repeat(128, -1)[..., : data.shape[-1]]
+    values: Array = data.view(ml_dtypes.float8_e4m3fn).astype(np.float32) * factors
+    return values
+
+
+def quantize_as(quant: str, x: Array) -> tuple[Array, Array]:
+    """The data and scales for any value of `quant=`."""
+    if quant in ("fp8", "fp8_pow2"):
+        return quantize_fp8(x, power_of_two=quant == "fp8_pow2")
+    return quantize(x, {"mxfp8": "floor", "mxfp8_ceil": "ceil"}[quant])
+
+
+def through(quant: str, x: Array) -> Array:
+    """The float32 values that are left of x after `quantize_as`."""
+    data, scales = quantize_as(quant, x)
+    if scales.dtype == np.float32:
+        return dequantize_fp8(data, scales)
+    return dequantize(data, scales, np.float32)
+
+
 class Arrivals(NamedTuple):
     """One rank's rows after a dispatch."""
 

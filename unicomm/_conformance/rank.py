@@ -9,8 +9,9 @@ import numpy as np
 
 from .._contracts.spec import Tensor
 from .._groups.group import Group
-from .._ops.mxfp8 import MXFP8
-from .dense import Array, Parts, quantize
+from .._ops.formats.fp8 import FP8
+from .._ops.formats.mxfp8 import MXFP8
+from .dense import Array, Parts, quantize_as
 from .tensors import LAYOUTS, TOLERANCE, kit_for, random_array
 
 
@@ -71,8 +72,9 @@ class Rank:
     def mine(self, arrays: Parts, layout: str = "dense", grad: bool = False) -> Tensor:
         return self.tensor(arrays[self.rank], layout, grad)
 
-    def quantized(self, array: Array) -> MXFP8:
-        return MXFP8(*map(self.tensor, quantize(array)))
+    def quantized(self, array: Array, quant: str = "mxfp8") -> MXFP8 | FP8:
+        pair = FP8 if quant.startswith("fp8") else MXFP8
+        return pair(*map(self.tensor, quantize_as(quant, array)))
 
     def assert_same(self, tensor: Tensor, expected: Any) -> None:
         """The framework, device, dtype, shape and every bit."""

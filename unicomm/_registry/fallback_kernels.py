@@ -1,41 +1,18 @@
 """The local steps in a framework's own operations, for a device that has no kernels of ours.
 
-No shape depends on data, and nothing waits for the device. Accelerators often lack shifts, integer
-sorts, float8 and unsigned types, so none is used. Every constant is a tensor: given a Python
-number, frameworks divide by its reciprocal, lose the sign of a zero or copy it from the host.
+fallback_base.py has the rules that they follow.
 """
 
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar, cast
+from typing import cast
 
-from .._contracts.framework import Framework
-from .._contracts.kernels import MXFP8_BLOCK, Buckets, Cell, Kernels
-from .._contracts.spec import FLOAT32, FLOATS, INT32, INT64, UINT8, Device, DType, Tensor, widened
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-#: By size, the type in which bits move.
-_WORDS = {1: UINT8, 2: DType("int16", 2), 4: INT32, 8: INT64}
-# The fields of a float32.
-_MAGNITUDE, _EXPONENT, _EXPONENT_ONE = 0x7FFFFFFF, 0x7F800000, 1 << 23
-_E4M3_LARGEST, _E4M3_SMALLEST_NORMAL = 0x43E00000, 121 << 23
-
-
-def _plain(
-    method: Callable[Concatenate[FrameworkKernels, P], T],
-) -> Callable[Concatenate[FrameworkKernels, P], T]:
-    @functools.wraps(method)
-    def guarded(self: FrameworkKernels, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with self._ops.plain():
-            return method(self, *args, **kwargs)
-
-    return guarded
+from .._contracts.kernels import Buckets, Cell
+from .._contracts.spec import FLOAT32, FLOATS, INT32, INT64, UINT8, Tensor, widened
+from .fallback_base import WORDS, plain
+from .fallback_formats import FormatKernels
 
 
 class _Mirror(ctypes.c_int64):
@@ -45,20 +22,15 @@ class _Mirror(ctypes.c_int64):
     on_device: Tensor
 
 
-class FrameworkKernels(Kernels):
-    def __init__(self, framework: Framework, device: Device) -> None:
-        super().__init__(framework, device)
-        self._ops, self._xp = framework.tensor_ops(device), framework.namespace
-        self._cast, self._reshape = framework.cast, framework.reshape
-
-    @_plain
+class FrameworkKernels(FormatKernels):
+    @plain
     def cell(self) -> Cell:
         word = self._ops.host_word()
         mirror = _Mirror.from_address(self.framework.pointer(word))
         mirror.on_host, mirror.on_device = word, self._ops.full([1], 0, INT64)
         return Cell(mirror, ctypes.addressof(mirror))
 
-    @_plain
+    @plain
     def clear(self, cell: Cell) -> None:
         super().clear(cell)
         cast(_Mirror, cell.host).on_device = self._ops.full([1], 0, INT64)
@@ -66,7 +38,7 @@ class FrameworkKernels(Kernels):
     def synchronize(self) -> None:
         self._ops.synchronize()
 
-    @_plain
+    @plain
     def reduce(self, parts: Tensor, op: str, out: Tensor) -> None:
         spec = self.framework.spec(out)
         if not spec.numel:
@@ -79,7 +51,7 @@ class FrameworkKernels(Kernels):
         total = self._fold(self._cast(parts, wide), op)
         self._round(total / self._number(parts.shape[0], wide) if op == "avg" else total, out)
 
-    @_plain
+    @plain
     def narrow_ids(self, ids: Tensor, experts: int, out: Tensor, stray: Cell) -> None:
         spec, mirror = self.framework.spec(ids), cast(_Mirror, stray.host)
         if not spec.numel:
@@ -95,7 +67,7 @@ class FrameworkKernels(Kernels):
         self._store(self._ops.take(known, self._reshape(last, (1,))), mirror.on_device)
         self._ops.post(mirror.on_host, mirror.on_device)
 
-    @_plain
+    @plain
     def sort_ids(
         self,
         ids: Tensor,
@@ -131,7 +103,7 @@ class FrameworkKernels(Kernels):
         if keys is not None:
             self._store(self._where(used, bucket, -1), keys)
 
-    @_plain
+    @plain
     def take_rows(self, rows: Tensor, index: Tensor, divisor: int, fill: int, out: Tensor) -> None:
         spec, width = self.framework.spec(out), math.prod(rows.shape[1:])
         if not spec.numel:
@@ -141,7 +113,7 @@ class FrameworkKernels(Kernels):
             index = self._where(index < self._int(0), -1, index // self._int(divisor))
         self._store(self._ops.take(self._padded(rows, fill), self._or_last(index, rows)), out)
 
-    @_plain
+    @plain
     def sum_rows(
         self, rows: Tensor, index: Tensor, keys: Tensor | None, weights: Tensor | None, out: Tensor
     ) -> None:
@@ -164,47 +136,7 @@ class FrameworkKernels(Kernels):
             total = total + (term if weights is None else term * ops.take(weights, picks))
         self._round(total, out)
 
-    @_plain
-    def quantize(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
-        spec, integer, view = self.framework.spec(x), self._int, self._ops.view
-        if not spec.numel:
-            return
-        bits = view(self._in_blocks(self._cast(self._reshape(x, spec.matrix), FLOAT32)), INT32)
-        # Magnitudes order like their bits, with infinity and NaN on top.
-        magnitude = bits & integer(_MAGNITUDE)
-        largest = self._ops.largest(magnitude, -1)[..., None]
-        finite = largest < integer(_EXPONENT)
-        largest = self._where(finite, largest, 0)
-        if round_up:  # carries into the exponent above 1.75, the significand of 448
-            largest = largest + integer(0x1FFFFF)
-        scale = self._most((largest & integer(_EXPONENT)) - integer(8 * _EXPONENT_ONE), 0)
-        scaled = view(magnitude, FLOAT32) * view(integer(254 * _EXPONENT_ONE) - scale, FLOAT32)
-        codes = self._to_e4m3(scaled) + self._cast(bits < integer(0), INT32) * integer(0x80)
-        codes = self._cast(self._where(finite, codes, 0x7F), UINT8)
-        self._store(self._from_blocks(codes, spec.shape[-1]), data)
-        self._store(self._cast(self._where(finite, self._shifted(scale, 23), 0xFF), UINT8), scales)
-
-    @_plain
-    def dequantize(
-        self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
-    ) -> None:
-        spec, integer = self.framework.spec(out), self._int
-        if not spec.numel:
-            return
-        rows, width = spec.matrix
-        scales = self._cast(self._reshape(scales, (parts, rows, -(-width // MXFP8_BLOCK))), INT32)
-        factors = self._where(scales == integer(0), 0x400000, scales * integer(_EXPONENT_ONE))
-        factors = self._ops.view(self._where(scales == integer(0xFF), _MAGNITUDE, factors), FLOAT32)
-        data, table, total = self._reshape(data, (parts, rows * width)), self._e4m3_values(), None
-        for part in range(parts):
-            values = self._ops.take(table, self._cast(data[part], INT32))
-            term = self._in_blocks(self._reshape(values, (rows, width))) * factors[part][..., None]
-            total = term if total is None else total + term
-        if divisor != 1:
-            total = total / self._number(divisor, FLOAT32)
-        self._round(self._from_blocks(total, width), out)
-
-    @_plain
+    @plain
     def add_rmsnorm(
         self, total: Tensor, residual: Tensor, weight: Tensor, eps: float, normed: Tensor, h: Tensor
     ) -> None:
@@ -219,7 +151,7 @@ class FrameworkKernels(Kernels):
         self._round(unit * self._cast(weight, wide), normed)
         self._round(added, h)
 
-    @_plain
+    @plain
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
         spec, xp, shards = self.framework.spec(out), self._xp, partial.shape[-2]
         if not spec.numel:
@@ -249,8 +181,8 @@ class FrameworkKernels(Kernels):
     def _reduce_integers(self, parts: Tensor, op: str, out: Tensor) -> None:
         """In int32 or int64, whose sums and products have the bits of the unsigned ones."""
         dtype = self.framework.spec(out).dtype
-        stored = dtype if dtype.itemsize == 1 else _WORDS[dtype.itemsize]
-        wide = _WORDS[max(dtype.itemsize, 4)]
+        stored = dtype if dtype.itemsize == 1 else WORDS[dtype.itemsize]
+        wide = WORDS[max(dtype.itemsize, 4)]
         parts = self._cast(self._ops.view(parts, stored), wide)
         if stored != dtype and op in ("max", "min"):
             sign = self._number(-(1 << 8 * wide.itemsize - 1), wide)
@@ -286,7 +218,7 @@ class FrameworkKernels(Kernels):
     def _padded(self, rows: Tensor, fill: int) -> Tensor:
         """The rows' bits as a matrix, and a last row of bytes `fill`."""
         dtype, width = self.framework.spec(rows).dtype, math.prod(rows.shape[1:])
-        word = _WORDS.get(dtype.itemsize, dtype)  # complex128 moves as it is, and is filled with 0
+        word = WORDS.get(dtype.itemsize, dtype)  # complex128 moves as it is, and is filled with 0
         value = int.from_bytes(bytes([fill]) * word.itemsize, "little", signed=word != UINT8)
         last = self._ops.full([1, width], value, word)
         if not rows.shape[0]:
@@ -298,81 +230,3 @@ class FrameworkKernels(Kernels):
         """An index into `_padded(rows)`."""
         inside = (index >= self._int(0)) & (index < self._int(rows.shape[0]))
         return self._where(inside, index, rows.shape[0])
-
-    def _in_blocks(self, matrix: Tensor) -> Tensor:
-        """float32 `[rows, width]` as `[rows, blocks, 32]`, padded with zeros."""
-        rows, width = matrix.shape
-        if padding := -width % MXFP8_BLOCK:
-            matrix = self._ops.concatenate([matrix, self._ops.full([rows, padding], 0, FLOAT32)], 1)
-        return self._reshape(matrix, (rows, (width + padding) // MXFP8_BLOCK, MXFP8_BLOCK))
-
-    def _from_blocks(self, blocks: Tensor, width: int) -> Tensor:
-        matrix = self._reshape(blocks, (blocks.shape[0], blocks.shape[1] * MXFP8_BLOCK))
-        return self.framework.dense(matrix[:, :width])
-
-    def _to_e4m3(self, magnitude: Tensor) -> Tensor:
-        """The int32 codes of float32 values from 0, clamped to 448."""
-        integer, view = self._int, self._ops.view
-        bits = self._least(view(magnitude, INT32), _E4M3_LARGEST)
-        power = self._most(bits & integer(_EXPONENT), _E4M3_SMALLEST_NORMAL)
-        # Adding 2^20 times the power leaves its eighths in the low bits, rounded by the hardware.
-        offset = power + integer(20 * _EXPONENT_ONE)
-        eighths = view(view(bits, FLOAT32) + view(offset, FLOAT32), INT32) - offset
-        return eighths + self._shifted(power - integer(_E4M3_SMALLEST_NORMAL), 20)
-
-    def _e4m3_values(self) -> Tensor:
-        """The float32 value of each byte."""
-        integer, view = self._int, self._ops.view
-        byte = self._ops.arange(256)
-        code = byte & integer(0x7F)
-        subnormal = view(self._cast(code, FLOAT32) * self._number(2.0**-9, FLOAT32), INT32)
-        normal = (code + integer(120 << 3)) * integer(1 << 20)
-        bits = self._xp.where(code < integer(8), subnormal, normal)
-        bits = self._where(code == integer(0x7F), _MAGNITUDE, bits)
-        return view(self._xp.where(byte == code, bits, bits | integer(~_MAGNITUDE)), FLOAT32)
-
-    def _shifted(self, bits: Tensor, places: int) -> Tensor:
-        """`bits >> places`, where the bits that drop out are 0."""
-        return self._cast(self._cast(bits, FLOAT32) * self._number(2.0**-places, FLOAT32), INT32)
-
-    def _round(self, values: Tensor, out: Tensor) -> None:
-        """Stores floats. Which NaN an operation returns varies, so results use only one."""
-        dtype = self.framework.spec(out).dtype
-        word, nan = _WORDS[dtype.itemsize], (1 << 8 * dtype.itemsize - 1) - 1
-        bits = self._ops.view(
-            self._ops.narrow(values, dtype) if dtype.itemsize == 2 else values, word
-        )
-        bits = self._cast(bits, _WORDS[max(dtype.itemsize, 4)])  # Paddle cannot select int16
-        self._store(self._cast(self._where(values == values, bits, nan), word), out)
-
-    def _store(self, values: Tensor, out: Tensor) -> None:
-        """Copies the bits of as many elements, of the same size, as `out` has."""
-        if 0 not in out.shape:
-            target = self._ops.view(self._flat(out), self.framework.spec(values).dtype)
-            self.framework.copy(target, self._flat(values))
-
-    def _fill(self, out: Tensor, value: int) -> None:
-        spec = self.framework.spec(out)
-        self._store(self._ops.full([spec.numel], value, spec.dtype), out)
-
-    def _where(self, condition: Tensor, yes: Tensor | float, no: Tensor | float) -> Tensor:
-        if isinstance(yes, int | float):
-            yes = self._number(yes, self.framework.spec(no).dtype)
-        else:
-            no = self._number(no, self.framework.spec(yes).dtype)
-        return self._xp.where(condition, yes, no)
-
-    def _least(self, integers: Tensor, limit: int) -> Tensor:
-        return self._xp.minimum(integers, self._int(limit))
-
-    def _most(self, integers: Tensor, limit: int) -> Tensor:
-        return self._xp.maximum(integers, self._int(limit))
-
-    def _flat(self, tensor: Tensor) -> Tensor:
-        return self._reshape(tensor, (math.prod(tensor.shape),))
-
-    def _number(self, value: float, dtype: DType) -> Tensor:
-        return self._ops.full([], value, dtype)
-
-    def _int(self, value: int) -> Tensor:
-        return self._number(value, INT32)

@@ -60,18 +60,29 @@ def matmuls_of_no_tokens(me: Rank, scatter: bool) -> None:
 
 @differentiable(op=[uc.all_reduce, uc.reduce_scatter], sizes=[2])
 def quantising_passes_gradients_straight_through(me: Rank, op: Any) -> None:
-    x = me.mine(me.each([2, 40]), grad=True)
-    y = op(x, quant="mxfp8", group=me.group)
-    factors = me.each(y.shape)
-    (y * me.mine(factors)).sum().backward()
-    me.assert_close(x.grad, sum(factors) if op is uc.all_reduce else np.concatenate(factors))
+    for quant in ("mxfp8", "mxfp8_ceil", "fp8", "fp8_pow2"):
+        x = me.mine(me.each([2, 40]), grad=True)
+        y = op(x, quant=quant, group=me.group)
+        factors = me.each(y.shape)
+        (y * me.mine(factors)).sum().backward()
+        me.assert_close(x.grad, sum(factors) if op is uc.all_reduce else np.concatenate(factors))
 
 
 @differentiable(scatter=[False, True], quantized=[0, 1], sizes=[2])
 def the_plain_operand_beside_an_mxfp8_one(me: Rank, scatter: bool, quantized: int) -> None:
+    _check_the_plain_operand(me, scatter, quantized, "mxfp8")
+
+
+@differentiable(scatter=[False, True], sizes=[2])
+def the_plain_operand_beside_an_fp8_one(me: Rank, scatter: bool) -> None:
+    for quantized in (0, 1):
+        _check_the_plain_operand(me, scatter, quantized, "fp8")
+
+
+def _check_the_plain_operand(me: Rank, scatter: bool, quantized: int, quant: str) -> None:
     operands = [me.each([4, 40]), me.each([3, 40])]
-    q = me.quantized(operands[quantized][me.rank])
-    operands[quantized] = [*map(dense.through_mxfp8, operands[quantized])]
+    q = me.quantized(operands[quantized][me.rank], quant)
+    operands[quantized] = [dense.through(quant, part) for part in operands[quantized]]
 
     def distributed(a: Tensor, b: Tensor) -> Tensor:
         op = uc.matmul_reduce_scatter if scatter else uc.all_gather_matmul

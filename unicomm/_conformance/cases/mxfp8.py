@@ -11,6 +11,7 @@ import unicomm as uc
 from .. import dense
 from ..case import case
 from ..dense import Parts, through_mxfp8, wide
+from ..quantized import blocks_then_a_tail, check_all_reduce, check_reduce_scatter
 from ..rank import Rank
 from ..tensors import FLOATS, LAYOUTS
 
@@ -48,13 +49,9 @@ def a_block_with_nan_or_infinity_becomes_nan(me: Rank) -> None:
     np.testing.assert_array_equal(me.numpy(uc.mxfp8_dequantize(q)), x)
 
 
-def blocks_then_a_tail(size: int) -> list[int]:
-    return ([32] * size + [64, 0, 32, 7])[-size:]
-
-
 @case()
 def all_gather(me: Rank) -> None:
-    for dim, sizes in ((0, dense.uneven(me.size)), (1, blocks_then_a_tail(me.size))):
+    for dim, sizes in ((0, dense.uneven(me.size)), (1, blocks_then_a_tail(me.size, "mxfp8"))):
         parts = [me.random((n, 45) if dim == 0 else (3, n)) for n in sizes]
         found = uc.all_gather(me.quantized(parts[me.rank]), dim=dim, sizes=sizes, group=me.group)
         assert type(found) is uc.MXFP8
@@ -82,28 +79,15 @@ def matmuls(me: Rank, which: str) -> None:
 
 @case([("float32", "sum"), ("bfloat16", "avg")])
 def quantized_reduce_scatter(me: Rank, dtype: str, op: str) -> None:
-    ragged, blocks = dense.uneven(me.size), blocks_then_a_tail(me.size)
-    for dim, sizes, other in (
-        (0, ragged, 45),
-        (1, ragged, 3),
-        (1, blocks, 3),
-        (0, [9] * me.size, 0),
-    ):
-        parts = me.each((sum(sizes), other) if dim == 0 else (other, sum(sizes)), dtype)
-        options: dict[str, Any] = {"dim": dim, "sizes": sizes, "op": op, "quant": "mxfp8"}
-        wire = [through_mxfp8(dense.cut(part, sizes, dim)[me.rank]) for part in parts]
-        found = uc.reduce_scatter(me.mine(parts), **options, group=me.group)
-        me.assert_same(found, dense.reduce(wire, op).astype(dtype))
+    check_reduce_scatter(me, "mxfp8", dtype, op)
 
 
 @case([("float32", "avg"), ("float16", "sum")])
 def quantized_all_reduce(me: Rank, dtype: str, op: str) -> None:
-    for shape in ([], [0], [7, 15], [600_001]):
-        parts = me.each(shape, dtype)
-        total = dense.reduce([through_mxfp8(part.ravel()) for part in parts], op)
-        x, expected = me.mine(parts), through_mxfp8(total).astype(dtype).reshape(shape)
-        me.assert_same(uc.all_reduce(x, op=op, quant="mxfp8", group=me.group), expected)
-    x = me.mine(parts)[7, ...]  # a 0-d view into a larger tensor
-    uc.all_reduce(x, op=op, quant="mxfp8", out=x, group=me.group)
-    total = dense.reduce([through_mxfp8(part[7:8]) for part in parts], op)
-    me.assert_same(x, through_mxfp8(total).astype(dtype)[0])
+    check_all_reduce(me, "mxfp8", dtype, op, longest=600_001)
+
+
+@case()
+def reductions_whose_scales_round_up(me: Rank) -> None:
+    check_reduce_scatter(me, "mxfp8_ceil", "bfloat16", "sum")
+    check_all_reduce(me, "mxfp8_ceil", "float32", "avg", longest=1001)

@@ -1,4 +1,4 @@
-"""The quantised formats. A new one is a file here, its kernels, and an entry in each table below."""
+"""The quantised formats. A new one is a file here, its kernels, and an entry in the tables."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ __all__ = [
 FORMATS = (mxfp8.FORMAT, fp8.FORMAT)
 _BY_QUANT = {way.name: way for way in (mxfp8.FLOOR, mxfp8.CEIL, fp8.EXACT, fp8.POWER_OF_TWO)}
 _BY_TYPE: dict[type, Format] = {format.pair: format for format in FORMATS}
+_BY_SCALE_DTYPE = {format.scale_dtype: format for format in FORMATS}
 
 #: What `quant=` takes.
 QUANTS: tuple[str | None, ...] = (None, *_BY_QUANT)
@@ -32,11 +33,8 @@ def format_of(value: object) -> Format | None:
 
 
 def format_of_scales(scales: Spec) -> Format:
-    """For a step, which has only specs."""
-    for format in FORMATS:
-        if format.scale_dtype == scales.dtype:
-            return format
-    raise TypeError(f"no format has scales of {scales.dtype}")
+    """For a step, which has only specs. To API 1, any two tensors are MXFP8."""
+    return _BY_SCALE_DTYPE.get(scales.dtype, mxfp8.FORMAT)
 
 
 def quantization(quant: str | None) -> Quantization | None:

@@ -21,6 +21,7 @@ class Format:
     #: The named tuple of `data` and `scales` that users hold.
     pair: type[Any]
     block: int
+    #: Steps tell the formats apart by this.
     scale_dtype: DType
     #: Whether dequantising to bfloat16 loses nothing.
     fits_bfloat16: bool

@@ -126,7 +126,7 @@ class _Matmul(Op):
         """All gradients, given a's, the two factors of b's, and this rank's incoming gradient."""
         call, framework = node.call, node.call.framework
         form, compute = call.params["form"], call.params["compute_dtype"]
-        _, needs_b, needs_bias = form.split(node.needs)
+        needs_a, needs_b, needs_bias = form.split(node.needs)
         grad_b = grad_bias = None
         if grad_a is not None and form.trans_a:
             grad_a = framework.dense(framework.transpose(grad_a))
@@ -138,7 +138,13 @@ class _Matmul(Op):
         if needs_bias:
             wide = framework.cast(own, widened(call.outputs[0].dtype))
             grad_bias = framework.namespace.sum(as_matrix(call, wide), 0)
-        grads = [grad_a] * (1 + form.quantized_a) + [grad_b] * (1 + form.quantized_b)
+        a_specs, b_specs, _ = form.split(call.inputs)
+        grads = []
+        for gradient, specs, needs in ((grad_a, a_specs, needs_a), (grad_b, b_specs, needs_b)):
+            if len(specs) == 1:
+                grads.append(gradient)
+            else:  # scales are constants, but Paddle wants a gradient for any that asks
+                grads += None, framework.zeros(specs[1]) if needs[1] else None
         return [*grads, grad_bias][: len(call.inputs)]
 
 

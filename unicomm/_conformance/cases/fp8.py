@@ -1,0 +1,109 @@
+"""FP8, and the ops that move it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import unicomm as uc
+
+from .. import dense
+from ..case import WITH_AUTOGRAD, case
+from ..dense import Parts, wide
+from ..quantized import blocks_then_a_tail, check_all_reduce, check_reduce_scatter
+from ..rank import Rank
+from ..tensors import FLOATS, LAYOUTS
+
+
+@case(sizes=[1])
+def shapes_and_layouts(me: Rank) -> None:
+    for index, shape in enumerate(([1], [3, 127], [2, 3, 129], [30, 1000], [0, 128], [4, 0])):
+        x, layout = me.random(shape, FLOATS[index % 3]), LAYOUTS[index % 4]
+        for power_of_two in (False, True):
+            data, scales = dense.quantize_fp8(x, power_of_two)
+            found = uc.fp8_quantize(me.tensor(x, layout), power_of_two=power_of_two)
+            me.assert_same(found.data, data)
+            me.assert_same(found.scales, scales)
+        q = uc.FP8(me.tensor(data, layout), me.tensor(scales, layout))
+        me.assert_same(uc.fp8_dequantize(q), dense.dequantize_fp8(data, scales))
+
+
+@case(sizes=[1])
+def dequantize_every_code(me: Rank) -> None:
+    codes = np.array([code for code in range(256) if code & 0x7F != 0x7F], np.uint8)
+    exponents = np.arange(-149, 127)[:, None]
+    data = np.tile(codes, (len(exponents), 1))
+    scales = np.ldexp(me.rng.uniform(1, 2, (len(exponents), 2)), exponents).astype(np.float32)
+    q = uc.FP8(me.tensor(data), me.tensor(scales))
+    for dtype in FLOATS:
+        with np.errstate(over="ignore"):
+            expected = dense.dequantize_fp8(data, scales).astype(dtype)
+        me.assert_same(uc.fp8_dequantize(q, me.kit.dtype(dtype)), expected)
+
+
+@case(sizes=[1])
+def a_block_with_nan_or_infinity_becomes_nan(me: Rank) -> None:
+    x = np.full((3, 256), 448, np.float32)
+    x[:, 5] = np.nan, np.inf, -np.inf
+    q = uc.fp8_quantize(me.tensor(x))
+    me.assert_same(q.scales, np.array([[0x7FFFFFFF, 0x3F800000]] * 3, np.uint32).view(np.float32))
+    me.assert_same(q.data, np.array([[0x7F] * 128 + [0x7E] * 128] * 3, np.uint8))
+    x[:, :128] = np.nan
+    np.testing.assert_array_equal(me.numpy(uc.fp8_dequantize(q)), x)
+
+
+@case()
+def all_gather(me: Rank) -> None:
+    for dim, sizes in ((0, dense.uneven(me.size)), (1, blocks_then_a_tail(me.size, "fp8"))):
+        parts = [me.random((n, 145) if dim == 0 else (3, n)) for n in sizes]
+        x = me.quantized(parts[me.rank], "fp8")
+        found = uc.all_gather(x, dim=dim, sizes=sizes, group=me.group)
+        assert type(found) is uc.FP8
+        for tensor, part in zip(found, dense.quantize_fp8(np.concatenate(parts, dim)), strict=True):
+            me.assert_same(tensor, part)
+
+
+@case()
+def matmuls(me: Rank) -> None:
+    """The float32 results would show an operand that had been rounded to bfloat16."""
+
+    def operand(quant: str | None, parts: Parts) -> tuple[Any, Parts]:
+        if quant is None:
+            return me.mine(parts), [*map(wide, parts)]
+        return me.quantized(parts[me.rank], quant), [wide(dense.through(quant, p)) for p in parts]
+
+    options: dict[str, Any] = {"trans_b": True, "group": me.group}
+    for quants in (("fp8", None), (None, "fp8"), ("mxfp8", "fp8"), ("fp8", "fp8_pow2")):
+        a, lefts = operand(quants[0], me.each([me.size, 2, 170], "bfloat16"))
+        b, rights = operand(quants[1], me.each([5, 170], "bfloat16"))
+        product = np.concatenate(lefts) @ rights[me.rank].T
+        me.assert_close(uc.all_gather_matmul(a, b, out_dtype="float32", **options), product)
+        total: Any = sum(left @ right.T for left, right in zip(lefts, rights, strict=True))
+        y = uc.matmul_reduce_scatter(a, b, out_dtype="float32", **options)
+        me.assert_close(y, total[me.rank, None])
+    y, gathered = uc.all_gather_matmul(a, b, return_gathered=True, **options)
+    me.assert_close(y, product, "bfloat16")
+    me.assert_same(uc.fp8_dequantize(gathered), np.concatenate(lefts).astype(np.float32))
+
+
+@case([("fp8", "bfloat16", "avg"), ("fp8_pow2", "float32", "sum")])
+def quantized_reductions(me: Rank, quant: str, dtype: str, op: str) -> None:
+    check_reduce_scatter(me, quant, dtype, op)
+    check_all_reduce(me, quant, dtype, op, longest=5001)
+
+
+@case(sizes=[2], frameworks=WITH_AUTOGRAD)
+def scales_that_ask_for_a_gradient_are_constants(me: Rank) -> None:
+    rows, weights = me.each([2, 140]), me.each([3, 140])
+    data, scales = dense.quantize_fp8(rows[me.rank])
+    values = [wide(dense.through("fp8", part)) for part in rows]
+    options: dict[str, Any] = {"trans_b": True, "out_dtype": "float32", "group": me.group}
+    for op, seen in ((uc.all_gather_matmul, values), (uc.matmul_reduce_scatter, [values[me.rank]])):
+        a, b = uc.FP8(me.tensor(data), me.tensor(scales, grad=True)), me.mine(weights, grad=True)
+        op(a, b, **options).sum().backward()
+        me.assert_close(b.grad, np.tile(np.concatenate(seen).sum(0), (3, 1)))
+        me.assert_same(a.scales.grad, np.zeros_like(scales))
+    gathered = uc.all_gather(a, group=me.group)
+    me.assert_same(gathered.scales, dense.quantize_fp8(np.concatenate(rows))[1])
+    assert not gathered.scales.requires_grad

@@ -1,0 +1,46 @@
+"""The checks that hold for every value of `quant=`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import unicomm as uc
+
+from . import dense
+from .rank import Rank
+
+
+def blocks_then_a_tail(size: int, quant: str) -> list[int]:
+    """A length for each rank. Only the last one's is no whole number of blocks."""
+    block = 128 if quant.startswith("fp8") else 32
+    return ([block] * size + [2 * block, 0, block, 7])[-size:]
+
+
+def check_reduce_scatter(me: Rank, quant: str, dtype: str, op: str) -> None:
+    ragged, blocks = dense.uneven(me.size), blocks_then_a_tail(me.size, quant)
+    for dim, sizes, other in (
+        (0, ragged, 145),
+        (1, ragged, 3),
+        (1, [45 * length for length in ragged], 3),
+        (1, blocks, 3),
+        (0, [9] * me.size, 0),
+    ):
+        parts = me.each((sum(sizes), other) if dim == 0 else (other, sum(sizes)), dtype)
+        options: dict[str, Any] = {"dim": dim, "sizes": sizes, "op": op, "quant": quant}
+        wire = [dense.through(quant, dense.cut(part, sizes, dim)[me.rank]) for part in parts]
+        found = uc.reduce_scatter(me.mine(parts), **options, group=me.group)
+        me.assert_same(found, dense.reduce(wire, op).astype(dtype))
+
+
+def check_all_reduce(me: Rank, quant: str, dtype: str, op: str, longest: int) -> None:
+    def expected(parts: dense.Parts) -> dense.Array:
+        total = dense.reduce([dense.through(quant, part.ravel()) for part in parts], op)
+        return dense.through(quant, total).astype(dtype).reshape(parts[0].shape)
+
+    for shape in ([], [0], [7, 15], [longest]):
+        parts = me.each(shape, dtype)
+        found = uc.all_reduce(me.mine(parts), op=op, quant=quant, group=me.group)
+        me.assert_same(found, expected(parts))
+    x = me.mine(parts)[7, ...]  # a 0-d view into a larger tensor
+    uc.all_reduce(x, op=op, quant=quant, out=x, group=me.group)
+    me.assert_same(x, expected([part[7, ...] for part in parts]))
