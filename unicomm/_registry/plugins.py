@@ -31,8 +31,8 @@ class Registry:
         self.plugins: dict[str, str | None] = {}
         #: By entry point that has loaded.
         self.offers: dict[str, Offer] = {}
-        #: By an implementation's full name: its plugin's UNICOMM_API.
-        self._apis: dict[str, int] = {}
+        #: By an implementation's full name: its plugin's UNICOMM_API, unless that is the latest.
+        self._older_apis: dict[str, int] = {}
         #: The modules of the frameworks that unicomm itself adapts.
         self.own_frameworks: set[str] = set()
         self.manager = pluggy.PluginManager("unicomm")
@@ -52,7 +52,7 @@ class Registry:
         return self.ops[op].op.step_params if op in self.ops else SCHEMAS.get(op)
 
     def api_of(self, found: Implementation) -> int:
-        return self._apis[full_name(found)]
+        return self._older_apis.get(full_name(found), hooks.API_VERSION)
 
     def step_names(self) -> list[str]:
         return [*SCHEMAS, *self.ops]
@@ -71,7 +71,8 @@ class Registry:
             self.plugins[name] = f"{type(error).__name__}: {error}"
             return
         self.plugins[name], self.offers[name] = None, offer
-        self._apis.update(dict.fromkeys(offer.implementations, api))
+        if api < hooks.API_VERSION:
+            self._older_apis.update(dict.fromkeys(offer.implementations, api))
         for table, new in zip(self._taken.tables(), offer.tables(), strict=True):
             table.update(new)
         if _is_built_in(entry):

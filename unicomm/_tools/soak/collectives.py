@@ -13,7 +13,7 @@ _BYTE = np.dtype(np.uint8)
 
 
 def _reduction(t: Trial) -> tuple[DType, str, str | None]:
-    quant = "mxfp8" if t.maybe(0.06) else None
+    quant = t.form.choice(["mxfp8", "mxfp8_ceil", "fp8", "fp8_pow2"]) if t.maybe(0.06) else None
     dtype = t.form.choice(NARROW_FLOATS if quant else NUMBERS)
     ops = ["sum", "sum"] + ["avg"] * (dtype in FLOATS) + ["max", "min", "prod"] * (not quant)
     return dtype, t.form.choice(ops), quant
@@ -38,8 +38,8 @@ def all_reduce(t: Trial) -> None:
     shape = [] if t.maybe(0.02) else t.shape(t.count(dtype))
     parts = t.each(shape, dtype)
     if quant:
-        arrived = dense.through_mxfp8(np.stack([part.ravel() for part in parts]))
-        total = dense.through_mxfp8(dense.fold([*arrived], op)).reshape(shape)
+        arrived = dense.through(quant, np.stack([part.ravel() for part in parts]))
+        total = dense.through(quant, dense.fold([*arrived], op)).reshape(shape)
     else:
         total = dense.fold(parts, op)
     t.collective(uc.all_reduce, parts[t.rank], total.astype(dtype), op=op, quant=quant)
@@ -51,7 +51,7 @@ def reduce_scatter(t: Trial) -> None:
     parts = t.each(_with(shape, dim, sum(lengths)), dtype)
     arrived = [dense.piece(part, lengths, t.rank, dim) for part in parts]
     if quant:
-        arrived = [*dense.through_mxfp8(np.stack(arrived))]
+        arrived = [*dense.through(quant, np.stack(arrived))]
     total = dense.fold(arrived, op).astype(dtype)
     t.collective(uc.reduce_scatter, parts[t.rank], total, dim=dim, sizes=sizes, op=op, quant=quant)
 
