@@ -65,6 +65,10 @@ class Op:
         """
         raise NotImplementedError
 
+    def _late_outputs(self, call: Call, state: Any) -> Sequence[Spec]:
+        """What `out=` must be, for an op whose runner appends outputs that its state sizes."""
+        return call.outputs
+
     def result(self, call: Call, outputs: Tensors) -> Any:
         return outputs[0]
 

@@ -18,10 +18,16 @@ if TYPE_CHECKING:
 _Layout = tuple[int, int, Sequence[tuple[int, int]]]
 
 
-def admit_out(plan: Plan, tensors: Sequence[Tensor], out: Any) -> tuple[list[Tensor], bool]:
+def admit_out(
+    plan: Plan, tensors: Sequence[Tensor], out: Any, state: Any = None
+) -> tuple[list[Tensor], bool]:
     """The tensors in `out`, and whether all are dense and clear of the inputs."""
     framework, specs = plan.framework, plan.call.outputs
-    targets, direct = _targets(out, len(specs)), True
+    direct = True
+    if state is not None and not specs:
+        plan.expect(specs := plan.op._late_outputs(plan.call, state))
+        direct = getattr(plan.runner, "fills_outputs", False)  # a plugin's only appends
+    targets = _targets(out, len(specs))
     for index, target in enumerate(targets):
         if type(target) is not type(tensors[0]) or framework.key(target) != plan.out_keys[index]:
             require_target("out", framework, target, specs[index])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .._contracts.backend import PointerRunner, Runner
 from .._contracts.op import Op, Site, Tensors
-from .._contracts.spec import Tensor
+from .._contracts.spec import Spec, Tensor
 from .._groups.group import Group
 from .._health.history import signature
 from .checks import describe
@@ -35,6 +35,13 @@ class Plan:
         self.output_bytes = [spec.nbytes for spec in checked.outputs]
         #: For each output, the key of a tensor that has passed as its `out`.
         self.out_keys: list[Hashable] = [None] * len(checked.outputs)
+        self._expected = checked.outputs
+
+    def expect(self, outputs: Sequence[Spec]) -> None:
+        """Sets what `out` is checked against, where that differs between calls."""
+        if outputs != self._expected:
+            self.output_bytes = [spec.nbytes for spec in outputs]
+            self.out_keys, self._expected = [None] * len(outputs), outputs
 
     def add_fast_path(self, runner: PointerRunner, args: tuple[Any, ...], out: Any) -> None:
         """Lets calls like this one run natively. The fields are those of FastPath::Entry."""

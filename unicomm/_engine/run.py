@@ -79,9 +79,9 @@ def _admit(op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any) ->
     subject = 0
     if state is not None:
         if hasattr(state, "_ticket"):  # it comes from compiled code
-            state = TICKETED[group, state._ticket.item()]
+            state = TICKETED[resolve(state._group), state._ticket.item()]
         subject = op.admit(plan, tensors, state)
-    targets, direct = (None, False) if out is None else admit_out(plan, tensors, out)
+    targets, direct = (None, False) if out is None else admit_out(plan, tensors, out, state)
     return _Admitted(plan, is_repeat, tensors, state, subject, targets, direct)
 
 
@@ -105,7 +105,7 @@ def _execute(call: _Admitted, out: Any) -> Any:
     plan, _, tensors, state, _, targets, direct = call
     op, framework = plan.op, plan.framework
     if targets is not None:
-        results = plan.execute(tensors, None, targets if direct else None)
+        results = plan.execute(tensors, state, targets if direct else None)
         for index, target in enumerate(targets):
             if not direct:
                 framework.copy(target, results[index])
