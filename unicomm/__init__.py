@@ -15,14 +15,13 @@ from ._groups.connecting import connect
 from ._groups.group import Group
 from ._groups.resolving import adopt
 from ._groups.world import init
-from ._ops import moe_additions as _moe_additions  # noqa: F401
 from ._ops.all_to_all import all_to_all
 from ._ops.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from ._ops.decode import helix_all_to_all, helix_merge, swap_batch_vocab
 from ._ops.formats.fp8 import FP8, fp8_dequantize, fp8_quantize
 from ._ops.formats.mxfp8 import MXFP8, mxfp8_dequantize, mxfp8_quantize
 from ._ops.matmul.ops import all_gather_matmul, matmul_reduce_scatter
-from ._ops.moe.ops import Dispatched, moe_combine, moe_dispatch
+from ._ops.moe.ops import Dispatched, moe_combine, moe_dispatch, moe_redispatch
 from ._ops.rmsnorm import all_reduce_rmsnorm
 from ._ops.send_recv import recv, send
 from ._ops.shared_like import shared_like
@@ -58,6 +57,7 @@ __all__ = [
     "matmul_reduce_scatter",
     "moe_combine",
     "moe_dispatch",
+    "moe_redispatch",
     "mxfp8_dequantize",
     "mxfp8_quantize",
     "recv",

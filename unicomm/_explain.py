@@ -13,7 +13,7 @@ from ._engine.checks import describe, require_choice
 from ._engine.plan import Plan
 from ._engine.run import Intercepted
 from ._groups.resolving import resolve
-from ._ops.moe.ops import Handle
+from ._ops.moe.handle import Handle
 from ._ops.moe.routes_exchange import ExchangeRoutes
 from ._ops.send_recv import message_call, other_rank
 from ._planning.planner import Planner
@@ -38,14 +38,10 @@ def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explana
     package, added = sys.modules[__name__.partition(".")[0]], registry().ops
     built_in = [name for name in package.__all__ if name in (*PORTABLE, "send", "recv")]
     require_choice("explain: op", op, [*built_in, *added])
-    if op == "moe_combine":  # it takes its group from the handle
-        named_args = dict(zip(("y", "handle"), args, strict=False), **kwargs)
-        if isinstance(handle := named_args.get("handle"), Handle):
-            group, stand_in = handle._group, Handle()
-            stand_in._group = Intercepted  # type: ignore[assignment]
-            args, kwargs = (), {**named_args, "handle": stand_in}
-    else:
-        kwargs["group"] = Intercepted
+    handle = kwargs.get("handle", args[1] if len(args) > 1 else None)
+    if group is None and isinstance(handle, Handle):
+        group = handle._group
+    kwargs["group"] = Intercepted
     try:
         (added[op].function if op in added else getattr(package, op))(*args, **kwargs)
     except Intercepted as intercepted:
@@ -108,8 +104,9 @@ class _Rehearsal(Planner):
         self._lines += (f"{indent}  not {other}: {reason}" for other, reason in reasons.items())
         if portable and not chosen:
             self._depth += 1
-            # A combine plans its exchange as it runs, from the handle. Another stands in for it.
-            (ExchangeRoutes.plan if call.op == "moe_combine" else portable)(call)
+            # These plan their exchange as they run, from the handle. Another stands in for it.
+            on_handle = call.op in ("moe_combine", "moe_redispatch")
+            (ExchangeRoutes.plan if on_handle else portable)(call)
             self._depth -= 1
         return lambda inputs, outputs: None
 

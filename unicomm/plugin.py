@@ -23,6 +23,7 @@ from ._engine.node import Node
 from ._engine.run import run
 from ._groups.group import enqueue, refuse, together
 from ._ops.exchange import slices
+from ._ops.moe.ids import REPEATED_ID
 from ._system.clock import awake_seconds
 from ._system.interrupts import reraise_interrupt
 from ._system.outcome import Outcome
@@ -34,6 +35,7 @@ from ._transport.wire import Wire
 __all__ = [
     "FP8_BLOCK",
     "MXFP8_BLOCK",
+    "REPEATED_ID",
     "Backend",
     "Buckets",
     "Call",

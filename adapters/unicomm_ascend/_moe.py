@@ -68,7 +68,13 @@ def _declines_dispatch(call: Call) -> str | None:
     if params["layout"] != "expert":
         return 'it has only the "expert" layout'
     if params["quant"]:
-        return "it documents no MXFP8"
+        return "it documents no MXFP8 or FP8"
+    if len(call.inputs) > 3 or len(call.inputs[0].shape) != 2:
+        return "it takes only one matrix of tokens"
+    if params["align"] != 1:
+        return "it does not align the experts' rows"
+    if not params["zero_fill"]:
+        return "it has no zero_fill=False"
     if params["max_tokens"] is not None:
         return "it forbids repeated ids, and max_tokens forbids waiting for a look at them"
     if not 0 < top_k <= _MOST_SLOTS:
@@ -99,6 +105,10 @@ def _declines_combine(call: Call) -> str | None:
     """Ranks that differ in framework have had no v2 dispatch, so all run the portable form."""
     if call.deterministic:
         return "the group is deterministic, and CANN does not promise its order of summation"
+    if call.params["biased"]:
+        return "it adds no bias"
+    if len(call.inputs[0].shape) != 2:
+        return 'it has only the "expert" layout'
     return _declines_rows(call) or _declines_framework(call)
 
 

@@ -10,7 +10,7 @@ import unicomm as uc
 from moe_layer import check_layer, random_routing
 from tensors import kit_for
 from test_portable import like_a_device
-from unicomm._ops.moe import ops
+from unicomm._ops.moe import ids as moe_ids
 from unicomm._registry.fallback_kernels import FrameworkKernels
 from unicomm._registry.frameworks import framework_of, kernels_for
 from unicomm._registry.plugins import registry
@@ -32,7 +32,7 @@ def fresh_kernels():
 def without_kernels(me):
     with fresh_kernels() as patch, like_a_device(me) as me:
         patch.setattr(registry(), "kernels", {})
-        patch.setattr(ops, "CPU", None)
+        patch.setattr(moe_ids, "CPU", None)
         yield me
 
 

@@ -16,6 +16,7 @@ import test_moe
 import test_mxfp8
 import test_norm
 import unicomm as uc
+from unicomm._conformance.cases.moe import PLACEMENTS
 from unicomm._conformance.layers import LAYERS
 from unicomm._ops.moe import routes_exchange
 from unicomm._registry.plugins import registry
@@ -38,9 +39,10 @@ def like_a_device(me, bytes_only=True):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry(), "implementations", [exchange])
         patch.setattr(routes_exchange, "CPU", None)
-        with me.group.split(0) as group:
+        with me.group.split(0) as group, me.group.split(0) as exact:
+            uc.adopt(exact, deterministic=True)
             other = copy.copy(me)
-            other._groups = {(me.size, False): group, (me.size, True): group}
+            other._groups = {(me.size, False): group, (me.size, True): exact}
             explanation = uc.explain("all_reduce", me.tensor([1]), group=group)
             assert explanation.implementation == "portable"
             yield other
@@ -95,6 +97,17 @@ def test_moe_layer(me, layout, bytes_only):
             test_moe.test_unused_slots_and_a_repeated_expert(me, 4)
         if me.size == 3:
             test_moe.test_many_experts_and_slots(me, layout)
+
+
+@pytest.mark.parametrize("bytes_only", [True, False])
+@pytest.mark.sizes(3)
+def test_moe_options(me, bytes_only):
+    with like_a_device(me, bytes_only) as me:
+        for placement in PLACEMENTS:
+            test_moe.test_payloads_bias_and_out(me, placement)
+        test_moe.test_quantised_tokens(me)
+        test_moe.test_new_layouts_of_nothing(me)
+        test_moe.test_bias_is_added_before_the_rounding(me)
 
 
 @pytest.mark.parametrize("bytes_only", [True, False])

@@ -10,11 +10,15 @@ from jobs import Jobs
 from ranks import Pool, Team
 from unicomm._conformance.cases import CASES
 from unicomm._conformance.moe_layer import check_layer, random_routing
+from unicomm._contracts.spec import CPU
+from unicomm._ops.moe import ids as moe_ids
+from unicomm._registry.frameworks import framework_of, kernels_for
+from unicomm.plugin import Call
 
 pytestmark = pytest.mark.cpu_only
 
 SIZE = 3
-OVERLAP, DIRECT = {"gather_ahead", "scatter_behind"}, {"spread_rows", "collect_rows"}
+OVERLAP, DIRECT = {"gather_ahead", "scatter_behind"}, {"dispatch_rows", "collect_rows"}
 PLUGIN = Path(__file__).parents[1] / "support/direct_steps.py"
 
 
@@ -67,9 +71,9 @@ def test_matmuls(direct_pool, framework):
 def test_moe(direct_pool, framework):
     cases = [case for case in CASES if case.family == "moe"]
     for name, steps in run_cases(direct_pool, framework, cases).items():
-        assert steps == ({"spread_rows"} if name == "moe.dispatch_moves_any_dtype" else DIRECT), (
-            name
-        )
+        combines = name != "moe.dispatch_moves_any_dtype"
+        assert steps >= (DIRECT if combines else {"dispatch_rows"}), name
+        assert "spread_rows" in steps or "payloads" not in name, name
 
 
 @pytest.mark.frameworks("torch", "paddle", "mixed")
@@ -83,7 +87,7 @@ def test_gradients(direct_pool, framework):
         assert steps == OVERLAP if "every_op" in name else steps & OVERLAP, name
     moe = gradients("[moe", "repeated_expert", "gates", "unused_rows", "[expert-3]", "[rank-3]")
     for name, steps in run_cases(direct_pool, framework, moe).items():
-        assert steps >= {"spread_rows"} if "gates" in name else steps == DIRECT, name
+        assert steps >= ({"dispatch_rows"} if "gates" in name else DIRECT | {"spread_rows"}), name
 
 
 def fewer_tokens_than_the_limit(me, layout):
@@ -99,9 +103,33 @@ def fewer_tokens_than_the_limit(me, layout):
     ids, weights = random_routing(me, [1] * SIZE, 2, 6)
     x = np.ones((1, 8), np.float32)
     args = me.tensor(x), me.mine(ids), me.mine(weights), 6, layout
-    assert "spread_rows: shm.direct" in uc.explain("moe_dispatch", *args, group=me.group)
+    assert "dispatch_rows: shm.direct" in uc.explain("moe_dispatch", *args, group=me.group)
 
 
 @pytest.mark.parametrize("layout", ["expert", "rank"])
 def test_padding_to_max_tokens(direct_pool, framework, layout):
     direct_pool.run(fewer_tokens_than_the_limit, Team(framework, SIZE), {"layout": layout})
+
+
+def a_warm_call_is_one_step(me):
+    from vendor_plugin import RUNS
+
+    ids, weights = random_routing(me, [2] * SIZE, 2, 6)
+    args = me.tensor(np.ones((2, 8), np.float32)), me.mine(ids), me.mine(weights), 6
+    out, asked = me.tensor(np.zeros((2, 8), np.float32)), []
+    with pytest.MonkeyPatch.context() as patch, me.group.split(0) as group:
+        patch.setattr(moe_ids, "CPU", None)
+        patch.setattr(type(kernels_for(framework_of(out), CPU)), "narrow_ids", None)
+        step = Call.step
+        patch.setattr(Call, "step", lambda *a, **k: asked.append(a[1]) or step(*a, **k))
+        for _ in range(3):
+            RUNS.clear()
+            d = uc.moe_dispatch(*args, max_tokens=4, group=group)
+            uc.moe_combine(d.x, d.handle, out=out)
+            assert RUNS == {"dispatch_rows": 1, "collect_rows": 1}
+            me.assert_same(out, np.float32((ids[me.rank] >= 0).sum(1, keepdims=True).repeat(8, 1)))
+    assert [op for op in asked if op != "exchange"] == ["dispatch_rows", "collect_rows"]
+
+
+def test_a_warm_call_builds_nothing_and_is_one_step(direct_pool, framework):
+    direct_pool.run(a_warm_call_is_one_step, Team(framework, SIZE), {})

@@ -5,13 +5,16 @@ plain exchanges, and NumPy does the rest.
 """
 
 import ctypes
+import math
 from collections import Counter
 from itertools import accumulate
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
-from unicomm.plugin import DType, Implementation, Region, Route, hookimpl
+from unicomm.plugin import REPEATED_ID, DType, Implementation, Region, Route, hookimpl
+
+UNICOMM_API = 2
 
 #: How often each step has run.
 RUNS = Counter()
@@ -80,46 +83,126 @@ def scatter_behind(call, product, multiply, out):
     out[:] = sum(term.astype(wide(out)) for term in terms)
 
 
-def spread_rows(call, x, places, order, *outputs):
-    sizes, sources = call.params["sizes"], [x]
-    if len(outputs) == 2:
-        sources = [call.framework.empty(spec.resized(0, x.shape[0])) for spec in call.outputs]
-        call.kernels.quantize(x, False, *sources)
-    places, order = array(call, places), array(call, order)
-    for source, output in zip(sources, outputs, strict=True):
-        own, rows = array(call, source), array(call, output)
-        padded = np.zeros((sizes[call.rank], own.shape[1]), own.dtype)
-        padded[: len(own)] = own
-        tokens = np.concatenate(exchange(call, [padded] * call.size, own, sizes))
-        token, slot = np.nonzero(places >= 0)
-        rows[places[token, slot]] = tokens[token]
-        unused = order[: len(rows)] < 0
-        rows[unused] = 0
-        assert sorted(places[token, slot]) == [*range(len(rows) - unused.sum())]
-        assert not unused[: len(token)].any()
+def gather(call, mine):
+    """Every rank's matrix. They may differ in length."""
+    length = np.array([[len(mine)]])
+    lengths = exchange(call, [length] * call.size, length, [1] * call.size)
+    return exchange(call, [mine] * call.size, mine, [int(n[0, 0]) for n in lengths])
 
 
-def collect_rows(call, y, places, ids, *rest):
-    *weights, out = (array(call, tensor) for tensor in rest)
-    y, places, ids = (array(call, tensor) for tensor in (y, places, ids))
-    params, kind = call.params, wide(out)
-    assert ids.shape == (len(out), params["top_k"])
-    terms = y.astype(kind) * weights[0].astype(kind) if weights else y.astype(kind)
-    by_rank = np.split(places, np.cumsum(params["sizes"])[:-1])
-    # The token's rank works out from its ids who owes it which rows.
-    owners = np.where(ids >= 0, ids // params["experts_per_rank"], -1)
-    owed = [owners == peer for peer in range(call.size)]
+def routable(call, ids):
+    """The ids as int32, with -1 for those that go nowhere."""
+    params, ids = call.params, ids.astype(np.int64)
+    bad = (ids < -1) | (ids >= params["num_experts"])
+    reports = ids
+    if params["layout"] == "padded":
+        repeats = ~bad & (ids >= 0) & ((ids[:, :, None] == ids[:, None]).sum(2) > 1)
+        bad, reports = bad | repeats, np.where(repeats, REPEATED_ID + ids, ids)
+    if bad.any():
+        params["stray"].host.value = int(reports[bad][0])
+    return np.where(bad, -1, ids).astype(np.int32)
+
+
+def place(call, all_ids, room):
+    """`places`, each of its slots' local expert, and the number of rows."""
+    params, per_rank = call.params, call.params["num_experts"] // call.size
+    local = np.full((call.size, room, params["top_k"]), -1)
+    for table, ids in zip(local, all_ids, strict=True):
+        table[: len(ids)] = np.where(ids // per_rank == call.rank, ids % per_rank, -1)
+    places, rows = np.full(local.shape, -1), 0
     if params["layout"] == "rank":
-        owed = [slots.any(1, keepdims=True) for slots in owed]
-    parts = [terms[table[table >= 0]] for table in by_rank]
+        for rank, token in zip(*np.nonzero((local >= 0).any(2)), strict=True):
+            places[rank, token] = rows * params["top_k"] + np.arange(params["top_k"])
+            rows += 1
+        return np.where(local >= 0, places, -1), local, rows
+    for expert in range(per_rank):
+        count, align = int((local == expert).sum()), params["align"]
+        places[local == expert] = rows + np.arange(count)
+        rows += call.size * room if params["layout"] == "padded" else -(-count // align) * align
+    return places, local, rows
+
+
+def parts_of(call, route, tokens):
+    """`places` with the row of each slot, this rank's ids, and each rank's T."""
+    top_k, room = call.params["top_k"], call.params["room"]
+    places, ids, sizes = np.split(route, np.cumsum([call.size * room * top_k, tokens * top_k]))
+    assert len(sizes) == call.size
+    if call.params["layout"] == "rank":
+        places = places // max(top_k, 1)
+    return places.reshape(call.size, room, top_k), ids.reshape(tokens, top_k), sizes
+
+
+def as_matrix(values, dims):
+    return values.reshape(math.prod(values.shape[:dims]), math.prod(values.shape[dims:]))
+
+
+def count_rows(call, ids, counts):
+    assert call.params["room"] == 0
+    all_ids = gather(call, routable(call, array(call, ids)))
+    sizes = [*map(len, all_ids)]
+    array(call, counts)[:] = *sizes, place(call, all_ids, max(sizes))[2]
+
+
+def dispatch_rows(call, ids, weights, *rest):
+    *tensors, out_ids, out_weights, counts, route = rest
+    if quant := call.params["quant"]:
+        sources = [
+            *map(
+                call.framework.empty,
+                (s.like((ids.shape[0], s.shape[-1])) for s in call.outputs[:2]),
+            )
+        ]
+        quantize = call.kernels.quantize_fp8 if quant.startswith("fp8") else call.kernels.quantize
+        quantize(tensors[0], quant in ("mxfp8_ceil", "fp8_pow2"), *sources)
+        tensors = [*sources, *tensors[1:]]
+    ids = routable(call, array(call, ids))
+    all_ids = gather(call, ids)
+    places, local, _ = place(call, all_ids, call.params["room"])
+    array(call, route)[:] = np.concatenate([places.ravel(), ids.ravel(), [*map(len, all_ids)]])
+    here = places >= 0
+    array(call, counts)[:] = np.bincount(local[here], minlength=counts.shape[0])
+    out_ids, out_weights = (array(call, out).reshape(-1) for out in (out_ids, out_weights))
+    out_ids[:], out_weights[:] = -1, 0
+    out_ids[places[here]] = local[here]
+    for table, theirs in zip(places, gather(call, array(call, weights)), strict=True):
+        out_weights[table[table >= 0]] = theirs[np.nonzero(table >= 0)]
+    spread_rows(call, route, *tensors)
+
+
+def spread_rows(call, route, *tensors):
+    half, dims = len(tensors) // 2, 2 if call.params["layout"] == "padded" else 1
+    places, _, _ = parts_of(call, array(call, route), tensors[0].shape[0])
+    for source, output in zip(tensors[:half], tensors[half:], strict=True):
+        own, rows = as_matrix(array(call, source), 1), as_matrix(array(call, output), dims)
+        rows.view(np.uint8)[:] = 0 if call.params["zero_fill"] else 0xFF  # NaN in any float
+        for table, tokens in zip(places, gather(call, own), strict=True):
+            rows[table[table >= 0]] = tokens[np.nonzero(table >= 0)[0]]
+
+
+def collect_rows(call, y, route, *rest):
+    *extras, out = (array(call, tensor) for tensor in rest)
+    params, kind = call.params, wide(out)
+    assert len(extras) == params["weighted"] + params["biased"]
+    places, ids, _ = parts_of(call, array(call, route), len(out))
+    terms = as_matrix(array(call, y), -1).astype(kind)
+    if params["weighted"]:
+        assert extras[0].dtype == np.float32
+        terms = terms * as_matrix(extras[0], -1).astype(kind)
+    # The token's rank works out from its ids who owes it which rows.
+    owed = [ids // (params["num_experts"] // call.size) == peer for peer in range(call.size)]
+    if params["layout"] == "rank":
+        owed, places = [slots.any(1, keepdims=True) for slots in owed], places.max(2, initial=-1)
+    parts = [terms[table[table >= 0]] for table in places]
     arrived = exchange(call, parts, terms, [int(slots.sum()) for slots in owed])
     total = np.zeros(out.shape, kind)
     for slots, rows in zip(owed, arrived, strict=True):
         token, slot = np.nonzero(slots)
-        for index in np.argsort(
-            ids[token, slot] if slots.shape == ids.shape else token, kind="stable"
-        ):
+        keys = token if params["layout"] == "rank" else ids[token, slot]
+        for index in np.argsort(keys, kind="stable"):
             total[token[index]] += rows[index]
+    if params["biased"]:
+        assert extras[-1].dtype in (out.dtype, kind)
+        total += extras[-1].astype(kind)
     out[:] = total
 
 
@@ -143,4 +226,5 @@ def implementation(step):
 
 @hookimpl
 def unicomm_implementations():
-    return [*map(implementation, (gather_ahead, scatter_behind, spread_rows, collect_rows))]
+    steps = gather_ahead, scatter_behind, count_rows, dispatch_rows, spread_rows, collect_rows
+    return [*map(implementation, steps)]

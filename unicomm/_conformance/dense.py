@@ -128,6 +128,16 @@ class Arrivals(NamedTuple):
     counts: Array
 
 
+def row_numbers(counts: Array, align: int = 1, capacity: int | None = None) -> Array:
+    """The row of each arrival, when experts start at multiples of `align` or of `capacity`."""
+    rows: list[int] = []
+    start = 0
+    for count in counts.tolist():
+        rows += range(start, start + count)
+        start += -(-count // align) * align if capacity is None else capacity
+    return np.array(rows, np.int64)
+
+
 def arrivals(all_ids: Parts, all_weights: Parts, experts: int, layout: str, rank: int) -> Arrivals:
     local = experts // len(all_ids)
     ids = np.concatenate(all_ids) - rank * local

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 import unicomm as uc
 
 from . import dense
-from .dense import Parts
+from .dense import Array, Parts
 from .rank import Rank
 
 
@@ -21,6 +23,60 @@ def random_routing(
     for table in ids:
         table[me.rng.random(table.shape) < 0.2] = -1
     return ids, [me.random(table.shape) for table in ids]
+
+
+def routing_without_repeats(
+    me: Rank, tokens: Sequence[int], top_k: int, experts: int
+) -> tuple[Parts, Parts]:
+    """Like `random_routing`, for the "padded" layout too."""
+    ids, weights = random_routing(me, tokens, top_k, experts)
+    for table in ids:
+        table[np.tril(table[:, :, None] == table[:, None], -1).any(2)] = -1
+    return ids, weights
+
+
+class Placed:
+    """Where a dispatch with the given options must put this rank's rows."""
+
+    def __init__(self, me: Rank, ids: Parts, weights: Parts, experts: int, **options: Any) -> None:
+        layout, align = options.get("layout", "expert"), options.get("align", 1)
+        limit, local, top_k = options.get("max_tokens"), experts // me.size, ids[0].shape[1]
+        self._me, self._zero_fill = me, options.get("zero_fill", True)
+        found = self.arrivals = dense.arrivals(ids, weights, experts, layout, me.rank)
+        self.dims: tuple[int, ...]
+        if layout == "rank":
+            self._rows = np.arange(len(found.tokens))
+            self.dims = (len(found.tokens) if limit is None else me.size * limit,)
+        elif layout == "padded":
+            self.dims = local, me.size * options["max_tokens"]
+            self._rows = dense.row_numbers(found.counts, capacity=self.dims[1])
+        else:
+            self._rows = dense.row_numbers(found.counts, align)
+            most = (me.size * (limit or 0) * top_k + (align - 1) * local) // align
+            self.dims = (
+                align * (int(np.ceil(found.counts / align).sum()) if limit is None else most),
+            )
+
+    def rows(self, values: Array, unused: float = 0) -> Array:
+        """A value for each arrival, in its row."""
+        rows = np.full((math.prod(self.dims), *values.shape[1:]), unused, values.dtype)
+        rows[self._rows] = values
+        return rows.reshape(*self.dims, *values.shape[1:])
+
+    def tokens(self, x: Parts, unused: float = 0) -> Array:
+        return self.rows(np.concatenate(x)[self.arrivals.tokens], unused)
+
+    def assert_routing(self, d: uc.Dispatched) -> None:
+        self._me.assert_same(d.tokens_per_expert, self.arrivals.counts)
+        self._me.assert_same(d.topk_ids, self.rows(self.arrivals.ids, -1))
+        self._me.assert_same(d.topk_weights, self.rows(self.arrivals.weights))
+
+    def assert_tokens(self, rows: Any, x: Parts) -> None:
+        if not self._zero_fill:
+            found = self._me.numpy(rows).copy()
+            found[~self.rows(np.ones(len(self._rows), bool))] = 0
+            rows = self._me.tensor(found)
+        self._me.assert_same(rows, self.tokens(x))
 
 
 def check_layer(

@@ -39,10 +39,15 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
     group_id = _group_id(group)
     if state is None:
         return _record(id(op), group_id, args, out, None, None)[0]
-    ticket, tokens = getattr(state, "_ticket", None), getattr(state, "_tokens", None)
-    result, own = _record(id(op), group_id, args, out, id(type(state)), ticket, tokens=tokens)
-    if ticket is None:
-        state._group, state._ticket, state._tokens = group, own, args[0].shape[0]
+    kind_id = id(type(state))
+    if (ticket := getattr(state, "_ticket", None)) is not None:
+        if _group_id(state._group) != group_id:
+            _break("its handle is from a dispatch on another group")
+        return _record(id(op), group_id, args, out, kind_id, ticket, state._tokens, state._dims)[0]
+    result, own = _record(id(op), group_id, args, out, kind_id, None)
+    # Only a dispatch gets here. Its ids, as given and as delivered, size the calls on its handle.
+    state._group, state._ticket = group, own
+    state._tokens, state._dims = args[1].shape[0], tuple(result[1].shape[:-1])
     return result
 
 
@@ -119,6 +124,7 @@ def _record(
     kind_id: int | None,
     ticket: Tensor,
     tokens: int | None = None,
+    dims: tuple[int, ...] | None = None,
 ) -> tuple[Any, Tensor]:
     """The call's result, and its ticket if it has made a state of the given kind."""
     op, group = _object(op_id), _object(group_id)
@@ -127,7 +133,7 @@ def _record(
         framework, inputs = describe(op.operand_names(len(tensors), *values), tensors, group)
         bound = BoundOp(op, group, values, framework)
         call = bound.call(inputs)
-        outputs = call.outputs if kind_id is None else fixed_outputs(call, tokens)
+        outputs = call.outputs if kind_id is None else fixed_outputs(call, tokens, dims)
         if not outputs:
             raise compiler.GraphBreak(
                 f"unicomm's {op.name} cannot be traced: its shapes are known only as it runs"

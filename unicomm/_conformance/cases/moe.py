@@ -11,9 +11,18 @@ import unicomm as uc
 from ..._contracts.spec import Tensor
 from .. import dense
 from ..case import case
-from ..moe_layer import check_layer, random_routing
+from ..moe_layer import Placed, check_layer, random_routing, routing_without_repeats
 from ..rank import Rank
 from ..tensors import FLOATS
+
+#: Options of a dispatch of up to 5 tokens.
+PLACEMENTS: dict[str, dict[str, Any]] = {
+    "aligned": {"align": 4},
+    "aligned_and_fixed": {"align": 3, "max_tokens": 5},
+    "padded": {"layout": "padded", "max_tokens": 5},
+    "unfilled": {"layout": "padded", "max_tokens": 6, "zero_fill": False},
+    "rank": {"layout": "rank", "max_tokens": 5, "zero_fill": False},
+}
 
 
 @case(layout=("expert", "rank"), max_tokens=[None, 11], quant=[None, "mxfp8"])
@@ -114,3 +123,89 @@ def dispatch_moves_any_dtype(me: Rank) -> None:
     me.assert_same(
         d.x, np.concatenate(x)[dense.arrivals(ids, weights, 2, "expert", me.rank).tokens]
     )
+
+
+def rows_of_each_token(me: Rank, ids: dense.Array, experts: int, layout: str | None) -> dense.Array:
+    """`[T, 1]`, over all ranks."""
+    if layout != "rank":
+        return np.sum(ids >= 0, 1, keepdims=True)
+    owners = ids // (experts // me.size)
+    return np.sum([(owners == rank).any(1, keepdims=True) for rank in range(me.size)], 0)
+
+
+@case(placement=tuple(PLACEMENTS), sizes=[3], any_size=True)
+def payloads_bias_and_out(me: Rank, placement: str) -> None:
+    options, tokens, experts = PLACEMENTS[placement], me.by_rank([5, 0, 3]), 2 * me.size
+    ids, weights = routing_without_repeats(me, tokens, 3, experts)
+    placed = Placed(me, ids, weights, experts, **options)
+    kinds = ([6], "bfloat16"), ([], "int64"), ([2, 3], "uint8")
+    x = [[me.random([count, *each], dtype) for count in tokens] for each, dtype in kinds]
+    routing = me.mine(ids), me.mine(weights), experts
+    d = uc.moe_dispatch(tuple(map(me.mine, x)), *routing, **options, group=me.group)
+    placed.assert_routing(d)
+    assert type(d.x) is tuple
+    for rows, parts in zip(d.x, x, strict=True):
+        placed.assert_tokens(rows, parts)
+
+    other = [me.random([count, 4]) for count in tokens]
+    placed.assert_tokens(uc.moe_redispatch(me.mine(other), d.handle), other)
+    (rows,) = uc.moe_redispatch((me.mine(x[1]),), d.handle, group=me.group)
+    placed.assert_tokens(rows, x[1])
+
+    by_rank, bias = options.get("layout") == "rank", me.random([tokens[me.rank], 4], "float16")
+    gates = np.where(ids[me.rank] >= 0, weights[me.rank], 0).sum(1, keepdims=True)
+    if by_rank:
+        gates = rows_of_each_token(me, ids[me.rank], experts, "rank")
+    y, given = me.tensor(placed.tokens(other, np.nan)), None if by_rank else d.topk_weights
+    for strides in ("dense", "dense", "stepped"):  # only a repeated call writes to `out` itself
+        out = me.tensor(np.zeros(bias.shape, np.float32), strides)
+        assert uc.moe_combine(y, d.handle, weights=given, bias=me.tensor(bias), out=out) is out
+        me.assert_close(out, dense.wide(other[me.rank]) * gates + bias, scale=16)
+
+
+@case(sizes=[2], any_size=True)
+def quantised_tokens(me: Rank) -> None:
+    tokens, experts = me.by_rank([4, 2]), 2 * me.size
+    ids, weights = routing_without_repeats(me, tokens, 2, experts)
+    x = [me.random([count, 160], "bfloat16") for count in tokens]
+    routing = me.mine(ids), me.mine(weights), experts
+    quants = "fp8", "mxfp8_ceil", "fp8_pow2", "mxfp8"
+    for quant, options in zip(quants, PLACEMENTS.values(), strict=False):
+        placed, q = Placed(me, ids, weights, experts, **options), me.quantized(x[me.rank], quant)
+        expected = [*zip(*(dense.quantize_as(quant, part) for part in x), strict=True)]
+        d = uc.moe_dispatch(me.mine(x), *routing, quant=quant, **options, group=me.group)
+        sent = uc.moe_dispatch(q, *routing, **options, group=me.group)
+        for pair in (d.x, sent.x, uc.moe_redispatch(q, d.handle)):
+            assert type(pair) is type(q)
+            for rows, parts in zip(pair, expected, strict=True):
+                placed.assert_tokens(rows, [*parts])
+    ones = me.tensor(np.ones((*placed.dims, 1), np.float32))
+    counts = rows_of_each_token(me, ids[me.rank], experts, None)
+    me.assert_same(uc.moe_combine(ones, d.handle), counts.astype(np.float32))
+
+
+@case(sizes=[2], any_size=True)
+def new_layouts_of_nothing(me: Rank) -> None:
+    for tokens, width, top_k in ((0, 4, 2), (3, 0, 2), (3, 4, 0)):
+        ids, weights = routing_without_repeats(me, [tokens] * me.size, top_k, 2 * me.size)
+        x, bias = me.each([tokens, width]), me.random([tokens, width])
+        limits: list[dict[str, Any]] = [{"layout": "padded", "max_tokens": tokens}, {"align": 2}]
+        for options in (*limits, {"align": 2, "max_tokens": tokens}):
+            routing = me.mine(ids), me.mine(weights), 2 * me.size
+            d = uc.moe_dispatch(me.mine(x), *routing, **options, group=me.group)
+            placed = Placed(me, ids, weights, 2 * me.size, **options)
+            placed.assert_routing(d)
+            placed.assert_tokens(d.x, x)
+            me.assert_same(uc.moe_combine(d.x, d.handle, bias=me.tensor(bias)), bias)
+
+
+@case(sizes=[2], any_size=True)
+def bias_is_added_before_the_rounding(me: Rank) -> None:
+    """256 + 1 rounds to 256 in bfloat16, with or without a second 1 added afterwards."""
+    x, ids = me.tensor(np.ones((1, 2), "bfloat16")), me.tensor([[0, me.size - 1, -1]])
+    weights = me.tensor(np.array([[256, 1, 0]], np.float32))
+    d = uc.moe_dispatch(x, ids, weights, me.size, max_tokens=1, group=me.group)
+    for dtype in ("bfloat16", "float32"):
+        bias = me.tensor(np.array([[1, 2.5]], dtype))
+        found = uc.moe_combine(d.x, d.handle, weights=d.topk_weights, bias=bias)
+        me.assert_same(found, np.array([[258, 260]], "bfloat16"))

@@ -1,5 +1,6 @@
-"""Mixture of experts: the two ops, and the routes along which their rows move."""
+"""Mixture of experts: the ops, and the routes along which their rows move."""
 
+from . import additions as additions
 from .ops import Dispatched
 
 Dispatched.__module__ = __name__  # pickles name the class by this path

@@ -1,161 +1,206 @@
-"""MoE routes for a backend that moves rows straight between tokens and experts.
+"""MoE routes for a backend that does the routing itself, in four steps.
 
-Every rank gathers all ids and sorts out its own experts' slots. The result, `places`, says for each
-token of each rank which local rows it fills. The backend's steps `spread_rows` and `collect_rows`
-need little else. docs/plugins.md has their contracts.
+docs/plugins.md has their contracts. A decode step waits for the host's part of each call, so all
+that follows from the specs is worked out once, and a call only allocates and runs a step.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
-from ..._contracts.backend import Call
-from ..._contracts.kernels import Buckets
+from ..._contracts.backend import Call, Runner
+from ..._contracts.op import Tensors
 from ..._contracts.params import Param
-from ..._contracts.spec import FLOAT32, FLOATS, INT32, Spec, Tensor
-from ..._engine.checks import lengths, split
+from ..._contracts.spec import FLOAT32, FLOATS, INT32, INT64, Spec, Tensor
 from ..._registry.steps import declare_step
-from .. import mxfp8
-from ..exchange import exchange, spans, whole
-from ..params import a_count, one_of, spec_at
-from .routes import LAYOUTS, MAX_SLOTS, MINUS_ONE, MakeRoutes, Routes
+from ..formats import QUANTS
+from ..params import a_count, one_of
+from .ids import host_checks_ids, stray_cell
+from .layouts import MAX_SLOTS, Layout, RowDims, as_rows, dispatched_specs, payloads_of
+from .params import PLACEMENT, flag
+from .routes import Routes, Sum, impossible, read_counts
 
-
-def _check_sizes(sizes: Any, step: Call) -> tuple[int, ...]:
-    places = spec_at(step.inputs, 1, "inputs")
-    return split("places", places, 0, step.size, "sizes", lengths("sizes", sizes))
-
-
-def _check_top_k(top_k: Any, step: Call) -> int:
-    ids = spec_at(step.inputs, 2, "inputs")
-    if top_k not in (None, ids.shape[-1]):
-        raise ValueError(f"top_k={top_k!r}, but ids is {ids}")
-    return ids.shape[-1]
-
-
-_SIZES = Param(None, _check_sizes)
-declare_step("spread_rows", sizes=_SIZES)
+_COMMON = {**PLACEMENT, "top_k": a_count("top_k", least=0), "room": a_count("room", least=0)}
+declare_step("count_rows", **_COMMON)
 declare_step(
-    "collect_rows",
-    sizes=_SIZES,
-    top_k=Param(None, _check_top_k),
-    experts_per_rank=a_count("experts_per_rank", least=1),
-    layout=one_of("layout", LAYOUTS),
+    "dispatch_rows",
+    **_COMMON,
+    quant=one_of("quant", QUANTS),
+    zero_fill=flag(True),
+    stray=Param(None),
 )
+declare_step("spread_rows", **_COMMON, zero_fill=flag(True))
+declare_step("collect_rows", **_COMMON, weighted=flag(False), biased=flag(False))
+
+#: How many runners of each step a plan keeps. Without `max_tokens`, sizes have no end.
+_KEPT = 16
 
 
-def _collect_params(dispatch: Call) -> dict[str, Any]:
-    params = dispatch.params
-    return {"experts_per_rank": params["num_experts"] // dispatch.size, "layout": params["layout"]}
+class _Built(NamedTuple):
+    run: Runner
+    #: One for each output.
+    allocators: Sequence[Callable[[], Tensor]]
+
+
+class _Step(NamedTuple):
+    op: str
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+    params: dict[str, Any]
+
+    def is_offered(self, call: Call) -> bool:
+        return call.has_step(self.op, self.inputs, self.outputs, **self.params)
+
+    def build(self, call: Call) -> _Built:
+        runner = call.step(self.op, self.inputs, self.outputs, **self.params)
+        return _Built(runner, [*map(call.framework.allocator, self.outputs)])
+
+
+class _Steps:
+    """Describes the steps of a dispatch with room for `room` tokens from each rank."""
+
+    def __init__(self, call: Call, room: int, dims: RowDims) -> None:
+        self.call, self.room, self.dims = call, room, dims
+        self._ids = ids = call.inputs[1]
+        top_k = ids.shape[1]
+        self._route = ids.like([call.size * room * top_k + ids.numel + call.size], INT32)
+        self._params = {name: call.params[name] for name in PLACEMENT}
+        self._params.update(top_k=top_k, room=room)
+
+    def count(self) -> _Step:
+        counts = self._ids.like([self.call.size + 1], INT64)
+        return _Step("count_rows", [self._ids], [counts], {**self._params, "room": 0})
+
+    def dispatch(self, stray: object) -> _Step:
+        call, ids = self.call, self._ids
+        inputs = [ids, ids.like(dtype=FLOAT32), *payloads_of(call)]
+        outputs = [*dispatched_specs(call, self.dims), self._route]
+        own = {"quant": call.params["quant"], "zero_fill": call.params["zero_fill"], "stray": stray}
+        return _Step("dispatch_rows", inputs, outputs, {**self._params, **own})
+
+    def spread(self, payloads: Sequence[Spec], zero_fill: bool) -> _Step:
+        params = {**self._params, "zero_fill": zero_fill}
+        return _Step("spread_rows", [self._route, *payloads], as_rows(payloads, self.dims), params)
+
+    def collect(self, kind: Sum) -> _Step:
+        y = kind.y
+        inputs, out = [y, self._route], y.like((self._ids.shape[0], y.shape[-1]))
+        if kind.weighted:
+            inputs.append(y.like((*self.dims, 1), FLOAT32))
+        if kind.bias:
+            inputs.append(out.like(dtype=kind.bias))
+        params = {**self._params, "weighted": kind.weighted, "biased": kind.bias is not None}
+        return _Step("collect_rows", inputs, [out], params)
+
+    def return_weights(self) -> _Step:
+        mine = self._ids.like((self.room, self._ids.shape[1]), FLOAT32)
+        return _Step("reduce_scatter", [mine.resized(0, self.call.size * self.room)], [mine], {})
+
+
+class _Runners:
+    """The built steps that all of a plan's dispatches of one size share."""
+
+    def __init__(self, call: Call, room: int, dims: RowDims) -> None:
+        self.steps = steps = _Steps(call, room, dims)
+        stray = None if host_checks_ids(call) else stray_cell(call, watched=True)
+        self.dispatch = steps.dispatch(stray).build(call)
+        self.spread = lru_cache(_KEPT)(lambda *key: steps.spread(*key).build(call))
+        self.collect = lru_cache(_KEPT)(lambda kind: steps.collect(kind).build(call))
+
+    @cached_property
+    def return_weights(self) -> _Built:
+        return self.steps.return_weights().build(self.steps.call)
+
+
+class _Dispatcher:
+    """The runner of `moe_dispatch`."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._limit = call, call.params["max_tokens"]
+        self._casts_weights = call.inputs[2].dtype != FLOAT32
+        self._sized = lru_cache(_KEPT)(partial(_Runners, call))
+
+    def __call__(self, inputs: Sequence[Any], outputs: list[Tensor]) -> None:
+        x, ids, weights, *others, handle = inputs
+        if self._casts_weights:
+            weights = self._call.framework.cast(weights, FLOAT32)
+        runners = self._counted(ids) if self._limit is None else self._fixed
+        run, allocators = runners.dispatch
+        results = [allocate() for allocate in allocators]
+        run([ids, weights, x, *others], results)
+        handle._routing = DirectRoutes(runners, results.pop())
+        outputs += results
+
+    @cached_property
+    def _fixed(self) -> _Runners:
+        return _Runners(self._call, self._limit, Layout.of(self._call).worst_case(self._limit))
+
+    @cached_property
+    def _count(self) -> _Built:
+        return _Steps(self._call, 0, (0,)).count().build(self._call)
+
+    def _counted(self, ids: Tensor) -> _Runners:
+        call, (run, (allocate,)) = self._call, self._count
+        run([ids], [counts := allocate()])
+        *sizes, rows = read_counts(call, counts)
+        for rank, tokens in enumerate(sizes):
+            if tokens < 0 or (rank == call.rank and tokens != call.inputs[1].shape[0]):
+                raise impossible(call, f"{tokens} tokens on rank {rank}", [rank])
+        layout, room = Layout.of(call), max(sizes)
+        (most,) = layout.worst_case(room)
+        if max(most, call.size * room * max(layout.top_k, 1)) > MAX_SLOTS:
+            raise OverflowError(f"moe_dispatch: the ranks have more than {MAX_SLOTS} slots")
+        if not 0 <= rows <= most:
+            raise impossible(call, f"{rows} rows from {sum(sizes)} tokens")
+        return self._sized(room, (rows,))
 
 
 class DirectRoutes(Routes):
+    __slots__ = ("_route", "_runners")
+
     @staticmethod
-    def plan(call: Call) -> MakeRoutes | None:
+    def plan(call: Call) -> Runner | None:
         # Token counts differ by rank, so the steps are asked about a dispatch of none.
-        x, ids = call.inputs[0].resized(0, 0), call.inputs[1].resized(0, 0).like(dtype=INT32)
-        places = ids if call.params["layout"] == "expert" else ids.resized(1, 1)
-        rows = mxfp8.quantized_specs(x) if call.params["quant"] else [x]
-        spreading = [x, places, ids.like([0])], rows
-        y = x if x.dtype in FLOATS else x.like(dtype=FLOAT32)
-        if not (
-            call.has_step("collect_rows", [y, places, ids], [y], **_collect_params(call))
-            and call.has_step("spread_rows", *spreading)
-        ):
-            return None
-        call.step("spread_rows", *spreading)  # compiles now, and not while peers spin
-        return partial(DirectRoutes, call)
+        empty = replace(call, inputs=[spec.resized(0, 0) for spec in call.inputs])
+        room, x = call.params["max_tokens"] or 0, call.inputs[0]
+        dims = Layout.of(call).worst_case(room)
+        y = x.like((*dims, math.prod(x.shape[1:])), x.dtype if x.dtype in FLOATS else FLOAT32)
+        steps = _Steps(empty, room, dims)
+        needed = (
+            steps.dispatch(stray=None),
+            steps.count(),
+            steps.spread(payloads_of(empty), call.params["zero_fill"]),
+            steps.collect(Sum(y, False, None, call.deterministic)),
+        )
+        return _Dispatcher(call) if all(step.is_offered(call) for step in needed) else None
 
-    def __init__(self, call: Call, ids: Tensor, check: Callable[[], None]) -> None:
-        super().__init__(call, ids)
-        self._check, framework = check, self._framework
-        if self._limit is None:
-            (counts,) = self._gather(
-                [framework.from_ints([self._tokens], call.device)], [1] * call.size
-            )
-            self._sizes: Sequence[int] = self._read(counts)
-            for rank, tokens in enumerate(self._sizes):
-                if tokens < 0 or (rank == call.rank and tokens != self._tokens):
-                    raise self._impossible(f"{tokens} tokens on rank {rank}", [rank])
-            if sum(self._sizes) * max(self._top_k, 1) > MAX_SLOTS:
-                raise OverflowError(f"moe_dispatch: the ranks have more than {MAX_SLOTS} slots")
-            return
-        self._sizes = [self._limit] * call.size
+    def __init__(self, runners: _Runners, route: Tensor) -> None:
+        steps = runners.steps
+        self.call, self.dims, self._runners, self._route = steps.call, steps.dims, runners, route
 
-    def dispatch(self, x: Tensor, weights: Tensor) -> list[Tensor]:
-        ids, top_k, everyone = self._ids, self._top_k, sum(self._sizes)
-        if self._limit is not None and self._tokens < self._limit:
-            ids, weights = self._padded(ids, unused_ids=True), self._padded(weights)
-        ids, weights = self._gather([ids, weights], self._sizes)
-        first = self.call.rank * self._local
-        experts = self._experts = self._sort(ids, Buckets(first, 1, self._local), everyone * top_k)
-        rows = experts
-        if not self._by_expert:
-            rows = self._sort(ids, Buckets(first, self._local, 1, by_token=True), everyone)
-        self._places, self._order = rows.position, rows.order
-        self.rows = sum(self._read(rows.counts)) if self._limit is None else self._most_rows
-        if self._by_expert:
-            ids = self._take_slots(experts.keys, rows.order, (self.rows, 1), MINUS_ONE)
-            weights = self._take_slots(weights, rows.order, (self.rows, 1))
-        else:
-            ids = self._take(experts.keys, rows.order, (self.rows, top_k), MINUS_ONE)
-            weights = self._take(self._local_slots(weights), rows.order, (self.rows, top_k))
-        return [*self._spread(x, bool(self.call.params["quant"])), ids, weights, experts.counts]
+    def spread(self, specs: tuple[Spec, ...], payloads: Tensors, zero_fill: bool) -> list[Tensor]:
+        run, allocators = self._runners.spread(specs, zero_fill)
+        rows = [allocate() for allocate in allocators]
+        run([self._route, *payloads], rows)
+        return rows
 
-    def spread(self, tokens: Tensor) -> Tensor:
-        return self._spread(tokens, False)[0]
-
-    def combine(self, rows: Tensor, weights: Tensor | None) -> Tensor:
-        inputs = [rows, self._places, self._ids, *([] if weights is None else [weights])]
-        out = self._framework.spec(rows).resized(0, self._tokens)
-        params = _collect_params(self.call)
-        return self._run("collect_rows", inputs, [out], sizes=self._sizes, **params)[0]
+    def combine(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor:
+        run, (allocate,) = self._runners.collect(kind)
+        if out is None:
+            out = allocate()
+        run([terms[0], self._route, *terms[1:]], [out])
+        return out
 
     def return_weights(self, weights: Tensor) -> Tensor:
-        shape = sum(self._sizes), self._top_k
-        if self._by_expert:
-            table = self._take_slots(weights, self._places, shape)
-        else:
-            table = self._local_slots(self._take(weights, self._places, shape))
-        # Each slot is 0 on all ranks but its expert's.
-        mine = self._spec((self._sizes[self.call.rank], self._top_k), FLOAT32)
-        (returned,) = self._run("reduce_scatter", [table], [mine], sizes=self._sizes)
-        return returned[: self._tokens]
-
-    def _padded(self, slots: Tensor, unused_ids: bool = False) -> Tensor:
-        """`max_tokens` rows, filled on the device, as a graph cannot copy from the host."""
-        framework = self._framework
-        padded = framework.zeros(framework.spec(slots).resized(0, self._limit))
-        if unused_ids and self._top_k:  # only integers: mixed precision could recast a float sum
-            padded = padded - 1
-        if self._tokens and self._top_k:
-            framework.copy(padded[: self._tokens], slots)
-        return padded
-
-    def _spread(self, x: Tensor, quantized: bool) -> list[Tensor]:
-        rows = self._framework.spec(x).resized(0, self.rows)
-        outputs = mxfp8.quantized_specs(rows) if quantized else [rows]
-        return self._run("spread_rows", [x, self._places, self._order], outputs, sizes=self._sizes)
-
-    def _gather(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        sources = [*map(self._framework.spec, tensors)]
-        targets = [spec.resized(0, sum(sizes)) for spec in sources]
-        sends = [whole(spec, len(sizes)) for spec in sources]
-        recvs = [spans(sizes, spec.resized(0, 1).nbytes) for spec in sources]
-        outputs = [*map(self._framework.empty, targets)]
-        exchange(self.call, sources, targets, sends, recvs)(tensors, outputs)
-        return outputs
-
-    def _run(
-        self, op: str, inputs: Sequence[Tensor], specs: Sequence[Spec], /, **params: Any
-    ) -> list[Tensor]:
-        outputs = [*map(self._framework.empty, specs)]
-        self.call.step(op, [*map(self._framework.spec, inputs)], specs, **params)(inputs, outputs)
-        return outputs
-
-    def _read(self, counts: Tensor) -> list[int]:
-        self._kernels.synchronize()
-        self._check()  # a device that gave up has left garbage
-        return list(counts.tolist())
+        framework, (run, (allocate,)) = self.call.framework, self._runners.return_weights
+        spec, slots = framework.spec(weights), self.call.size * self._runners.steps.room
+        # The route starts with `places`. Each slot is 0 on all ranks but its expert's.
+        table = framework.empty(spec.like((slots, self.call.inputs[1].shape[1])))
+        flat = framework.reshape(weights, (spec.numel,))
+        self.call.kernels.take_rows(flat, self._route, 1, 0, table)
+        run([table], [returned := allocate()])
+        return returned[: self.tokens]

@@ -14,7 +14,7 @@ import numpy as np
 
 from ... import Group
 from ..._conformance.dense import Array
-from ..._ops.moe.ops import Handle
+from ..._ops.moe.handle import Handle
 from .board import Board, Phase
 
 DType = np.dtype[Any]

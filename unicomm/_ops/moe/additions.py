@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._contracts.backend import Call
-from .._registry.steps import added_in_api
-from .params import quant_beyond_mxfp8
+from ..._contracts.backend import Call
+from ..._registry.steps import added_in_api
+from ..params import quant_beyond_mxfp8
 
 
 @added_in_api(2, "moe_dispatch")

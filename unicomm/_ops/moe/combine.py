@@ -1,0 +1,124 @@
+"""The op `moe_combine`: its checks and its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..._contracts.backend import Call, Runner
+from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
+from ..._contracts.spec import FLOAT32, Spec, Tensor, widened
+from ..._engine.checks import require_dtype, require_shape
+from ..._engine.node import Node
+from ..._engine.plan import Plan
+from ..._engine.run import run
+from ..._registry.steps import portable
+from .handle import Backward, Handle, routes_for
+from .layouts import RowDims
+from .params import flag
+from .routes import Sum
+
+
+class _Combine(Op):
+    name = "moe_combine"
+
+    def bind(self, y: Tensor, weights: Tensor | None, bias: Tensor | None) -> Any:
+        tensors = (y,) if weights is None else (y, weights)
+        return (tensors, (False,)) if bias is None else ((*tensors, bias), (True,))
+
+    def operand_names(self, count: int, *values: Any) -> Sequence[str]:
+        (biased,) = values
+        return [*("y", "weights")[: count - biased], *["bias"] * biased]
+
+    def check(self, site: Site, inputs: Sequence[Spec], biased: bool) -> Checked:
+        y, weighted = inputs[0], len(inputs) - biased == 2
+        require_dtype("y", y)
+        expected = '[rows, H], or [experts, rows, H] in the "padded" layout'
+        require_shape("y", y, len(y.shape) in (2, 3), expected)
+        if weighted:
+            weights, shape = inputs[1], (*y.shape[:-1], 1)
+            require_dtype("weights", weights)
+            require_shape("weights", weights, weights.shape == shape, str(list(shape)))
+        if biased:
+            bias, width = inputs[-1], y.shape[-1]
+            require_dtype("bias", bias)
+            fits = len(bias.shape) == 2 and bias.shape[1] == width
+            require_shape("bias", bias, fits, f"[T, {width}]")
+        text = y.text(0) + ", weighted" * weighted + ", biased" * biased
+        return Checked([], {"biased": biased}, text)
+
+    def admit(self, plan: Plan, tensors: Tensors, handle: Handle) -> int:
+        call, routes = plan.call, routes_for(plan, "y", handle)
+        if (dims := call.inputs[0].shape[:-1]) != routes.dims:
+            raise ValueError(
+                f"y has {_count(dims)} rows, but the dispatch gave {_count(routes.dims)}"
+            )
+        if call.params["biased"] and (tokens := call.inputs[-1].shape[0]) != routes.tokens:
+            raise ValueError(f"bias has {tokens} rows, but the dispatch had {routes.tokens} tokens")
+        return handle._number
+
+    def _late_outputs(self, call: Call, handle: Handle) -> Sequence[Spec]:
+        y = call.inputs[0]
+        return [Spec((handle._routing.tokens, y.shape[-1]), y.dtype, y.device)]
+
+    def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return inputs[:2] if _is_weighted(call) else ()
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        (rows,) = run(_BACKWARD, node.group, (grads[0],), state=node.state)
+        grad_bias = [grads[0]] * node.call.params["biased"]
+        if not saved:
+            return [rows, *grad_bias]
+        framework, wide = node.call.framework, widened(node.call.inputs[0].dtype)
+        rows, y, weights = (framework.cast(tensor, wide) for tensor in (rows, *saved))
+        # Unused rows of y and weights may hold anything, and a zero gradient must stay zero there.
+        xp, zeros, is_zero = framework.namespace, framework.namespace.full_like(rows, 0), rows == 0
+        grad_weights = None
+        if node.needs[1]:
+            grad_weights = xp.sum(xp.where(is_zero, zeros, rows * y), -1)[..., None]
+        return [xp.where(is_zero, zeros, rows * weights), grad_weights, *grad_bias]
+
+
+def _is_weighted(call: Call) -> bool:
+    return bool(len(call.inputs) - call.params["biased"] == 2)
+
+
+def _count(dims: RowDims) -> str:
+    return " x ".join(map(str, dims))
+
+
+class _ReturnAndSum:
+    #: Given an output, it writes there instead of appending one.
+    fills_outputs = True
+
+    def __init__(self, call: Call) -> None:
+        y, weighted, bias = call.inputs[0], _is_weighted(call), None
+        dtypes = [y.dtype, *[FLOAT32] * weighted]
+        if call.params["biased"]:
+            bias = y.dtype if call.inputs[-1].dtype == y.dtype else widened(y.dtype)
+            dtypes.append(bias)
+        self._kind, self._cast = Sum(y, weighted, bias, call.deterministic), call.framework.cast
+        self._casts_to = None if dtypes == [spec.dtype for spec in call.inputs] else dtypes
+
+    def __call__(self, inputs: Sequence[Any], outputs: list[Tensor]) -> None:
+        *terms, handle = inputs
+        if self._casts_to:
+            terms = [*map(self._cast, terms, self._casts_to)]
+        if outputs:
+            handle._routing.combine(self._kind, terms, outputs[0])
+        else:
+            outputs.append(handle._routing.combine(self._kind, terms, None))
+
+
+portable("moe_combine", biased=flag(False))(_ReturnAndSum)
+
+
+@portable("moe_combine.backward")
+def _spread_gradient(call: Call) -> Runner:
+    specs = tuple(call.inputs)
+    return lambda inputs, outputs: outputs.extend(
+        inputs[1]._routing.spread(specs, inputs[:1], True)
+    )
+
+
+COMBINE, _BACKWARD = _Combine(), Backward("moe_combine.backward")

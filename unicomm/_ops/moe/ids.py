@@ -1,0 +1,90 @@
+"""Finds the ids that cannot be routed: strays, and repeats in the "padded" layout."""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+from ..._contracts.backend import Call
+from ..._contracts.errors import CommError
+from ..._contracts.kernels import Cell, Kernels
+from ..._contracts.spec import CPU, INT32, INT64, Tensor
+from ..._health.monitor import Monitor
+
+MAX_EXPERTS = 65536
+#: A cell holds this plus the id, for an id that repeats in a row of the "padded" layout.
+REPEATED_ID = -(2**62)
+
+_cells: WeakKeyDictionary[Monitor, dict[tuple[Kernels, bool], Cell]] = WeakKeyDictionary()
+
+
+def host_checks_ids(dispatch: Call) -> bool:
+    """Otherwise nothing may wait for the device, and a bad id fails the group later."""
+    return dispatch.params["max_tokens"] is None or dispatch.device == CPU
+
+
+def checked_ids(dispatch: Call, ids: Tensor) -> Tensor:
+    """An int32 copy. It waits for the device, and raises ValueError for a bad id."""
+    kernels, experts = dispatch.kernels, dispatch.params["num_experts"]
+    stray = stray_cell(dispatch, watched=False)
+    narrow = narrowed_ids(dispatch, ids, stray)
+    kernels.synchronize()
+    if found := stray.host.value:
+        kernels.clear(stray)
+        dispatch._planner.monitor.check()  # ids from a device that gave up are garbage
+        raise ValueError(
+            f"topk_ids holds {_repeat(found)}"
+            if _is_repeat(found)
+            else f"topk_ids holds {found}, but with num_experts={experts} "
+            f"an id must be -1 to {experts - 1}"
+        )
+    return narrow
+
+
+def narrowed_ids(dispatch: Call, ids: Tensor, stray: Cell) -> Tensor:
+    """An int32 copy. A bad id becomes -1, and is left in `stray`."""
+    spec = dispatch.inputs[1]
+    if dispatch.params["layout"] == "padded" and spec.numel:
+        ids = _with_repeats_as_strays(dispatch, ids)
+    narrow = dispatch.framework.empty(spec.like(dtype=INT32))
+    dispatch.kernels.narrow_ids(ids, dispatch.params["num_experts"], narrow, stray)
+    return narrow
+
+
+def stray_cell(dispatch: Call, watched: bool) -> Cell:
+    """Where a kernel leaves a bad id. One in the `watched` cell fails the group."""
+    monitor, rank = dispatch._planner.monitor, dispatch.rank
+    key = dispatch.kernels, watched  # a cell belongs to the kernels that made it
+    cells = _cells.setdefault(monitor, {})
+    if key not in cells:
+        cell = cells[key] = dispatch.kernels.cell()
+
+        def fault() -> CommError | None:
+            if not (found := cell.host.value):
+                return None
+            what = _repeat(found) if _is_repeat(found) else f"{found}, which is no expert"
+            return CommError(f"moe_dispatch: rank {rank}'s topk_ids held {what}", [rank])
+
+        if watched:
+            monitor.supervise(fault)
+    return cells[key]
+
+
+def _with_repeats_as_strays(dispatch: Call, ids: Tensor) -> Tensor:
+    framework, (tokens, top_k) = dispatch.framework, dispatch.inputs[1].shape
+    xp, ids = framework.namespace, framework.cast(ids, INT64)
+
+    def constant(value: int) -> Tensor:
+        return xp.full_like(ids, value)  # Paddle would take a plain number through a float
+
+    same = framework.reshape(ids, (tokens, top_k, 1)) == framework.reshape(ids, (tokens, 1, top_k))
+    is_expert = (ids >= constant(0)) & (ids < constant(dispatch.params["num_experts"]))
+    repeats = is_expert & (xp.sum(same, -1) > constant(1))
+    return framework.dense(xp.where(repeats, ids + constant(REPEATED_ID), ids))
+
+
+def _is_repeat(found: int) -> bool:
+    return 0 <= found - REPEATED_ID < MAX_EXPERTS
+
+
+def _repeat(found: int) -> str:
+    return f'{found - REPEATED_ID} more than once in a row, which the "padded" layout forbids'
