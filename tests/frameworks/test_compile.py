@@ -126,6 +126,22 @@ def test_moe_with_max_tokens(me):
     assert not uc._engine.tickets.TICKETED
 
 
+@pytest.mark.parametrize("options", [{"align": 4}, {"layout": "padded"}], ids=str)
+def test_moe_options(me, options):
+    def model(x, ids, weights):
+        routing = {"max_tokens": 6, "group": me.group, **options}
+        d = uc.moe_dispatch((x, ids, x[:, 0]), ids, weights, 4, **routing)
+        q = uc.moe_dispatch(uc.fp8_quantize(x), ids, weights, 4, **routing)
+        rows = d.x[0] * d.x[2][..., None] + uc.moe_redispatch(x.tanh(), d.handle)
+        y = uc.moe_combine(rows, d.handle, weights=d.topk_weights, bias=x, group=me.group)
+        z = uc.moe_combine(uc.fp8_dequantize(q.x), q.handle, out=x.detach().clone())
+        return y, z, d.x[1], d.topk_ids
+
+    x, _, weights = moe_inputs(me, 5)
+    ids = [np.array([[0, 3], [2, -1], [1, 0], [-1, -1], [3, 2]])] * me.size
+    assert_like_eager(me, model, compiled(model), [x, ids, weights])
+
+
 def test_what_cannot_be_traced_breaks_the_graph(me):
     import torch
 

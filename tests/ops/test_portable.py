@@ -117,3 +117,5 @@ def test_backward_passes(me, bytes_only):
     with like_a_device(me, bytes_only) as me:
         for name in LAYERS:
             test_gradients.test_every_op(me, name)
+        for placement in PLACEMENTS:
+            test_gradients.test_moe_options(me, placement)

@@ -85,7 +85,9 @@ def test_gradients(direct_pool, framework):
     for name, steps in run_cases(direct_pool, framework, matmuls).items():
         # Each op is the other's backward pass, unless an operand needs no gradient.
         assert steps == OVERLAP if "every_op" in name else steps & OVERLAP, name
-    moe = gradients("[moe", "repeated_expert", "gates", "unused_rows", "[expert-3]", "[rank-3]")
+    moe = gradients(
+        "moe_options", "[moe", "repeated_expert", "gates", "unused_rows", "[expert-3]", "[rank-3]"
+    )
     for name, steps in run_cases(direct_pool, framework, moe).items():
         assert steps >= ({"dispatch_rows"} if "gates" in name else DIRECT | {"spread_rows"}), name
 

@@ -53,9 +53,8 @@ class Placed:
         else:
             self._rows = dense.row_numbers(found.counts, align)
             most = (me.size * (limit or 0) * top_k + (align - 1) * local) // align
-            self.dims = (
-                align * (int(np.ceil(found.counts / align).sum()) if limit is None else most),
-            )
+            needed = int(np.ceil(found.counts / align).sum())
+            self.dims = (align * (needed if limit is None else most),)
 
     def rows(self, values: Array, unused: float = 0) -> Array:
         """A value for each arrival, in its row."""

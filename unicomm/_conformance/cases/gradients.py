@@ -14,7 +14,9 @@ from .. import dense
 from ..case import WITH_AUTOGRAD, case
 from ..dense import Parts
 from ..layers import LAYERS, Layer, check, matmul, moe
+from ..moe_layer import Placed, routing_without_repeats
 from ..rank import Rank
+from .moe import PLACEMENTS
 
 differentiable = functools.partial(case, frameworks=WITH_AUTOGRAD)
 
@@ -173,3 +175,29 @@ def nan_in_unused_rows_reaches_no_gradient(me: Rank, layout: str) -> None:
     uc.moe_combine(d.x * noise, d.handle, weights=d.topk_weights).sum().backward()
     me.assert_close(x.grad, [[3]])
     me.assert_close(weights.grad, [[2]])
+
+
+@differentiable(placement=tuple(PLACEMENTS), sizes=[3], any_size=True)
+def moe_options(me: Rank, placement: str) -> None:
+    """Each token's result is `bias + (a + b[0] + c) * its gates`. Unused rows hold NaN."""
+    options, tokens, experts = PLACEMENTS[placement], me.by_rank([5, 1, 3]), 2 * me.size
+    ids, weights = routing_without_repeats(me, tokens, 3, experts)
+    placed, count = Placed(me, ids, weights, experts, **options), tokens[me.rank]
+    a, c, bias, grad = (me.random([5, 4])[:count] for _ in range(4))
+    b = me.random([5, 2, 4])[:count]
+    leaves = [me.tensor(array, grad=True) for array in (a, b, c, weights[me.rank], bias)]
+    x = leaves[0], me.mine(ids), leaves[1]
+    d = uc.moe_dispatch(x, me.mine(ids), leaves[3], experts, **options, group=me.group)
+    spoilt = me.tensor(placed.tokens([np.zeros((n, 1), np.float32) for n in tokens], np.nan))
+    y = d.x[0] + d.x[2][..., 0, :] + uc.moe_redispatch(leaves[2], d.handle) + spoilt
+    row_weights = d.topk_weights.sum(-1, keepdim=True) + spoilt
+    result = uc.moe_combine(y, d.handle, weights=row_weights, bias=leaves[4])
+    (result * me.tensor(grad)).sum().backward()
+
+    used, token = ids[me.rank] >= 0, dense.wide(a) + b[:, 0] + c
+    gates = dense.wide(weights[me.rank] * used).sum(1, keepdims=True)
+    me.assert_close(result, token * gates + bias, scale=32)
+    of_token, of_gate = grad * gates, (grad * token).sum(1, keepdims=True)
+    expected = of_token, np.stack([of_token, 0 * of_token], 1), of_token, of_gate * used, grad
+    for leaf, values in zip(leaves, expected, strict=True):
+        me.assert_close(leaf.grad, values, scale=32)

@@ -152,7 +152,8 @@ def payloads_bias_and_out(me: Rank, placement: str) -> None:
     (rows,) = uc.moe_redispatch((me.mine(x[1]),), d.handle, group=me.group)
     placed.assert_tokens(rows, x[1])
 
-    by_rank, bias = options.get("layout") == "rank", me.random([tokens[me.rank], 4], "float16")
+    by_rank = options.get("layout") == "rank"
+    bias = [me.random([count, 4], "float16") for count in tokens][me.rank]
     gates = np.where(ids[me.rank] >= 0, weights[me.rank], 0).sum(1, keepdims=True)
     if by_rank:
         gates = rows_of_each_token(me, ids[me.rank], experts, "rank")

@@ -1,0 +1,50 @@
+"""The bytes that docs/moe.md states for a backend that only carries bytes, such as `nccl`."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import unicomm as uc
+from test_portable import like_a_device
+from unicomm._registry.plugins import registry
+
+pytestmark = [pytest.mark.cpu_only, pytest.mark.one_host, pytest.mark.sizes(2)]
+
+N, H = 5, 16
+
+
+def counting(exchange, sent):
+    def build(call, connection):
+        run, peer = exchange.build(call, connection), 1 - call.rank
+        nbytes = sum(route.send[peer].nbytes for route in call.params["routes"])
+        return lambda inputs, outputs: sent.append(nbytes) or run(inputs, outputs)
+
+    return dataclasses.replace(exchange, build=build)
+
+
+@pytest.mark.parametrize(
+    ("layout", "top_k", "bytes_only", "deterministic", "back"),
+    [
+        ("expert", 4, True, False, N * 4 * H),
+        ("padded", 4, True, False, N * 4 * H),
+        ("expert", 1, True, False, N * (2 * H + 4)),
+        ("expert", 4, True, True, N * 4 * (2 * H + 4)),
+        ("expert", 4, False, False, N * 4 * (2 * H + 4)),
+        ("rank", 4, True, False, N * 2 * H),
+    ],
+)
+def test_bytes_to_a_peer(me, layout, top_k, bytes_only, deterministic, back):
+    sent = []
+    x, weights = me.tensor(np.ones((3, H), "bfloat16")), me.tensor(np.ones((3, top_k), np.float32))
+    ids = me.tensor(np.tile(np.arange(top_k), (3, 1)))
+    with pytest.MonkeyPatch.context() as patch:
+        (exchange,) = (i for i in registry().implementations if i.label == "shm.exchange")
+        patch.setattr(registry(), "implementations", [counting(exchange, sent)])
+        with like_a_device(me, bytes_only) as me:
+            group = me.exact if deterministic else me.group
+            d = uc.moe_dispatch(x, ids, weights, 4, layout, max_tokens=N, group=group)
+            assert sent == [N * (2 * H + 8 * top_k)]
+            y = uc.moe_combine(d.x, d.handle, weights=None if layout == "rank" else d.topk_weights)
+            assert sent[1:] == [back]
+    me.assert_same(y, np.full((3, H), 2 if layout == "rank" else top_k, "bfloat16"))
