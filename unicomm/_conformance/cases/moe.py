@@ -125,12 +125,10 @@ def dispatch_moves_any_dtype(me: Rank) -> None:
     )
 
 
-def rows_of_each_token(me: Rank, ids: dense.Array, experts: int, layout: str | None) -> dense.Array:
-    """`[T, 1]`, over all ranks."""
-    if layout != "rank":
-        return np.sum(ids >= 0, 1, keepdims=True)
+def ranks_of_each_token(me: Rank, ids: dense.Array, experts: int) -> dense.Array:
+    """`[T, 1]`: how many ranks have one of its experts."""
     owners = ids // (experts // me.size)
-    return np.sum([(owners == rank).any(1, keepdims=True) for rank in range(me.size)], 0)
+    return np.asarray(sum((owners == rank).any(1, keepdims=True) for rank in range(me.size)))
 
 
 @case(placement=tuple(PLACEMENTS), sizes=[3], any_size=True)
@@ -138,7 +136,7 @@ def payloads_bias_and_out(me: Rank, placement: str) -> None:
     options, tokens, experts = PLACEMENTS[placement], me.by_rank([5, 0, 3]), 2 * me.size
     ids, weights = routing_without_repeats(me, tokens, 3, experts)
     placed = Placed(me, ids, weights, experts, **options)
-    kinds = ([6], "bfloat16"), ([], "int64"), ([2, 3], "uint8")
+    kinds = ((6,), "bfloat16"), ((), "int64"), ((2, 3), "uint8")
     x = [[me.random([count, *each], dtype) for count in tokens] for each, dtype in kinds]
     routing = me.mine(ids), me.mine(weights), experts
     d = uc.moe_dispatch(tuple(map(me.mine, x)), *routing, **options, group=me.group)
@@ -156,7 +154,7 @@ def payloads_bias_and_out(me: Rank, placement: str) -> None:
     bias = [me.random([count, 4], "float16") for count in tokens][me.rank]
     gates = np.where(ids[me.rank] >= 0, weights[me.rank], 0).sum(1, keepdims=True)
     if by_rank:
-        gates = rows_of_each_token(me, ids[me.rank], experts, "rank")
+        gates = ranks_of_each_token(me, ids[me.rank], experts)
     y, given = me.tensor(placed.tokens(other, np.nan)), None if by_rank else d.topk_weights
     for strides in ("dense", "dense", "stepped"):  # only a repeated call writes to `out` itself
         out = me.tensor(np.zeros(bias.shape, np.float32), strides)
@@ -181,7 +179,7 @@ def quantised_tokens(me: Rank) -> None:
             for rows, parts in zip(pair, expected, strict=True):
                 placed.assert_tokens(rows, [*parts])
     ones = me.tensor(np.ones((*placed.dims, 1), np.float32))
-    counts = rows_of_each_token(me, ids[me.rank], experts, None)
+    counts = (ids[me.rank] >= 0).sum(1, keepdims=True)
     me.assert_same(uc.moe_combine(ones, d.handle), counts.astype(np.float32))
 
 
