@@ -91,6 +91,20 @@ def test_a_declined_call_has_a_reason_and_the_usual_result(me, change, options, 
         check_layer(me, *arrays, experts, **options)
 
 
+def test_what_v2_lacks_is_declined(me):
+    *arrays, experts = layer(me, **PLAIN)
+    x, *routing = *map(me.mine, arrays), experts
+    for tokens, options, reason in (
+        ((x, x), {}, "one matrix"),
+        (x, {"align": 2}, "align"),
+        (x, {"zero_fill": False}, "zero_fill"),
+    ):
+        found = uc.explain("moe_dispatch", tokens, *routing, **options, group=me.group)
+        assert reason in found.declined["hccl.fused"]
+    d = uc.moe_dispatch(x, *routing, max_tokens=max(map(len, arrays[0])), group=me.group)
+    assert "bias" in uc.explain("moe_combine", d.x, d.handle, bias=x).declined["hccl.fused"]
+
+
 @pytest.mark.parametrize("row", [[2, -1], [3, 3]])
 def test_one_unused_slot_or_repeat_makes_all_ranks_fall_back(me, row):
     x, ids, weights, experts = layer(me, **PLAIN)

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import dense
+import test_moe
 import unicomm as uc
 from moe_layer import check_layer, random_routing
 from tensors import kit_for
 from test_portable import like_a_device
+from unicomm._conformance.moe_layer import Placed, routing_without_repeats
 from unicomm._ops.moe import ids as moe_ids
 from unicomm._registry.fallback_kernels import FrameworkKernels
 from unicomm._registry.frameworks import framework_of, kernels_for
@@ -94,6 +96,22 @@ def test_nothing_goes_through_the_host(me):
     me.assert_same(share, dense.cut(dense.reduce(parts), [30, 4, 30], 1)[me.rank])
 
 
+@pytest.mark.frameworks("torch")
+@pytest.mark.parametrize("options", [{"align": 4}, {"layout": "padded"}], ids=str)
+def test_moe_options_keep_the_host_out(me, options):
+    x, (ids, weights) = me.each([4, 8], "bfloat16"), routing_without_repeats(me, [4] * 3, 3, 6)
+    placed = Placed(me, ids, weights, 6, max_tokens=5, **options)
+    with without_kernels(me) as me:
+        inputs = [*map(me.mine, (x, ids, weights))]
+        with host_kept_out():
+            d = uc.moe_dispatch(*inputs, 6, max_tokens=5, **options, group=me.group)
+            y = uc.moe_combine(uc.moe_redispatch(inputs[0], d.handle), d.handle, bias=inputs[0])
+    placed.assert_routing(d)
+    placed.assert_tokens(d.x, x)
+    copies = 1 + (ids[me.rank] >= 0).sum(1, keepdims=True)
+    me.assert_same(y, (dense.wide(x[me.rank]) * copies).astype("bfloat16"))
+
+
 @pytest.mark.frameworks("torch", "paddle")
 def test_moe_layer_under_mixed_precision(me):
     tokens, module = dense.uneven(me.size), me.kit.module
@@ -106,6 +124,8 @@ def test_moe_layer_under_mixed_precision(me):
         for layout in ("expert", "rank"):
             for quant, max_tokens in ((None, None), ("mxfp8", 7)):
                 check_layer(me, x, *routing, 6, layout, quant, max_tokens)
+        for placement in ("aligned_and_fixed", "padded"):
+            test_moe.test_payloads_bias_and_out(me, placement)
 
 
 @pytest.mark.frameworks("torch", "paddle")

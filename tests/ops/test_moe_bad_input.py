@@ -110,6 +110,19 @@ def test_a_handle_from_another_group(me):
 
 @pytest.mark.cpu_only
 @pytest.mark.one_host
+def test_a_handle_from_before_a_shrink(me):
+    group = me.group.split(0)
+    d = dispatch(me, group=group)
+    me.group.barrier()  # a shrink would fail a peer that is still in the dispatch
+    with group.shrink() as survivors:
+        with pytest.raises(uc.CommError, match="closed"):
+            uc.moe_combine(d.x, d.handle)
+        with pytest.raises(ValueError, match="another group"):
+            uc.moe_combine(d.x, d.handle, group=survivors)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.one_host
 @pytest.mark.fails_group
 def test_ranks_that_redispatch_along_different_routes(me):
     handle = [dispatch(me).handle for _ in range(2)][me.rank]
