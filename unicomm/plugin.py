@@ -13,7 +13,7 @@ from ._contracts.backend import (
 from ._contracts.compiler import Compiler
 from ._contracts.framework import Framework, FrameworkLoader, GradientNode, NativeGroup
 from ._contracts.hooks import NewOp, hookimpl
-from ._contracts.kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
+from ._contracts.kernels import FP8_BLOCK, MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
 from ._contracts.network import Channel, Message, Network, Rendezvous
 from ._contracts.op import Checked, Op, Site
 from ._contracts.params import Param
@@ -23,6 +23,7 @@ from ._engine.node import Node
 from ._engine.run import run
 from ._groups.group import enqueue, refuse, together
 from ._ops.exchange import slices
+from ._ops.moe.ids import REPEATED_ID
 from ._system.clock import awake_seconds
 from ._system.interrupts import reraise_interrupt
 from ._system.outcome import Outcome
@@ -32,7 +33,9 @@ from ._transport.peers import Peers
 from ._transport.wire import Wire
 
 __all__ = [
+    "FP8_BLOCK",
     "MXFP8_BLOCK",
+    "REPEATED_ID",
     "Backend",
     "Buckets",
     "Call",

@@ -92,6 +92,22 @@ def test_mxfp8_and_autocast(me):
     assert_like_eager(me, model, compiled(model), [me.each([4, 32]), me.each([32, 32])])
 
 
+def test_fp8(me):
+    def model(x, w):
+        group, q = me.group, uc.fp8_quantize(x, power_of_two=True)
+        gathered = uc.all_gather(q, group=group)
+        return (
+            gathered.scales,
+            uc.fp8_dequantize(gathered),
+            uc.all_gather_matmul(q, w, trans_b=True, out_dtype="float32", group=group),
+            uc.matmul_reduce_scatter(x, uc.fp8_quantize(w), trans_b=True, group=group),
+            uc.all_reduce(x, quant="fp8", group=group),
+            uc.reduce_scatter(x, quant="mxfp8_ceil", group=group),
+        )
+
+    assert_like_eager(me, model, compiled(model), [me.each([4, 160]), me.each([8, 160])])
+
+
 def moe_inputs(me, tokens):
     ids = [me.rng.integers(-1, 4, (tokens, 2)) for _ in range(me.size)]
     return [me.each([tokens, 32]), ids, me.each([tokens, 2])]
@@ -108,6 +124,22 @@ def test_moe_with_max_tokens(me):
     assert_like_eager(me, model, compiled(model), moe_inputs(me, 5))
     gc.collect()
     assert not uc._engine.tickets.TICKETED
+
+
+@pytest.mark.parametrize("options", [{"align": 4}, {"layout": "padded"}], ids=str)
+def test_moe_options(me, options):
+    def model(x, ids, weights):
+        routing = {"max_tokens": 6, "group": me.group, **options}
+        d = uc.moe_dispatch((x, ids, x[:, 0]), ids, weights, 4, **routing)
+        q = uc.moe_dispatch(uc.fp8_quantize(x), ids, weights, 4, **routing)
+        rows = d.x[0] * d.x[2][..., None] + uc.moe_redispatch(x.tanh(), d.handle)
+        y = uc.moe_combine(rows, d.handle, weights=d.topk_weights, bias=x, group=me.group)
+        z = uc.moe_combine(uc.fp8_dequantize(q.x), q.handle, out=x.detach().clone())
+        return y, z, d.x[1], d.topk_ids
+
+    x, _, weights = moe_inputs(me, 5)
+    ids = [np.array([[0, 3], [2, -1], [1, 0], [-1, -1], [3, 2]])] * me.size
+    assert_like_eager(me, model, compiled(model), [x, ids, weights])
 
 
 def test_what_cannot_be_traced_breaks_the_graph(me):

@@ -16,6 +16,7 @@ import test_moe
 import test_mxfp8
 import test_norm
 import unicomm as uc
+from unicomm._conformance.cases.moe import PLACEMENTS
 from unicomm._conformance.layers import LAYERS
 from unicomm._ops.moe import routes_exchange
 from unicomm._registry.plugins import registry
@@ -38,9 +39,10 @@ def like_a_device(me, bytes_only=True):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry(), "implementations", [exchange])
         patch.setattr(routes_exchange, "CPU", None)
-        with me.group.split(0) as group:
+        with me.group.split(0) as group, me.group.split(0) as exact:
+            uc.adopt(exact, deterministic=True)
             other = copy.copy(me)
-            other._groups = {(me.size, False): group, (me.size, True): group}
+            other._groups = {(me.size, False): group, (me.size, True): exact}
             explanation = uc.explain("all_reduce", me.tensor([1]), group=group)
             assert explanation.implementation == "portable"
             yield other
@@ -98,9 +100,22 @@ def test_moe_layer(me, layout, bytes_only):
 
 
 @pytest.mark.parametrize("bytes_only", [True, False])
+@pytest.mark.sizes(3)
+def test_moe_options(me, bytes_only):
+    with like_a_device(me, bytes_only) as me:
+        for placement in PLACEMENTS:
+            test_moe.test_payloads_bias_and_out(me, placement)
+        test_moe.test_quantised_tokens(me)
+        test_moe.test_new_layouts_of_nothing(me)
+        test_moe.test_bias_is_added_before_the_rounding(me)
+
+
+@pytest.mark.parametrize("bytes_only", [True, False])
 @pytest.mark.frameworks("torch", "paddle", "mixed")
 @pytest.mark.sizes(1, 3)
 def test_backward_passes(me, bytes_only):
     with like_a_device(me, bytes_only) as me:
         for name in LAYERS:
             test_gradients.test_every_op(me, name)
+        for placement in PLACEMENTS:
+            test_gradients.test_moe_options(me, placement)
