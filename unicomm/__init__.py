@@ -24,6 +24,7 @@ from ._ops.mxfp8 import MXFP8, mxfp8_dequantize, mxfp8_quantize
 from ._ops.rmsnorm import all_reduce_rmsnorm
 from ._ops.send_recv import recv, send
 from ._ops.shared_like import shared_like
+from ._ops.start import start
 from ._tracing import redirects as _redirects  # noqa: F401
 
 __version__ = "0.1.0"
@@ -59,5 +60,6 @@ __all__ = [
     "reduce_scatter",
     "send",
     "shared_like",
+    "start",
     "swap_batch_vocab",
 ]

@@ -16,12 +16,14 @@ from ._contracts.hooks import NewOp, hookimpl
 from ._contracts.kernels import MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
 from ._contracts.network import Channel, Message, Network, Rendezvous
 from ._contracts.op import Checked, Op, Site
+from ._contracts.overlap import Streams, ThreadState
 from ._contracts.params import Param
 from ._contracts.spec import Device, DType, Spec, Tensor
 from ._contracts.tensor_ops import TensorOps
 from ._engine.node import Node
 from ._engine.run import run
 from ._groups.group import enqueue, refuse, together
+from ._groups.work import Work
 from ._ops.exchange import slices
 from ._system.clock import awake_seconds
 from ._system.interrupts import reraise_interrupt
@@ -65,9 +67,12 @@ __all__ = [
     "Runner",
     "Site",
     "Spec",
+    "Streams",
     "Tensor",
     "TensorOps",
+    "ThreadState",
     "Wire",
+    "Work",
     "Worker",
     "awake_seconds",
     "enqueue",

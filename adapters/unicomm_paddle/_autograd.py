@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +9,14 @@ from typing import Any
 import paddle
 
 from unicomm.plugin import GradientNode, Tensor
+
+
+class _Saving(threading.local):
+    #: While a started op runs: where its saving of tensors waits for the thread that started it.
+    postponed: list[Callable[[], None]] | None = None
+
+
+saving = _Saving()
 
 
 def differentiate(node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -37,7 +47,10 @@ class Bridge(paddle.autograd.PyLayer):  # type: ignore[misc]
         ctx.node, ctx.needs = node, [not tensor.stop_gradient for tensor in inputs]
         # New objects, as the op may save its outputs or keep them in a handle.
         outputs, saved = ([t.detach() for t in tensors] for tensors in node.forward(inputs))
-        ctx.save_for_backward(*saved)
+        if saving.postponed is None:
+            ctx.save_for_backward(*saved)
+        else:
+            saving.postponed.append(functools.partial(ctx.save_for_backward, *saved))
         ctx.versions = [(weakref.ref(tensor), tensor.inplace_version) for tensor in saved]
         ctx.places = [tensor.place for tensor in outputs]
         ctx.mark_non_differentiable(*node.constants(outputs))

@@ -10,9 +10,20 @@ import numpy as np
 import paddle
 
 from unicomm import UnsupportedError
-from unicomm.plugin import Device, DType, Framework, GradientNode, Spec, Tensor, TensorOps
+from unicomm.plugin import (
+    Device,
+    DType,
+    Framework,
+    GradientNode,
+    Spec,
+    Streams,
+    Tensor,
+    TensorOps,
+    ThreadState,
+)
 
 from ._autograd import differentiate
+from ._overlap import PaddleStreams, PaddleThreadState
 
 _core = paddle.base.core
 _CPU = Device("cpu")
@@ -154,6 +165,13 @@ class Paddle(Framework):
     def stream(self, device: Device) -> int:
         stream = paddle.device.current_stream(_place(device)).stream_base
         return int(stream.cuda_stream if device.type == "cuda" else stream.raw_stream)
+
+    def streams(self, device: Device) -> Streams | None:
+        # A custom device's allocator need not follow the current stream.
+        return PaddleStreams(_place(device)) if device.type == "cuda" else None
+
+    def thread_state(self, inputs: Sequence[Tensor]) -> ThreadState:
+        return PaddleThreadState()
 
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
         return paddle.from_dlpack(memory).view(_native(spec.dtype.name)).view(list(spec.shape))

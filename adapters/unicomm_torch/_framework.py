@@ -8,9 +8,21 @@ from typing import Any
 
 import torch
 
-from unicomm.plugin import Compiler, Device, DType, Framework, GradientNode, Spec, Tensor, TensorOps
+from unicomm.plugin import (
+    Compiler,
+    Device,
+    DType,
+    Framework,
+    GradientNode,
+    Spec,
+    Streams,
+    Tensor,
+    TensorOps,
+    ThreadState,
+)
 
 from ._autograd import Bridge
+from ._overlap import TorchStreams, TorchThreadState
 from ._tensor_ops import TorchOps
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -88,6 +100,9 @@ class Torch(Framework):
         plain = tensor.layout, _has_data(tensor)
         return type(tensor), tensor.shape, tensor.dtype, tensor.device, plain
 
+    def device(self, tensor: Tensor) -> Device:
+        return _device(tensor.device)
+
     def dtype_name(self, dtype: object) -> str | None:
         return _dtype(dtype).name if isinstance(dtype, torch.dtype) else None
 
@@ -155,6 +170,13 @@ class Torch(Framework):
         if device.type == "npu":  # this getter first launches the ops in torch_npu's task queue
             return int(torch.npu.current_stream(device.ordinal).npu_stream)
         return torch._C._cuda_getCurrentRawStream(device.ordinal)  # type: ignore[no-any-return]
+
+    def streams(self, device: Device) -> Streams | None:
+        module = getattr(torch, device.type, None)
+        return TorchStreams(module, device.ordinal) if hasattr(module, "set_stream") else None
+
+    def thread_state(self, inputs: Sequence[Tensor]) -> ThreadState:
+        return TorchThreadState(inputs, self.needs_grad(inputs))
 
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
         return torch.from_dlpack(memory).view(getattr(torch, spec.dtype.name)).view(spec.shape)

@@ -60,9 +60,16 @@ def experts(group):
 def started(group):
     first = enqueue(group, "first", lambda: uc.all_reduce(np.full(4, 1), group=group))
     second = enqueue(group, "second", lambda: uc.all_reduce(np.full(4, 5), group=group))
-    assert first.result().tolist() == [2] * 4
+    assert first.wait().tolist() == [2] * 4
     summing(4, 7)(group)
-    assert second.result().tolist() == [10] * 4
+    assert second.wait().tolist() == [10] * 4
+
+
+def started_ops(group):
+    first = uc.start(uc.all_reduce, np.full(4, 1), group=group)
+    summing(3, 7)(group)
+    second = uc.start(uc.all_gather, np.full(1, 5), group=group)
+    assert (second.wait().tolist(), first.wait().tolist()) == ([5] * 2, [2] * 4)
 
 
 def message(sender, length, value):
@@ -92,6 +99,7 @@ BY_LINE = {
     "two calls as one": (collective(sizes_then_data, 2), "all_to_all.py"),
     "experts": (collective(experts, 1), "routes_exchange.py"),
     "started": (collective(started, 1), "backlog.py"),
+    "started ops": (collective(started_ops, 1), "start.py"),
     "first send": (messages(0, 0), "lanes.py"),
     "first recv": (messages(1, 0), "lanes.py"),
 }

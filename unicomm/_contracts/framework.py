@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from .compiler import Compiler
 from .errors import UnsupportedError
 from .network import Network
+from .overlap import Streams, ThreadState
 from .spec import Device, DType, Spec, Tensor
 from .tensor_ops import TensorOps
 
@@ -54,6 +55,10 @@ class Framework(ABC):
     def key(self, tensor: Tensor) -> tuple[Any, ...]:
         """Equal only for tensors of one type and spec. Every call pays for it."""
         return type(tensor), self.spec(tensor)
+
+    def device(self, tensor: Tensor) -> Device:
+        """It may raise TypeError, as `spec` does."""
+        return self.spec(tensor).device
 
     @abstractmethod
     def dtype_name(self, dtype: object) -> str | None:
@@ -123,6 +128,14 @@ class Framework(ABC):
     def stream(self, device: Device) -> int:
         """The raw handle of the current stream."""
         return 0
+
+    def streams(self, device: Device) -> Streams | None:
+        """For ops that are started on the device. With None they run on the current stream."""
+        return None
+
+    def thread_state(self, inputs: Sequence[Tensor]) -> ThreadState:
+        """This thread's modes, for an op on these CPU tensors that another thread may run."""
+        return ThreadState()
 
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
         """A tensor over a DLPack vector of `spec.nbytes` bytes."""

@@ -61,7 +61,8 @@ class Op:
         """Checks what can differ between calls with one plan.
 
         Only an op that is given a `state` needs it. Returns the number of the earlier call that
-        this one refers to, or 0.
+        this one refers to, or 0. For a started call on CPU it also runs once beforehand, outside
+        the group's turn, so it must change nothing but the `state`.
         """
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._contracts.backend import PointerRunner, Runner
 from .._contracts.op import Op, Site, Tensors
-from .._contracts.spec import Tensor
+from .._contracts.spec import CPU, Tensor
 from .._groups.group import Group
 from .._health.history import signature
 from .checks import describe
@@ -25,6 +25,7 @@ class Plan:
         self.call = group._owner.planner.call(
             op.name, inputs, checked.outputs, checked.params, self.framework
         )
+        self.on_cpu = self.call.device == CPU
         mode = ", deterministic" if self.call.deterministic else ""
         self.fingerprint, self.text = signature(
             f"{op.name}({checked.text}) on {self.call.device.type}{mode}"

@@ -22,15 +22,30 @@ from .tickets import TICKETED
 class Intercepted(Exception):
     """Given as `group=`, the class stops a call, which raises it with the op and its arguments."""
 
+    def __init__(self, op: Any, args: tuple[Any, ...], out: Any = None, state: Any = None) -> None:
+        super().__init__(op, args)
+        #: What `rehearse` takes. An op that makes several calls puts its first one here.
+        self.first_call = op, args, out, state
+
 
 def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any = None) -> Any:
     """Makes one collective call. Small messages pay for every line here."""
     if type(group) is not Group:
         if group is Intercepted:
-            raise Intercepted(op, args)
+            raise Intercepted(op, args, out, state)
         group = resolve(group)
     # It takes the group's turn, and calls its first argument unless it knows the call already.
     return group._owner.fast_path.call(_check_and_run, op, group, args, out, state)
+
+
+def rehearse(group: Group, op: Op, args: tuple[Any, ...], out: Any, state: Any) -> None:
+    """Raises what the call's checks will raise. It needs no turn, so it leaves the plans alone."""
+    tensors, values = op.bind(*args)
+    plan = Plan(op, group, tensors, values)
+    if state is not None:
+        _admit_state(plan, tensors, state)
+    if out is not None:
+        admit_out(plan, tensors, out)
 
 
 class _Admitted(NamedTuple):
@@ -78,11 +93,18 @@ def _admit(op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any) ->
         group._owner.plans.add((op, values, *map(plan.framework.key, tensors)), plan)
     subject = 0
     if state is not None:
-        if hasattr(state, "_ticket"):  # it comes from compiled code
-            state = TICKETED[group, state._ticket.item()]
-        subject = op.admit(plan, tensors, state)
+        state, subject = _admit_state(plan, tensors, state)
     targets, direct = (None, False) if out is None else admit_out(plan, tensors, out)
     return _Admitted(plan, is_repeat, tensors, state, subject, targets, direct)
+
+
+def _admit_state(plan: Plan, tensors: Tensors, state: Any) -> tuple[Any, int]:
+    """The state as runners take it, and the call's subject."""
+    if hasattr(state, "_ticket"):  # it comes from compiled code
+        state = TICKETED[plan.group, state._ticket.item()]
+    if plan.on_cpu:  # a rehearsal may run beside a call, and an op's checks may share scratch
+        return state, plan.group._owner.admit_alone(plan.op.admit, plan, tensors, state)
+    return state, plan.op.admit(plan, tensors, state)
 
 
 def _known_plan(

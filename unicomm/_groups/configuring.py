@@ -4,21 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .._contracts.arguments import integer
 from .._system.settings import split_names
 from .owner import CallOwner
 
+#: A started send that takes longer is waiting for its recv.
+_SEND_SECONDS = 1.0
 
-def configure(owner: CallOwner, backends: str | Sequence[str] | None) -> None:
+
+def configure(owner: CallOwner, backends: str | Sequence[str] | None, max_sms: int | None) -> None:
     def check() -> str:
-        return "" if backends is None else f"backends={','.join(_chosen(owner, backends))!r}"
+        settings = []
+        if backends is not None:
+            settings.append(f"backends={','.join(_chosen(owner, backends))!r}")
+        if max_sms is not None:
+            settings.append(f"max_sms={_sm_count(max_sms)}")
+        return ", ".join(settings)
 
     def work() -> None:
         owner.planner.peers._barrier()  # it compares the arguments across hosts too
         if backends is not None:
             _require_no_message_under_way(owner)
             owner.use_backends(_chosen(owner, backends))
+        if max_sms is not None:
+            owner.use_max_sms(_sm_count(max_sms))
 
     owner.collective("configure", check, work)
+
+
+def _sm_count(max_sms: object) -> int:
+    if isinstance(max_sms, bool):
+        raise TypeError(f"max_sms must be an integer, not {max_sms}")
+    if (count := integer("max_sms", max_sms)) < 1:
+        raise ValueError(f"max_sms must be 1 or more, not {count}")
+    return count
 
 
 def _chosen(owner: CallOwner, backends: object) -> list[str]:
@@ -36,6 +55,7 @@ def _chosen(owner: CallOwner, backends: object) -> list[str]:
 
 def _require_no_message_under_way(owner: CallOwner) -> None:
     """Collective. A message that one backend has buffered would never reach another's recv."""
+    owner.lanes.finish_started_sends(_SEND_SECONDS)  # they count only once they have begun
     mine = [[lane.op, lane.peer, lane.count] for lane in owner.lanes.each()]
     counts = {
         (rank, op, peer): count

@@ -14,13 +14,16 @@ from .._contracts.errors import (
     UnsupportedError,
     name_ranks,
 )
+from .._contracts.framework import Framework
+from .._contracts.spec import CPU, Device, Tensor
 from .._discovery.placement import Placement
+from .._registry.frameworks import framework_of
 from .._system.interrupts import ignoring, reraise_interrupt
-from .._system.outcome import Outcome
 from .configuring import configure
 from .forming import form
 from .owner import CallOwner
 from .survivors import regroup
+from .work import BackloggedWork, Work
 
 T = TypeVar("T")
 
@@ -108,13 +111,16 @@ class Group:
             self._owner.between_calls(form_if_missing)
         return self._subgroups[members]._latest()
 
-    def configure(self, *, backends: str | Sequence[str] | None = None) -> None:
+    def configure(
+        self, *, backends: str | Sequence[str] | None = None, max_sms: int | None = None
+    ) -> None:
         """Collective: changes settings of this group, and of those later made from it.
 
         `backends` takes the place of UNICOMM_BACKENDS: names, as a list or joined by commas. An
-        empty list allows all. None keeps a setting.
+        empty list allows all. `max_sms` bounds the SMs that the `cuda` backend's kernels hold
+        while they wait for peers. None keeps a setting.
         """
-        configure(self._owner, backends)
+        configure(self._owner, backends, max_sms)
 
     def shrink(self) -> Group:
         """Collective among the survivors of a failure: a new group of them, in their old order.
@@ -187,6 +193,8 @@ class Group:
         )
         if (backends := owner.planner.capabilities.backends) is not None:
             child._owner.call("set-up", child._owner.use_backends, backends)
+        if owner.max_sms is not None:
+            child._owner.use_max_sms(owner.max_sms)
         return child
 
     def _exit_poll(self, ranks: list[int]) -> Callable[[], None]:
@@ -218,12 +226,28 @@ def together(group: Group, op: str, calls: Callable[[], T]) -> T:
     return group._owner.together(op, calls)
 
 
-def enqueue(group: Group, op: str, calls: Callable[[], T]) -> Outcome[T]:
+def enqueue(
+    group: Group, op: str, calls: Callable[[], T], tensors: Sequence[Tensor] = ()
+) -> Work[T]:
     """Like `together`, but returns at once. The calls run before any that are made later.
 
-    They may run on any thread, so `calls` must set whatever thread-local state it needs.
+    `tensors` are all that they read or write. If the first is on a device, the calls are queued now
+    on the group's stream. Otherwise they may run on any thread, so `calls` must set whatever
+    thread-local state it needs.
     """
-    return group._owner.start(op, calls)
+    framework, device = place_of(tensors)
+    if framework and device != CPU:
+        return group._owner.start_on_device(op, calls, framework, device, tensors)
+    return BackloggedWork(group._owner.start(op, calls))
+
+
+def place_of(operands: Sequence[Any]) -> tuple[Framework | None, Device]:
+    """The framework and device of the first tensor among the operands, if it has them."""
+    with ignoring(TypeError, UnsupportedError):  # the call's own checks name the argument
+        for operand in operands:
+            if framework := framework_of(operand):
+                return framework, framework.device(operand)
+    return None, CPU
 
 
 def _members(ranks: Iterable[int], rank: int, size: int) -> tuple[int, ...]:

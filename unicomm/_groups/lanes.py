@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from .._contracts.errors import CommError
 from .._health.history import MESSAGE_OPS
 from .._health.monitor import Monitor
+from .backlog import Backlog
 from .plan_cache import PlanCache
 from .turns import new_turn
 
@@ -18,6 +20,7 @@ class Lane:
     def __init__(self, monitor: Monitor, op: str, peer: int) -> None:
         self.op, self.peer = op, peer
         self.turn, self.plans = new_turn(monitor), PlanCache()
+        self.backlog = Backlog(self.turn, monitor)
         #: The messages so far. A refused one counts, or the next would take its place.
         self.count = 0
         self._call_log, self._direction = monitor.call_log, MESSAGE_OPS.index(op)
@@ -56,6 +59,10 @@ class Lanes:
         """Those of the ops, or all."""
         return [lane for lane in list(self._lanes.values()) if not ops or lane.op in ops]
 
+    def finish_started_sends(self, seconds: float = math.inf) -> bool:
+        """False if one is still under way after so long."""
+        return all(lane.backlog.wait_until_empty(seconds) for lane in self.each("send"))
+
     def end(self, reason: str) -> None:
         """Refuses further messages."""
         self._ended = reason
@@ -69,3 +76,8 @@ class Lanes:
             for lane in self.each(op):
                 lane.turn.hold(lambda: None)
         self._monitor.cancellation = None
+
+    def close(self) -> None:
+        """Ends the threads of started messages."""
+        for lane in self.each():
+            lane.backlog.close()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from .._contracts.arguments import named
 from .._contracts.errors import CommError, CommTimeoutError, PeerLostError
+from .._contracts.framework import Framework
 from .._contracts.spec import CPU, Device
 from .._discovery.host_sockets import HostSockets
 from .._health.history import refusal_signature, signature
@@ -24,11 +25,15 @@ from .backlog import Backlog
 from .forming import Formed
 from .lanes import Lanes
 from .plan_cache import PlanCache
+from .side_stream import SideStreams
 from .turns import new_turn
+from .work import Work
 
 T = TypeVar("T")
 
 _CALL_EXIT_SECONDS = 1.0
+#: Unless configured otherwise, a started op leaves the other SMs to the work that it overlaps.
+_STARTED_SMS = 20
 
 
 class CallOwner:
@@ -48,6 +53,11 @@ class CallOwner:
         self._turn = new_turn(self.monitor)
         self.fast_path = FastPath(self._turn, partial(_reject, self.monitor))
         self._backlog = Backlog(self._turn, self.monitor)
+        self.side_streams = SideStreams()
+        #: As configured.
+        self.max_sms: int | None = None
+        #: Used only as a lock that no interrupt can leave held.
+        self._admission = new_turn(self.monitor)
         self._call_log, self._wire = self.monitor.call_log, formed.wire
         self._sockets = [formed.sockets]
         #: The device that the group serves, by device type.
@@ -74,6 +84,27 @@ class CallOwner:
         """Like `together`, but returns at once. The calls keep their place in the order."""
         self.require_open()
         return self._backlog.add(op, calls)
+
+    def start_on_device(
+        self,
+        op: str,
+        calls: Callable[[], T],
+        framework: Framework,
+        device: Device,
+        operands: Sequence[Any],
+    ) -> Work[T]:
+        """Like `together`, on the group's own stream. `operands` are all that the calls touch."""
+
+        def queue() -> Work[T]:
+            self.settle()
+            outer = self.planner.peers.max_sms
+            try:
+                self._tell_max_sms(self.max_sms or _STARTED_SMS)
+                return self.side_streams.start(framework, device, calls, operands)
+            finally:
+                self._tell_max_sms(outer)
+
+        return self.call(op, queue)
 
     def collective(self, op: str, check: Callable[[], str], work: Callable[[], T]) -> T:
         """A whole call without tensors. `check` gives the arguments that ranks must agree on."""
@@ -131,6 +162,15 @@ class CallOwner:
         if not self.ended:
             self.call(op, self.refuse, op, error)
 
+    def admit_alone(self, admit: Callable[..., int], *args: Any) -> int:
+        """Runs an `Op.admit` while no other thread is in one."""
+        subject: list[int] = []
+        if not self._admission.hold(lambda: subject.append(admit(*args)), self.monitor.timeout):
+            # Its thread is in a signal handler, which waits for this call.
+            stuck = CommError(f"rank {self.rank} made a call in the middle of start", [self.rank])
+            raise self.monitor.fail_if_open(stuck)
+        return subject[0]
+
     def require_device(self, name: str, device: Device) -> None:
         """A rank uses a group on one device of each type: the first that it names."""
         if (served := self._devices.setdefault(device.type, device)) != device:
@@ -141,6 +181,7 @@ class CallOwner:
         with self._pairing:
             if peer not in self._pairs:
                 peers, capabilities = self._pair_peers(peer), self.planner.capabilities
+                peers.max_sms = self.max_sms
                 self._pairs[peer] = Planner(peers, self.monitor, capabilities, False)
             return self._pairs[peer]
 
@@ -183,6 +224,12 @@ class CallOwner:
         self.forget_plans()
         self.planner.connect_all(CPU)
 
+    def use_max_sms(self, max_sms: int) -> None:
+        self.max_sms = max_sms
+        self._tell_max_sms(max_sms)
+        for pair in [*self._pairs.values()]:
+            pair.peers.max_sms = max_sms
+
     def forget_plans(self) -> None:
         self.plans.clear()
         self.fast_path.clear()
@@ -211,7 +258,7 @@ class CallOwner:
             self.abort("closed the group during a call")
         else:
             self._turn.hold(self._close)
-            self._backlog.close()
+            self._end_threads()
 
     def is_in_call(self) -> bool:
         """Whether this thread is."""
@@ -232,10 +279,11 @@ class CallOwner:
             if all(within_reach(lambda: None, lane.turn.hold) for lane in sends):
                 self._close()
 
-        if not self._backlog.wait_until_empty(_CALL_EXIT_SECONDS):
+        finishers = self._backlog.wait_until_empty, self.lanes.finish_started_sends
+        if not all(finish(_CALL_EXIT_SECONDS) for finish in finishers):
             self.abort("exited during a call")
         within_reach(close_unless_sending, self._turn.hold)
-        self._backlog.close()
+        self._end_threads()
 
     def disown(self) -> None:
         """In a forked child, where the parent's turn may be held for ever."""
@@ -244,6 +292,15 @@ class CallOwner:
         self.forget_plans()
         for sockets in self._sockets:
             sockets.close()
+
+    def _end_threads(self) -> None:
+        self._backlog.close()
+        self.lanes.close()
+
+    def _tell_max_sms(self, max_sms: int | None) -> None:
+        self.planner.peers.max_sms = max_sms
+        if self.planner.on_host:
+            self.planner.on_host.peers.max_sms = max_sms
 
     def _run_together(self, calls: Callable[[], T], origin: int) -> T:
         self.settle()
@@ -279,11 +336,13 @@ class CallOwner:
         if self.ended:
             return
         self.together("close", lambda: None)  # it runs the calls that have been started
+        self.lanes.finish_started_sends()
         self._end(reason := "the group is closed")
         lifetime.closed(self)
         self.lanes.drain(CommError(reason))
         self.forget_plans()
         with contextlib.ExitStack() as steps:
+            steps.callback(self.side_streams.close)
             for sockets in self._sockets:
                 steps.callback(sockets.close)
             for planner in self.planners():

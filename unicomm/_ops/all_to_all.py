@@ -39,8 +39,12 @@ def all_to_all(
     for the host. A tuple or list of tensors travels as one exchange and returns a tuple.
     """
     args = (x, split_dim, concat_dim, send_sizes, recv_sizes)
-    if send_sizes is None or recv_sizes is not None or group is Intercepted:
+    if send_sizes is None or recv_sizes is not None:
         return run(_ALL_TO_ALL, group, args, out)
+    if group is Intercepted:
+        intercepted = Intercepted(_ALL_TO_ALL, args)
+        intercepted.first_call = _SIZES, args, None, out
+        raise intercepted
     group = resolve(group)
 
     def sizes_then_data() -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from .._contracts.arguments import integer, named
 from .._contracts.backend import Call, Runner
@@ -12,11 +13,15 @@ from .._contracts.spec import CPU, Spec, Tensor
 from .._engine.checks import describe
 from .._engine.outputs import require_distinct_elements, require_target
 from .._engine.run import Intercepted
-from .._groups.group import Group
+from .._groups.group import Group, place_of
 from .._groups.lanes import Lane
 from .._groups.resolving import resolve
+from .._groups.work import BackloggedWork, Work
 from .._planning import crosscheck
 from .._planning.planner import Planner
+from .._system.interrupts import reraise_interrupt
+
+T = TypeVar("T")
 
 
 def send(x: Tensor, dst: int, *, group: Any = None) -> None:
@@ -28,6 +33,25 @@ def recv(out: Tensor, src: int, *, group: Any = None) -> Tensor:
     """Fills `out` with the next message from rank `src`, and returns it."""
     _transfer("recv", "out", out, "src", src, group)
     return out
+
+
+def start_message(group: Group, call: partial[T], operands: list[Any]) -> Work[T]:
+    """Starts a call of `send` or `recv`, after the earlier messages of its lane."""
+    try:
+        call(group=Intercepted)
+    except Intercepted as intercepted:
+        op, (name, tensor, peer_name, peer) = intercepted.args
+    lane, (framework, device) = _lane(op, peer_name, peer, group), place_of(operands)
+    if framework and device != CPU:
+        return group._owner.side_streams.start(framework, device, call, operands, lane.peer)
+    try:
+        framework, _ = _checked(op, group, name, tensor)
+    except (TypeError, ValueError, UnsupportedError) as error:
+        reraise_interrupt(error)
+        lane.backlog.add(op, partial(lane.message, lambda lane: None))  # a refused one counts
+        raise named(op, error) from None
+    state = framework.thread_state([])
+    return BackloggedWork(lane.backlog.add(op, partial(state.run, call)))
 
 
 def message_call(op: str, planner: Planner, framework: Framework, spec: Spec, peer: int) -> Call:
@@ -53,20 +77,29 @@ def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, gro
     if group is Intercepted:
         raise Intercepted(op, (name, tensor, peer_name, peer))
     group = resolve(group)
+    _lane(op, peer_name, peer, group).message(_check_and_move, group, name, tensor)
+
+
+def _lane(op: str, peer_name: str, peer: int, group: Group) -> Lane:
     group._owner.require_open()
     try:
         peer = other_rank(peer_name, peer, group)
     except (TypeError, ValueError) as error:
         raise named(op, error) from None
-    group._owner.lanes.of(op, peer).message(_check_and_move, group, name, tensor)
+    return group._owner.lanes.of(op, peer)
+
+
+def _checked(op: str, group: Group, name: str, tensor: Tensor) -> tuple[Framework, Spec]:
+    framework, (spec,) = describe([name], [tensor], group)
+    if op == "recv":
+        require_target(name, framework, tensor, spec)
+        require_distinct_elements(name, framework, tensor)
+    return framework, spec
 
 
 def _check_and_move(lane: Lane, group: Group, name: str, tensor: Tensor) -> None:
     try:
-        framework, (spec,) = describe([name], [tensor], group)
-        if lane.op == "recv":
-            require_target(name, framework, tensor, spec)
-            require_distinct_elements(name, framework, tensor)
+        framework, spec = _checked(lane.op, group, name, tensor)
     except (TypeError, ValueError, UnsupportedError) as error:
         lane.turn.settle()
         raise named(lane.op, error) from None

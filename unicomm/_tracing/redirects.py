@@ -10,10 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from .._engine.run import run
+from .._groups.work import Work
 from .._ops.mxfp8 import mxfp8_dequantize, mxfp8_quantize
 from .._ops.send_recv import recv, send
+from .._ops.start import start
 
 REDIRECTED: tuple[Callable[..., Any], ...] = (run, send, recv, mxfp8_quantize, mxfp8_dequantize)
+REDIRECTED += (start, Work.wait, Work.done)
 
 
 def _stand_in(name: str) -> Callable[..., Any]:

@@ -5,7 +5,6 @@ These are the functions that dynamo traces. Only it imports this module; see red
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,13 @@ from .._groups import resolving, world
 from .._groups.group import Group
 from .._ops import mxfp8, send_recv
 from .compiler import compiler
+from .escapes import break_graph as _break
+from .escapes import object_at as _object
 from .moe_shapes import fixed_outputs
 from .redirects import REDIRECTED
+from .started import done as done
+from .started import start as start
+from .started import wait as wait
 from .steps import BoundOp, Steps
 
 for _function in REDIRECTED:
@@ -91,11 +95,6 @@ def _resolve(group: Any) -> int:
 @compiler.constant
 def _resolve_id(native_id: int) -> int:
     return id(resolving.resolve(_object(native_id)))
-
-
-@compiler.in_graph
-def _break(reason: str) -> None:
-    raise compiler.GraphBreak(f"a unicomm call cannot be traced: {reason}")
 
 
 @compiler.in_graph
@@ -202,8 +201,3 @@ def _described(op: str, name: str, tensor: Tensor) -> tuple[Framework, Spec]:
     except TypeError as error:
         raise named(op, error) from None
     return framework, spec
-
-
-def _object(identity: int) -> Any:
-    """The object with this id. Dynamo drops a graph when such an object dies."""
-    return ctypes.cast(identity, ctypes.py_object).value

@@ -34,6 +34,9 @@ class Peers:
         self.in_process = [member in monitor.shared_file.in_process for member in members]
         #: The connections between hosts, if the group has any.
         self.wire = wire
+        #: The most SMs that a kernel may hold while it waits for peers. Read it at each launch:
+        #: it changes from call to call, and may differ from rank to rank.
+        self.max_sms: int | None = None
         self._sockets, self._monitor = sockets, monitor
         leads = self.hosts[self.rank] == self.rank
         self._partners = [members[r] for r in sorted(set(self.hosts)) if leads and r != self.rank]

@@ -17,11 +17,11 @@ import unicomm as uc
 from unicomm.plugin import Outcome, Tensor, enqueue, together
 
 from .._eager import never_traced
-from . import _collectives, _streams
+from . import _collectives
 from ._device_messages import DeviceMessages
 from ._joining import join, seconds, unused_part
 from ._messages import Messages
-from ._work import Batch, Finished, Running
+from ._work import Batch, Finished, Running, Transfer
 
 Collective = Callable[[uc.Group, list[Tensor], list[Tensor], Any], None]
 
@@ -92,9 +92,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._group = join(own, rank, len(world_ranks), world_ranks[rank], timeout)
         self._messages = Messages(self._group, own, seconds(timeout))
         self._device_messages = DeviceMessages(self._messages, own, rank, world_ranks)
-        #: The latest asynchronous CPU collective.
+        #: The latest asynchronous collective.
         self._latest: Outcome[None] | None = None
-        self._side_stream: Any = None
         self._batch: list[Finished] | None = None
         self._ended: uc.CommError | None = None
         #: They close the groups that `uc.adopt` has made beside this one.
@@ -144,7 +143,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             outcome = self._device_messages.transfer(tensor, self.rank(), peer, self._timeout)
         else:
             outcome = self._messages.send(tensor, peer, tag)
-        return self._started(Running(f"send to rank {peer}", [tensor], outcome, [peer]))
+        return self._started(Running(f"send to rank {peer}", [tensor], Transfer(outcome), [peer]))
 
     def recv(self, tensors: Any, peer: int, tag: int = 0) -> Finished:
         tensor = self._message("recv", tensors, peer)
@@ -152,14 +151,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             outcome = self._device_messages.transfer(tensor, peer, self.rank(), self._timeout)
         else:
             outcome = self._messages.recv(tensor, peer, tag).outcome
-        return self._started(Running(f"recv from rank {peer}", [tensor], outcome, [peer]))
+        return self._started(Running(f"recv from rank {peer}", [tensor], Transfer(outcome), [peer]))
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Finished:
         tensor = self._message("recv", tensors, self.rank())
         if tensor.is_cuda and tag == 0:
             raise uc.UnsupportedError("recv: a CUDA tensor needs a source, or a tag other than 0")
         receive = self._messages.recv(tensor, None, tag)
-        return self._started(Running("recv", [tensor], receive.outcome, receive.source))
+        return self._started(Running("recv", [tensor], Transfer(receive.outcome), receive.source))
 
     def set_timeout(self, timeout: timedelta) -> None:
         for group in (self._group, *self._device_messages.groups()):
@@ -225,17 +224,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if not options.asyncOp:
             together(self._group, _COLLECTIVE, calls)
             return Finished(outputs)
-        tensors = outputs + inputs
-        outcome: Outcome[Any]
-        if tensors and tensors[0].is_cuda:
-            device, outcome = tensors[0].device, Outcome()
-            self._side_stream = self._side_stream or _streams.side_stream(device)
-            job = functools.partial(together, self._group, _COLLECTIVE, calls)
-            end = _streams.run_on(self._side_stream, _streams.mark(device), tensors, job)
-            outcome.set_result(end)
-        else:
-            outcome = self._latest = enqueue(self._group, _COLLECTIVE, calls)
-        return self._started(Running(_COLLECTIVE, outputs, outcome))
+        work = enqueue(self._group, _COLLECTIVE, calls, outputs + inputs)
+        self._latest = work.outcome
+        return self._started(Running(_COLLECTIVE, outputs, work))
 
     def _call(
         self, collective: Collective, outputs: list[Tensor], inputs: list[Tensor], options: Any

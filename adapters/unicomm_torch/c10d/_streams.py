@@ -1,4 +1,4 @@
-"""Device work beside the caller's stream."""
+"""Streams for messages, which may be queued later and by another thread than the caller's."""
 
 from __future__ import annotations
 

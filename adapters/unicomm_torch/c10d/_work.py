@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import unicomm as uc
-from unicomm.plugin import Outcome, Tensor
+from unicomm.plugin import Outcome, Tensor, Work
 
 from .._eager import never_traced
 
@@ -60,35 +60,52 @@ class Finished(dist.Work):  # type: ignore[misc]
         return torch.futures.Future(devices=[*{t.device for t in self._results if t.is_cuda}])
 
 
+class Transfer:
+    """A message, with the methods of a `Work`. On a device its outcome is a place in a stream."""
+
+    def __init__(self, outcome: Outcome[Any]) -> None:
+        self.outcome = outcome
+
+    def wait(self) -> None:
+        if end := self.outcome.result():
+            end.hold_current_stream()
+
+    def done(self) -> bool:
+        return self.outcome.done() and (not (end := self._end()) or end.is_reached())
+
+    def on_its_stream(self, step: Callable[[], object]) -> None:
+        with end.on_its_stream() if (end := self._end()) else contextlib.nullcontext():
+            step()
+
+    def _end(self) -> Any:
+        return None if self.outcome.exception() else self.outcome.result()
+
+
 @never_traced
 class Running(Finished):
-    """A call that ends with `outcome`, or on a device at the event that this holds."""
+    """A call that has been started."""
 
     def __init__(
         self,
         name: str,
         results: list[Tensor],
-        outcome: Outcome[Any],
+        work: Work[Any] | Transfer,
         peers: Sequence[int] | None = None,
     ) -> None:
         """A message has `peers`, and a collective has None."""
         super().__init__(results)
-        self._name, self._outcome, self._peers = name, outcome, peers
+        self._name, self._work, self._outcome, self._peers = name, work, work.outcome, peers
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         limit = timeout.total_seconds() if timeout else 0  # torch passes 0 or less for none
         if not self._outcome.wait(limit if limit > 0 else None):
             message = f"{self._name} did not finish within {limit:g} s"
             raise uc.CommTimeoutError(message, self._peers or ())
-        if queued := self._outcome.result():
-            queued.hold_current_stream()
+        self._work.wait()
         return True
 
     def is_completed(self) -> bool:
-        if not self._outcome.done():
-            return False
-        queued = None if self.exception() else self._outcome.result()
-        return not queued or queued.is_reached()
+        return self._work.done()
 
     def exception(self) -> BaseException | None:
         return self._outcome.exception() if self._outcome.done() else None
@@ -104,11 +121,9 @@ class Running(Finished):
         future = self._new_future()
 
         def settle(outcome: Future[Any]) -> None:
-            queued = None if outcome.exception() else outcome.result()
             outer, _thread.in_callback = _thread.in_callback, True
             try:
-                with queued.on_its_stream() if queued else contextlib.nullcontext():
-                    future.set_result(self._results)
+                self._work.on_its_stream(lambda: future.set_result(self._results))
             finally:
                 _thread.in_callback = outer
 

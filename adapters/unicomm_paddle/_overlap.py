@@ -1,0 +1,85 @@
+"""What a started op needs: the caller's modes on CPU, and streams on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import paddle
+
+from unicomm.plugin import Streams, Tensor, ThreadState
+
+from ._autograd import saving
+
+T = TypeVar("T")
+
+_core = paddle.base.core
+_HIGH_PRIORITY = 1
+
+
+class PaddleThreadState(ThreadState):
+    """Paddle orders a backward pass by the graph's shape, so any thread may make the node.
+
+    Its hooks for saved tensors are the whole process's, though, so the saving waits for `finish`.
+    """
+
+    def __init__(self) -> None:
+        self._grad, self._amp = paddle.is_grad_enabled(), _amp_state()
+        self._saves: list[Callable[[], None]] = []
+
+    def run(self, call: Callable[[], T]) -> T:
+        amp, postponed = _amp_state(), saving.postponed
+        try:
+            _set_amp_state(*self._amp)
+            saving.postponed = self._saves
+            with paddle.set_grad_enabled(self._grad):
+                return call()
+        finally:
+            saving.postponed = postponed
+            _set_amp_state(*amp)
+
+    def finish(self) -> None:
+        while self._saves:
+            self._saves.pop(0)()
+
+
+def _amp_state() -> tuple[Any, str, bool]:
+    amp = _core._get_amp_attrs()
+    return amp._amp_level, amp._amp_dtype, amp._use_promote
+
+
+def _set_amp_state(level: Any, dtype: str, promotes: bool) -> None:
+    amp = _core._get_amp_attrs()
+    amp._amp_level, amp._amp_dtype, amp._use_promote = level, dtype, promotes
+
+
+class PaddleStreams(Streams):
+    def __init__(self, place: Any) -> None:
+        self._place = place
+
+    def new(self) -> Any:
+        return paddle.device.Stream(self._place, _HIGH_PRIORITY)
+
+    def current(self) -> Any:
+        return paddle.device.current_stream(self._place)
+
+    def call_on(self, stream: Any, current: Any, call: Callable[[], T]) -> T:
+        try:
+            paddle.device.set_stream(stream)
+            return call()
+        finally:
+            paddle.device.set_stream(current)
+
+    def mark(self, stream: Any) -> Any:
+        return stream.record_event(paddle.device.Event(self._place))
+
+    def is_capturing(self) -> bool:
+        return bool(_core.is_cuda_graph_capturing())
+
+    def protect(self, tensor: Tensor, stream: Any) -> bool:
+        if not (hasattr(tensor, "_record_stream") and tensor.place.is_gpu_place()):
+            return False
+        if not (tensor.is_dense() and tensor.data_ptr()):
+            return False
+        self.call_on(stream, self.current(), tensor._record_stream)  # it takes the current one
+        return True

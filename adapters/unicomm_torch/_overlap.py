@@ -1,0 +1,122 @@
+"""What a started op needs: the caller's modes on CPU, and streams on a device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from unicomm.plugin import Streams, Tensor, ThreadState
+
+T = TypeVar("T")
+
+_autograd = torch._C._autograd
+
+
+class TorchThreadState(ThreadState):
+    def __init__(self, inputs: Sequence[Tensor], needs_grad: bool) -> None:
+        self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        self._autocast = _autocast_state()
+        # A checkpoint tells saved tensors apart by their order, and stops at the last of them.
+        self.saves_in_order = needs_grad and _saved_tensor_hooks() is not None
+        self._number = _take_sequence_number() if needs_grad else None
+        self._earlier_nodes = {tensor.grad_fn for tensor in inputs}
+
+    def run(self, call: Callable[[], T]) -> T:
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(torch._C._InferenceMode(self._inference))
+            modes.enter_context(torch.set_grad_enabled(self._grad))
+            if self._autocast != _autocast_state():
+                modes.enter_context(torch.autocast("cpu", *self._autocast))
+            modes.enter_context(_without_saved_tensor_hooks())
+            first = _autograd._get_sequence_nr()
+            result = call()
+        if self._number is not None:
+            self._renumber(result, range(first, _autograd._get_sequence_nr()))
+        self._earlier_nodes.clear()
+        return result
+
+    def _renumber(self, result: Any, made: range) -> None:
+        """Gives the call's nodes the place in the backward pass that a direct call's would have.
+
+        The engine runs the highest number first, and each thread counts for itself.
+        """
+        nodes = [leaf.grad_fn for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        seen = {None, *self._earlier_nodes}
+        while nodes:
+            if (node := nodes.pop()) not in seen and node._sequence_nr() in made:
+                seen.add(node)
+                node._set_sequence_nr(self._number)
+                nodes += (source for source, _ in node.next_functions)
+
+
+def _autocast_state() -> tuple[Any, bool]:
+    return torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+
+
+def _saved_tensor_hooks() -> Any:
+    return _autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """The thread that runs a started op may be inside a checkpoint that the op is no part of."""
+    with contextlib.ExitStack() as restore:
+        while (hooks := _saved_tensor_hooks()) is not None:
+            _autograd._pop_saved_tensors_default_hooks()
+            restore.callback(_autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+@functools.cache
+def _leaf() -> Tensor:
+    return torch.empty(0, device="cpu", requires_grad=True)
+
+
+def _take_sequence_number() -> int:
+    """Only making a node moves the count."""
+    return int(_leaf().view(0).grad_fn._sequence_nr())
+
+
+class TorchStreams(Streams):
+    def __init__(self, module: Any, ordinal: int) -> None:
+        """`module` is torch.cuda, or another device's counterpart."""
+        self._module, self._ordinal = module, ordinal
+        self._is_capturing = getattr(module, "is_current_stream_capturing", bool)
+
+    def new(self) -> Any:
+        # torch deals streams from small pools. A program's own come from the ordinary one.
+        return self._module.Stream(self._ordinal, priority=-1)
+
+    def current(self) -> Any:
+        return self._module.current_stream(self._ordinal)
+
+    def call_on(self, stream: Any, current: Any, call: Callable[[], T]) -> T:
+        # torch's own context manager looks the streams up again, at several times the cost.
+        module = self._module
+        ordinal = module.current_device()
+        try:
+            module.set_stream(stream)
+            return call()
+        finally:
+            module.set_stream(current)
+            if ordinal != self._ordinal:  # setting a stream sets its device too
+                module.set_device(ordinal)
+
+    def mark(self, stream: Any) -> Any:
+        return stream.record_event()
+
+    def is_capturing(self) -> bool:
+        return bool(self._is_capturing())
+
+    def protect(self, tensor: Tensor, stream: Any) -> bool:
+        if tensor.is_cpu or tensor.is_meta or tensor.layout != torch.strided:
+            return False
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return False
+        tensor.record_stream(stream)
+        return True
