@@ -40,7 +40,8 @@ class PaddleThreadState(ThreadState):
 
     def finish(self) -> None:
         while self._saves:
-            self._saves.pop(0)()
+            with paddle.no_grad():  # it restores the mode, which a recomputation's hook leaves off
+                self._saves.pop(0)()
 
 
 def _amp_state() -> tuple[Any, str, bool]:

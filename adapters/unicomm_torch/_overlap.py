@@ -86,7 +86,7 @@ class TorchStreams(Streams):
     def __init__(self, module: Any, ordinal: int) -> None:
         """`module` is torch.cuda, or another device's counterpart."""
         self._module, self._ordinal = module, ordinal
-        self._is_capturing = getattr(module, "is_current_stream_capturing", bool)
+        self._is_capturing = getattr(module, "is_current_stream_capturing", lambda: False)
 
     def new(self) -> Any:
         # torch deals streams from small pools. A program's own come from the ordinary one.

@@ -33,3 +33,9 @@ def test_the_moe_transformer_learns_alike_in_every_framework(tmp_path):
 def test_the_moe_transformer_asks_for_four_ranks(tmp_path):
     with Jobs(tmp_path) as jobs:
         assert "needs 4 ranks, not 1" in jobs.run(*UNICOMM, "run", "-n", 1, TRAIN, status=2).err
+
+
+@pytest.mark.frameworks("torch", "paddle")
+def test_the_overlapped_moe_block_matches_the_dense_one(jobs, framework):
+    block = TRAIN.parents[1] / "moe_overlap" / "block.py"
+    assert "match" in jobs.run(*UNICOMM, "run", "-n", 2, block, "--framework", framework).out

@@ -12,6 +12,7 @@ from . import (
     moe,
     mxfp8,
     norm,
+    started,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "moe",
     "mxfp8",
     "norm",
+    "started",
 ]

@@ -1,0 +1,91 @@
+"""The order and the lifetimes that a started call keeps on a device, on recorded streams."""
+
+import weakref
+
+import numpy as np
+import pytest
+
+import unicomm as uc
+from unicomm.plugin import Device, Streams
+from unicomm_numpy._framework import NumPy
+
+
+class Recorded(Streams):
+    """A stream is a number, and an event is the stream that it marks."""
+
+    SIDE = 9
+
+    def __init__(self):
+        self.now, self.waits, self.reached = 1, [], False
+
+    def new(self):
+        return self.SIDE
+
+    def current(self):
+        return self.now
+
+    def call_on(self, stream, current, call):
+        self.now = stream
+        try:
+            return call()
+        finally:
+            self.now = current
+
+    def mark(self, stream):
+        return stream
+
+    def hold(self, stream, event):
+        self.waits.append((stream, event))
+
+    def is_reached(self, event):
+        return self.reached
+
+
+@pytest.fixture
+def device():
+    """The streams, the group, and a function that starts a call with some operands."""
+    streams, framework = Recorded(), NumPy()
+    framework.streams, framework.stream = lambda device: streams, lambda device: streams.now
+
+    def start(call, *operands):
+        return group._owner.start_on_device("op", call, framework, Device("fake"), operands)
+
+    with uc.init().split(0) as group:
+        yield streams, group, start
+
+
+def test_the_call_follows_the_caller_and_holds_few_sms(device):
+    streams, group, start = device
+    peers = group._owner.planner.peers
+    work = start(lambda: (streams.now, peers.max_sms))
+    assert (streams.now, peers.max_sms, work.done()) == (1, None, False)
+    streams.now = 2
+    assert work.wait() == (Recorded.SIDE, 20)
+    assert streams.waits == [(Recorded.SIDE, 1), (2, Recorded.SIDE)]
+    group.configure(max_sms=50)
+    assert (start(lambda: peers.max_sms).wait(), peers.max_sms) == (50, 50)
+
+
+@pytest.mark.parametrize("waiter", [1, 2, None])
+def test_an_operand_lives_until_its_memory_may_be_reused(device, waiter):
+    streams, _, start = device
+    x = np.ones(1)
+    work, alive = start(int, x), weakref.ref(x)
+    del x
+    if waiter:
+        streams.now = waiter
+        work.wait()
+    del work
+    start(int)
+    assert (alive() is None) == (waiter == 1)
+    streams.reached = True
+    start(int)
+    assert alive() is None
+
+
+def test_a_refused_call_leaves_no_stream_astray(device):
+    streams, group, start = device
+    with pytest.raises(TypeError, match="must be a tensor"):
+        start(lambda: uc.all_reduce(None, group=group))
+    assert (streams.now, streams.waits[-1]) == (1, (1, Recorded.SIDE))
+    group.check()
