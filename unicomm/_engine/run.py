@@ -41,11 +41,7 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
 def rehearse(group: Group, op: Op, args: tuple[Any, ...], out: Any, state: Any) -> None:
     """Raises what the call's checks will raise. It needs no turn, so it leaves the plans alone."""
     tensors, values = op.bind(*args)
-    plan = Plan(op, group, tensors, values)
-    if state is not None:
-        _admit_state(plan, tensors, state)
-    if out is not None:
-        admit_out(plan, tensors, out)
+    _admit_to(Plan(op, group, tensors, values), False, tensors, out, state)
 
 
 class _Admitted(NamedTuple):
@@ -91,6 +87,11 @@ def _admit(op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any) ->
     if plan is None:
         plan = Plan(op, group, tensors, values)
         group._owner.plans.add((op, values, *map(plan.framework.key, tensors)), plan)
+    return _admit_to(plan, is_repeat, tensors, out, state)
+
+
+def _admit_to(plan: Plan, is_repeat: bool, tensors: Tensors, out: Any, state: Any) -> _Admitted:
+    """The checks that can differ between calls with one plan."""
     subject = 0
     if state is not None:
         state, subject = _admit_state(plan, tensors, state)

@@ -41,12 +41,11 @@ def start(op: Callable[..., T], /, *args: Any, **kwargs: Any) -> Work[T]:
         raise TypeError(f"start: op must be one of unicomm's ops or a plugin's, not {op!r}")
     keywords = (value for name, value in kwargs.items() if name not in _NO_OPERANDS)
     operands = leaves((*args, *keywords))
+    if (given := kwargs.get("group")) is None:
+        given = next((handle._group for handle in filter(_is_handle, operands)), None)
+    group = resolve(given)
     if _takes_group(op):
-        group = kwargs["group"] = resolve(kwargs.get("group"))
-    elif (handle := next(filter(_is_handle, operands), None)) is not None:
-        group = resolve(handle._group)
-    else:
-        return MadeWork(functools.partial(op, *args, **kwargs))  # it says what is missing
+        kwargs["group"] = group
     group._owner.require_open()
     call = functools.partial(op, *args, **kwargs)
     try:
