@@ -25,6 +25,7 @@ from ._ops.moe.ops import Dispatched, moe_combine, moe_dispatch, moe_redispatch
 from ._ops.rmsnorm import all_reduce_rmsnorm
 from ._ops.send_recv import recv, send
 from ._ops.shared_like import shared_like
+from ._ops.start import start
 from ._tracing import redirects as _redirects  # noqa: F401
 
 __version__ = "0.1.0"
@@ -64,5 +65,6 @@ __all__ = [
     "reduce_scatter",
     "send",
     "shared_like",
+    "start",
     "swap_batch_vocab",
 ]

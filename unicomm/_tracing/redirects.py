@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .._engine.run import run
+from .._groups.work import Work
 from .._ops.formats.fp8 import fp8_dequantize, fp8_quantize
 from .._ops.formats.mxfp8 import mxfp8_dequantize, mxfp8_quantize
 from .._ops.send_recv import recv, send
+from .._ops.start import start
 
 REDIRECTED: tuple[Callable[..., Any], ...] = (
     run,
@@ -22,6 +24,9 @@ REDIRECTED: tuple[Callable[..., Any], ...] = (
     mxfp8_dequantize,
     fp8_quantize,
     fp8_dequantize,
+    start,
+    Work.wait,
+    Work.done,
 )
 
 

@@ -5,7 +5,6 @@ These are the functions that dynamo traces. Only it imports this module; see red
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +21,12 @@ from .._groups.group import Group
 from .._ops import send_recv
 from .._ops.formats import Format, fp8, mxfp8
 from .compiler import compiler
+from .escapes import break_graph, object_at
 from .moe_shapes import fixed_outputs
 from .redirects import REDIRECTED
+from .started import done as done
+from .started import start as start
+from .started import wait as wait
 from .steps import BoundOp, Steps
 
 for _function in REDIRECTED:
@@ -42,7 +45,7 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
     kind_id = id(type(state))
     if (ticket := getattr(state, "_ticket", None)) is not None:
         if _group_id(state._group) != group_id:
-            _break("its handle is from a dispatch on another group")
+            break_graph("its handle is from a dispatch on another group")
         return _record(id(op), group_id, args, out, kind_id, ticket, state._tokens, state._dims)[0]
     result, own = _record(id(op), group_id, args, out, kind_id, None)
     # Only a dispatch gets here. Its ids, as given and as delivered, size the calls on its handle.
@@ -96,7 +99,7 @@ def _require_no_array(operand: Any) -> None:
     """Dynamo would pass it off as a tensor."""
     for part in operand if isinstance(operand, (tuple, list)) else [operand]:
         if isinstance(part, np.ndarray):
-            _break("it is given a NumPy array")
+            break_graph("it is given a NumPy array")
 
 
 @compiler.constant
@@ -107,12 +110,7 @@ def _resolve(group: Any) -> int:
 
 @compiler.constant
 def _resolve_id(native_id: int) -> int:
-    return id(resolving.resolve(_object(native_id)))
-
-
-@compiler.in_graph
-def _break(reason: str) -> None:
-    raise compiler.GraphBreak(f"a unicomm call cannot be traced: {reason}")
+    return id(resolving.resolve(object_at(native_id)))
 
 
 @compiler.in_graph
@@ -127,7 +125,7 @@ def _record(
     dims: tuple[int, ...] | None = None,
 ) -> tuple[Any, Tensor]:
     """The call's result, and its ticket if it has made a state of the given kind."""
-    op, group = _object(op_id), _object(group_id)
+    op, group = object_at(op_id), object_at(group_id)
     try:
         tensors, values = op.bind(*args)
         framework, inputs = describe(op.operand_names(len(tensors), *values), tensors, group)
@@ -147,7 +145,7 @@ def _record(
             group._owner.count_refusal(op.name, error)
         raise named(op.name, error) from None
 
-    steps = Steps(bound, call, outputs, kind_id and _object(kind_id), ticket)
+    steps = Steps(bound, call, outputs, kind_id and object_at(kind_id), ticket)
     if out is None and op.differentiable and framework.needs_grad(tensors):
         results = framework.differentiate(steps, tensors)
     else:
@@ -163,7 +161,7 @@ def _record(
 @compiler.in_graph
 def _send(x: Tensor, dst: int, group_id: int) -> Tensor:
     framework, spec = _described("send", "x", x)
-    group, nothing = _object(group_id), spec.like([0], UINT8)
+    group, nothing = object_at(group_id), spec.like([0], UINT8)
 
     def step(tensors: Tensors, shapes: object) -> Tensors:
         send_recv.send(tensors[0], dst, group=group)
@@ -175,7 +173,7 @@ def _send(x: Tensor, dst: int, group_id: int) -> Tensor:
 @compiler.in_graph
 def _recv(out: Tensor, src: int, group_id: int) -> Tensor:
     framework, spec = _described("recv", "out", out)
-    group = _object(group_id)
+    group = object_at(group_id)
     try:
         require_distinct_elements("out", framework, out)
     except ValueError as error:
@@ -237,8 +235,3 @@ def _described(op: str, name: str, tensor: Tensor) -> tuple[Framework, Spec]:
     except TypeError as error:
         raise named(op, error) from None
     return framework, spec
-
-
-def _object(identity: int) -> Any:
-    """The object with this id. Dynamo drops a graph when such an object dies."""
-    return ctypes.cast(identity, ctypes.py_object).value

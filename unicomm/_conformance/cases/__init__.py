@@ -13,6 +13,7 @@ from . import (
     moe,
     mxfp8,
     norm,
+    started,
 )
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "moe",
     "mxfp8",
     "norm",
+    "started",
 ]
