@@ -6,7 +6,7 @@ from unicomm.plugin import DType
 
 from ._arena import Arena, padded
 from ._kernels import REDUCE_OPS
-from ._launch import Launch
+from ._launch import PeerLaunch
 from ._layout import MAX_RANKS, THREADS, VECTOR_BYTES, ceil_div
 
 _MIN_THREADS = 128
@@ -30,8 +30,7 @@ class AllReduce:
         block_vectors = ceil_div(vectors, 8 * blocks) * 8  # whole cache lines
         words = [0, 0, *padded([]), *padded([]), elements, REDUCE_OPS.index(op), block_vectors]
         words += arena.round_bytes // VECTOR_BYTES, self._nbytes >= _STREAMING_BYTES
-        words += arena.peer_words
-        self._launch = Launch(arena.gpu, blocks, threads, words, overlap=True)
+        self._launch = PeerLaunch(arena, blocks, threads, words)
 
     def __call__(self, x: int, out: int, stream: int) -> None:
         if not self._nbytes:

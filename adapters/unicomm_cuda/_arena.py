@@ -55,7 +55,7 @@ class Arena(StreamConnection):
         #: The memory behind `shared_like` tensors.
         self.segments: list[Segment] = []
         self.arenas = [allocation.address for allocation in self._segment.mapped]
-        #: Peers in peers.cuh.
+        #: The start of Peers in peers.cuh.
         self.peer_words = [*padded(self.arenas), status_address, peers.rank]
         self.together(self._clear)
 
@@ -154,6 +154,8 @@ class Arena(StreamConnection):
     def _clear(self) -> None:
         with self.gpu.private_stream() as stream:
             checked(cu.cuMemsetD8Async(self.address, 0, _layout.INBOX_AT, stream))
+            notes = self.address + _layout.NOTES_AT
+            checked(cu.cuMemsetD8Async(notes, 0, _layout.NOTES_TOTAL, stream))
             inbox = self.address + _layout.INBOX_AT
             checked(cu.cuMemsetD8Async(inbox, 0xFF, _layout.INBOX_TOTAL, stream))
 

@@ -10,7 +10,7 @@ from unicomm.plugin import Call, DType, PointerRunner, Region, Route, Runner, sl
 from . import _layout
 from ._arena import Arena
 from ._kernels import BYTES, REDUCE_OPS
-from ._launch import Launch
+from ._launch import PeerLaunch
 
 _MAX_ROUTES = 4
 
@@ -45,8 +45,8 @@ def _launcher(
     window = arena.round_bytes // call.size // 512 * 512
     regions = [word for r in routes for region in (*r.send, *r.recv) for word in region]
     words = [0] * 3 * _MAX_ROUTES + [len(routes), window, REDUCE_OPS.index(op or "sum")]
-    words += *arena.peer_words, *regions, *[0] * 8 * call.size * (_MAX_ROUTES - len(routes))
-    launch = Launch(arena.gpu, arena.blocks, _layout.THREADS, words, overlap=True)
+    words += *regions, *[0] * 8 * call.size * (_MAX_ROUTES - len(routes))
+    launch = PeerLaunch(arena, arena.blocks, _layout.THREADS, words)
     stream, live = arena.stream_getter(call), launch.words
     places = [(r.source, len(call.inputs) + r.target, r.picks) for r in routes]
     moves = [(word, at) for word, at in enumerate(chain(*places)) if at is not None]

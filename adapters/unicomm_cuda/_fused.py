@@ -10,7 +10,7 @@ from unicomm.plugin import Call, DType, PointerRunner, Runner
 
 from . import _layout
 from ._arena import Arena
-from ._launch import Launch, float_word
+from ._launch import Launch, PeerLaunch, float_word
 from ._layout import THREADS, VECTOR_BYTES, ceil_div
 
 #: Pushing costs W - 1 writes of the message, so it pays up to this many bytes over (W - 1) * W.
@@ -44,9 +44,9 @@ def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
     dtypes = [x.dtype if spec.dtype == x.dtype else wide for spec in call.inputs]
     round_rows = arena.round_bytes // (per_thread * threads * VECTOR_BYTES)
     words = [0] * 5 + [rows, width, dtypes[1] != x.dtype, dtypes[2] != x.dtype, cluster, round_rows]
-    words += float_word(call.params["eps"]), *arena.peer_words
+    words.append(float_word(call.params["eps"]))
     function = arena.function("rmsnorm", x.dtype, "push" if pushes else "pull", VECTORS=per_thread)
-    launch = Launch(arena.gpu, min(rows * cluster, arena.blocks), threads, words, True, cluster)
+    launch = PeerLaunch(arena, min(rows * cluster, arena.blocks), threads, words, cluster=cluster)
     runner = _runner(call, arena, launch, function)
     if dtypes == [spec.dtype for spec in call.inputs]:
         return runner
@@ -66,8 +66,8 @@ def helix_merge(call: Call, arena: Arena) -> Runner:
     block_rows = min(THREADS // team, max(ceil_div(rows, arena.blocks), _MIN_THREADS // team))
     blocks = min(arena.blocks, ceil_div(rows, block_rows))
     turns = ceil_div(rows, blocks * block_rows)
-    words = [0, 0, 0, rows, width, block_rows, turns, *arena.peer_words]
-    launch = Launch(arena.gpu, blocks, _whole_warps(block_rows * team), words, overlap=True)
+    words = [0, 0, 0, rows, width, block_rows, turns]
+    launch = PeerLaunch(arena, blocks, _whole_warps(block_rows * team), words)
     return _runner(call, arena, launch, arena.function("helix", out.dtype, "helix_merge"))
 
 

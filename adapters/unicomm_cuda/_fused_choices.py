@@ -9,7 +9,7 @@ from _unicomm_gpu.overlap import declines_overlap, share_of
 from unicomm.plugin import Call, Implementation
 
 from ._choices import too_many_ranks
-from ._layout import STAGE_TOTAL, THREADS, VECTOR_BYTES, ceil_div, inbox_cells
+from ._layout import MAX_EXPERTS, STAGE_TOTAL, THREADS, VECTOR_BYTES, ceil_div, inbox_cells
 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
 _NORM_BYTES_READ = 16 << 20
@@ -44,13 +44,14 @@ def _declines_merge(call: Call) -> str | None:
     return f"its inbox holds {room} rows" if rows > room else None
 
 
-def _declines_spread(call: Call) -> str | None:
-    too_wide = len(call.outputs) == 2 and call.inputs[0].shape[1] > _MAX_QUANTIZED_WIDTH
-    return "a quantised row does not fit the staging area" if too_wide else None
-
-
-def _declines_collect(call: Call) -> str | None:
-    return f"it serves K up to {_MAX_TOP_K}" if call.params["top_k"] > _MAX_TOP_K else None
+def _declines_moe(call: Call) -> str | None:
+    if call.params["top_k"] > _MAX_TOP_K:
+        return f"it serves K up to {_MAX_TOP_K}"
+    if call.params["num_experts"] > MAX_EXPERTS:
+        return f"it serves up to {MAX_EXPERTS} experts"
+    if call.params.get("quant") and call.inputs[2].shape[1] > _MAX_QUANTIZED_WIDTH:
+        return "a quantised row does not fit the staging area"
+    return None
 
 
 def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:
@@ -63,8 +64,10 @@ def _implementation(op: str, module: str, declines: Callable[[Call], str | None]
 IMPLEMENTATIONS = [
     _implementation("all_reduce_rmsnorm", "_fused", _declines_norm),
     _implementation("helix_merge", "_fused", _declines_merge),
-    _implementation("spread_rows", "_moe", _declines_spread),
-    _implementation("collect_rows", "_moe", _declines_collect),
+    _implementation("count_rows", "_moe_dispatch", _declines_moe),
+    _implementation("dispatch_rows", "_moe_dispatch", _declines_moe),
+    _implementation("spread_rows", "_moe_dispatch", _declines_moe),
+    _implementation("collect_rows", "_moe_combine", _declines_moe),
     _implementation("gather_ahead", "_overlap", _declines_staged_overlap),
     _implementation("scatter_behind", "_overlap", _declines_staged_overlap),
 ]

@@ -84,16 +84,20 @@ class CudaKernels(Kernels):
         self._launch("sum_rows", spec.dtype, tokens, tensors, (slots, spec.shape[1]))
 
     def quantize(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
-        spec, blocks = self.framework.spec(x), math.prod(scales.shape)
-        words = blocks, spec.shape[-1], round_up
-        self._launch("quantize", spec.dtype, self._grid(4 * blocks), (x, data, scales), words)
+        self._quantize("mxfp8", x, round_up, data, scales)
+
+    def quantize_fp8(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        self._quantize("fp8", x, round_up, data, scales)
 
     def dequantize(
         self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
     ) -> None:
-        spec, blocks = self.framework.spec(out), math.prod(scales.shape) // parts
-        words = blocks, spec.shape[-1], spec.numel, parts, divisor
-        self._launch("dequantize", spec.dtype, self._grid(4 * blocks), (data, scales, out), words)
+        self._dequantize("mxfp8", data, scales, parts, divisor, out)
+
+    def dequantize_fp8(
+        self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
+    ) -> None:
+        self._dequantize("fp8", data, scales, parts, divisor, out)
 
     def add_rmsnorm(
         self, total: Tensor, residual: Tensor, weight: Tensor, eps: float, normed: Tensor, h: Tensor
@@ -108,6 +112,18 @@ class CudaKernels(Kernels):
         (rows, width), blocks = spec.matrix, self._grid(spec.nbytes / 16)
         words = rows, partial.shape[-2], width
         self._launch("merge_attention", spec.dtype, blocks, (partial, stats, out), words)
+
+    def _quantize(self, name: str, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        spec = self.framework.spec(x)
+        words, grid = (math.prod(scales.shape), spec.shape[-1], round_up), self._grid(spec.numel / 8)
+        self._launch(f"quantize_{name}", spec.dtype, grid, (x, data, scales), words)
+
+    def _dequantize(
+        self, name: str, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
+    ) -> None:
+        spec, blocks = self.framework.spec(out), math.prod(scales.shape) // parts
+        words, grid = (blocks, spec.shape[-1], spec.numel, parts, divisor), self._grid(spec.numel / 8)
+        self._launch(f"dequantize_{name}", spec.dtype, grid, (data, scales, out), words)
 
     def _grid(self, items: float) -> int:
         """Blocks for a kernel that strides over its items."""

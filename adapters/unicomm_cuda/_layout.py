@@ -6,6 +6,10 @@ MAX_RANKS = 8
 MAX_BLOCKS = 64
 THREADS = 512
 VECTOR_BYTES = 16
+LINE_BYTES = 128
+#: The slots of one rank that a MoE block serves in a round.
+ROUND_SLOTS = 64
+MAX_EXPERTS = 1024
 
 TEAM_COUNTS_AT = 0
 INBOX_COUNTS_AT = 4 << 10
@@ -15,11 +19,19 @@ INBOX_AT = 64 << 10
 INBOX_TOTAL = 16 << 20
 STAGE_AT = INBOX_AT + INBOX_TOTAL
 STAGE_TOTAL = 32 << 20
-ARENA_BYTES = STAGE_AT + STAGE_TOTAL
+NOTES_AT = STAGE_AT + STAGE_TOTAL
+#: For one block in one round: a note from each rank's slots, and a count from each for each expert.
+NOTE_BYTES = MAX_RANKS * ROUND_SLOTS * VECTOR_BYTES + MAX_EXPERTS * 8
+NOTES_TOTAL = 2 * MAX_BLOCKS * NOTE_BYTES
+ARENA_BYTES = NOTES_AT + NOTES_TOTAL
 
 
 def ceil_div(total: int, unit: int) -> int:
     return -(-total // unit)
+
+
+def round_up(total: int, unit: int) -> int:
+    return ceil_div(total, unit) * unit
 
 
 def inbox_bytes(ranks: int) -> int:
@@ -47,6 +59,8 @@ def macros(ranks: int, blocks: int) -> dict[str, object]:
         "FLAGS_AT": FLAGS_AT,
         "INBOX_AT": INBOX_AT,
         "INBOX_BYTES": inbox_bytes(ranks),
+        "NOTES_AT": NOTES_AT,
+        "NOTE_BYTES": NOTE_BYTES,
         "STAGE_AT": STAGE_AT,
         "STAGE_BYTES": stage_bytes(blocks),
     }

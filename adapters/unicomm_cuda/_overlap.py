@@ -16,7 +16,7 @@ from unicomm.plugin import Call, Runner
 from ._arena import Arena
 from ._compile import element_macros
 from ._kernels import BYTES
-from ._launch import Launch
+from ._launch import Launch, PeerLaunch
 from ._layout import STAGE_AT, STAGE_TOTAL, ceil_div
 from ._modules import kernel
 
@@ -100,7 +100,7 @@ def scatter_behind(call: Call, arena: Arena) -> Runner:
 
 def _barrier(arena: Arena) -> Callable[[int], None]:
     function = arena.function("barrier", BYTES, "barrier")
-    launch = Launch(arena.gpu, 1, 32, arena.peer_words)
+    launch = PeerLaunch(arena, 1, 32, [], overlap=False)
     return lambda stream: launch(function, stream)
 
 

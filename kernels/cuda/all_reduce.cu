@@ -55,7 +55,7 @@ struct AllReduce {
   // Every rank writes its input to every peer: one hop, the lowest latency.
   INLINE void push() const {
     constexpr u32 kStride = BLOCKS * kThreads;
-    const u32 warp = threadIdx.x / 32 * gridDim.x + blockIdx.x;
+    const u32 warp = threadIdx.x / 32 * u32(args.peers.blocks) + args.peers.block();
     const u32 first = warp * 32 + threadIdx.x % 32;
     if (warp * 32 >= vectors) return;
     Vec mine = first < vectors ? x.load(first) : Vec{};
@@ -95,11 +95,11 @@ struct AllReduce {
   INLINE void pull() const {
     constexpr int kCopies = kPlain ? 8 : 2;
     constexpr int kSums = kPlain ? 8 / RANKS : 1;
-    const u64 per_block = args.block_vectors, end = min(vectors, (blockIdx.x + 1) * per_block);
+    const u64 per_block = args.block_vectors, end = min(vectors, (args.peers.block() + 1) * per_block);
     const bool stages = args.x_at[rank] == 0;
     BlockTeam block_team(args.peers);
     bool release = stages;
-    for (u64 first = blockIdx.x * per_block; first < end; release = true) {
+    for (u64 first = args.peers.block() * per_block; first < end; release = true) {
       const Vectors<kPlain> in = x.from(first), to = out.from(first);
       Shares<kTwoShot> shares(min(end - first, args.round_vectors), rank);
       Vec* const stage = block_team.stage(rank);

@@ -95,35 +95,58 @@ KERNEL(add_rmsnorm, const Wide* total; const void* residual, *weight; Stored * n
 #endif
 
 #if IS_FLOAT && ELEMENT_BYTES <= 4
-// Four neighbouring threads share each MXFP8 block of 32 elements.
-struct Quarter {
+#include "formats.cuh"
+
+// The 8 elements that a thread has of a block.
+template <class Format>
+struct Eighth {
+  static constexpr u32 kThreadsOfBlock = Format::kBlock / 8;
   u64 block, element;
   i64 count;
 
-  INLINE Quarter(u64 item, u64 width) : block(item / 4) {
-    const u64 per_row = ceil_div(width, 32) * 4, row = item / per_row, column = item % per_row * 8;
+  INLINE Eighth(u64 item, u64 width) : block(item / kThreadsOfBlock) {
+    const u64 per_row = ceil_div(width, Format::kBlock) * kThreadsOfBlock;
+    const u64 row = item / per_row, column = item % per_row * 8;
     element = row * width + column;
     count = width - column;
   }
 };
 
-KERNEL(quantize, const Stored* x; u8 * data, *scales; u64 blocks, width, round_up;) {
-  FOR_ITEMS(item, args.blocks * 4) {
-    const Quarter at(item, args.width);
-    const u8 scale =
-        quantize_quarter(args.x + at.element, at.count, args.round_up, args.data + at.element);
-    if (item % 4 == 0) args.scales[at.block] = scale;
+struct Quantizing {
+  const Stored* x;
+  u8* data;
+  void* scales;
+  u64 blocks, width, round_up;
+};
+
+template <class Format>
+INLINE void quantize(const Quantizing& args) {
+  FOR_ITEMS(item, args.blocks * Eighth<Format>::kThreadsOfBlock) {
+    const Eighth<Format> at(item, args.width);
+    Array<u8, 8> data;
+    const auto scale = quantize_eight<Format>(
+        widen(load_some<Stored, 8>(args.x + at.element, at.count)), args.round_up, data);
+    store_some(args.data + at.element, at.count, data);
+    if (item % at.kThreadsOfBlock == 0)
+      static_cast<typename Format::Scale*>(args.scales)[at.block] = scale;
   }
 }
 
-KERNEL(dequantize, const u8* data, *scales; Stored * out;
-       u64 blocks, width, elements, parts, divisor;) {
-  FOR_ITEMS(item, args.blocks * 4) {
-    const Quarter at(item, args.width);
+struct Dequantizing {
+  const u8* data;
+  const void* scales;
+  Stored* out;
+  u64 blocks, width, elements, parts, divisor;
+};
+
+template <class Format>
+INLINE void dequantize(const Dequantizing& args) {
+  const auto* const scales = static_cast<const typename Format::Scale*>(args.scales);
+  FOR_ITEMS(item, args.blocks * Eighth<Format>::kThreadsOfBlock) {
+    const Eighth<Format> at(item, args.width);
     Values<8> total;
     for (u64 part = 0; part < args.parts; ++part) {
-      const u32 byte = args.scales[part * args.blocks + at.block];
-      const float scale = __uint_as_float(byte == 0xFF ? 0x7FFFFFFF : byte ? byte << 23 : 0x400000);
+      const float scale = Format::widen(scales[part * args.blocks + at.block]);
       const Values<8> values =
           widen<e4m3>(load_some<u8, 8>(args.data + part * args.elements + at.element, at.count));
       for (int i = 0; i < 8; ++i)
@@ -134,4 +157,9 @@ KERNEL(dequantize, const u8* data, *scales; Stored * out;
     store_some(args.out + at.element, at.count, narrow(total));
   }
 }
+
+extern "C" __global__ void quantize_mxfp8(const Quantizing args) { quantize<mxfp8>(args); }
+extern "C" __global__ void quantize_fp8(const Quantizing args) { quantize<fp8>(args); }
+extern "C" __global__ void dequantize_mxfp8(const Dequantizing args) { dequantize<mxfp8>(args); }
+extern "C" __global__ void dequantize_fp8(const Dequantizing args) { dequantize<fp8>(args); }
 #endif

@@ -20,8 +20,8 @@ struct Args {
     const int* picks;
   } tensors[kMaxRoutes];
   u64 routes, window, op;
-  Peers peers;
   Region regions[kMaxRoutes][2][RANKS];  // what is sent, then what is received
+  Peers peers;
 };
 
 // One end of a copy: maps a position in a region to an address.
@@ -88,7 +88,7 @@ struct Slice {
       padded += ceil_div(args.regions[route][side][peer].bytes(), 16) * 16;
     }
     const u64 per_block = ceil_div(padded, BLOCKS * 512) * 512;
-    first = min(padded, blockIdx.x * per_block);
+    first = min(padded, args.peers.block() * per_block);
     end = min(padded, first + per_block);
   }
 

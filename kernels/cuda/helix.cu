@@ -19,7 +19,7 @@ PEER_KERNEL(helix_merge, Args) {
   const u32 local_row = threadIdx.x / team, column = threadIdx.x % team * kLanes;
   const bool takes_stats = column >= width;
   auto row_of = [&](u32 turn) {
-    return (turn * gridDim.x + blockIdx.x) * u32(args.block_rows) + local_row;
+    return (turn * u32(args.peers.blocks) + args.peers.block()) * u32(args.block_rows) + local_row;
   };
   auto is_busy = [&](u32 turn) { return local_row < args.block_rows && row_of(turn) < args.rows; };
   auto load = [&](u32 turn, u32 peer) {
@@ -36,7 +36,7 @@ PEER_KERNEL(helix_merge, Args) {
     for (int p = 0; p < RANKS; ++p) parts[p] = load(turn, p);
   };
   if (is_busy(0)) load_all(0);
-  const Inbox inbox(args.peers, threadIdx.x / 32 * BLOCKS + blockIdx.x);
+  const Inbox inbox(args.peers, threadIdx.x / 32 * BLOCKS + args.peers.block());
   for (u32 turn = 0; turn < args.turns && is_busy(turn); ++turn) {
     if (turn > 0) load_all(turn);
 #pragma unroll

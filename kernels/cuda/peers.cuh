@@ -21,6 +21,11 @@ struct Peers {
   char* arenas[8];
   volatile Status* status;
   u64 rank;
+  // A grid that may not hold so many SMs at once is launched in waves, in the order of its blocks.
+  // Ranks may cut it differently, so kernels use these in place of blockIdx and gridDim.
+  u64 first_block, blocks;
+
+  INLINE u32 block() const { return u32(first_block) + blockIdx.x; }
 };
 
 #define PEER_KERNEL(name, Args) \
@@ -54,6 +59,21 @@ INLINE void store_shared(Vec* to, const Vec& v) {
                : "memory");
 }
 
+INLINE u64 load_shared(const u64* from) {
+  u64 word;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+  return word;
+}
+INLINE void store_shared(u64* to, u64 word) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
+// Drops a line from L2. Like a write, it leaves the line's bytes undefined.
+constexpr u32 kLineBytes = 128;
+INLINE void discard_line(const char* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 // Bounds a spin.
 class Patience {
  public:
@@ -83,8 +103,12 @@ class BlockTeam {
   INLINE explicit BlockTeam(const Peers& peers) : peers_(peers), counts_(*home()) {}
 
   INLINE Vec* stage(u32 rank) const {
-    const u64 half = 2 * blockIdx.x + counts_.y % 2;
+    const u64 half = 2 * peers_.block() + counts_.y % 2;
     return reinterpret_cast<Vec*>(peers_.arenas[rank] + STAGE_AT + half * STAGE_BYTES);
+  }
+  // Like `stage`, but all zeros between rounds.
+  INLINE char* notes(u32 rank) const {
+    return peers_.arenas[rank] + NOTES_AT + (2 * peers_.block() + counts_.y % 2) * NOTE_BYTES;
   }
   INLINE void end_round() { ++counts_.y; }
 
@@ -94,11 +118,26 @@ class BlockTeam {
   template <class OnHearing>
   INLINE bool sync(bool release, Vec& words, OnHearing on_hearing) {
     __syncthreads();
-    const u64 tag = u64(++counts_.x & 0xFFFF) << 48;
-    bool gave_up = false;
+    announce(release, words);
+    return hear(words, on_hearing);
+  }
+  INLINE bool sync(bool release) {
+    Vec nothing{};
+    return sync(release, nothing, [] {});
+  }
+
+  // The two halves of `sync`. The first must follow a __syncthreads.
+  INLINE void announce(bool release, const Vec& words) {
+    ++counts_.x;
     if (const u32 peer = threadIdx.x; peer < RANKS) {
       if (release) asm volatile("fence.acq_rel.sys;" ::: "memory");
-      store_shared(flag(peer, peers_.rank), {tag | words.low, tag | words.high});
+      store_shared(flag(peer, peers_.rank), {tag() | words.low, tag() | words.high});
+    }
+  }
+  template <class OnHearing>
+  INLINE bool hear(Vec& words, OnHearing on_hearing) {
+    bool gave_up = false;
+    if (const u32 peer = threadIdx.x; peer < RANKS) {
       const Vec* mine = flag(peers_.rank, peer);
       for (Patience patience; !gave_up; gave_up = patience.exhausted(peers_, peer)) {
         asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(words.high) : "l"(&mine->high));
@@ -106,16 +145,12 @@ class BlockTeam {
                      : "=l"(words.low)
                      : "l"(&mine->low)
                      : "memory");
-        words = {words.low ^ tag, words.high ^ tag};
+        words = {words.low ^ tag(), words.high ^ tag()};
         if ((words.low | words.high) >> 48 == 0) break;
       }
       on_hearing();
     }
     return !__syncthreads_or(gave_up);
-  }
-  INLINE bool sync(bool release) {
-    Vec nothing{};
-    return sync(release, nothing, [] {});
   }
 
   INLINE void close() {
@@ -123,12 +158,13 @@ class BlockTeam {
   }
 
  private:
+  INLINE u64 tag() const { return u64(counts_.x & 0xFFFF) << 48; }
   INLINE uint2* home() const {
-    return reinterpret_cast<uint2*>(peers_.arenas[peers_.rank] + TEAM_COUNTS_AT) + blockIdx.x;
+    return reinterpret_cast<uint2*>(peers_.arenas[peers_.rank] + TEAM_COUNTS_AT) + peers_.block();
   }
   INLINE Vec* flag(u32 to, u32 from) const {
     return reinterpret_cast<Vec*>(peers_.arenas[to] + FLAGS_AT) +
-           (2 * blockIdx.x + counts_.x % 2) * 8 + from;
+           (2 * peers_.block() + counts_.x % 2) * 8 + from;
   }
 
   const Peers& peers_;

@@ -18,8 +18,8 @@ struct Args {
 struct RmsNorm {
   const Args& args;
   const u32 rank = args.peers.rank, cluster = args.cluster, width = args.width;
-  const u32 member = blockIdx.x % cluster, first_row = blockIdx.x / cluster;
-  const u32 row_stride = gridDim.x / cluster;
+  const u32 member = args.peers.block() % cluster, first_row = args.peers.block() / cluster;
+  const u32 row_stride = u32(args.peers.blocks) / cluster;
 
   INLINE u32 column(int v) const {
     return ((v * cluster + member) * blockDim.x + threadIdx.x) * kLanes;
@@ -110,7 +110,7 @@ struct RmsNorm {
     if (cluster > 1) asm volatile("barrier.cluster.arrive.relaxed;");
 #endif
     await_previous_kernel();
-    const Inbox inbox(args.peers, threadIdx.x / 32 * BLOCKS + blockIdx.x);
+    const Inbox inbox(args.peers, threadIdx.x / 32 * BLOCKS + args.peers.block());
     const u32 rows = rows_from(first_row);
     for_own_vectors(first_row, rows, [&](const Vec& v, u32 cell) { inbox.send_to_all(cell, v); });
     // A thread that gives up goes on with garbage: its cluster still writes to its block's memory.

@@ -45,21 +45,3 @@ struct ShardWeights {
   }
   INLINE float operator()(int s) const { return stats(s).y * expf(stats(s).x - largest) / sum; }
 };
-
-#if ELEMENT_BYTES <= 4
-// Four neighbouring threads quantise an MXFP8 block, 8 elements each. Returns its scale.
-INLINE u8 quantize_quarter(const Stored* x, i64 count, bool round_up, u8* data) {
-  Values<8> values = widen(load_some<Stored, 8>(x, count));
-  u32 largest = 0;  // magnitudes order like their bits, with infinity and NaN on top
-  for (int i = 0; i < 8; ++i) largest = max(largest, __float_as_uint(values.at[i]) & 0x7FFFFFFF);
-  const u32 quad = 0xFu << (threadIdx.x & 28);
-  largest = max(largest, __shfl_xor_sync(quad, largest, 1));
-  largest = max(largest, __shfl_xor_sync(quad, largest, 2));
-  const bool finite = largest < 0x7F800000, would_clip = (largest & 0x7FFFFF) > 0x600000;
-  const int scale = max(int(largest >> 23) - 8 + (round_up && would_clip), 0);
-  const float inverse = __uint_as_float(finite ? (254 - scale) << 23 : 0x7FFFFFFF);
-  for (int i = 0; i < 8; ++i) values.at[i] *= inverse;
-  store_some(data, count, narrow<e4m3>(values));
-  return finite ? scale : 0xFF;
-}
-#endif

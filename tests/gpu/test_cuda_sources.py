@@ -16,20 +16,22 @@ BUILDS = [
 FLOAT_MODULES = [
     ("rmsnorm", {"VECTORS": 2}, b"push"),
     ("helix", {}, b"helix_merge"),
-    ("moe_collect", {}, b"collect"),
+    ("moe_combine", {}, b"combine"),
+    ("moe_dispatch", {"FORMAT": "fp8"}, b"dispatch"),
+    ("moe_dispatch", {"FORMAT": "mxfp8"}, b"dispatch"),
 ]
 
 
 @pytest.mark.parametrize(("architecture", "dtype", "ranks", "blocks"), BUILDS, ids=str)
 def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypatch):
-    from unicomm_cuda import _layout
+    from unicomm_cuda import _layout, _moe_layout
     from unicomm_cuda._compile import compile_module, element_macros
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    macros = {**element_macros(dtype), **_layout.macros(ranks, blocks)}
+    macros = {**element_macros(dtype), **_layout.macros(ranks, blocks), **_moe_layout.macros()}
     for module, more, kernel in [
         *(FLOAT_MODULES if "float" in dtype.name else ()),
-        ("moe_spread", {"QUANTIZES": int(dtype.name.endswith("float16"))}, b"spread"),
+        ("moe_dispatch", {}, b"dispatch"),
         ("barrier", {}, b"barrier"),
         ("all_reduce", {}, b"two_shot_plain"),
         ("exchange", {"REDUCES": 0}, b"exchange"),

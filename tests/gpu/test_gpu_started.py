@@ -36,7 +36,7 @@ def direct(op, *args, **kwargs):
     return op(*args, **kwargs)
 
 
-def started(op, *args, **kwargs):
+def started(op, /, *args, **kwargs):
     return uc.start(op, *args, **kwargs).wait()
 
 

@@ -1,0 +1,173 @@
+"""Launches kernels/cuda/moe_dispatch.cu, for the steps count_rows, dispatch_rows and spread_rows."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+from unicomm.plugin import Call, PointerRunner, Runner, Spec
+
+from . import _moe_layout
+from ._arena import Arena
+from ._kernels import BYTES
+from ._launch import PeerLaunch
+from ._layout import LINE_BYTES, THREADS, round_up, stage_bytes
+from ._moe_layout import MAX_PAYLOADS, longest_window, routing_words
+
+#: As kCutBytes in moe.cuh. In both formats, that many elements have 16 bytes of scales.
+_CUT_BYTES, _CUT_SCALE_BYTES = 512, 16
+#: By `quant`: the struct in formats.cuh, and whether its scales round up.
+_FORMATS = {
+    "mxfp8": ("mxfp8", False),
+    "mxfp8_ceil": ("mxfp8", True),
+    "fp8": ("fp8", False),
+    "fp8_pow2": ("fp8", True),
+}
+_ANY_TOKENS = 2**31 - 1
+#: The addresses that lead the arguments: ids and weights, the payloads' sources and targets, and
+#: the four other results.
+_ADDRESSES = 2 + 2 * MAX_PAYLOADS + 4
+_ROOM_WORD = _ADDRESSES + 3
+
+
+class _Piece(NamedTuple):
+    """Some columns of one payload."""
+
+    payload: int
+    offset: int
+    nbytes: int
+    from_pitch: int
+    to_pitch: int
+    cut: int = _CUT_BYTES
+
+
+def count_rows(call: Call, arena: Arena) -> Runner:
+    (ids,), stream = call.inputs, arena.stream_getter(call)
+    launch = _launch(call, arena, ids.shape[0], ids, [], rows=0, blocks=1)
+    launch.words[_ROOM_WORD] = _ANY_TOKENS
+    function = _moe_layout.kernel(arena, "dispatch", BYTES)
+
+    def run(ids: int, sizes: int) -> None:
+        launch.words[0], launch.words[_ADDRESSES] = ids, sizes
+        launch(function, stream())
+
+    return PointerRunner(call.framework, run)
+
+
+def dispatch_rows(call: Call, arena: Arena) -> Runner:
+    (ids, _, *payloads), (*rows, out_ids, _, _, _) = call.inputs, call.outputs
+    is_by_rank = call.params["layout"] == "rank"
+    count = out_ids.shape[0] if is_by_rank else out_ids.numel
+    return PointerRunner(call.framework, _mover(call, arena, ids, payloads, len(rows), count))
+
+
+def spread_rows(call: Call, arena: Arena) -> Runner:
+    """The kernel routes again by the ids in `route`, which costs less than reading the places."""
+    (route, *payloads), params = call.inputs, call.params
+    ids = route.like([payloads[0].shape[0], params["top_k"]])
+    ids_at = call.size * params["room"] * params["top_k"] * route.dtype.itemsize
+    count = math.prod(call.outputs[0].shape[: 2 if params["layout"] == "padded" else 1])
+    move = _mover(call, arena, ids, payloads, len(payloads), count)
+    return PointerRunner(
+        call.framework, lambda route, *tensors: move(route + ids_at, 0, *tensors, 0, 0, 0, 0)
+    )
+
+
+def _mover(
+    call: Call, arena: Arena, ids: Spec, payloads: Sequence[Spec], targets: int, rows: int
+) -> Callable[..., None]:
+    """It takes the addresses of `dispatch_rows`' inputs and outputs."""
+    stream, sources = arena.stream_getter(call), len(payloads)
+    if quant := call.params.get("quant"):
+        function = _moe_layout.kernel(arena, "dispatch", payloads[0].dtype, FORMAT=_FORMATS[quant][0])
+        batches = [_quantized_pieces(payloads[0], call.outputs[1])]
+    else:
+        function = _moe_layout.kernel(arena, "dispatch", BYTES)
+        batches = [*_batches([_row_bytes(spec) for spec in payloads], stage_bytes(arena.blocks))]
+    blocks = _moe_layout.blocks(arena)
+    launches = [_launch(call, arena, ids.shape[0], ids, each, rows, blocks) for each in batches]
+
+    if len(batches) == 1 and len(batches[0]) == targets:  # each piece is a whole payload
+        gaps = [8 * (MAX_PAYLOADS - used) for used in (sources, targets)]
+        write = struct.Struct(f"2Q {sources}Q {gaps[0]}x {targets}Q {gaps[1]}x 4Q").pack_into
+        (launch,), words = launches, launches[0].words
+
+        def move(*addresses: int) -> None:
+            write(words, 0, *addresses)
+            launch(function, stream())
+
+        return move
+
+    def move_in_batches(ids: int, weights: int, *addresses: int) -> None:
+        routed = [weights, *addresses[-4:]]
+        for pieces, launch in zip(batches, launches, strict=True):
+            words = launch.words
+            words[0], words[1], words[_ADDRESSES - 4 : _ADDRESSES] = ids, routed[0], routed[1:]
+            for index, piece in enumerate(pieces):
+                words[2 + index] = addresses[piece.payload] + piece.offset
+                words[2 + MAX_PAYLOADS + index] = addresses[sources + piece.payload] + piece.offset
+            launch(function, stream())
+            routed = [0] * 5  # the first launch has written those
+
+    return move_in_batches
+
+
+def _row_bytes(spec: Spec) -> int:
+    return math.prod(spec.shape[1:]) * spec.dtype.itemsize
+
+
+def _quantized_pieces(x: Spec, scales: Spec) -> list[_Piece]:
+    scale_bytes = scales.shape[-1] * scales.dtype.itemsize
+    return [
+        _Piece(0, 0, x.shape[1], _row_bytes(x), x.shape[1]),
+        _Piece(1, 0, scale_bytes, 0, scale_bytes, _CUT_SCALE_BYTES),
+    ]
+
+
+def _batches(row_bytes: Sequence[int], room: int) -> Iterator[list[_Piece]]:
+    """One, unless the payloads are more than a launch takes, or a token overflows the stage."""
+    batch: list[_Piece] = []
+    for payload, pitch in enumerate(row_bytes):
+        for offset in range(0, max(pitch, 1), room):
+            piece = _Piece(payload, offset, min(room, pitch - offset), pitch, pitch)
+            if len(batch) == MAX_PAYLOADS or _staged_offsets([*batch, piece])[-1] > room:
+                yield batch
+                batch = []
+            batch.append(piece)
+    yield batch
+
+
+def _staged_offsets(pieces: Sequence[_Piece]) -> list[int]:
+    """Where each piece lies in a staged token, and then the token's length."""
+    return [*accumulate((round_up(piece.nbytes, LINE_BYTES) for piece in pieces), initial=0)]
+
+
+def _launch(
+    call: Call, arena: Arena, tokens: int, ids: Spec, pieces: list[_Piece], rows: int, blocks: int
+) -> PeerLaunch:
+    params, (*offsets, staged_bytes) = call.params, _staged_offsets(pieces)
+    stray, quant = params.get("stray"), params.get("quant")
+    window = min(_moe_layout.WINDOWS["dispatch"], longest_window(params["top_k"]), stage_bytes(arena.blocks) // max(staged_bytes, 1))
+    described = [
+        [piece.nbytes, piece.from_pitch, piece.to_pitch, offset, piece.cut]
+        for piece, offset in zip(pieces, offsets, strict=True)
+    ]
+    words = [
+        *[0] * (_ADDRESSES + 1),
+        stray.address if stray else 0,
+        *routing_words(call, tokens),
+        params["align"],
+        rows,
+        ids.dtype.itemsize == 8,
+        params.get("zero_fill", False),
+        bool(quant and _FORMATS[quant][1]),
+        window,
+        staged_bytes,
+        len(pieces),
+        *chain(*described),
+        *[0] * 5 * (MAX_PAYLOADS - len(pieces)),
+    ]
+    return PeerLaunch(arena, blocks, THREADS, words)
