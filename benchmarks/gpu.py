@@ -12,6 +12,7 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 import decode_ops
 import moe
+import moe_decode
 import overlap
 import torch
 
@@ -22,6 +23,7 @@ PARTS = {
     "swap": decode_ops.swap,
     "host": decode_ops.host_time,
     "moe": moe.main,
+    "moe_decode": moe_decode.main,
     "overlap": overlap.main,
 }
 

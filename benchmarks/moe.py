@@ -2,111 +2,96 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from decode_ops import randoms, timed
+from decode_ops import timed
+from moe_work import HIDDEN, Work
 
 import unicomm as uc
-from unicomm._ops.moe.routes_direct import DirectRoutes
 from unicomm._tools.one_gpu import OneGpu
-from unicomm_cuda._kernels import CudaKernels
-from unicomm_torch._framework import Torch
 
-RANKS, HIDDEN, TOP_K, EXPERTS = 8, 7168, 8, 256
+RANKS = 8
 
 
 def main() -> None:
+    rate = copy_rate()
+    print(f"copy rate {rate / 1e6:.2f} TB/s, read plus written")
+    with OneGpu(RANKS) as ranks:
+        for skewed in (False, True):
+            for tokens, layouts in ((128, ("expert", "padded")), (4096, ("expert", "rank"))):
+                work = Work(ranks, tokens, skewed)
+                for layout in layouts:
+                    limit, times = nbytes(work, layout) / rate, measure(work, layout)
+                    cells = (f"{name} {t:.0f} ({limit / t:.0%})" for name, t in times.items())
+                    case = f"{layout}, {tokens} tokens, {'skewed' if skewed else 'uniform'}"
+                    print(f"{case}: limit {limit:.0f}, {', '.join(cells)}")
+
+
+def copy_rate() -> float:
     with OneGpu(1) as alone:
         x = torch.randn(1 << 28, device="cuda")
         out = torch.empty_like(x)
         # A kernel, as a graph's copy node is a sixth slower.
-        rate = 2 * x.nbytes / timed(alone, lambda rank: torch.neg(x, out=out), [-x], 0, 5)
-        print(f"copy rate {rate / 1e6:.2f} TB/s, read plus written")
-        for layout in ("expert", "rank"):  # loads torch's kernels while no rank spins
-            measure(alone, 8, layout, None)
-    with OneGpu(RANKS) as ranks:
-        for layout in ("expert", "rank"):
-            for tokens, limit in ((4096, None), (128, 128)):
-                nbytes, times = measure(ranks, tokens, layout, limit)
-                cells = (f"{name} {t:.0f} ({nbytes / rate / t:.0%})" for name, t in times.items())
-                print(f"{layout}, {tokens} tokens: limit {nbytes / rate:.0f}, {', '.join(cells)}")
+        return float(2 * x.nbytes / timed(alone, lambda rank: torch.neg(x, out=out), [-x], 0, 5))
 
 
-def measure(
-    ranks: OneGpu, tokens: int, layout: str, limit: int | None
-) -> tuple[int, dict[str, float]]:
-    """The bytes of all ranks' tokens and rows, and the times."""
-    groups, local = ranks.groups, EXPERTS // ranks.size
-    x, calls = randoms(ranks, tokens, HIDDEN), 20 if limit else 3
-    ids = [torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K).indices for _ in groups]
-    weights = [torch.rand(tokens, TOP_K, device="cuda") for _ in groups]
-    all_x, all_ids, rows = torch.cat(x), torch.cat(ids), []
-    for rank in range(ranks.size):
-        here = all_ids // local == rank
-        by_expert = here.nonzero()[all_ids[here].argsort(stable=True), 0]
-        rows.append(all_x[by_expert if layout == "expert" else here.any(1)])
-    if layout == "expert":
-        factors = [w.sum(1) for w in weights]
-    else:
-        factors = [torch.nn.functional.one_hot(i // local).amax(1).sum(1) for i in ids]
-    combined = [t.float() * factor[:, None] for t, factor in zip(x, factors, strict=True)]
+def nbytes(work: Work, layout: str) -> int:
+    """Of all ranks' tokens and used rows."""
+    return sum(x.nbytes + work.rows(rank, layout).nbytes for rank, x in enumerate(work.x))
 
-    def dispatch(r: int) -> uc.Dispatched:
-        return uc.moe_dispatch(
-            x[r], ids[r], weights[r], EXPERTS, layout, None, limit, group=groups[r]
+
+def measure(work: Work, layout: str) -> dict[str, float]:
+    times = {"dispatch": dispatch(work, layout)}
+    if work.tokens <= 128:
+        times["with fp8"] = dispatch(work, layout, "fp8")
+    if layout != "padded":
+        times |= combines(work, layout)
+    return times
+
+
+def dispatch(work: Work, layout: str, quant: str | None = None) -> float:
+    torch.cuda.empty_cache()  # at 4,096 tokens, the room for the worst routing is 30 GB
+    results: dict[int, uc.Dispatched] = {}
+
+    def call(rank: int) -> None:
+        results[rank] = work.dispatch(rank, layout, quant=quant)
+
+    def spoil() -> None:
+        for result in results.values():
+            (result.x.data if quant else result.x).view(torch.uint8).fill_(255)
+
+    microseconds = work.ranks.microseconds(call, spoil, _calls(work))
+    for rank, result in results.items():
+        used = (result.topk_ids >= 0).any(-1)
+        rows = uc.fp8_dequantize(result.x) if quant else result.x
+        tolerance = 0.07 if quant else 0
+        torch.testing.assert_close(
+            rows[used].bfloat16(), work.rows(rank, layout), rtol=tolerance, atol=tolerance / 100
         )
+    return microseconds
 
-    def combine(y: list[Any], r: int) -> Any:
-        scale = sent[r].topk_weights if layout == "expert" else None
-        return uc.moe_combine(y[r], sent[r].handle, weights=scale)
 
-    sent = ranks.each(dispatch)
-    with _remembering_counts():
-        times = {"dispatch": timed(ranks, lambda r: dispatch(r).x[: len(rows[r])], rows, 0, calls)}
-    plain = [d.x for d in sent]
+def combines(work: Work, layout: str) -> dict[str, float]:
+    torch.cuda.empty_cache()
+    ranks, expected = work.ranks, work.combined(layout)
+    sent = ranks.each(lambda rank: work.dispatch(rank, layout, max_tokens=None))
+
+    def combine(y: list[Any], rank: int) -> Any:
+        weights = None if layout == "rank" else sent[rank].topk_weights
+        return uc.moe_combine(y[rank], sent[rank].handle, weights=weights)
+
+    plain = [each.x for each in sent]
     room = plain[0].new_empty(max(map(len, plain)), HIDDEN)
-    shared = ranks.each(lambda r: uc.shared_like(room, group=groups[r])[: len(plain[r])])
+    shared = ranks.each(lambda r: uc.shared_like(room, group=ranks.groups[r])[: len(plain[r])])
     for target, y in zip(shared, plain, strict=True):
         target.copy_(y)
-    for name, y in (("combine", plain), ("combine from shared tensors", shared)):
-        times[name] = timed(ranks, functools.partial(combine, y), combined, 0.01, calls)
-    return all_x.nbytes + sum(part.nbytes for part in rows), times
+    return {
+        name: timed(ranks, functools.partial(combine, y), expected, 0.01, _calls(work))
+        for name, y in (("combine", plain), ("combine from shared tensors", shared))
+    }
 
 
-@contextlib.contextmanager
-def _remembering_counts() -> Iterator[None]:
-    """Lets a graph capture a dispatch without max_tokens: all its kernels, but not its host waits.
-
-    Eight ranks' Python in one process would otherwise be all that is measured.
-    """
-    read, from_ints, known = DirectRoutes._read, Torch.from_ints, {}
-
-    def remembered(key: Any, compute: Any) -> Any:
-        if not torch.cuda.is_current_stream_capturing():
-            known[key] = compute()
-        return known[key]
-
-    def patched_read(routes: Any, counts: Any) -> Any:
-        key = routes.call.rank, hasattr(routes, "_sizes")
-        return remembered(key, lambda: read(routes, counts))
-
-    def patched_from_ints(framework: Any, values: Any, device: Any) -> Any:
-        key = torch.cuda.current_stream(), *values
-        return remembered(key, lambda: from_ints(framework, values, device))
-
-    with (
-        mock.patch.object(DirectRoutes, "_read", patched_read),
-        mock.patch.object(Torch, "from_ints", patched_from_ints),
-        mock.patch.object(CudaKernels, "synchronize", _synchronize_unless_capturing),
-    ):
-        yield
-
-
-def _synchronize_unless_capturing(kernels: Any) -> None:
-    if not torch.cuda.is_current_stream_capturing():
-        torch.cuda.current_stream().synchronize()
+def _calls(work: Work) -> int:
+    return 20 if work.tokens <= 128 else 1
