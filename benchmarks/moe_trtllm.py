@@ -76,7 +76,10 @@ class AllToAll:
         return out
 
     def _launch(self, name: str, rank: int, *tensors: Any) -> None:
-        addresses = [*(each.data_ptr() for each in tensors), torch.cuda.current_stream().cuda_stream]
+        addresses = [
+            *(each.data_ptr() for each in tensors),
+            torch.cuda.current_stream().cuda_stream,
+        ]
         function = getattr(_library(), f"trtllm_{name}")
         if error := function(self._problem, rank, *map(ctypes.c_void_p, addresses)):
             raise RuntimeError(f"TensorRT-LLM's {name} failed with CUDA error {error}")

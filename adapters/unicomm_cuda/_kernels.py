@@ -115,14 +115,20 @@ class CudaKernels(Kernels):
 
     def _quantize(self, name: str, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
         spec = self.framework.spec(x)
-        words, grid = (math.prod(scales.shape), spec.shape[-1], round_up), self._grid(spec.numel / 8)
+        words, grid = (
+            (math.prod(scales.shape), spec.shape[-1], round_up),
+            self._grid(spec.numel / 8),
+        )
         self._launch(f"quantize_{name}", spec.dtype, grid, (x, data, scales), words)
 
     def _dequantize(
         self, name: str, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
     ) -> None:
         spec, blocks = self.framework.spec(out), math.prod(scales.shape) // parts
-        words, grid = (blocks, spec.shape[-1], spec.numel, parts, divisor), self._grid(spec.numel / 8)
+        words, grid = (
+            (blocks, spec.shape[-1], spec.numel, parts, divisor),
+            self._grid(spec.numel / 8),
+        )
         self._launch(f"dequantize_{name}", spec.dtype, grid, (data, scales, out), words)
 
     def _grid(self, items: float) -> int:

@@ -9,7 +9,15 @@ from unicomm.plugin import Call, PointerRunner, Runner
 from . import _moe_layout
 from ._arena import Arena, padded
 from ._launch import PeerLaunch
-from ._layout import LINE_BYTES, MAX_RANKS, ROUND_SLOTS, THREADS, VECTOR_BYTES, round_up, stage_bytes
+from ._layout import (
+    LINE_BYTES,
+    MAX_RANKS,
+    ROUND_SLOTS,
+    THREADS,
+    VECTOR_BYTES,
+    round_up,
+    stage_bytes,
+)
 from ._moe_layout import longest_window, routing_words
 
 _NOTE_BYTES = ROUND_SLOTS * VECTOR_BYTES
@@ -28,7 +36,8 @@ def collect_rows(call: Call, arena: Arena) -> Runner:
     room = (stage_bytes(arena.blocks) - _NOTE_BYTES) // max(params["top_k"], 1)
     widest = room // LINE_BYTES * LINE_BYTES // itemsize
     launches = [
-        (first, _launch(call, arena, min(widest, width - first))) for first in range(0, width, widest)
+        (first, _launch(call, arena, min(widest, width - first)))
+        for first in range(0, width, widest)
     ]
     unshared = padded([])
 
@@ -52,7 +61,11 @@ def _launch(call: Call, arena: Arena, columns: int) -> PeerLaunch:
     y, (tokens, width), top_k = call.inputs[0], call.outputs[0].shape, call.params["top_k"]
     staged_bytes = round_up(columns * y.dtype.itemsize, LINE_BYTES)
     room = stage_bytes(arena.blocks) - _NOTE_BYTES
-    window = min(_moe_layout.WINDOWS["combine"], longest_window(top_k), room // (max(top_k, 1) * staged_bytes))
+    window = min(
+        _moe_layout.WINDOWS["combine"],
+        longest_window(top_k),
+        room // (max(top_k, 1) * staged_bytes),
+    )
     words = [
         *[0] * (5 + MAX_RANKS + 1),
         *routing_words(call, tokens),

@@ -82,7 +82,9 @@ def _mover(
     """It takes the addresses of `dispatch_rows`' inputs and outputs."""
     stream, sources = arena.stream_getter(call), len(payloads)
     if quant := call.params.get("quant"):
-        function = _moe_layout.kernel(arena, "dispatch", payloads[0].dtype, FORMAT=_FORMATS[quant][0])
+        function = _moe_layout.kernel(
+            arena, "dispatch", payloads[0].dtype, FORMAT=_FORMATS[quant][0]
+        )
         batches = [_quantized_pieces(payloads[0], call.outputs[1])]
     else:
         function = _moe_layout.kernel(arena, "dispatch", BYTES)
@@ -150,7 +152,11 @@ def _launch(
 ) -> PeerLaunch:
     params, (*offsets, staged_bytes) = call.params, _staged_offsets(pieces)
     stray, quant = params.get("stray"), params.get("quant")
-    window = min(_moe_layout.WINDOWS["dispatch"], longest_window(params["top_k"]), stage_bytes(arena.blocks) // max(staged_bytes, 1))
+    window = min(
+        _moe_layout.WINDOWS["dispatch"],
+        longest_window(params["top_k"]),
+        stage_bytes(arena.blocks) // max(staged_bytes, 1),
+    )
     described = [
         [piece.nbytes, piece.from_pitch, piece.to_pitch, offset, piece.cut]
         for piece, offset in zip(pieces, offsets, strict=True)

@@ -14,7 +14,15 @@ LAYOUTS = ("rank", "expert", "padded")
 MAX_PAYLOADS = 4
 _MAX_BLOCKS = 32
 _MAX_WINDOW = 32  # a bit for each token
-TUNE = dict(CHUNK_VECTORS=7, READ_X="kKeep", WRITE_ROWS="kStream", READ_Y="kStream", SUM_TERMS=8, SUM_VECTORS=2, DISCARD=1)
+TUNE = dict(
+    CHUNK_VECTORS=7,
+    READ_X="kKeep",
+    WRITE_ROWS="kStream",
+    READ_Y="kStream",
+    SUM_TERMS=8,
+    SUM_VECTORS=2,
+    DISCARD=1,
+)
 WINDOWS = dict(dispatch=8, combine=2)
 
 

@@ -95,7 +95,8 @@ struct AllReduce {
   INLINE void pull() const {
     constexpr int kCopies = kPlain ? 8 : 2;
     constexpr int kSums = kPlain ? 8 / RANKS : 1;
-    const u64 per_block = args.block_vectors, end = min(vectors, (args.peers.block() + 1) * per_block);
+    const u64 per_block = args.block_vectors,
+              end = min(vectors, (args.peers.block() + 1) * per_block);
     const bool stages = args.x_at[rank] == 0;
     BlockTeam block_team(args.peers);
     bool release = stages;

@@ -109,7 +109,8 @@ class Combine {
       const Share share(min(u32(route_.tokens_of(p)), u32(args_.room)), args_.peers);
       tables_.shares[p] = share;
       tables_.longest_share = __reduce_max_sync(kRankLanes, share.count);
-      tables_.fewest_parts_log2 = __reduce_min_sync(kRankLanes, share.count ? share.parts_log2 : 16);
+      tables_.fewest_parts_log2 =
+          __reduce_min_sync(kRankLanes, share.count ? share.parts_log2 : 16);
       tables_.move_count = 0;
     }
     __syncthreads();
@@ -143,8 +144,8 @@ class Combine {
       store_shared(note(reader), {seen_at, __float_as_uint(weight())});
     if (args_.shared) return;
     const auto [begin, end] = tables_.shares[reader].columns(row_bytes());
-    tables_.moves[atomicAdd(&tables_.move_count, 1)] = {
-        args_.y + row_offset() + begin, staged(reader) + begin, end - begin};
+    tables_.moves[atomicAdd(&tables_.move_count, 1)] = {args_.y + row_offset() + begin,
+                                                        staged(reader) + begin, end - begin};
   }
 
   // For the warps of this rank's own slots. Returns the index of this slot's term, if a note will
@@ -218,7 +219,8 @@ class Combine {
 #pragma unroll
         for (u32 i = 0; i < kBatch * kSpan; ++i)
           if (const u32 term = batch + i / kSpan; term < count)
-            add_weighted(totals[i % kSpan], unpack(parts[i / kSpan][i % kSpan]), terms[term].weight);
+            add_weighted(totals[i % kSpan], unpack(parts[i / kSpan][i % kSpan]),
+                         terms[term].weight);
       }
       const u64 row_start = (first + token) * args_.pitch;
 #pragma unroll
@@ -235,7 +237,8 @@ class Combine {
       __syncwarp();
       constexpr u32 kLines = kPieceBytes / kLineBytes;
       for (u32 i = lane; i < count * kLines; i += 32)
-        if (const u32 line = piece + i % kLines * kLineBytes; terms[i / kLines].is_staged && line < end)
+        if (const u32 line = piece + i % kLines * kLineBytes;
+            terms[i / kLines].is_staged && line < end)
           discard_line(terms[i / kLines].row + line);
 #endif
     }

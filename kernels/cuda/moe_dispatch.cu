@@ -140,7 +140,8 @@ class Dispatch {
 
   // Stages a window, sends its flags and notes, and hears every rank's flag.
   INLINE bool announce(u32 done, bool is_first) {
-    const u32 first = own_.first + done, tokens = args_.sizes ? 0 : own_.in_window(done, args_.window);
+    const u32 first = own_.first + done,
+              tokens = args_.sizes ? 0 : own_.in_window(done, args_.window);
     // These threads are in neither the warp that sends the flags nor, for few tokens, those that
     // count or stage.
     const bool has_slot = threadIdx.x / kSlots == 2;
@@ -161,7 +162,8 @@ class Dispatch {
     __syncthreads();
 
     const u32 peer = threadIdx.x % RANKS;
-    team_.announce(true, {args_.tokens, u64(tables_.total_for[peer]) << 8 | tables_.notes_for[peer]});
+    team_.announce(true,
+                   {args_.tokens, u64(tables_.total_for[peer]) << 8 | tables_.notes_for[peer]});
     const u32 number = id >= 0 ? number_in_bucket(id, owner) : 0;
     if (threadIdx.x < RANKS * kSlots)
       tables_.slot_rows[slot_.rank][slot_.index] = tables_.token_rows[slot_.rank][slot_.index] = -1;
@@ -175,7 +177,8 @@ class Dispatch {
     }
     if (is_first && counts_experts())
       for (u32 e = threadIdx.x; e < RANKS * local(); e += kThreads)
-        store_shared(told_counts(e / local()) + rank() * local() + e % local(), tables_.total[e] + 1ull);
+        store_shared(told_counts(e / local()) + rank() * local() + e % local(),
+                     tables_.total[e] + 1ull);
     if (threadIdx.x < RANKS) {
       tables_.before_for[peer] += __popc(tables_.tokens_for[peer]);
       tables_.notes_for[peer] = tables_.tokens_for[peer] = 0;
@@ -189,7 +192,8 @@ class Dispatch {
 
   INLINE u32 number_in_bucket(int id, u32 owner) const {
     if (by_rank())
-      return tables_.before_for[owner] + __popc(tables_.tokens_for[owner] & ((1u << slot_.token) - 1));
+      return tables_.before_for[owner] +
+             __popc(tables_.tokens_for[owner] & ((1u << slot_.token) - 1));
     u32 number = tables_.before[id];
     for (u32 other = 0; other < slot_.index; ++other) {
       number += tables_.ids[other] == id;
@@ -237,7 +241,8 @@ class Dispatch {
     if (args_.peers.block() > 0) return true;
     if (args_.counts)
       for (u32 e = threadIdx.x; e < local(); e += kThreads) args_.counts[e] = tables_.used[e];
-    if (args_.route && threadIdx.x < RANKS) route_.tokens_of(threadIdx.x) = tables_.sizes[threadIdx.x];
+    if (args_.route && threadIdx.x < RANKS)
+      route_.tokens_of(threadIdx.x) = tables_.sizes[threadIdx.x];
     if (args_.sizes && threadIdx.x <= RANKS)
       args_.sizes[threadIdx.x] = threadIdx.x < RANKS ? tables_.sizes[threadIdx.x]
                                  : by_rank()         ? tables_.used_rows
@@ -253,7 +258,8 @@ class Dispatch {
       const u32 e = base + lane;
       u32 slots[RANKS], used = 0;
 #pragma unroll
-      for (u32 p = 0; p < RANKS; ++p) used += slots[p] = e < local() ? tables_.first_row[p * local() + e] : 0;
+      for (u32 p = 0; p < RANKS; ++p)
+        used += slots[p] = e < local() ? tables_.first_row[p * local() + e] : 0;
       u32 length = args_.layout == kPadded ? RANKS * args_.room : divide_up(used, align) * align;
       length = e < local() ? length : 0;
       u32 through = length;
@@ -309,7 +315,8 @@ class Dispatch {
     const Share share = tables_.shares[source];
     if (share.part > 0 || slot_.token >= share.in_window(done, args_.window)) return;
     const bool is_here = tables_.slot_rows[source][slot_.index] >= 0;
-    const int row = by_rank() ? tables_.token_rows[source][slot_.token] : tables_.slot_rows[source][slot_.index];
+    const int row = by_rank() ? tables_.token_rows[source][slot_.token]
+                              : tables_.slot_rows[source][slot_.index];
     const int place = by_rank() ? row * top_k() + slot_.k : row;
     route_.place(source, share.first + done + slot_.token, slot_.k) = is_here ? place : -1;
     if (row >= 0)
@@ -352,7 +359,8 @@ class Dispatch {
     const Payload& data = args_.payloads[0];
     for_chunks(tokens, own_.parts_log2, 1, kElements, [&](u32 token, u32, u32 chunk) {
       const Columns columns = chunk_of(own_, data, chunk, kElements);
-      const auto* x = reinterpret_cast<const Stored*>(args_.from[0] + (first + token) * data.from_pitch);
+      const auto* x =
+          reinterpret_cast<const Stored*>(args_.from[0] + (first + token) * data.from_pitch);
       auto column = [&](u32 i) { return columns.begin + (32 * i + threadIdx.x % 32) * 8; };
       auto left = [&](u32 i) { return i64(columns.end) - column(i); };
       Array<Stored, 8> loaded[kLoads];
@@ -392,7 +400,8 @@ class Dispatch {
                  if (!by_rank())
                    row = lane < top_k() ? tables_.slot_rows[source][(token << shift) + lane] : -1;
                  const Payload& payload = args_.payloads[p];
-                 const auto [begin, end] = chunk_of(tables_.shares[source], payload, chunk, kChunkBytes);
+                 const auto [begin, end] =
+                     chunk_of(tables_.shares[source], payload, chunk, kChunkBytes);
                  copy_bytes<Cache::kKeep, Cache::WRITE_ROWS>(
                      staged(source, token, p) + begin, end - begin, args_.to[p] + begin,
                      payload.to_pitch, row, __ballot_sync(~0u, row >= 0));
@@ -414,7 +423,7 @@ class Dispatch {
     const u32 block = args_.peers.block(), blocks = args_.peers.blocks, rows = args_.rows;
     const u32 thread = block * kThreads + threadIdx.x, threads = blocks * kThreads;
     // Before this row, all are used.
-    const u32 start = by_rank()                                         ? tables_.used_rows
+    const u32 start = by_rank()                                       ? tables_.used_rows
                       : args_.layout == kByExpert && args_.align == 1 ? tables_.starts[local()]
                                                                       : 0;
     if (args_.route) {
@@ -422,7 +431,8 @@ class Dispatch {
       for (u32 place = start * per_row + thread; place < rows * per_row; place += threads)
         if (by_rank() || is_unused(place)) write_id(place, -1, 0.0f);
       for (u32 source = 0; source < RANKS; ++source)
-        for (u32 slot = tables_.sizes[source] * top_k() + thread; slot < args_.room * top_k(); slot += threads)
+        for (u32 slot = tables_.sizes[source] * top_k() + thread; slot < args_.room * top_k();
+             slot += threads)
           route_.place(source, 0, slot) = -1;
     }
     if (!args_.zero_fill) return;
