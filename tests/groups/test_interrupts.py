@@ -213,7 +213,9 @@ def test_a_closed_group_leaves_no_callback_for_the_collector_to_run_in_a_later_c
     gc.collect()
     with me.group.split(0) as group:
         started(group), experts(group)
-    del group
+    cycle = [group]  # as a traceback or a model would hold it
+    cycle.append(cycle)
+    del group, cycle
     callbacks = Tracer("line", "")
     callbacks.run(gc.collect)
     assert not callbacks.points

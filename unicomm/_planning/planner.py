@@ -41,6 +41,8 @@ class Planner:
         self.connections: dict[str, tuple[Connection, Device]] = {}
         #: By device type: the tuning that all ranks use.
         self.tables: dict[str, Table] = {}
+        #: What ops keep for as long as the group lives, under keys of their own.
+        self.op_state: dict[object, Any] = {}
         #: By backend: why it could not connect.
         self._unconnectable: dict[str, str] = {}
         self._logged: set[tuple[str, Device, str]] = set()

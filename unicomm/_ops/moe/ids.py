@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from weakref import WeakKeyDictionary
-
 from ..._contracts.backend import Call
 from ..._contracts.errors import CommError
-from ..._contracts.kernels import Cell, Kernels
+from ..._contracts.kernels import Cell
 from ..._contracts.spec import CPU, INT32, INT64, Tensor
-from ..._health.monitor import Monitor
 
 MAX_EXPERTS = 65536
 #: A cell holds this plus the id, for an id that repeats in a row of the "padded" layout.
 REPEATED_ID = -(2**62)
-
-_cells: WeakKeyDictionary[Monitor, dict[tuple[Kernels, bool], Cell]] = WeakKeyDictionary()
 
 
 def host_checks_ids(dispatch: Call) -> bool:
@@ -53,8 +48,8 @@ def narrowed_ids(dispatch: Call, ids: Tensor, stray: Cell) -> Tensor:
 def stray_cell(dispatch: Call, watched: bool) -> Cell:
     """Where a kernel leaves a bad id. One in the `watched` cell fails the group."""
     monitor, rank = dispatch._planner.monitor, dispatch.rank
-    key = dispatch.kernels, watched  # a cell belongs to the kernels that made it
-    cells = _cells.setdefault(monitor, {})
+    key = stray_cell, dispatch.kernels, watched  # a cell belongs to the kernels that made it
+    cells: dict[object, Cell] = dispatch._planner.op_state
     if key not in cells:
         cell = cells[key] = dispatch.kernels.cell()
 
