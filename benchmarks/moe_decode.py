@@ -1,4 +1,4 @@
-"""MoE dispatch and combine at decode sizes beside TensorRT-LLM's, and what a call costs around it."""
+"""MoE at decode sizes beside TensorRT-LLM's all-to-all, and what a call costs around it."""
 
 from __future__ import annotations
 

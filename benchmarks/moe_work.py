@@ -14,7 +14,7 @@ HIDDEN, TOP_K, EXPERTS = 7168, 8, 256
 
 
 class Work:
-    """If skewed, the n-th expert is chosen about 1/n as often as the first, so rank 0 is busiest."""
+    """If skewed, the n-th expert has 1/n of the odds of the first, so rank 0 is busiest."""
 
     def __init__(self, ranks: OneGpu, tokens: int, skewed: bool = False) -> None:
         torch.manual_seed(tokens)

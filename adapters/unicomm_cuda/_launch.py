@@ -67,7 +67,8 @@ class PeerLaunch(Launch):
 
     A block holds an SM while it waits. So under `max_sms` the grid runs in waves, one launch after
     another. Block b needs only the peers' block b, and every rank reaches its blocks in rising
-    order, so ranks whose waves differ cannot deadlock.
+    order, so ranks whose waves differ cannot deadlock. `gate` is a function that waits for
+    the peers on one SM before the waves.
     """
 
     def __init__(
@@ -78,7 +79,9 @@ class PeerLaunch(Launch):
         words: list[int],
         overlap: bool = True,
         cluster: int = 1,
+        gate: Any = None,
     ) -> None:
+        self._gate, self._gate_words = gate, [*arena.peer_words, 0, 1]
         words = [*words, *arena.peer_words, 0, blocks]
         super().__init__(arena.gpu, blocks, threads, words, overlap, cluster)
         self._peers, self._blocks, self._cluster = arena.peers, blocks, cluster
@@ -93,6 +96,8 @@ class PeerLaunch(Launch):
         longest = max(max_sms // self._cluster, 1) * self._cluster
         waves = ceil_div(self._blocks, longest)
         length = round_up(ceil_div(self._blocks, waves), self._cluster)
+        if self._gate is not None and waves > 1:
+            Launch(self._device, 1, 32, self._gate_words)(self._gate, stream)
         for first in range(0, self._blocks, length):
             words = [*self.words[:-2], first, self._blocks]
             # With no early start, in which the next wave would hold SMs beside this one.

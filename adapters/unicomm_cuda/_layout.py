@@ -15,6 +15,7 @@ TEAM_COUNTS_AT = 0
 INBOX_COUNTS_AT = 4 << 10
 FLAGS_AT = 16 << 10
 SELF_TEST_AT = 32 << 10
+WAITING_AT = 48 << 10
 INBOX_AT = 64 << 10
 INBOX_TOTAL = 16 << 20
 STAGE_AT = INBOX_AT + INBOX_TOTAL
@@ -57,6 +58,7 @@ def macros(ranks: int, blocks: int) -> dict[str, object]:
         "TEAM_COUNTS_AT": TEAM_COUNTS_AT,
         "INBOX_COUNTS_AT": INBOX_COUNTS_AT,
         "FLAGS_AT": FLAGS_AT,
+        "WAITING_AT": WAITING_AT,
         "INBOX_AT": INBOX_AT,
         "INBOX_BYTES": inbox_bytes(ranks),
         "NOTES_AT": NOTES_AT,

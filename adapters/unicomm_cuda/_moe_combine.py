@@ -8,26 +8,20 @@ from unicomm.plugin import Call, PointerRunner, Runner
 
 from . import _moe_layout
 from ._arena import Arena, padded
-from ._launch import PeerLaunch
-from ._layout import (
-    LINE_BYTES,
-    MAX_RANKS,
-    ROUND_SLOTS,
-    THREADS,
-    VECTOR_BYTES,
-    round_up,
-    stage_bytes,
-)
+from ._layout import LINE_BYTES, MAX_RANKS, ROUND_SLOTS, VECTOR_BYTES, round_up, stage_bytes
 from ._moe_layout import longest_window, routing_words
 
 _NOTE_BYTES = ROUND_SLOTS * VECTOR_BYTES
+#: What a block stages in a round, or twice that where the other rows leave room in L2.
+_ROUND_BYTES = 256 << 10
 #: y, the route, weights, bias and out; then where each rank can read y, and whether all can.
-_write_addresses = struct.Struct(f"{5 + MAX_RANKS + 1}Q").pack_into
+_ADDRESSES = 5 + MAX_RANKS + 1
+_write_addresses = struct.Struct(f"{_ADDRESSES}Q").pack_into
 
 
 def collect_rows(call: Call, arena: Arena) -> Runner:
     y, width, params = call.inputs[0], call.outputs[0].shape[1], call.params
-    function, stream = _moe_layout.kernel(arena, "combine", y.dtype), arena.stream_getter(call)
+    stream = arena.stream_getter(call)
     itemsize, y_bytes, rank = y.dtype.itemsize, y.nbytes, call.rank
     is_weighted, is_biased = params["weighted"], params["biased"]
     bias_itemsize = call.inputs[-1].dtype.itemsize
@@ -35,9 +29,14 @@ def collect_rows(call: Call, arena: Arena) -> Runner:
     # One launch, unless a token's rows would overflow the stage.
     room = (stage_bytes(arena.blocks) - _NOTE_BYTES) // max(params["top_k"], 1)
     widest = room // LINE_BYTES * LINE_BYTES // itemsize
+    shapes = {
+        first: _shape(call, arena, min(widest, width - first)) for first in range(0, width, widest)
+    }
+    macros = _moe_layout.macros_for(call, arena, [*shapes.values()], width * itemsize)
+    function = arena.function("moe_combine", y.dtype, "combine", **macros)
+    words = [*[0] * _ADDRESSES, call.outputs[0].shape[0], params["room"]]
     launches = [
-        (first, _launch(call, arena, min(widest, width - first)))
-        for first in range(0, width, widest)
+        (first, _moe_layout.launch(arena, words + shape)) for first, shape in shapes.items()
     ]
     unshared = padded([])
 
@@ -57,23 +56,21 @@ def collect_rows(call: Call, arena: Arena) -> Runner:
     return PointerRunner(call.framework, run)
 
 
-def _launch(call: Call, arena: Arena, columns: int) -> PeerLaunch:
-    y, (tokens, width), top_k = call.inputs[0], call.outputs[0].shape, call.params["top_k"]
+def _shape(call: Call, arena: Arena, columns: int) -> list[int]:
+    y, width, top_k = call.inputs[0], call.outputs[0].shape[1], call.params["top_k"]
     staged_bytes = round_up(columns * y.dtype.itemsize, LINE_BYTES)
-    room = stage_bytes(arena.blocks) - _NOTE_BYTES
-    window = min(
-        _moe_layout.WINDOWS["combine"],
-        longest_window(top_k),
-        room // (max(top_k, 1) * staged_bytes),
-    )
-    words = [
-        *[0] * (5 + MAX_RANKS + 1),
-        *routing_words(call, tokens),
+    token_bytes = max(top_k, 1) * staged_bytes
+    round_bytes = _ROUND_BYTES * (2 if call.params["room"] <= _moe_layout.CACHED_TOKENS else 1)
+    round_bytes = min(round_bytes, stage_bytes(arena.blocks) - _NOTE_BYTES)
+    window = min(longest_window(top_k), max(round_bytes // token_bytes, 1))
+    return [
+        *routing_words(call),
         columns,
         width,
+        call.params["weighted"],
+        call.params["biased"],
         call.params["biased"] and call.inputs[-1].dtype != y.dtype,
         window,
         longest_window(top_k),
         staged_bytes,
     ]
-    return PeerLaunch(arena, _moe_layout.blocks(arena), THREADS, words)

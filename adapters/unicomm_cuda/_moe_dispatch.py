@@ -1,4 +1,4 @@
-"""Launches kernels/cuda/moe_dispatch.cu, for the steps count_rows, dispatch_rows and spread_rows."""
+"""Launches kernels/cuda/moe_dispatch.cu, for count_rows, dispatch_rows and spread_rows."""
 
 from __future__ import annotations
 
@@ -30,7 +30,6 @@ _ANY_TOKENS = 2**31 - 1
 #: The addresses that lead the arguments: ids and weights, the payloads' sources and targets, and
 #: the four other results.
 _ADDRESSES = 2 + 2 * MAX_PAYLOADS + 4
-_ROOM_WORD = _ADDRESSES + 3
 
 
 class _Piece(NamedTuple):
@@ -46,9 +45,9 @@ class _Piece(NamedTuple):
 
 def count_rows(call: Call, arena: Arena) -> Runner:
     (ids,), stream = call.inputs, arena.stream_getter(call)
-    launch = _launch(call, arena, ids.shape[0], ids, [], rows=0, blocks=1)
-    launch.words[_ROOM_WORD] = _ANY_TOKENS
-    function = _moe_layout.kernel(arena, "dispatch", BYTES)
+    shape, macros = _shape(call, arena, ids, []), _moe_layout.macros(_moe_layout.blocks(arena))
+    function = arena.function("moe_dispatch", BYTES, "dispatch", **macros)
+    launch = PeerLaunch(arena, 1, THREADS, _words(call, ids, _ANY_TOKENS, 0, shape))
 
     def run(ids: int, sizes: int) -> None:
         launch.words[0], launch.words[_ADDRESSES] = ids, sizes
@@ -82,15 +81,18 @@ def _mover(
     """It takes the addresses of `dispatch_rows`' inputs and outputs."""
     stream, sources = arena.stream_getter(call), len(payloads)
     if quant := call.params.get("quant"):
-        function = _moe_layout.kernel(
-            arena, "dispatch", payloads[0].dtype, FORMAT=_FORMATS[quant][0]
-        )
+        dtype, format_macro = payloads[0].dtype, {"FORMAT": _FORMATS[quant][0]}
         batches = [_quantized_pieces(payloads[0], call.outputs[1])]
     else:
-        function = _moe_layout.kernel(arena, "dispatch", BYTES)
+        dtype, format_macro = BYTES, {}
         batches = [*_batches([_row_bytes(spec) for spec in payloads], stage_bytes(arena.blocks))]
-    blocks = _moe_layout.blocks(arena)
-    launches = [_launch(call, arena, ids.shape[0], ids, each, rows, blocks) for each in batches]
+    shapes = [_shape(call, arena, ids, pieces) for pieces in batches]
+    macros = _moe_layout.macros_for(call, arena, shapes, _row_bytes(payloads[0]))
+    function = arena.function("moe_dispatch", dtype, "dispatch", **macros, **format_macro)
+    launches = [
+        _moe_layout.launch(arena, _words(call, ids, call.params["room"], rows, shape))
+        for shape in shapes
+    ]
 
     if len(batches) == 1 and len(batches[0]) == targets:  # each piece is a whole payload
         gaps = [8 * (MAX_PAYLOADS - used) for used in (sources, targets)]
@@ -147,13 +149,17 @@ def _staged_offsets(pieces: Sequence[_Piece]) -> list[int]:
     return [*accumulate((round_up(piece.nbytes, LINE_BYTES) for piece in pieces), initial=0)]
 
 
-def _launch(
-    call: Call, arena: Arena, tokens: int, ids: Spec, pieces: list[_Piece], rows: int, blocks: int
-) -> PeerLaunch:
+def _words(call: Call, ids: Spec, room: int, rows: int, shape: list[int]) -> list[int]:
+    """Args in moe_dispatch.cu, with no addresses yet but that of `stray`."""
+    stray = call.params.get("stray")
+    addresses = [*[0] * (_ADDRESSES + 1), stray.address if stray else 0]
+    return [*addresses, ids.shape[0], room, rows, *shape]
+
+
+def _shape(call: Call, arena: Arena, ids: Spec, pieces: list[_Piece]) -> list[int]:
     params, (*offsets, staged_bytes) = call.params, _staged_offsets(pieces)
-    stray, quant = params.get("stray"), params.get("quant")
+    quant = params.get("quant")
     window = min(
-        _moe_layout.WINDOWS["dispatch"],
         longest_window(params["top_k"]),
         stage_bytes(arena.blocks) // max(staged_bytes, 1),
     )
@@ -161,12 +167,9 @@ def _launch(
         [piece.nbytes, piece.from_pitch, piece.to_pitch, offset, piece.cut]
         for piece, offset in zip(pieces, offsets, strict=True)
     ]
-    words = [
-        *[0] * (_ADDRESSES + 1),
-        stray.address if stray else 0,
-        *routing_words(call, tokens),
+    return [
+        *routing_words(call),
         params["align"],
-        rows,
         ids.dtype.itemsize == 8,
         params.get("zero_fill", False),
         bool(quant and _FORMATS[quant][1]),
@@ -176,4 +179,3 @@ def _launch(
         *chain(*described),
         *[0] * 5 * (MAX_PAYLOADS - len(pieces)),
     ]
-    return PeerLaunch(arena, blocks, THREADS, words)

@@ -2,37 +2,52 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
-from unicomm.plugin import REPEATED_ID, Call, DType
+from unicomm.plugin import REPEATED_ID, Call
 
 from ._arena import Arena
-from ._layout import MAX_EXPERTS, ROUND_SLOTS
+from ._kernels import BYTES
+from ._launch import PeerLaunch
+from ._layout import MAX_EXPERTS, ROUND_SLOTS, THREADS
 
 #: In the order of Layout in moe.cuh.
 LAYOUTS = ("rank", "expert", "padded")
 MAX_PAYLOADS = 4
 _MAX_BLOCKS = 32
 _MAX_WINDOW = 32  # a bit for each token
-TUNE = dict(
-    CHUNK_VECTORS=7,
-    READ_X="kKeep",
-    WRITE_ROWS="kStream",
-    READ_Y="kStream",
-    SUM_TERMS=8,
-    SUM_VECTORS=2,
-    DISCARD=1,
-)
-WINDOWS = dict(dispatch=8, combine=2)
+#: A kernel is compiled for its shape, which takes a second, only where that can pay: for rows as
+#: long as a model's, and few enough tokens that the time is not all spent on moving them.
+_MODEL_ROW_BYTES, _DECODE_TOKENS = 2048, 256
+#: Up to this many tokens a rank, the rows stay in L2.
+CACHED_TOKENS = 64
 
 
-def macros() -> dict[str, object]:
-    sizes = {"ROUND_SLOTS": ROUND_SLOTS, "MAX_EXPERTS": MAX_EXPERTS, "MAX_PAYLOADS": MAX_PAYLOADS}
-    return {**sizes, "REPEATED_ID": f"({REPEATED_ID}ll)", **TUNE}
+def macros(blocks: int, shape: Sequence[int] = (), fits_cache: bool = False) -> dict[str, object]:
+    return {
+        "ROUND_SLOTS": ROUND_SLOTS,
+        "MAX_EXPERTS": MAX_EXPERTS,
+        "MAX_PAYLOADS": MAX_PAYLOADS,
+        "REPEATED_ID": f"({REPEATED_ID}ll)",
+        "MOE_BLOCKS": blocks,
+        "FITS_CACHE": int(fits_cache),
+        **({"SHAPE": ",".join(str(int(word)) for word in shape)} if shape else {}),
+    }
 
 
-def kernel(arena: Arena, name: str, dtype: DType, **more: object) -> Any:
-    return arena.function(f"moe_{name}", dtype, name, **macros(), **more)
+def macros_for(
+    call: Call, arena: Arena, shapes: Sequence[Sequence[int]], row_bytes: int
+) -> dict[str, object]:
+    """For the one kernel that serves a call's launches, which have these `shapes`."""
+    room = call.params["room"]
+    if len(shapes) == 1 and row_bytes >= _MODEL_ROW_BYTES and room <= _DECODE_TOKENS:
+        return macros(blocks(arena), shapes[0], fits_cache=room <= CACHED_TOKENS)
+    return macros(blocks(arena))
+
+
+def launch(arena: Arena, words: list[int]) -> PeerLaunch:
+    gate = arena.function("barrier", BYTES, "await_peers")
+    return PeerLaunch(arena, blocks(arena), THREADS, words, gate=gate)
 
 
 def blocks(arena: Arena) -> int:
@@ -44,8 +59,7 @@ def longest_window(top_k: int) -> int:
     return min(_MAX_WINDOW, ROUND_SLOTS >> (max(top_k, 1) - 1).bit_length())
 
 
-def routing_words(call: Call, tokens: int) -> list[int]:
-    """`tokens` to `layout` in both kernels' arguments."""
+def routing_words(call: Call) -> list[int]:
+    """The start of both kernels' Shape."""
     params = call.params
-    local, layout = params["num_experts"] // call.size, LAYOUTS.index(params["layout"])
-    return [tokens, params["room"], params["top_k"], local, layout]
+    return [params["top_k"], params["num_experts"] // call.size, LAYOUTS.index(params["layout"])]

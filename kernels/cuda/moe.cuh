@@ -7,7 +7,8 @@
 
 #include "peers.cuh"
 
-constexpr u32 kWarps = kThreads / 32;
+constexpr u32 kWarps = kThreads / 32, kBlocks = MOE_BLOCKS;
+static_assert((kBlocks & (kBlocks - 1)) == 0, "a power of two");
 // The slots of one rank in one round, with each token's rounded up to a power of two.
 constexpr u32 kSlots = ROUND_SLOTS;
 static_assert(RANKS * kSlots <= kThreads && kSlots % 32 == 0, "a thread for each slot");
@@ -15,6 +16,17 @@ static_assert(RANKS * kSlots <= kThreads && kSlots % 32 == 0, "a thread for each
 constexpr u32 kCutBytes = 512;
 
 enum Layout { kByRank, kByExpert, kPadded };
+
+// A kernel's Shape is what a model never changes. At decode sizes the time goes into running each
+// instruction once, so there it is compiled in, as the constant SHAPE.
+#ifdef SHAPE
+#define DEFINE_SHAPE_OF_ARGS               \
+  __device__ const Shape kShape = {SHAPE}; \
+  INLINE const Shape& shape_of(const Args&) { return kShape; }
+#else
+#define DEFINE_SHAPE_OF_ARGS \
+  INLINE const Shape& shape_of(const Args& args) { return args.shape; }
+#endif
 
 // What a dispatch has found out, for the calls that follow it.
 struct Route {
@@ -43,10 +55,9 @@ struct Share {
 
   Share() = default;
   INLINE Share(u32 tokens, const Peers& peers) {
-    const u32 block = peers.block(), blocks = peers.blocks;
-    parts_log2 = 31 - __clz(max(blocks / max(tokens, 1u), 1u));
+    const u32 block = peers.block(), each = divide_up(tokens, kBlocks);
+    parts_log2 = log2_up(kBlocks) - log2_up(min(tokens, kBlocks));
     part = block & ((1 << parts_log2) - 1);
-    const u32 each = divide_up(tokens, blocks >> parts_log2);
     first = min((block >> parts_log2) * each, tokens);
     count = min(each, tokens - first);
   }
@@ -79,14 +90,29 @@ struct Slot {
   }
 };
 
+// Where each lane has a slot: the lanes of this one's token.
+INLINE u32 token_lanes(u32 top_k) {
+  const u32 slots = 1 << log2_up(top_k);
+  return (~0u >> (32 - slots)) << (threadIdx.x % 32 & ~(slots - 1));
+}
+
+// For a whole warp: whether no earlier slot of this lane's token goes to the same rank.
+INLINE bool is_first_for_owner(bool is_used, u32 owner, u32 top_k) {
+  const u32 alike = __match_any_sync(~0u, is_used ? owner : ~0u) & token_lanes(top_k);
+  return is_used && __ffs(alike) - 1 == threadIdx.x % 32;
+}
+
 // A warp copies up to this many bytes at once, with all its loads in flight together.
-constexpr u32 kChunkBytes = CHUNK_VECTORS * 32 * sizeof(Vec);
+constexpr u32 kChunkVectors = 7, kChunkBytes = kChunkVectors * 32 * sizeof(Vec);
 
 enum class Cache { kKeep, kStream };  // kStream is for bytes that this kernel will not use again
+// Few tokens stay in L2 for the next kernel. Many would only push the staged ones out.
+constexpr bool kFitsCache = FITS_CACHE;
+constexpr Cache kTensorCache = kFitsCache ? Cache::kKeep : Cache::kStream;
 
 template <class Unit, Cache kReading, Cache kWriting>
 INLINE void copy_units(const char* from, u32 units, char* to, u64 pitch, int row, u32 lanes) {
-  constexpr u32 kUnroll = sizeof(Unit) == 16 ? CHUNK_VECTORS : 4;
+  constexpr u32 kUnroll = sizeof(Unit) == 16 ? kChunkVectors : 4;
   for (u32 base = 0; base < units; base += 32 * kUnroll) {
     const u32 first = base + threadIdx.x % 32;
     Unit values[kUnroll] = {};

@@ -7,6 +7,11 @@
 #include "moe.cuh"
 #include "rows.cuh"
 
+struct Shape {
+  u64 top_k, local, layout, width, pitch, weighted, biased, wide_bias;
+  u64 window, shared_window, staged_bytes;
+};
+
 struct Args {
   const char* y;
   int* route;
@@ -15,10 +20,11 @@ struct Args {
   Stored* out;
   u64 y_at[8];  // where each rank can read y, or 0
   u64 shared;   // all can
-  u64 tokens, room, top_k, local, layout, width, pitch, wide_bias;
-  u64 window, shared_window, staged_bytes;
+  u64 tokens, room;
+  Shape shape;
   Peers peers;
 };
+DEFINE_SHAPE_OF_ARGS
 
 struct alignas(16) Term {
   const char* row;
@@ -49,13 +55,16 @@ class Combine {
         tables_(tables),
         team_(args.peers),
         own_(args.tokens, args.peers),
-        slot_(args.peers.rank, args.top_k),
-        route_{args.route, args.room, args.tokens, args.top_k} {}
+        slot_(args.peers.rank, shape_of(args).top_k),
+        route_{args.route, args.room, args.tokens, shape_of(args).top_k} {}
 
   INLINE void run() {
-    find_shares();
-    u32 done = 0, window = args_.window;
-    load_slot(done, window);
+    u32 done = 0, window = shape().window;
+    // Ranks mostly have as many tokens as each other, and guessing so saves a trip to memory.
+    load_slot(own_, done, window);
+    const Share share = find_shares();
+    if (share.first != own_.first || share.count != own_.count) load_slot(share, done, window);
+
     for (u32 round = 0; round == 0 || done < tables_.longest_share; ++round) {
       const u32 tokens = own_.in_window(done, window), first = own_.first + done;
       const bool is_term = leads_its_row(place_ >= 0, 0);
@@ -70,11 +79,11 @@ class Combine {
       });
       if (!arrived) return;
       if (round == 0) admit_next_kernel();
-      if (args_.weights || tables_.shared_ranks) read_note(term);
+      if (shape().weighted || tables_.shared_ranks) read_note(term);
 
       done += window;
-      if (tables_.shared_ranks == kRankLanes) window = args_.shared_window;
-      load_slot(done, window);  // now, so that the sums hide the wait for it
+      if (tables_.shared_ranks == kRankLanes) window = shape().shared_window;
+      load_slot(tables_.shares[slot_.rank], done, window);  // now, so that the sums hide the wait
       sum_rows(first, tokens);
       team_.end_round();
     }
@@ -86,25 +95,27 @@ class Combine {
  private:
   static constexpr u32 kNoteBytes = kSlots * sizeof(Term);
 
+  INLINE const Shape& shape() const { return shape_of(args_); }
   INLINE u32 rank() const { return args_.peers.rank; }
-  INLINE u32 top_k() const { return args_.top_k; }
-  INLINE u32 row_bytes() const { return args_.width * sizeof(Stored); }
-  INLINE u32 owner() const { return u32(id_) / u32(args_.local); }
+  INLINE u32 top_k() const { return shape().top_k; }
+  INLINE u32 row_bytes() const { return shape().width * sizeof(Stored); }
+  INLINE u32 owner() const { return u32(id_) / u32(shape().local); }
   INLINE u64 row_offset() const {
-    const u32 row = args_.layout == kByRank ? u32(place_) / top_k() : place_;
-    return row * args_.pitch * sizeof(Stored);
+    const u32 row = shape().layout == kByRank ? u32(place_) / top_k() : place_;
+    return row * shape().pitch * sizeof(Stored);
   }
   INLINE float weight() const {
-    const u32 row = args_.layout == kByRank ? u32(place_) / top_k() : place_;
-    return args_.weights ? args_.weights[row] : 1.0f;
+    const u32 row = shape().layout == kByRank ? u32(place_) / top_k() : place_;
+    return shape().weighted ? args_.weights[row] : 1.0f;
   }
   INLINE Vec* note(u32 reader) const { return team_.stage(reader) + slot_.index; }
   INLINE char* staged(u32 reader) const {
     return reinterpret_cast<char*>(team_.stage(reader)) + kNoteBytes +
-           (slot_.token * top_k() + slot_.k) * u32(args_.staged_bytes);
+           (slot_.token * top_k() + slot_.k) * u32(shape().staged_bytes);
   }
 
-  INLINE void find_shares() {
+  // Returns the share of this thread's slot.
+  INLINE Share find_shares() {
     if (const u32 p = threadIdx.x; p < RANKS) {
       const Share share(min(u32(route_.tokens_of(p)), u32(args_.room)), args_.peers);
       tables_.shares[p] = share;
@@ -114,33 +125,25 @@ class Combine {
       tables_.move_count = 0;
     }
     __syncthreads();
+    return tables_.shares[slot_.rank];
   }
 
-  INLINE void load_slot(u32 done, u32 window) {
-    const Share share = tables_.shares[slot_.rank];
+  INLINE void load_slot(const Share& share, u32 done, u32 window) {
     const bool is_real = slot_.exists && slot_.token < share.in_window(done, window);
     const u32 token = share.first + done + slot_.token;
     place_ = is_real ? route_.place(slot_.rank, token, slot_.k) : -1;
     id_ = is_real && slot_.rank == rank() ? route_.own_ids()[token * top_k() + slot_.k] : -1;
   }
 
-  // The lanes that hold the slots of this thread's token.
-  INLINE u32 token_lanes() const {
-    const u32 slots = 1 << log2_up(top_k());
-    return (~0u >> (32 - slots)) << (threadIdx.x % 32 & ~(slots - 1));
-  }
-
   // In the "rank" layout a token's slots with one owner share a row, and the first stands for it.
   INLINE bool leads_its_row(bool is_used, u32 owner) const {
-    if (args_.layout != kByRank) return is_used;
-    const u32 alike = __match_any_sync(~0u, is_used ? owner : ~0u) & token_lanes();
-    return is_used && __ffs(alike) - 1 == threadIdx.x % 32;
+    return shape().layout == kByRank ? is_first_for_owner(is_used, owner, top_k()) : is_used;
   }
 
   INLINE void offer_row() const {
     const u32 reader = slot_.rank;
     const u64 seen_at = args_.shared ? args_.y_at[reader] + row_offset() : 0;
-    if (args_.weights || args_.shared)
+    if (shape().weighted || args_.shared)
       store_shared(note(reader), {seen_at, __float_as_uint(weight())});
     if (args_.shared) return;
     const auto [begin, end] = tables_.shares[reader].columns(row_bytes());
@@ -153,7 +156,7 @@ class Combine {
   INLINE int list_terms() const {
     const bool is_term = leads_its_row(id_ >= 0, owner());
     const u32 lane = threadIdx.x % 32, first_lane = lane - slot_.k;
-    const u32 terms = __ballot_sync(~0u, is_term) & token_lanes();
+    const u32 terms = __ballot_sync(~0u, is_term) & token_lanes(top_k());
     u32 order = 0;
     for (u32 k = 0; k < top_k(); ++k) {
       const int other = __shfl_sync(~0u, id_, first_lane + k);
@@ -180,7 +183,7 @@ class Combine {
     for (u32 task = threadIdx.x / 32; task < tasks; task += kWarps) {
       const Move move = tables_.moves[task / chunks];
       const u32 begin = min(task % chunks * kChunkBytes, move.bytes);
-      copy_bytes<Cache::READ_Y, Cache::kKeep>(
+      copy_bytes<Cache::kStream, Cache::kKeep>(
           move.from + begin, min(kChunkBytes, move.bytes - begin), move.to + begin);
     }
   }
@@ -188,7 +191,7 @@ class Combine {
   INLINE void read_note(int term) const {
     if (term >= 0) {
       const bool is_shared = tables_.shared_ranks >> (term >> 16) & 1;
-      if (is_shared || args_.weights) {
+      if (is_shared || shape().weighted) {
         const Vec words = load_shared(note(rank()));
         Term& entry = tables_.terms[term & 0xFFFF];
         entry.weight = __uint_as_float(words.high);
@@ -199,7 +202,7 @@ class Combine {
   }
 
   INLINE void sum_rows(u32 first, u32 tokens) const {
-    constexpr u32 kBatch = SUM_TERMS, kSpan = SUM_VECTORS;  // in flight for each thread
+    constexpr u32 kBatch = 8, kSpan = 2;  // in flight for each thread
     constexpr u32 kPieceBytes = kSpan * 32 * sizeof(Vec);
     const auto [begin, end] = own_.columns(row_bytes());
     const u32 pieces = divide_up(end - begin, kPieceBytes), lane = threadIdx.x % 32;
@@ -222,17 +225,17 @@ class Combine {
             add_weighted(totals[i % kSpan], unpack(parts[i / kSpan][i % kSpan]),
                          terms[term].weight);
       }
-      const u64 row_start = (first + token) * args_.pitch;
+      const u64 row_start = (first + token) * shape().pitch;
 #pragma unroll
       for (u32 v = 0; v < kSpan; ++v) {
         if (offset(v) >= end) break;
         const u32 column = offset(v) / sizeof(Stored);
-        if (args_.bias)
+        if (shape().biased)
           accumulate(kSum, totals[v],
-                     load_either(args_.bias, args_.wide_bias, row_start, column, args_.width));
-        store_values(args_.out + row_start, column, args_.width, totals[v]);
+                     load_either(args_.bias, shape().wide_bias, row_start, column, shape().width));
+        store_values(args_.out + row_start, column, shape().width, totals[v]);
       }
-#if DISCARD
+      if (kFitsCache) continue;
       // Otherwise L2 would write the staged rows to memory, though nobody reads them again.
       __syncwarp();
       constexpr u32 kLines = kPieceBytes / kLineBytes;
@@ -240,7 +243,6 @@ class Combine {
         if (const u32 line = piece + i % kLines * kLineBytes;
             terms[i / kLines].is_staged && line < end)
           discard_line(terms[i / kLines].row + line);
-#endif
     }
   }
 

@@ -17,6 +17,12 @@ struct Payload {
   u64 staged_at, cut;  // its offset in a staged token, and the multiples at which blocks cut it
 };
 
+struct Shape {
+  u64 top_k, local, layout, align, wide_ids, zero_fill, round_up;
+  u64 window, staged_bytes, payload_count;
+  Payload payloads[MAX_PAYLOADS];
+};
+
 struct Args {
   const void* ids;
   const float* weights;  // null if only rows are wanted, and then so are `out_ids` to `route`
@@ -28,11 +34,11 @@ struct Args {
   int* route;
   i64* sizes;  // if given, the launch only finds each rank's tokens and the rows here
   volatile i64* stray;
-  u64 tokens, room, top_k, local, layout, align, rows, wide_ids, zero_fill, round_up;
-  u64 window, staged_bytes, payload_count;
-  Payload payloads[MAX_PAYLOADS];
+  u64 tokens, room, rows;
+  Shape shape;
   Peers peers;
 };
+DEFINE_SHAPE_OF_ARGS
 
 // Each half is 0 until it has arrived, and its reader puts the 0 back.
 struct Note {
@@ -68,12 +74,12 @@ class Dispatch {
         tables_(tables),
         team_(args.peers),
         own_(args.tokens, args.peers),
-        slot_(args.peers.rank, args.top_k),
-        route_{args.route, args.room, args.tokens, args.top_k} {}
+        slot_(args.peers.rank, shape_of(args).top_k),
+        route_{args.route, args.room, args.tokens, shape_of(args).top_k} {}
 
   INLINE void run() {
     u32 done = 0;
-    for (u32 round = 0; round == 0 || round < tables_.rounds; ++round, done += args_.window) {
+    for (u32 round = 0; round == 0 || round < tables_.rounds; ++round, done += shape().window) {
       if (!announce(done, round == 0)) return;
       if (round == 0) {
         admit_next_kernel();
@@ -91,21 +97,19 @@ class Dispatch {
   }
 
  private:
+  INLINE const Shape& shape() const { return shape_of(args_); }
   INLINE u32 rank() const { return args_.peers.rank; }
-  INLINE u32 local() const { return args_.local; }
-  INLINE u32 top_k() const { return args_.top_k; }
-  INLINE bool by_rank() const { return args_.layout == kByRank; }
+  INLINE u32 local() const { return shape().local; }
+  INLINE u32 top_k() const { return shape().top_k; }
+  INLINE bool by_rank() const { return shape().layout == kByRank; }
   // In the "rank" layout the experts' counts are only a result, which one block writes.
   INLINE bool counts_experts() const { return !by_rank() || args_.peers.block() == 0; }
 
-  // An id that is no expert is reported, and routed nowhere.
-  INLINE int id_at(u32 slot) const {
-    const i64 id = args_.wide_ids ? static_cast<const i64*>(args_.ids)[slot]
-                                  : static_cast<const int*>(args_.ids)[slot];
-    if (id >= -1 && id < i64(RANKS * local())) return id;
-    if (args_.stray) *args_.stray = id;
-    return -1;
+  INLINE i64 given_id(u32 slot) const {
+    return shape().wide_ids ? static_cast<const i64*>(args_.ids)[slot]
+                            : static_cast<const int*>(args_.ids)[slot];
   }
+  INLINE bool is_expert(i64 id) const { return u64(id) < RANKS * local(); }
 
   INLINE Vec* notes(u32 to, u32 from) const {
     return reinterpret_cast<Vec*>(team_.notes(to)) + from * kSlots;
@@ -113,44 +117,50 @@ class Dispatch {
   INLINE u64* told_counts(u32 to) const { return reinterpret_cast<u64*>(notes(to, RANKS)); }
 
   INLINE void count_own_slots() {
-    for (u32 token = threadIdx.x; token < args_.tokens; token += kThreads) {
-      const bool is_before = token < own_.first;
-      u32 ranks = 0;
-      for (u32 base = 0; base < top_k(); base += 8) {
-        int ids[8];
+    constexpr u32 kBatch = 4;
+    const u32 shift = log2_up(top_k()), slots = u32(args_.tokens) << shift;
+    const u32 k = threadIdx.x & ((1 << shift) - 1), warp_start = threadIdx.x & ~31;
+    for (u32 base = 0; base + warp_start < slots; base += kBatch * kThreads) {
+      auto token = [&](u32 i) { return (base + i * kThreads + threadIdx.x) >> shift; };
+      i64 ids[kBatch];
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i)
-          ids[i] = base + i < top_k() ? id_at(token * top_k() + base + i) : -1;
+      for (u32 i = 0; i < kBatch; ++i)
+        ids[i] =
+            token(i) < u32(args_.tokens) && k < top_k() ? given_id(token(i) * top_k() + k) : -1;
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i) {
-          if (ids[i] < 0) continue;
-          if (counts_experts()) atomicAdd(&tables_.total[ids[i]], 1);
-          if (by_rank())
-            ranks |= 1 << (u32(ids[i]) / local());
-          else if (is_before)
-            atomicAdd(&tables_.before[ids[i]], 1);
-        }
-      }
-      for (; ranks != 0; ranks &= ranks - 1) {
-        atomicAdd(&tables_.total_for[__ffs(ranks) - 1], 1);
-        if (is_before) atomicAdd(&tables_.before_for[__ffs(ranks) - 1], 1);
-      }
+      for (u32 i = 0; i < kBatch; ++i)
+        if (base + i * kThreads + warp_start < slots) count_slot(ids[i], token(i) < own_.first);
+    }
+  }
+
+  // For a whole warp. An id that is no expert is reported, and routed nowhere.
+  INLINE void count_slot(i64 id, bool is_before) {
+    const bool is_used = is_expert(id);
+    const u32 owner = u32(id) / local();
+    if (!is_used && id != -1 && args_.stray) *args_.stray = id;
+    if (is_used && counts_experts()) atomicAdd(&tables_.total[u32(id)], 1);
+    if (!by_rank()) {
+      if (is_used && is_before) atomicAdd(&tables_.before[u32(id)], 1);
+    } else if (is_first_for_owner(is_used, owner, top_k())) {
+      atomicAdd(&tables_.total_for[owner], 1);
+      if (is_before) atomicAdd(&tables_.before_for[owner], 1);
     }
   }
 
   // Stages a window, sends its flags and notes, and hears every rank's flag.
   INLINE bool announce(u32 done, bool is_first) {
     const u32 first = own_.first + done,
-              tokens = args_.sizes ? 0 : own_.in_window(done, args_.window);
+              tokens = args_.sizes ? 0 : own_.in_window(done, shape().window);
     // These threads are in neither the warp that sends the flags nor, for few tokens, those that
     // count or stage.
     const bool has_slot = threadIdx.x / kSlots == 2;
     const bool is_real = has_slot && slot_.k < top_k() && slot_.token < tokens;
     const u32 flat = (first + slot_.token) * top_k() + slot_.k;
     const float weight = is_real && args_.weights ? args_.weights[flat] : 0.0f;
-    const int id = is_real ? id_at(flat) : -1;
+    const i64 given = is_real ? given_id(flat) : -1;
     if (is_first) count_own_slots();
     stage(first, tokens);
+    const int id = is_expert(given) ? given : -1;
     const u32 owner = u32(max(id, 0)) / local();
     u32 note = 0;
     if (has_slot) tables_.ids[slot_.index] = id;
@@ -198,7 +208,7 @@ class Dispatch {
     for (u32 other = 0; other < slot_.index; ++other) {
       number += tables_.ids[other] == id;
       const bool repeats = tables_.ids[other] == id && other >= slot_.index - slot_.k;
-      if (repeats && args_.layout == kPadded && args_.stray) *args_.stray = REPEATED_ID + id;
+      if (repeats && shape().layout == kPadded && args_.stray) *args_.stray = REPEATED_ID + id;
     }
     return number;
   }
@@ -208,7 +218,7 @@ class Dispatch {
     const Share share(min(u64(tokens), args_.room), args_.peers);
     tables_.shares[threadIdx.x] = share;
     tables_.sizes[threadIdx.x] = min(u64(tokens), args_.room);
-    const u32 rounds = divide_up(__reduce_max_sync(kRankLanes, share.count), args_.window);
+    const u32 rounds = divide_up(__reduce_max_sync(kRankLanes, share.count), shape().window);
     const u32 parts_log2 = __reduce_min_sync(kRankLanes, share.count ? share.parts_log2 : 31);
     u32 lower = 0, all = 0;
 #pragma unroll
@@ -252,7 +262,7 @@ class Dispatch {
 
   // One warp, with a lane for each of 32 experts at a time.
   INLINE void lay_out_experts() {
-    const u32 lane = threadIdx.x, align = args_.align;
+    const u32 lane = threadIdx.x, align = shape().align;
     u32 next = 0;
     for (u32 base = 0; base < local(); base += 32) {
       const u32 e = base + lane;
@@ -260,7 +270,7 @@ class Dispatch {
 #pragma unroll
       for (u32 p = 0; p < RANKS; ++p)
         used += slots[p] = e < local() ? tables_.first_row[p * local() + e] : 0;
-      u32 length = args_.layout == kPadded ? RANKS * args_.room : divide_up(used, align) * align;
+      u32 length = shape().layout == kPadded ? RANKS * args_.room : divide_up(used, align) * align;
       length = e < local() ? length : 0;
       u32 through = length;
 #pragma unroll
@@ -302,7 +312,7 @@ class Dispatch {
   }
 
   INLINE void write_id(u32 place, int id, float weight) const {
-    if (args_.wide_ids)
+    if (shape().wide_ids)
       static_cast<i64*>(args_.out_ids)[place] = id;
     else
       static_cast<int*>(args_.out_ids)[place] = id;
@@ -313,7 +323,7 @@ class Dispatch {
     if (!args_.route || !slot_.exists) return;
     const u32 source = slot_.rank;
     const Share share = tables_.shares[source];
-    if (share.part > 0 || slot_.token >= share.in_window(done, args_.window)) return;
+    if (share.part > 0 || slot_.token >= share.in_window(done, shape().window)) return;
     const bool is_here = tables_.slot_rows[source][slot_.index] >= 0;
     const int row = by_rank() ? tables_.token_rows[source][slot_.token]
                               : tables_.slot_rows[source][slot_.index];
@@ -333,7 +343,7 @@ class Dispatch {
     cutting.parts_log2 = parts_log2;
     u32 task = kWarps - 1 - threadIdx.x / 32;
     for (u32 p = 0; p < payloads; ++p) {
-      const Payload& payload = args_.payloads[p];
+      const Payload& payload = shape().payloads[p];
       const u32 chunks = divide_up(cutting.widest(payload.bytes, payload.cut), chunk_bytes);
       for (; task < items * chunks; task += kWarps) visit(task / chunks, p, task % chunks);
       task -= items * chunks;
@@ -348,15 +358,15 @@ class Dispatch {
   }
 
   INLINE char* staged(u32 source, u32 token, u32 payload) const {
-    return reinterpret_cast<char*>(team_.stage(source)) + token * u32(args_.staged_bytes) +
-           u32(args_.payloads[payload].staged_at);
+    return reinterpret_cast<char*>(team_.stage(source)) + token * u32(shape().staged_bytes) +
+           u32(shape().payloads[payload].staged_at);
   }
 
 #ifdef FORMAT
   // The one input becomes two payloads: a byte for each element, and the scales.
   INLINE void stage(u32 first, u32 tokens) const {
-    constexpr u32 kLoads = CHUNK_VECTORS, kElements = kLoads * 32 * 8;
-    const Payload& data = args_.payloads[0];
+    constexpr u32 kLoads = kChunkVectors, kElements = kLoads * 32 * 8;
+    const Payload& data = shape().payloads[0];
     for_chunks(tokens, own_.parts_log2, 1, kElements, [&](u32 token, u32, u32 chunk) {
       const Columns columns = chunk_of(own_, data, chunk, kElements);
       const auto* x =
@@ -371,7 +381,7 @@ class Dispatch {
       for (u32 i = 0; i < kLoads; ++i) {
         if (columns.begin + 32 * 8 * i >= columns.end) break;
         Array<u8, 8> bytes;
-        const auto scale = quantize_eight<FORMAT>(widen(loaded[i]), args_.round_up, bytes);
+        const auto scale = quantize_eight<FORMAT>(widen(loaded[i]), shape().round_up, bytes);
         if (left(i) <= 0) continue;
         *reinterpret_cast<Array<u8, 8>*>(staged(rank(), token, 0) + column(i)) = bytes;
         if (column(i) % FORMAT::kBlock == 0) scales[column(i) / FORMAT::kBlock] = scale;
@@ -380,29 +390,29 @@ class Dispatch {
   }
 #else
   INLINE void stage(u32 first, u32 tokens) const {
-    for_chunks(tokens, own_.parts_log2, args_.payload_count, kChunkBytes,
+    for_chunks(tokens, own_.parts_log2, shape().payload_count, kChunkBytes,
                [&](u32 token, u32 p, u32 chunk) {
-                 const auto [begin, end] = chunk_of(own_, args_.payloads[p], chunk, kChunkBytes);
-                 const char* row = args_.from[p] + (first + token) * args_.payloads[p].from_pitch;
-                 copy_bytes<Cache::READ_X, Cache::kKeep>(row + begin, end - begin,
-                                                         staged(rank(), token, p) + begin);
+                 const auto [begin, end] = chunk_of(own_, shape().payloads[p], chunk, kChunkBytes);
+                 const char* row = args_.from[p] + (first + token) * shape().payloads[p].from_pitch;
+                 copy_bytes<kTensorCache, Cache::kKeep>(row + begin, end - begin,
+                                                        staged(rank(), token, p) + begin);
                });
   }
 #endif
 
   INLINE void copy_arrivals() const {
     const u32 lane = threadIdx.x % 32, shift = log2_up(top_k());
-    for_chunks(tables_.arrival_count, tables_.fewest_parts_log2, args_.payload_count, kChunkBytes,
+    for_chunks(tables_.arrival_count, tables_.fewest_parts_log2, shape().payload_count, kChunkBytes,
                [&](u32 arrival, u32 p, u32 chunk) {
                  const u32 source = tables_.arrivals[arrival] / kSlots;
                  const u32 token = tables_.arrivals[arrival] % kSlots;
                  int row = lane == 0 ? tables_.token_rows[source][token] : -1;
                  if (!by_rank())
                    row = lane < top_k() ? tables_.slot_rows[source][(token << shift) + lane] : -1;
-                 const Payload& payload = args_.payloads[p];
+                 const Payload& payload = shape().payloads[p];
                  const auto [begin, end] =
                      chunk_of(tables_.shares[source], payload, chunk, kChunkBytes);
-                 copy_bytes<Cache::kKeep, Cache::WRITE_ROWS>(
+                 copy_bytes<Cache::kKeep, kTensorCache>(
                      staged(source, token, p) + begin, end - begin, args_.to[p] + begin,
                      payload.to_pitch, row, __ballot_sync(~0u, row >= 0));
                });
@@ -420,12 +430,12 @@ class Dispatch {
   }
 
   INLINE void fill_unused() const {
-    const u32 block = args_.peers.block(), blocks = args_.peers.blocks, rows = args_.rows;
-    const u32 thread = block * kThreads + threadIdx.x, threads = blocks * kThreads;
+    const u32 block = args_.peers.block(), rows = args_.rows;
+    const u32 thread = block * kThreads + threadIdx.x, threads = kBlocks * kThreads;
     // Before this row, all are used.
-    const u32 start = by_rank()                                       ? tables_.used_rows
-                      : args_.layout == kByExpert && args_.align == 1 ? tables_.starts[local()]
-                                                                      : 0;
+    const u32 start = by_rank()                                           ? tables_.used_rows
+                      : shape().layout == kByExpert && shape().align == 1 ? tables_.starts[local()]
+                                                                          : 0;
     if (args_.route) {
       const u32 per_row = by_rank() ? top_k() : 1;
       for (u32 place = start * per_row + thread; place < rows * per_row; place += threads)
@@ -435,12 +445,12 @@ class Dispatch {
              slot += threads)
           route_.place(source, 0, slot) = -1;
     }
-    if (!args_.zero_fill) return;
-    for (u32 row = start + threadIdx.x / 32 * blocks + block; row < rows; row += blocks * kWarps)
+    if (!shape().zero_fill) return;
+    for (u32 row = start + threadIdx.x / 32 * kBlocks + block; row < rows; row += kBlocks * kWarps)
       if (is_unused(row))
-        for (u32 p = 0; p < args_.payload_count; ++p)
-          copy_bytes<Cache::kKeep, Cache::kStream>(nullptr, args_.payloads[p].bytes,
-                                                   args_.to[p] + row * args_.payloads[p].to_pitch);
+        for (u32 p = 0; p < shape().payload_count; ++p)
+          copy_bytes<Cache::kKeep, Cache::kStream>(
+              nullptr, shape().payloads[p].bytes, args_.to[p] + row * shape().payloads[p].to_pitch);
   }
 
   const Args& args_;
@@ -453,7 +463,7 @@ class Dispatch {
 
 PEER_KERNEL(dispatch, Args) {
   __shared__ Tables tables;
-  for (u32 e = threadIdx.x; e < RANKS * args.local; e += kThreads)
+  for (u32 e = threadIdx.x; e < RANKS * shape_of(args).local; e += kThreads)
     tables.total[e] = tables.before[e] = 0;
   if (const u32 p = threadIdx.x; p < RANKS)
     tables.total_for[p] = tables.before_for[p] = tables.notes_for[p] = tables.tokens_for[p] = 0;

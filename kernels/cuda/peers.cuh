@@ -153,6 +153,24 @@ class BlockTeam {
     return !__syncthreads_or(gave_up);
   }
 
+  // Waits, without taking a sync, until every peer has reached this same wait or the next sync.
+  INLINE void await_peers() const {
+    const u32 peer = threadIdx.x;
+    if (peer >= RANKS) return;
+    BlockTeam next = *this;
+    ++next.counts_.x;
+    auto waiting = [&](u32 to, u32 from) {
+      return reinterpret_cast<u64*>(peers_.arenas[to] + WAITING_AT) + from;
+    };
+    const u64 mark = next.counts_.x + (1ull << 32);
+    store_shared(waiting(peer, peers_.rank), mark);
+    const u64* const announced = &next.flag(peers_.rank, peer)->low;
+    for (Patience patience; !patience.exhausted(peers_, peer);)
+      if (load_shared(waiting(peers_.rank, peer)) == mark ||
+          (load_shared(announced) ^ next.tag()) >> 48 == 0)
+        break;
+  }
+
   INLINE void close() {
     if (threadIdx.x == 0) *home() = counts_;
   }

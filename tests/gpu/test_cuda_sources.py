@@ -17,6 +17,7 @@ FLOAT_MODULES = [
     ("rmsnorm", {"VECTORS": 2}, b"push"),
     ("helix", {}, b"helix_merge"),
     ("moe_combine", {}, b"combine"),
+    ("moe_combine", {"SHAPE": "8,32,1,7168,7168,1,0,0,2,8,14336"}, b"combine"),
     ("moe_dispatch", {"FORMAT": "fp8"}, b"dispatch"),
     ("moe_dispatch", {"FORMAT": "mxfp8"}, b"dispatch"),
 ]
@@ -28,7 +29,7 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
     from unicomm_cuda._compile import compile_module, element_macros
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    macros = {**element_macros(dtype), **_layout.macros(ranks, blocks), **_moe_layout.macros()}
+    macros = {**element_macros(dtype), **_layout.macros(ranks, blocks), **_moe_layout.macros(16)}
     for module, more, kernel in [
         *(FLOAT_MODULES if "float" in dtype.name else ()),
         ("moe_dispatch", {}, b"dispatch"),
