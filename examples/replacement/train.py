@@ -69,12 +69,13 @@ def main() -> None:
     while workers:
         wait([worker.sentinel for worker in workers.values()])
         for rank, worker in list(workers.items()):
-            if worker.exitcode == -signal.SIGKILL:
+            status = worker.exitcode  # read once, as the worker may end at any moment
+            if status == -signal.SIGKILL:
                 workers[rank] = start(rank, crashes=False)
-            elif worker.exitcode == 0:
+            elif status == 0:
                 del workers[rank]
-            elif worker.exitcode is not None:
-                raise SystemExit(f"rank {rank} failed with status {worker.exitcode}")
+            elif status is not None:
+                raise SystemExit(f"rank {rank} failed with status {status}")
 
 
 if __name__ == "__main__":
