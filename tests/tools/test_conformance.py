@@ -62,7 +62,7 @@ def test_gradients_are_checked_without_torch(check, site):
 
 def test_cases_for_two_and_four_ranks_run_among_five(check):
     text = check("pipes", "-n", 5, "-k", "order", status=0)
-    assert "PASS: 3 passed, 0 failed, 0 not offered, 0 skipped" in text
+    assert "PASS: 5 passed, 0 failed, 0 not offered, 0 skipped" in text
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_cases_go_on_after_a_crash_and_a_hang(check):
 def test_what_a_backend_lacks_is_named_and_not_left_to_another(check):
     text = check("mute", "-k", "messages", status=0)
     assert "NOT OFFERED numpy messages.messages_keep_their_order: no backend can run" in text
-    assert "PASS: 2 passed, 0 failed, 4 not offered" in text
+    assert "PASS: 2 passed, 0 failed, 5 not offered" in text
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_framework_that_was_asked_for_must_have_the_device(check):
     "backend", ["mpi", pytest.param("gloo", marks=pytest.mark.frameworks("torch"))]
 )
 def test_backends_for_several_hosts_run_on_one(check, backend):
-    assert "PASS: 6 passed, 0 failed" in check(backend, "-k", "messages", status=0)
+    assert "PASS: 7 passed, 0 failed" in check(backend, "-k", "messages", status=0)
 
 
 @pytest.mark.parametrize(
