@@ -23,8 +23,8 @@ PARTS = {
     "swap": decode_ops.swap,
     "host": decode_ops.host_time,
     "moe": moe.main,
-    "moe_decode": moe_decode.main,
     "overlap": overlap.main,
+    "moe_decode": moe_decode.main,
 }
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ _CALLS = 50
 
 
 def main() -> None:
-    host_time_and_launches()
     gemm_beside_a_waiting_dispatch()
     ratios: dict[str, list[float]] = {"uniform": [], "skewed": []}
     for size in (4, 8):
@@ -35,6 +34,7 @@ def main() -> None:
                     )
     for routing, found in ratios.items():
         print(f"{routing}: {statistics.geometric_mean(found):.2f}x, and {min(found):.2f}x at worst")
+    host_time_and_launches()  # last, as every launch is slower once the profiler has run
 
 
 def ours(work: Work) -> float:

@@ -421,6 +421,10 @@ class Dispatch {
   INLINE bool is_unused(u32 row) const {
     if (by_rank()) return row >= tables_.used_rows;
     if (row >= tables_.starts[local()]) return true;
+    if (shape().layout == kPadded) {
+      const u32 each = RANKS * u32(args_.room);
+      return row % each >= tables_.used[row / each];
+    }
     u32 low = 0, high = local();  // the last expert that starts at or before the row
     while (high - low > 1) {
       const u32 middle = (low + high) / 2;
