@@ -67,10 +67,11 @@ def test_a_fast_path_is_added_once_for_each_form(me):
     plan, ones = uc._engine.plan.Plan, np.ones((3, 37), np.float32)
     dense, strided = me.tensor(ones), me.tensor(np.ones((3, 74), np.float32))[:, ::2]
     original = plan.add_fast_path
-    with mock.patch.object(plan, "add_fast_path", autospec=True, side_effect=original) as add:
+    counting = mock.patch.object(plan, "add_fast_path", autospec=True, side_effect=original)
+    with me.group.split(0) as group, counting as add:  # a new group has no fast paths yet
         for x, out, total in (strided, None, 1), (dense, None, 2), (dense, me.tensor(ones), 3):
             for _ in range(3):
-                me.assert_same(uc.all_reduce(x, out=out, group=me.group), 2 * ones)
+                me.assert_same(uc.all_reduce(x, out=out, group=group), 2 * ones)
             assert add.call_count == total
 
 
