@@ -14,7 +14,7 @@ set(KERNEL_OPTIONS -O3 -ffp-contract=off -Wall -Wextra -Wno-psabi)
 nanobind_add_module(_native NOMINSIZE kernels/core/module.cpp)
 nanobind_add_module(_engine NOMINSIZE
   kernels/cpu/shm_module.cpp kernels/cpu/collectives.cpp kernels/cpu/mailbox.cpp
-  kernels/cpu/routing.cpp kernels/cpu/dispatch.cpp)
+  kernels/cpu/routing.cpp kernels/cpu/threads.cpp kernels/cpu/dispatch.cpp)
 target_compile_options(_native PRIVATE ${KERNEL_OPTIONS})
 target_compile_options(_engine PRIVATE ${KERNEL_OPTIONS})
 target_include_directories(_engine PRIVATE kernels/core)

@@ -28,6 +28,11 @@ class Cuda(Backend):
     def unavailable(self) -> str | None:
         return cuda_problem()
 
+    def describe_hardware(self) -> dict[str, str]:
+        from ._topology import describe_links
+
+        return {"nvlink": describe_links()}
+
     def unfit(self, peers: Peers) -> str | None:
         return "the ranks are on several hosts" if any(peers.hosts) else None
 

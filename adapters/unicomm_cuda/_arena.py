@@ -13,11 +13,12 @@ from cuda.bindings import driver as cu
 from _unicomm_gpu.driver import Allocation, CudaError, checked
 from _unicomm_gpu.streams import StreamConnection
 from unicomm import CommError, MismatchError
-from unicomm.plugin import Device, DType, Peers, awake_seconds
+from unicomm.plugin import Call, Device, DType, Peers, awake_seconds
 
 from . import _layout
 from ._compile import element_macros
 from ._modules import kernel
+from ._topology import Topology
 
 T = TypeVar("T")
 
@@ -37,8 +38,9 @@ class Segment(NamedTuple):
 
 
 class Arena(StreamConnection):
-    def __init__(self, peers: Peers, device: Device) -> None:
+    def __init__(self, peers: Peers, device: Device, topology: Topology) -> None:
         super().__init__(peers, device)
+        self.topology = topology
         self._uuids = peers.gather(self.gpu.uuid)
         # Blocks of different ranks wait for each other, so all must be resident together.
         crowd = max(map(self._uuids.count, self._uuids))
@@ -103,6 +105,9 @@ class Arena(StreamConnection):
     def function(self, module: str, dtype: DType, name: str, **more: object) -> Any:
         layout: Mapping[str, object] = _layout.macros(self.peers.size, self.blocks)
         return kernel(self.gpu, module, {**element_macros(dtype), **layout, **more}, name)
+
+    def defers_call(self, call: Call) -> str | None:
+        return self.topology.leaves_to_nccl(call)
 
     def set_timeout(self, seconds: float) -> None:
         self._status[_TIMEOUT_NS] = int(seconds * 1e9)

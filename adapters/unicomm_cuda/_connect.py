@@ -12,6 +12,7 @@ from unicomm.plugin import Device, DType, Peers
 from . import _layout
 from ._all_reduce import AllReduce
 from ._arena import Arena
+from ._topology import agree_on_topology
 
 _MIN_CAPABILITY = 80
 _SELF_TEST_SECONDS = 20
@@ -23,7 +24,7 @@ def connect(peers: Peers, device: Device) -> Arena:
     capability = gpu(device.ordinal).capability
     too_old = capability < _MIN_CAPABILITY
     peers.agree(f"sm_{capability} is older than sm_{_MIN_CAPABILITY}" if too_old else None)
-    arena = Arena(peers, device)
+    arena = Arena(peers, device, agree_on_topology(peers, gpu(device.ordinal).uuid))
     try:
         arena.set_timeout(_SELF_TEST_SECONDS)
         for algorithm in ("push", "two_shot"):

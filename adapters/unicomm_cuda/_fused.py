@@ -10,6 +10,7 @@ from unicomm.plugin import Call, DType, PointerRunner, Runner
 
 from . import _layout
 from ._arena import Arena
+from ._kernels import FORMATS
 from ._launch import Launch, PeerLaunch, float_word
 from ._layout import THREADS, VECTOR_BYTES, ceil_div
 
@@ -43,9 +44,13 @@ def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
     wide = DType("float64", 8) if x.dtype.itemsize == 8 else DType("float32", 4)
     dtypes = [x.dtype if spec.dtype == x.dtype else wide for spec in call.inputs]
     round_rows = arena.round_bytes // (per_thread * threads * VECTOR_BYTES)
-    words = [0] * 5 + [rows, width, dtypes[1] != x.dtype, dtypes[2] != x.dtype, cluster, round_rows]
-    words.append(float_word(call.params["eps"]))
-    function = arena.function("rmsnorm", x.dtype, "push" if pushes else "pull", VECTORS=per_thread)
+    quant_format, round_up = FORMATS.get(call.params["quant"], (None, False))
+    offset = call.params["weight_offset"] or -0.0  # adding that changes no bit, not even of a zero
+    words = [0] * (len(call.inputs) + len(call.outputs))
+    words += rows, width, dtypes[1] != x.dtype, dtypes[2] != x.dtype, cluster, round_rows, round_up
+    words += float_word(call.params["eps"]), float_word(offset)
+    macros = {"VECTORS": per_thread, **({"FORMAT": quant_format} if quant_format else {})}
+    function = arena.function("rmsnorm", x.dtype, "push" if pushes else "pull", **macros)
     launch = PeerLaunch(arena, min(rows * cluster, arena.blocks), threads, words, cluster=cluster)
     runner = _runner(call, arena, launch, function)
     if dtypes == [spec.dtype for spec in call.inputs]:

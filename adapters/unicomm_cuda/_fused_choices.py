@@ -29,6 +29,8 @@ def _declines_norm(call: Call) -> str | None:
     x = call.inputs[0]
     if x.shape[-1] * x.dtype.itemsize > _MAX_NORM_VECTORS * THREADS * VECTOR_BYTES:
         return "a row does not fit a block's registers"
+    if call.params["quant"] and x.dtype.itemsize != 2:
+        return "it quantises only 16-bit floats on the way"
     if call.size > 2 and x.nbytes * call.size > _NORM_BYTES_READ:
         return "at this size a two-shot all-reduce is faster"
     return None

@@ -17,6 +17,13 @@ from ._modules import kernel
 #: In the order of ReduceOp in numbers.cuh.
 REDUCE_OPS = ("sum", "avg", "max", "min", "prod")
 BYTES = DType("uint8", 1)
+#: By `quant`: the struct in formats.cuh, and whether its scales round up.
+FORMATS = {
+    "mxfp8": ("mxfp8", False),
+    "mxfp8_ceil": ("mxfp8", True),
+    "fp8": ("fp8", False),
+    "fp8_pow2": ("fp8", True),
+}
 
 _THREADS = 256
 _SORT_PART_ITEMS = 256

@@ -12,20 +12,13 @@ from unicomm.plugin import Call, PointerRunner, Runner, Spec
 
 from . import _moe_layout
 from ._arena import Arena
-from ._kernels import BYTES
+from ._kernels import BYTES, FORMATS
 from ._launch import PeerLaunch
 from ._layout import LINE_BYTES, THREADS, round_up, stage_bytes
 from ._moe_layout import MAX_PAYLOADS, longest_window, routing_words
 
 #: As kCutBytes in moe.cuh. In both formats, that many elements have 16 bytes of scales.
 _CUT_BYTES, _CUT_SCALE_BYTES = 512, 16
-#: By `quant`: the struct in formats.cuh, and whether its scales round up.
-_FORMATS = {
-    "mxfp8": ("mxfp8", False),
-    "mxfp8_ceil": ("mxfp8", True),
-    "fp8": ("fp8", False),
-    "fp8_pow2": ("fp8", True),
-}
 _ANY_TOKENS = 2**31 - 1
 #: The addresses that lead the arguments: ids and weights, the payloads' sources and targets, and
 #: the four other results.
@@ -81,7 +74,7 @@ def _mover(
     """It takes the addresses of `dispatch_rows`' inputs and outputs."""
     stream, sources = arena.stream_getter(call), len(payloads)
     if quant := call.params.get("quant"):
-        dtype, format_macro = payloads[0].dtype, {"FORMAT": _FORMATS[quant][0]}
+        dtype, format_macro = payloads[0].dtype, {"FORMAT": FORMATS[quant][0]}
         batches = [_quantized_pieces(payloads[0], call.outputs[1])]
     else:
         dtype, format_macro = BYTES, {}
@@ -172,7 +165,7 @@ def _shape(call: Call, arena: Arena, ids: Spec, pieces: list[_Piece]) -> list[in
         params["align"],
         ids.dtype.itemsize == 8,
         params.get("zero_fill", False),
-        bool(quant and _FORMATS[quant][1]),
+        bool(quant and FORMATS[quant][1]),
         window,
         staged_bytes,
         len(pieces),

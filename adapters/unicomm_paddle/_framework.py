@@ -70,6 +70,7 @@ class Paddle(Framework):
     name = "paddle"
     tensor_type = paddle.Tensor
     namespace = paddle
+    openmp_library = paddle.base.libpaddle.__file__
     profiler_flag = vars(paddle.profiler.utils), "_is_profiler_used"
 
     def spec(self, tensor: Tensor) -> Spec:

@@ -21,6 +21,7 @@ from unicomm.plugin import (
 )
 
 from . import _engine
+from ._threads import divide_cores, threads_for
 
 # One-shot saves a barrier, but every rank reads every other's whole message.
 _ONE_SHOT_BYTES_READ = 16 << 10
@@ -29,7 +30,7 @@ _LABEL_BYTES = 128
 
 class Segments(Connection):
     def __init__(self, peers: Peers) -> None:
-        self.names = peers.names
+        self.names, self._peers = peers.names, peers
         self.collectives, self.mailbox = (
             engine(
                 peers.share_memory(engine.nbytes(peers.size)), peers.rank, peers.size, peers.watch
@@ -38,6 +39,10 @@ class Segments(Connection):
         )
         if all(peers.gather(env_flag("UNICOMM_DIRECT_READS", default=True))):
             self.collectives.enable_direct_reads()
+        divide_cores(peers)
+
+    def threads(self, call: Call) -> Any:
+        return threads_for(call.framework, self._peers.threads)
 
     def close(self) -> None:
         del self.collectives, self.mailbox
@@ -60,7 +65,8 @@ def _reduction(call: Call) -> tuple[Any, Any]:
 
 def _all_reduce(one_shot: bool) -> Callable[[Call, Segments], Runner]:
     def build(call: Call, segments: Segments) -> Runner:
-        step = segments.collectives.all_reduce(one_shot, call.inputs[0].nbytes, *_reduction(call))
+        threads, nbytes = segments.threads(call), call.inputs[0].nbytes
+        step = segments.collectives.all_reduce(threads, one_shot, nbytes, *_reduction(call))
         return PointerRunner(call.framework, step)
 
     return build
@@ -68,7 +74,8 @@ def _all_reduce(one_shot: bool) -> Callable[[Call, Segments], Runner]:
 
 def _reduce_scatter(call: Call, segments: Segments) -> Runner:
     regions = slices(call.inputs[0], call.params["dim"], call.params["sizes"])
-    step = segments.collectives.reduce_scatter([(0, -1, regions)], *_reduction(call))
+    threads = segments.threads(call)
+    step = segments.collectives.reduce_scatter(threads, [(0, -1, regions)], *_reduction(call))
     return PointerRunner(call.framework, step)
 
 
@@ -85,7 +92,8 @@ def _exchange(call: Call, segments: Segments) -> Runner:
 
     sent = [(r.source, -1 if r.picks is None else r.picks, r.send) for r in routes]
     received = [(len(call.inputs) + route.target, -1, route.recv) for route in routes]
-    return PointerRunner(call.framework, segments.collectives.exchange(sent, received, mismatch))
+    step = segments.collectives.exchange(segments.threads(call), sent, received, mismatch)
+    return PointerRunner(call.framework, step)
 
 
 def _labeller(spec: Spec) -> Callable[[int], bytes]:

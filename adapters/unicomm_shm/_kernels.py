@@ -1,12 +1,14 @@
 from __future__ import annotations
 
+import copy
 import ctypes
 import math
 from typing import Any
 
-from unicomm.plugin import Buckets, Cell, Kernels, Spec, Tensor
+from unicomm.plugin import Buckets, Cell, Device, Framework, Kernels, Spec, Tensor
 
 from . import _engine
+from ._threads import threads_for
 
 _HUGE_PAGES_FROM = 4 << 20
 
@@ -16,6 +18,23 @@ def _dtype(spec: Spec) -> Any:
 
 
 class CpuKernels(Kernels):
+    def __init__(self, framework: Framework, device: Device) -> None:
+        super().__init__(framework, device)
+        self._configured: int | None = None
+        self._variants: dict[int | None, CpuKernels] = {None: self}
+
+    def with_threads(self, threads: int | None) -> Kernels:
+        if threads not in self._variants:
+            variant = copy.copy(self)
+            variant._configured = threads
+            self._variants[threads] = variant
+        return self._variants[threads]
+
+    @property
+    def _threads(self) -> Any:
+        """Not kept, as a later group may leave this process fewer cores."""
+        return threads_for(self.framework, self._configured)
+
     def empty(self, spec: Spec) -> Tensor:
         tensor = self.framework.empty(spec)
         if spec.nbytes >= _HUGE_PAGES_FROM:  # faulting in small pages takes longer than the copy
@@ -32,7 +51,13 @@ class CpuKernels(Kernels):
     def reduce(self, parts: Tensor, op: str, out: Tensor) -> None:
         spec, (source, target) = self.framework.spec(out), self.pointers(parts, out)
         _engine.reduce(
-            _dtype(spec), _engine.ReduceOp[op], source, parts.shape[0], spec.nbytes, target
+            self._threads,
+            _dtype(spec),
+            _engine.ReduceOp[op],
+            source,
+            parts.shape[0],
+            spec.nbytes,
+            target,
         )
 
     def narrow_ids(self, ids: Tensor, experts: int, out: Tensor, stray: Cell) -> None:
@@ -62,13 +87,16 @@ class CpuKernels(Kernels):
         spec, (source, picks, target) = self.framework.spec(out), self.pointers(rows, index, out)
         if width := math.prod(rows.shape[1:]):
             row_bytes, length = width * spec.dtype.itemsize, spec.numel // width
-            _engine.take_rows(source, row_bytes, picks, length, divisor, fill, target)
+            _engine.take_rows(
+                self._threads, source, row_bytes, picks, length, divisor, fill, target
+            )
 
     def sum_rows(
         self, rows: Tensor, index: Tensor, keys: Tensor | None, weights: Tensor | None, out: Tensor
     ) -> None:
         spec = self.framework.spec(out)
         _engine.sum_rows(
+            self._threads,
             _dtype(spec),
             *self.pointers(rows),
             spec.shape[1],
@@ -79,29 +107,34 @@ class CpuKernels(Kernels):
 
     def quantize(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
         spec, (source, *targets) = self.framework.spec(x), self.pointers(x, data, scales)
-        _engine.quantize(_dtype(spec), source, *spec.matrix, round_up, *targets)
+        _engine.quantize(self._threads, _dtype(spec), source, *spec.matrix, round_up, *targets)
 
     def dequantize(
         self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
     ) -> None:
         spec, (*sources, target) = self.framework.spec(out), self.pointers(data, scales, out)
-        _engine.dequantize(_dtype(spec), *sources, parts, *spec.matrix, divisor, target)
+        _engine.dequantize(
+            self._threads, _dtype(spec), *sources, parts, *spec.matrix, divisor, target
+        )
 
     def quantize_fp8(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
         spec, (source, *targets) = self.framework.spec(x), self.pointers(x, data, scales)
-        _engine.quantize_fp8(_dtype(spec), source, *spec.matrix, round_up, *targets)
+        _engine.quantize_fp8(self._threads, _dtype(spec), source, *spec.matrix, round_up, *targets)
 
     def dequantize_fp8(
         self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
     ) -> None:
         spec, (*sources, target) = self.framework.spec(out), self.pointers(data, scales, out)
-        _engine.dequantize_fp8(_dtype(spec), *sources, parts, *spec.matrix, divisor, target)
+        _engine.dequantize_fp8(
+            self._threads, _dtype(spec), *sources, parts, *spec.matrix, divisor, target
+        )
 
     def add_rmsnorm(
         self, total: Tensor, residual: Tensor, weight: Tensor, eps: float, normed: Tensor, h: Tensor
     ) -> None:
         spec = self.framework.spec(h)
         _engine.add_rmsnorm(
+            self._threads,
             _dtype(spec),
             *self.pointers(total, residual),
             residual.dtype != h.dtype,
@@ -115,4 +148,6 @@ class CpuKernels(Kernels):
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
         spec, (*sources, target) = self.framework.spec(out), self.pointers(partial, stats, out)
         rows, width = spec.matrix
-        _engine.merge_attention(_dtype(spec), *sources, rows, partial.shape[-2], width, target)
+        _engine.merge_attention(
+            self._threads, _dtype(spec), *sources, rows, partial.shape[-2], width, target
+        )

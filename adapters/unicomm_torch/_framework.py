@@ -82,6 +82,7 @@ class Torch(Framework):
     name = "torch"
     tensor_type = torch.Tensor
     namespace = torch
+    openmp_library = torch._C.__file__
     profiler_flag = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
     def spec(self, tensor: Tensor) -> Spec:

@@ -35,6 +35,19 @@ void with_float(DType dtype, Body body) {
   body(Plain<double>{});
 }
 
+// Calls body(element, first, last) for ranges of rows, each of about `row_elements`, on the
+// threads.
+template <bool kHasFloat64, class Body>
+void for_rows(const Threads& threads, DType dtype, size_t rows, size_t row_elements, Body body) {
+  threads.split(rows, 1, rows * row_elements * sizeof(uint16_t), [&](size_t first, size_t last) {
+    auto with_element = [&](auto element) { body(element, first, last); };
+    if constexpr (kHasFloat64)
+      with_float(dtype, with_element);
+    else
+      with_float32_math(dtype, with_element);
+  });
+}
+
 // Signed sums and products run as unsigned: the same bits, and wrapping is defined.
 template <class Body>
 void with_number(DType dtype, bool needs_sign, Body body) {
@@ -116,97 +129,104 @@ void weighted_sum(const Term* terms, int used, size_t width, char* out) {
   });
 }
 
-void sum_rows(DType dtype, const char* rows, size_t width, const int32_t* index,
-              const int32_t* keys, const float* weights, size_t tokens, int slots, char* out) {
-  with_float(dtype, [&](auto element) {
-    using E = decltype(element);
-    const size_t row_bytes = width * sizeof(typename E::Stored);
-    Term terms[kMaxRowsPerToken];
-    for (size_t token = 0; token < tokens; ++token) {
-      int used = 0;
-      for (size_t slot = token * slots; slot < (token + 1) * slots; ++slot) {
-        if (index[slot] < 0) continue;
-        const Term term{rows + index[slot] * row_bytes, weights ? weights[index[slot]] : 1.0f,
-                        keys ? keys[slot] : 0};
-        int at = used++;
-        for (; at > 0 && terms[at - 1].key > term.key; --at) terms[at] = terms[at - 1];
-        terms[at] = term;
-      }
-      weighted_sum<E>(terms, used, width, out + token * row_bytes);
-    }
-  });
+void sum_rows(const Threads& threads, DType dtype, const char* rows, size_t width,
+              const int32_t* index, const int32_t* keys, const float* weights, size_t tokens,
+              int slots, char* out) {
+  for_rows<true>(
+      threads, dtype, tokens, slots * width, [&](auto element, size_t first, size_t last) {
+        using E = decltype(element);
+        const size_t row_bytes = width * sizeof(typename E::Stored);
+        Term terms[kMaxRowsPerToken];
+        for (size_t token = first; token < last; ++token) {
+          int used = 0;
+          for (size_t slot = token * slots; slot < (token + 1) * slots; ++slot) {
+            if (index[slot] < 0) continue;
+            const Term term{rows + index[slot] * row_bytes, weights ? weights[index[slot]] : 1.0f,
+                            keys ? keys[slot] : 0};
+            int at = used++;
+            for (; at > 0 && terms[at - 1].key > term.key; --at) terms[at] = terms[at - 1];
+            terms[at] = term;
+          }
+          weighted_sum<E>(terms, used, width, out + token * row_bytes);
+        }
+      });
 }
 
-void merge_attention(DType dtype, const char* partial, const float* stats, size_t rows, int shards,
-                     size_t width, char* out) {
-  with_float(dtype, [&](auto element) {
-    using E = decltype(element);
-    const size_t row_bytes = width * sizeof(typename E::Stored);
-    Term terms[kMaxShards];
-    for (size_t row = 0; row < rows; ++row, stats += 2 * shards) {
-      auto empty = [&](int s) {
-        return stats[2 * s + 1] == 0 || stats[2 * s] == -__builtin_inff();
-      };
-      float largest = -__builtin_inff(), total = 0;
-      for (int s = 0; s < shards; ++s)
-        if (!empty(s) && stats[2 * s] > largest) largest = stats[2 * s];
-      int used = 0;
-      for (int s = 0; s < shards; ++s) {
-        if (empty(s)) continue;
-        const float weight = stats[2 * s + 1] * __builtin_expf(stats[2 * s] - largest);
-        terms[used++] = {partial + (row * shards + s) * row_bytes, weight, 0};
-        total += weight;
-      }
-      for (int term = 0; term < used; ++term) terms[term].weight /= total;
-      weighted_sum<E>(terms, used, width, out + row * row_bytes);
-    }
+void merge_attention(const Threads& threads, DType dtype, const char* partial,
+                     const float* all_stats, size_t rows, int shards, size_t width, char* out) {
+  for_rows<true>(
+      threads, dtype, rows, shards * width, [&](auto element, size_t first, size_t last) {
+        using E = decltype(element);
+        const size_t row_bytes = width * sizeof(typename E::Stored);
+        Term terms[kMaxShards];
+        for (size_t row = first; row < last; ++row) {
+          const float* const stats = all_stats + 2 * shards * row;
+          auto empty = [&](int s) {
+            return stats[2 * s + 1] == 0 || stats[2 * s] == -__builtin_inff();
+          };
+          float largest = -__builtin_inff(), total = 0;
+          for (int s = 0; s < shards; ++s)
+            if (!empty(s) && stats[2 * s] > largest) largest = stats[2 * s];
+          int used = 0;
+          for (int s = 0; s < shards; ++s) {
+            if (empty(s)) continue;
+            const float weight = stats[2 * s + 1] * __builtin_expf(stats[2 * s] - largest);
+            terms[used++] = {partial + (row * shards + s) * row_bytes, weight, 0};
+            total += weight;
+          }
+          for (int term = 0; term < used; ++term) terms[term].weight /= total;
+          weighted_sum<E>(terms, used, width, out + row * row_bytes);
+        }
+      });
+}
+
+template <class Format>
+void quantize(const Threads& threads, DType dtype, const char* x, size_t rows, size_t width,
+              bool round_up, uint8_t* data, char* scales) {
+  for_rows<false>(threads, dtype, rows, width, [&](auto element, size_t first, size_t last) {
+    quantize_rows<Format, decltype(element)>(x, first, last, width, round_up, data, scales);
   });
 }
 
 template <class Format>
-void quantize(DType dtype, const char* x, size_t rows, size_t width, bool round_up, uint8_t* data,
-              char* scales) {
-  with_float32_math(dtype, [&](auto element) {
-    quantize_rows<Format, decltype(element)>(x, rows, width, round_up, data, scales);
-  });
+void dequantize(const Threads& threads, DType dtype, const uint8_t* data, const char* scales,
+                int parts, size_t rows, size_t width, float divisor, char* out) {
+  for_rows<false>(threads, dtype, rows, parts * width,
+                  [&](auto element, size_t first, size_t last) {
+                    dequantize_rows<Format, decltype(element)>(data, scales, parts, rows, first,
+                                                               last, width, divisor, out);
+                  });
 }
 
-template <class Format>
-void dequantize(DType dtype, const uint8_t* data, const char* scales, int parts, size_t rows,
-                size_t width, float divisor, char* out) {
-  with_float32_math(dtype, [&](auto element) {
-    dequantize_rows<Format, decltype(element)>(data, scales, parts, rows, width, divisor, out);
-  });
-}
-
-void add_rmsnorm(DType dtype, const char* sum, const char* residual, bool wide_residual,
-                 const char* weight, bool wide_weight, size_t rows, size_t width, double eps,
-                 char* normed, char* h) {
-  with_float(dtype, [&](auto element) {
-    using E = decltype(element);
-    using Wide = typename E::Wide;
-    auto either = [](const char* array, bool wide, size_t at, size_t count) INLINE_LAMBDA {
-      return wide ? load<Plain<Wide>>(array, at, count) : load<E>(array, at, count);
-    };
-    auto added = [&](size_t at, size_t count) INLINE_LAMBDA {
-      return load<Plain<Wide>>(sum, at, count) + either(residual, wide_residual, at, count);
-    };
-    for (size_t first = 0; first < rows * width; first += width) {
-      Value<E> squares{};
-      for_vectors<E>(first, first + width, [&](size_t at, size_t count) INLINE_LAMBDA {
-        const Value<E> value = added(at, count);
-        squares += value * value;
-        store<E>(h, at, count, value);
+void add_rmsnorm(const Threads& threads, DType dtype, const char* sum, const char* residual,
+                 bool wide_residual, const char* weight, bool wide_weight, size_t rows,
+                 size_t width, double eps, char* normed, char* h) {
+  for_rows<true>(
+      threads, dtype, rows, 2 * width, [&](auto element, size_t first_row, size_t last_row) {
+        using E = decltype(element);
+        using Wide = typename E::Wide;
+        auto either = [](const char* array, bool wide, size_t at, size_t count) INLINE_LAMBDA {
+          return wide ? load<Plain<Wide>>(array, at, count) : load<E>(array, at, count);
+        };
+        auto added = [&](size_t at, size_t count) INLINE_LAMBDA {
+          return load<Plain<Wide>>(sum, at, count) + either(residual, wide_residual, at, count);
+        };
+        for (size_t first = first_row * width; first < last_row * width; first += width) {
+          Value<E> squares{};
+          for_vectors<E>(first, first + width, [&](size_t at, size_t count) INLINE_LAMBDA {
+            const Value<E> value = added(at, count);
+            squares += value * value;
+            store<E>(h, at, count, value);
+          });
+          double total = 0;
+          for (size_t lane = 0; lane < kLanes<E>; ++lane) total += squares[lane];
+          const Wide scale = 1 / __builtin_sqrt(total / width + eps);
+          for_vectors<E>(first, first + width, [&](size_t at, size_t count) INLINE_LAMBDA {
+            store<E>(normed, at, count,
+                     added(at, count) * scale * either(weight, wide_weight, at - first, count));
+          });
+        }
       });
-      double total = 0;
-      for (size_t lane = 0; lane < kLanes<E>; ++lane) total += squares[lane];
-      const Wide scale = 1 / __builtin_sqrt(total / width + eps);
-      for_vectors<E>(first, first + width, [&](size_t at, size_t count) INLINE_LAMBDA {
-        store<E>(normed, at, count,
-                 added(at, count) * scale * either(weight, wide_weight, at - first, count));
-      });
-    }
-  });
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "threads.h"
+
 namespace unicomm {
 
 // clang-format off
@@ -22,21 +24,21 @@ struct Math {
   const char* name;
   // `out` may be one of the sources.
   void (*reduce)(DType, ReduceOp, const char* const* sources, int parts, size_t bytes, char* out);
-  void (*sum_rows)(DType, const char* rows, size_t width, const int32_t* index, const int32_t* keys,
-                   const float* weights, size_t tokens, int slots, char* out);
-  void (*quantize)(DType, const char* x, size_t rows, size_t width, bool round_up, uint8_t* data,
-                   char* scales);
-  void (*dequantize)(DType, const uint8_t* data, const char* scales, int parts, size_t rows,
-                     size_t width, float divisor, char* out);
-  void (*quantize_fp8)(DType, const char* x, size_t rows, size_t width, bool round_up,
-                       uint8_t* data, char* scales);
-  void (*dequantize_fp8)(DType, const uint8_t* data, const char* scales, int parts, size_t rows,
-                         size_t width, float divisor, char* out);
-  void (*add_rmsnorm)(DType, const char* sum, const char* residual, bool wide_residual,
-                      const char* weight, bool wide_weight, size_t rows, size_t width, double eps,
-                      char* normed, char* h);
-  void (*merge_attention)(DType, const char* partial, const float* stats, size_t rows, int shards,
-                          size_t width, char* out);
+  void (*sum_rows)(const Threads&, DType, const char* rows, size_t width, const int32_t* index,
+                   const int32_t* keys, const float* weights, size_t tokens, int slots, char* out);
+  void (*quantize)(const Threads&, DType, const char* x, size_t rows, size_t width, bool round_up,
+                   uint8_t* data, char* scales);
+  void (*dequantize)(const Threads&, DType, const uint8_t* data, const char* scales, int parts,
+                     size_t rows, size_t width, float divisor, char* out);
+  void (*quantize_fp8)(const Threads&, DType, const char* x, size_t rows, size_t width,
+                       bool round_up, uint8_t* data, char* scales);
+  void (*dequantize_fp8)(const Threads&, DType, const uint8_t* data, const char* scales, int parts,
+                         size_t rows, size_t width, float divisor, char* out);
+  void (*add_rmsnorm)(const Threads&, DType, const char* sum, const char* residual,
+                      bool wide_residual, const char* weight, bool wide_weight, size_t rows,
+                      size_t width, double eps, char* normed, char* h);
+  void (*merge_attention)(const Threads&, DType, const char* partial, const float* stats,
+                          size_t rows, int shards, size_t width, char* out);
 };
 
 extern const Math portable_math, avx2_math, avx512_math;

@@ -7,7 +7,7 @@
 namespace unicomm {
 namespace {
 
-constexpr size_t kLine = 64;
+constexpr size_t kLine = 64, kPage = 4096;
 // A result this large would only push other data out of the cache, which a system call cannot
 // avoid.
 constexpr size_t kStreamingBytes = 4 << 20;
@@ -60,85 +60,117 @@ void Collectives::await_peers() const {
   waiter_.await(0, size_, step_, [&](int rank) -> Counter& { return counter(rank); });
 }
 
-void Collectives::all_reduce_one_shot(const char* x, char* out, size_t bytes, DType dtype,
-                                      ReduceOp op) {
-  const char* sources[kMaxRanks];
-  size_t first = 0;
+void Collectives::all_reduce_one_shot(const Threads& threads, const char* x, char* out,
+                                      size_t bytes, DType dtype, ReduceOp op) {
+  size_t done = 0;
   do {
-    const size_t length = clip(bytes, first, size_ * share_);
-    if (size_ > 1) std::copy_n(x + first, length, outgoing());
+    const size_t length = clip(bytes, done, size_ * share_);
+    if (size_ > 1)
+      threads.split(length, kLine, length, [&](size_t first, size_t last) {
+        std::copy(x + done + first, x + done + last, outgoing() + first);
+      });
     publish();
     await_peers();
-    for_peers([&](int peer) { sources[peer] = incoming(peer); });
-    sources[rank_] = x + first;
-    math_.reduce(dtype, op, sources, size_, length, out + first);
-    first += length;
-  } while (first < bytes);
+    threads.split(length, kLine, size_ * length, [&](size_t first, size_t last) {
+      const char* sources[kMaxRanks];
+      for_peers([&](int peer) { sources[peer] = incoming(peer) + first; });
+      sources[rank_] = x + done + first;
+      math_.reduce(dtype, op, sources, size_, last - first, out + done + first);
+    });
+    done += length;
+  } while (done < bytes);
 }
 
 // A slot carries the peers' shares of one chunk and this rank's result for the chunk before it.
-void Collectives::all_reduce_two_shot(const char* x, char* out, size_t bytes, DType dtype,
-                                      ReduceOp op) {
-  const char* sources[kMaxRanks];
+// Each thread takes the same bytes [first, last) of every share.
+void Collectives::all_reduce_two_shot(const Threads& threads, const char* x, char* out,
+                                      size_t bytes, DType dtype, ReduceOp op) {
   const size_t chunks = std::max<size_t>(1, (bytes + size_ * share_ - 1) / (size_ * share_));
   const size_t share = round_up((bytes + chunks * size_ - 1) / (chunks * size_), kLine);
-  auto start = [&](size_t chunk, int rank) {
-    return std::min(bytes, (chunk * size_ + rank) * share);
-  };
-  auto length = [&](size_t chunk, int rank) { return clip(bytes, start(chunk, rank), share); };
   auto path = trial(kAllReduce, bytes);
   const bool streaming = path.bypass();
-  for (size_t chunk = 0; chunk <= chunks; ++chunk) {
+  struct Piece {
+    size_t at, in_slot, length;
+  };
+  auto piece = [&](size_t chunk, int rank, size_t first, size_t last) {
+    const size_t at = std::min(bytes, (chunk * size_ + rank) * share + first);
+    return Piece{at, rank * share + first, clip(bytes, at, last - first)};
+  };
+  auto stage = [&](size_t chunk, size_t first, size_t last) {
     for_peers([&](int peer) {
-      copy_bytes(outgoing() + peer * share, x + start(chunk, peer), length(chunk, peer), streaming);
+      const Piece theirs = piece(chunk, peer, first, last);
+      copy_bytes(outgoing() + theirs.in_slot, x + theirs.at, theirs.length, streaming);
     });
+  };
+  auto reduce = [&](size_t chunk, size_t first, size_t last) {
+    const Piece mine = piece(chunk, rank_, first, last);
+    const char* sources[kMaxRanks];
+    for_peers([&](int peer) { sources[peer] = incoming(peer) + mine.in_slot; });
+    sources[rank_] = x + mine.at;
+    math_.reduce(dtype, op, sources, size_, mine.length, out + mine.at);
+    copy_bytes(outgoing() + mine.in_slot, out + mine.at, mine.length, streaming);
+  };
+  auto collect = [&](size_t chunk, size_t first, size_t last) {
+    for_peers([&](int peer) {
+      const Piece theirs = piece(chunk, peer, first, last);
+      std::copy_n(incoming(peer) + theirs.in_slot, theirs.length, out + theirs.at);
+    });
+  };
+
+  const size_t peers_bytes = (size_ - 1) * share;
+  threads.split(share, kLine, peers_bytes,
+                [&](size_t first, size_t last) { stage(0, first, last); });
+  for (size_t chunk = 0; chunk <= chunks; ++chunk) {
     publish();
     path.during([&] { await_peers(); });
-    for_peers([&](int peer) { sources[peer] = incoming(peer) + rank_ * share; });
-    sources[rank_] = x + start(chunk, rank_);
-    char *const result = out + start(chunk, rank_), *const staged = outgoing() + rank_ * share;
-    math_.reduce(dtype, op, sources, size_, length(chunk, rank_), result);
-    copy_bytes(staged, result, length(chunk, rank_), streaming);
-    if (chunk == 0) continue;
-    for_peers([&](int peer) {
-      std::copy_n(incoming(peer) + peer * share, length(chunk - 1, peer),
-                  out + start(chunk - 1, peer));
+    const size_t touched = chunk < chunks ? size_ * share : peers_bytes;
+    threads.split(share, kLine, touched, [&](size_t first, size_t last) {
+      if (chunk < chunks) reduce(chunk, first, last);
+      if (chunk > 0) collect(chunk - 1, first, last);
+      if (chunk + 1 < chunks) stage(chunk + 1, first, last);
     });
   }
   path.finish();
 }
 
-void Collectives::reduce_scatter(const std::vector<Operand>& input, char* out, DType dtype,
-                                 ReduceOp op) {
-  const char* sources[kMaxRanks];
+void Collectives::reduce_scatter(const Threads& threads, const std::vector<Operand>& input,
+                                 char* out, DType dtype, ReduceOp op) {
   const Operand& x = input[0];
   const Region& mine = x.regions[rank_];
   size_t longest = 0;
   for (int rank = 0; rank < size_; ++rank) longest = std::max(longest, x.regions[rank].bytes());
   auto path = trial(kReduceScatter, longest * size_);
-  size_t first = 0;
+  size_t done = 0;
   do {
-    auto stage = [&](int rank) {
-      Stream(input, rank)
-          .read(first, share_, outgoing() + rank * share_, rank != rank_ && path.bypass());
-    };
-    for_peers(stage);
-    if (mine.rows > 1) stage(rank_);
+    const size_t sent = clip(longest, done, share_), kept = clip(mine.bytes(), done, share_);
+    threads.split(sent, kLine, (size_ - 1) * sent, [&](size_t first, size_t last) {
+      auto stage = [&](int rank) {
+        Stream(input, rank)
+            .read(done + first, last - first, outgoing() + rank * share_ + first,
+                  rank != rank_ && path.bypass());
+      };
+      for_peers(stage);
+      if (mine.rows > 1) stage(rank_);
+    });
     publish();
     path.during([&] { await_peers(); });
-    for (int rank = 0; rank < size_; ++rank) sources[rank] = incoming(rank) + rank_ * share_;
-    if (const size_t length = clip(mine.bytes(), first, share_)) {
-      if (mine.rows == 1) sources[rank_] = x.base + mine.offset + first;
-      math_.reduce(dtype, op, sources, size_, length, out + first);
-    }
-    first += share_;
-  } while (first < longest);
+    if (kept > 0)
+      threads.split(kept, kLine, size_ * kept, [&](size_t first, size_t last) {
+        const char* sources[kMaxRanks];
+        for (int rank = 0; rank < size_; ++rank)
+          sources[rank] = incoming(rank) + rank_ * share_ + first;
+        if (mine.rows == 1) sources[rank_] = x.base + mine.offset + done + first;
+        math_.reduce(dtype, op, sources, size_, last - first, out + done + first);
+      });
+    done += share_;
+  } while (done < longest);
   path.finish();
 }
 
-void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received) {
+void Collectives::exchange(const Threads& threads, const std::vector<Operand>& sent,
+                           const std::vector<Operand>& received) {
   try {
-    exchange(sent, received, !processes_.empty());
+    exchange(threads, sent, received, !processes_.empty());
   } catch (...) {
     departed(rank_).exchange(1);  // the caller may now change memory that peers have yet to read
     throw;
@@ -178,8 +210,8 @@ void Collectives::require_present(int peer) const {
   throw std::runtime_error("rank " + std::to_string(peer) + " left during an exchange");
 }
 
-void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received,
-                           bool may_be_direct) {
+void Collectives::exchange(const Threads& threads, const std::vector<Operand>& sent,
+                           const std::vector<Operand>& received, bool may_be_direct) {
   const size_t header = manifest_bytes(size_);
   const int next = (rank_ + 1) % size_;
   auto place = [&](Manifest::Mode mode, int to) {
@@ -208,28 +240,42 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
   const Stream own(received, rank_);
   const bool large = own.bytes() >= kStreamingBytes;
   Manifest::Mode modes[kMaxRanks];
-  bool anyone_direct = direct, reads_worked = true;
+  bool anyone_direct = direct;
+  std::atomic<bool> reads_worked = true;
   for (uint64_t step = 0, steps = my_steps; step < steps; ++step) {
-    const size_t first = step * my_window;
-    for_peers([&](int peer) {
-      if (direct || (one_copy && peer != next)) return;
-      Stream(sent, peer).read(first, my_window, outgoing() + place(mode, peer), path.bypass());
-    });
+    const size_t done = step * my_window, staged = direct ? 0 : clip(longest, done, my_window);
+    threads.split(staged, kLine, staged * (one_copy ? 1 : size_ - 1),
+                  [&](size_t first, size_t last) {
+                    for_peers([&](int peer) {
+                      if (one_copy && peer != next) return;
+                      Stream(sent, peer)
+                          .read(done + first, last - first, outgoing() + place(mode, peer) + first,
+                                path.bypass());
+                    });
+                  });
     publish();
-    if (step < my_steps)  // this rank's own part, while the others catch up
-      Stream(sent, rank_)
-          .walk(first, step + 1 < my_steps ? first + my_window : SIZE_MAX,
-                [&](const char* from, size_t position, size_t length) {
-                  own.write(position, length, from, large);
-                });
+    if (step < my_steps) {  // this rank's own part, while the others catch up
+      const size_t kept = clip(own.bytes(), done, step + 1 < my_steps ? my_window : SIZE_MAX);
+      threads.split(kept, kLine, kept, [&](size_t first, size_t last) {
+        Stream(sent, rank_)
+            .walk(done + first, done + last, [&](const char* from, size_t position, size_t length) {
+              own.write(position, length, from, large);
+            });
+      });
+    }
     path.during([&] { await_peers(); });
     if (step == 0 && size_ == 2)  // a short message's lines then arrive together with the manifest
       for (size_t at = 0; at < std::min<size_t>(header + Stream(received, next).bytes(), 4096);
            at += kLine)
         __builtin_prefetch(incoming(next) + at);
+    size_t widest = 0, arrived = 0;
+    auto length_from = [&](int peer) {
+      const size_t length = modes[peer] == Manifest::kDirect ? 0 : window(modes[peer]);
+      return clip(Stream(received, peer).bytes(), step * length, length);
+    };
     for_peers([&](int peer) {
-      const Stream to(received, peer);
       if (step == 0) {
+        const Stream to(received, peer);
         const auto [their_mode, their_steps] = checked_plan(peer, to.bytes(), may_be_direct);
         modes[peer] = their_mode;
         steps = std::max(steps, their_steps);
@@ -237,23 +283,36 @@ void Collectives::exchange(const std::vector<Operand>& sent, const std::vector<O
           anyone_direct = true;
           // Only the kernel follows this address, and it refuses one that the peer has not mapped.
           const auto address = reinterpret_cast<const Manifest*>(incoming(peer))->to[rank_].address;
-          reads_worked &= read_directly(peer, address, to);
+          threads.split(to.bytes(), kPage, to.bytes(), [&](size_t first, size_t last) {
+            if (!read_directly(peer, address, to, first, last)) reads_worked = false;
+          });
           require_present(peer);
         }
       }
-      if (const size_t length = window(modes[peer]); modes[peer] != Manifest::kDirect)
-        to.write(step * length, length, incoming(peer) + place(modes[peer], rank_),
-                 to.bytes() >= kStreamingBytes);
+      const size_t length = length_from(peer);
+      widest = std::max(widest, length);
+      arrived += length;
+    });
+    threads.split(widest, kLine, arrived, [&](size_t first, size_t last) {
+      for_peers([&](int peer) {
+        const Stream to(received, peer);
+        if (const size_t length = clip(length_from(peer), first, last - first))
+          to.write(step * window(modes[peer]) + first, length,
+                   incoming(peer) + place(modes[peer], rank_) + first,
+                   to.bytes() >= kStreamingBytes);
+      });
     });
   }
   finish_streaming();
   // This also keeps a sender here until its memory has been read. Some memory, such as a driver's
   // pinned pages, cannot be.
-  if (anyone_direct && !all_agree(reads_worked)) exchange(sent, received, false);
+  if (anyone_direct && !all_agree(reads_worked)) exchange(threads, sent, received, false);
   path.finish();
 }
 
-bool Collectives::read_directly(int peer, uint64_t address, const Stream& to) const {
+// Fills the bytes [first, last) of a stream that lies at `address` in the peer.
+bool Collectives::read_directly(int peer, uint64_t address, const Stream& to, size_t first,
+                                size_t last) const {
   constexpr size_t kMaxPieces = 1024, kMaxBytes = 1 << 30;  // of one system call
   iovec pieces[kMaxPieces];
   size_t count = 0, bytes = 0;
@@ -265,8 +324,8 @@ bool Collectives::read_directly(int peer, uint64_t address, const Stream& to) co
     address += bytes;
     count = bytes = 0;
   };
-  for (size_t first = 0; first < to.bytes(); first += kMaxBytes) {
-    to.walk(first, first + kMaxBytes, [&](char* piece, size_t, size_t length) {
+  for (address += first; first < last; first += kMaxBytes) {
+    to.walk(first, std::min(first + kMaxBytes, last), [&](char* piece, size_t, size_t length) {
       if (count == kMaxPieces) flush();
       pieces[count++] = {piece, length};
       bytes += length;
@@ -302,7 +361,8 @@ void Collectives::enable_direct_reads() {
     uint64_t found = ~offer.secret;
     const Region region{0, 1, sizeof found, sizeof found};
     const std::vector<Operand> target{{reinterpret_cast<char*>(&found), &region, nullptr}};
-    worked &= read_directly(peer, offer.address, Stream(target, 0)) && found == offer.secret;
+    worked &= read_directly(peer, offer.address, Stream(target, 0), 0, sizeof found) &&
+              found == offer.secret;
   });
   if (!all_agree(worked)) processes_.clear();
 }

@@ -10,6 +10,7 @@
 
 #include "arithmetic.h"
 #include "regions.h"
+#include "threads.h"
 #include "wait.h"
 
 namespace unicomm {
@@ -42,13 +43,15 @@ class Collectives {
   Collectives(char* memory, int rank, int size, Watch watch);
 
   // Every rank reduces the whole message: one step for each slot of data.
-  void all_reduce_one_shot(const char* x, char* out, size_t bytes, DType, ReduceOp);
+  void all_reduce_one_shot(const Threads&, const char* x, char* out, size_t bytes, DType, ReduceOp);
   // Every rank reduces its share and the others copy it: a step more, 1/W of the arithmetic.
-  void all_reduce_two_shot(const char* x, char* out, size_t bytes, DType, ReduceOp);
-  void reduce_scatter(const std::vector<Operand>& input, char* out, DType, ReduceOp);
+  void all_reduce_two_shot(const Threads&, const char* x, char* out, size_t bytes, DType, ReduceOp);
+  void reduce_scatter(const Threads&, const std::vector<Operand>& input, char* out, DType,
+                      ReduceOp);
   // Throws LengthMismatch if a peer sends more or less than `received` has room for, and
   // CorruptMemory if its manifest is impossible.
-  void exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received);
+  void exchange(const Threads&, const std::vector<Operand>& sent,
+                const std::vector<Operand>& received);
 
   // Collective. Finds out whether the kernel lets all ranks read each other's private memory, which
   // saves large exchanges a copy. Containers and Yama often forbid it.
@@ -65,10 +68,10 @@ class Collectives {
   std::pair<Manifest::Mode, uint64_t> checked_plan(int peer, size_t expected,
                                                    bool may_be_direct) const;
   void require_present(int peer) const;
-  bool read_directly(int peer, uint64_t address, const Stream& to) const;
+  bool read_directly(int peer, uint64_t address, const Stream& to, size_t first, size_t last) const;
   bool all_agree(bool mine);
-  void exchange(const std::vector<Operand>& sent, const std::vector<Operand>& received,
-                bool may_be_direct);
+  void exchange(const Threads&, const std::vector<Operand>& sent,
+                const std::vector<Operand>& received, bool may_be_direct);
   PathChoice::Trial trial(Kind kind, size_t bytes) {
     return {choices_[kind][63 - __builtin_clzll(bytes | 1)], bytes};
   }

@@ -67,14 +67,16 @@ INLINE typename Format::Scale quantize_block(const char* x, size_t first, size_t
 
 // Here and below, `scales` may have any alignment.
 template <class Format, class E>
-void quantize_rows(const char* x, size_t rows, size_t width, bool round_up, uint8_t* data,
-                   char* scales) {
+void quantize_rows(const char* x, size_t first_row, size_t last_row, size_t width, bool round_up,
+                   uint8_t* data, char* scales) {
+  scales +=
+      first_row * ((width + Format::kBlock - 1) / Format::kBlock) * sizeof(typename Format::Scale);
   auto block = [&](size_t first, size_t length) INLINE_LAMBDA {
     const auto scale = quantize_block<Format, E>(x, first, length, round_up, data);
     std::memcpy(scales, &scale, sizeof scale);
     scales += sizeof scale;
   };
-  for (size_t row = 0; row < rows; ++row) {
+  for (size_t row = first_row; row < last_row; ++row) {
     size_t first = row * width;
     const size_t last = first + width;
     for (; first + Format::kBlock <= last; first += Format::kBlock) block(first, Format::kBlock);
@@ -83,10 +85,10 @@ void quantize_rows(const char* x, size_t rows, size_t width, bool round_up, uint
 }
 
 template <class Format, class E>
-void dequantize_rows(const uint8_t* data, const char* scales, int parts, size_t rows, size_t width,
-                     float divisor, char* out) {
+void dequantize_rows(const uint8_t* data, const char* scales, int parts, size_t rows,
+                     size_t first_row, size_t last_row, size_t width, float divisor, char* out) {
   const size_t blocks = (width + Format::kBlock - 1) / Format::kBlock;
-  for (size_t row = 0; row < rows; ++row) {
+  for (size_t row = first_row; row < last_row; ++row) {
     for_vectors<E>(0, width, [&](size_t at, size_t count) INLINE_LAMBDA {
       auto part = [&](size_t p) INLINE_LAMBDA {
         const size_t block = (p * rows + row) * blocks + at / Format::kBlock;

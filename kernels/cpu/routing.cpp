@@ -59,15 +59,17 @@ void sort_ids(const int32_t* ids, size_t tokens, size_t slots, const Buckets& bu
   }
 }
 
-void take_rows(const char* rows, size_t row_bytes, const int32_t* index, size_t length,
-               int32_t divisor, uint8_t fill, char* out) {
+void take_rows(const Threads& threads, const char* rows, size_t row_bytes, const int32_t* index,
+               size_t length, int32_t divisor, uint8_t fill, char* out) {
   if (row_bytes == 0) return;
-  for (size_t row = 0; row < length; ++row, out += row_bytes) {
-    if (index[row] < 0)
-      std::memset(out, fill, row_bytes);
-    else
-      std::memcpy(out, rows + index[row] / divisor * row_bytes, row_bytes);
-  }
+  threads.split(length, 1, length * row_bytes, [&](size_t first, size_t last) {
+    for (size_t row = first; row < last; ++row) {
+      if (index[row] < 0)
+        std::memset(out + row * row_bytes, fill, row_bytes);
+      else
+        std::memcpy(out + row * row_bytes, rows + index[row] / divisor * row_bytes, row_bytes);
+    }
+  });
 }
 
 }  // namespace unicomm

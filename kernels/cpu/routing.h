@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "threads.h"
+
 namespace unicomm {
 
 // See unicomm.plugin.Buckets.
@@ -16,7 +18,7 @@ void narrow_ids(const char* ids, bool wide, size_t length, int64_t experts, int3
                 int64_t* stray);
 void sort_ids(const int32_t* ids, size_t tokens, size_t slots, const Buckets&, int64_t* counts,
               int32_t* order, size_t order_length, int32_t* position, int32_t* keys);
-void take_rows(const char* rows, size_t row_bytes, const int32_t* index, size_t length,
-               int32_t divisor, uint8_t fill, char* out);
+void take_rows(const Threads&, const char* rows, size_t row_bytes, const int32_t* index,
+               size_t length, int32_t divisor, uint8_t fill, char* out);
 
 }  // namespace unicomm

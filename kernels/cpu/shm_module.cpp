@@ -121,32 +121,34 @@ class Layout {
 
 using Group = Mapped<Collectives>;
 
-Step all_reduce(Group& group, bool one_shot, size_t bytes, DType dtype, ReduceOp op) {
+Step all_reduce(Group& group, Threads threads, bool one_shot, size_t bytes, DType dtype,
+                ReduceOp op) {
   const auto method =
       one_shot ? &Collectives::all_reduce_one_shot : &Collectives::all_reduce_two_shot;
   return {[=, &group](const Addresses& addresses) {
     const Address x = addresses[0], out = addresses[1];
     nb::gil_scoped_release unlocked;
-    (group.*method)(x, out, bytes, dtype, op);
+    (group.*method)(threads, x, out, bytes, dtype, op);
   }};
 }
 
-Step reduce_scatter(Group& group, const Layout::Rows& rows, DType dtype, ReduceOp op) {
+Step reduce_scatter(Group& group, Threads threads, const Layout::Rows& rows, DType dtype,
+                    ReduceOp op) {
   return {[=, &group, layout = Layout(rows)](const Addresses& addresses) mutable {
     const auto& x = layout.at(addresses);
     const Address out = addresses[1];
     nb::gil_scoped_release unlocked;
-    group.reduce_scatter(x, out, dtype, op);
+    group.reduce_scatter(threads, x, out, dtype, op);
   }};
 }
 
-Step exchange(Group& group, const Layout::Rows& sent, const Layout::Rows& received,
+Step exchange(Group& group, Threads threads, const Layout::Rows& sent, const Layout::Rows& received,
               nb::callable on_mismatch) {
   return {[=, &group, from = Layout(sent), to = Layout(received)](const Addresses& all) mutable {
     const auto &sources = from.at(all), &targets = to.at(all);
     try {
       nb::gil_scoped_release unlocked;
-      group.exchange(sources, targets);
+      group.exchange(threads, sources, targets);
     } catch (const LengthMismatch& mismatch) {
       on_mismatch(mismatch.peer, mismatch.sent, mismatch.expected);
     }
@@ -159,10 +161,20 @@ void prefer_huge_pages(char* memory, size_t bytes) {
   if (bytes > head) madvise(memory + head, (bytes - head) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
-void reduce_parts(DType dtype, ReduceOp op, const char* parts, int count, size_t bytes, char* out) {
-  std::vector<const char*> sources(count);
-  for (int part = 0; part < count; ++part) sources[part] = parts + part * bytes;
-  math().reduce(dtype, op, sources.data(), count, bytes, out);
+void reduce_parts(const Threads& threads, DType dtype, ReduceOp op, const char* parts, int count,
+                  size_t bytes, char* out) {
+  threads.split(bytes, 64, count * bytes, [&](size_t first, size_t last) {
+    std::vector<const char*> sources(count);
+    for (int part = 0; part < count; ++part) sources[part] = parts + part * bytes + first;
+    math().reduce(dtype, op, sources.data(), count, last - first, out + first);
+  });
+}
+
+void make_threads(Threads* place, std::array<uintptr_t, 4> functions, int most, bool may_grow,
+                  pthread_t owner) {
+  const Threads::OpenMp runtime{Address{functions[0]}, Address{functions[1]}, Address{functions[2]},
+                                Address{functions[3]}};
+  new (place) Threads(runtime, most, may_grow, owner);
 }
 
 }  // namespace
@@ -193,6 +205,7 @@ NB_MODULE(_engine, module) {
   nb::class_<Step>(module, "Step").def("__call__", [](Step& self, nb::args all) {
     self.run({all});
   });
+  nb::class_<Threads>(module, "Threads").def(nb::init<>()).def("__init__", make_threads);
   nb::class_<Buckets>(module, "Buckets")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, bool>());
 

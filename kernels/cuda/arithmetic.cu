@@ -66,25 +66,28 @@ KERNEL(merge_attention, const Stored* partial; const float* stats; Stored * out;
 // A block for each row.
 KERNEL(add_rmsnorm, const Wide* total; const void* residual, *weight; Stored * normed, *h;
        u64 wide_residual, wide_weight, width; double eps;) {
-  __shared__ Wide warp_sums[32];
+  __shared__ Wide lane_squares[32];
   const u64 first = blockIdx.x * args.width;
   auto added = [&](u64 column) {
     Values<> h = load_either(args.total, true, first, column, args.width);
     accumulate(kSum, h, load_either(args.residual, args.wide_residual, first, column, args.width));
     return h;
   };
-  Wide squares = 0;
-  for (u64 column = threadIdx.x * kLanes; column < args.width; column += blockDim.x * kLanes) {
-    const Values<> h = added(column);
-    for (int i = 0; i < kLanes; ++i) squares += h.at[i] * h.at[i];
-    store_values(args.h + first, column, args.width, h);
-  }
-  squares = warp_sum(squares);
-  if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = squares;
+  // The warps divide 32, so each entry of lane_squares belongs to one of them.
+  if (threadIdx.x < 32) lane_squares[threadIdx.x] = 0;
   __syncthreads();
-  squares = 0;
-  for (u32 warp = 0; warp < blockDim.x / 32; ++warp) squares += warp_sums[warp];
-  const Wide scale = 1 / sqrt(squares / Wide(args.width) + Wide(args.eps));
+  for (u64 run = threadIdx.x / 32; run * 32 * kLanes < args.width; run += blockDim.x / 32) {
+    Wide squares = 0;
+    if (const u64 column = (run * 32 + threadIdx.x % 32) * kLanes; column < args.width) {
+      const Values<> h = added(column);
+      squares = sum_of_squares(h);
+      store_values(args.h + first, column, args.width, h);
+    }
+    squares = warp_sum(squares);
+    if (threadIdx.x % 32 == 0) lane_squares[run % 32] += squares;
+  }
+  __syncthreads();
+  const Wide scale = norm_scale(lane_squares[threadIdx.x % 32], args.width, args.eps);
   for (u64 column = threadIdx.x * kLanes; column < args.width; column += blockDim.x * kLanes) {
     Values<> h = added(column);
     const Values<> weight = load_either(args.weight, args.wide_weight, 0, column, args.width);

@@ -1,17 +1,25 @@
 // All-reduce, residual add and RMSNorm in one launch. Each thread keeps VECTORS vectors of a row in
 // registers. A row belongs to one block or, when rows are few, to a cluster of them.
+// If FORMAT is defined, the elements have 16 bits, and the normalised rows are quantised.
 
+#include "formats.cuh"
 #include "peers.cuh"
 #include "rows.cuh"
 
-constexpr int kMaxCluster = 4;
+constexpr int kMaxRuns = 4 * kThreads / 32;  // of 32 vectors, in a row
 
 struct Args {
   const Stored* x;
   const void *residual, *weight;
-  Stored *normed, *h;
-  u64 rows, width, wide_residual, wide_weight, cluster, round_rows;
-  double eps;
+#ifdef FORMAT
+  u8* data;
+  FORMAT::Scale* scales;
+#else
+  Stored* normed;
+#endif
+  Stored* h;
+  u64 rows, width, wide_residual, wide_weight, cluster, round_rows, round_up;
+  double eps, weight_offset;
   Peers peers;
 };
 
@@ -45,38 +53,59 @@ struct RmsNorm {
     return row < args.rows ? u32(args.rows - row + row_stride - 1) / row_stride : 0;
   }
 
-  // The sum over a row's threads. Turns alternate between two tables, so one barrier is enough.
-  INLINE Wide row_sum(Wide value, u32 turn) const {
-    __shared__ Wide tables[2][kMaxCluster * kThreads / 32];
+  // This lane's part of a row's squares, in the order that rows.cuh gives. Turns alternate between
+  // two tables, so one barrier is enough.
+  INLINE Wide lane_squares(const Wide (&squares)[VECTORS], u32 turn) const {
+    __shared__ Wide tables[2][kMaxRuns];
     Wide* const table = tables[turn % 2];
-    const u32 lane = threadIdx.x % 32, warps = blockDim.x / 32;
-    Wide* const mine = table + member * warps + threadIdx.x / 32;
-    value = warp_sum(value);
-    if (cluster == 1) {
-      if (lane == 0) *mine = value;
-      __syncthreads();
-    } else {
+    const u32 lane = threadIdx.x % 32;
 #if __CUDA_ARCH__ >= 900
-      if (turn == 0)
-        asm volatile("barrier.cluster.wait;" ::: "memory");  // all members have started
-      if (lane < cluster) {
-        Wide* theirs;
-        asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(mine), "r"(lane));
-        *theirs = value;
-      }
-      asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    if (cluster > 1 && turn == 0)
+      asm volatile("barrier.cluster.wait;" ::: "memory");  // all members have started
 #endif
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) {
+      const Wide run_squares = warp_sum(squares[v]);
+      Wide* entry = table + column(v) / kLanes / 32;
+#if __CUDA_ARCH__ >= 900
+      if (cluster > 1 && lane < cluster)
+        asm("mapa.u64 %0, %0, %1;" : "+l"(entry) : "r"(lane));  // in member `lane`'s table
+#endif
+      if (lane < cluster) *entry = run_squares;
     }
-    value = 0;
-    for (u32 i = lane; i < cluster * warps; i += 32) value += table[i];
-    return warp_sum(value);
+    if (cluster == 1) __syncthreads();
+#if __CUDA_ARCH__ >= 900
+    if (cluster > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+    Wide total = 0;
+    for (u32 run = lane; run < VECTORS * cluster * blockDim.x / 32; run += 32) total += table[run];
+    return total;
   }
+
+#ifdef FORMAT
+  // For whole warps, as the threads of a block of the format share its scale.
+  INLINE void store_normed(u64 row, u32 column, const Values<>& normed) const {
+    Values<> rounded = widen(narrow(normed));
+    // Beyond the row's end, an infinite scale has made NaNs of the zeros.
+    for (int i = 0; i < kLanes; ++i) rounded.at[i] = column + i < width ? rounded.at[i] : 0;
+    Array<u8, 8> bytes;
+    const auto scale = quantize_eight<FORMAT>(rounded, args.round_up, bytes);
+    if (column >= width) return;
+    store_some(args.data + row * width + column, width - column, bytes);
+    if (column % FORMAT::kBlock == 0)
+      args.scales[row * ceil_div(width, FORMAT::kBlock) + column / FORMAT::kBlock] = scale;
+  }
+#else
+  INLINE void store_normed(u64 row, u32 column, const Values<>& normed) const {
+    if (column < width) store_values(args.normed + row * width, column, width, normed);
+  }
+#endif
 
   // fetch(v, parts) fills in the peers' vectors.
   template <class Fetch>
   INLINE void finish_row(u64 row, u32 turn, Fetch fetch) const {
-    Values<> h[VECTORS], weight[VECTORS];
-    Wide squares = 0;
+    Values<> h[VECTORS] = {}, weight[VECTORS] = {};
+    Wide squares[VECTORS] = {};
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       if (column(v) >= width) continue;
@@ -92,16 +121,16 @@ struct RmsNorm {
 #pragma unroll
       for (int p = 1; p < RANKS; ++p) accumulate(kSum, h[v], unpack(parts[p]));
       accumulate(kSum, h[v], residual);
-      for (int i = 0; i < kLanes; ++i) squares += h[v].at[i] * h[v].at[i];
+      squares[v] = sum_of_squares(h[v]);
       store_values(args.h + row * width, column(v), width, h[v]);
     }
-    const Wide scale = rsqrt(row_sum(squares, turn) / Wide(width) + Wide(args.eps));
+    const Wide scale = norm_scale(lane_squares(squares, turn), width, args.eps);
     admit_next_kernel();
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
-      if (column(v) >= width) continue;
-      for (int i = 0; i < kLanes; ++i) h[v].at[i] = h[v].at[i] * scale * weight[v].at[i];
-      store_values(args.normed + row * width, column(v), width, h[v]);
+      for (int i = 0; i < kLanes; ++i)
+        h[v].at[i] = h[v].at[i] * scale * (weight[v].at[i] + Wide(args.weight_offset));
+      store_normed(row, column(v), h[v]);
     }
   }
 

@@ -26,6 +26,19 @@ INLINE Wide warp_sum(Wide value) {
   return value;
 }
 
+// A row's bits must not depend on the rows beside it, though those choose the kernel and its grid.
+// So every kernel adds a row's squares in one order: within a vector, then with warp_sum within
+// each run of 32 vectors, then run r into lane r % 32, and then with warp_sum again.
+INLINE Wide sum_of_squares(const Values<>& values) {
+  Wide squares = 0;
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) squares += values.at[i] * values.at[i];
+  return squares;
+}
+INLINE Wide norm_scale(Wide lane_squares, u64 width, double eps) {
+  return rsqrt(warp_sum(lane_squares) / Wide(width) + Wide(eps));
+}
+
 // The weight of each attention shard, from stats(shard) = (largest logit, sum of exponentials).
 template <class Stats>
 struct ShardWeights {

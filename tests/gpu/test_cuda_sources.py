@@ -18,9 +18,12 @@ FLOAT_MODULES = [
     ("helix", {}, b"helix_merge"),
     ("moe_combine", {}, b"combine"),
     ("moe_combine", {"SHAPE": "8,32,1,7168,7168,1,0,0,2,8,14336"}, b"combine"),
+]
+QUANTIZING_MODULES = [
     ("moe_dispatch", {"FORMAT": "fp8"}, b"dispatch"),
     ("moe_dispatch", {"FORMAT": "mxfp8"}, b"dispatch"),
 ]
+HALF_MODULES = [("rmsnorm", {"VECTORS": 2, "FORMAT": "fp8"}, b"push")]
 
 
 @pytest.mark.parametrize(("architecture", "dtype", "ranks", "blocks"), BUILDS, ids=str)
@@ -32,6 +35,8 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
     macros = {**element_macros(dtype), **_layout.macros(ranks, blocks), **_moe_layout.macros(16)}
     for module, more, kernel in [
         *(FLOAT_MODULES if "float" in dtype.name else ()),
+        *(QUANTIZING_MODULES if dtype.name in ("float16", "bfloat16", "float32") else ()),
+        *(HALF_MODULES if dtype.itemsize == 2 else ()),
         ("moe_dispatch", {}, b"dispatch"),
         ("barrier", {}, b"barrier"),
         ("all_reduce", {}, b"two_shot_plain"),

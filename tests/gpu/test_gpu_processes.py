@@ -4,6 +4,7 @@ import os
 import secrets
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -251,3 +252,25 @@ def test_every_op_with_fixed_shapes_replays_in_a_graph(me):
         graph.replay()
         torch.cuda.synchronize()
         torch.testing.assert_close(replayed, ops(), rtol=0, atol=0)
+
+
+@pytest.mark.skipif("nccl" in os.environ.get("UNICOMM_BACKENDS", ""), reason="it needs both")
+@pytest.mark.sizes(3)
+@pytest.mark.one_host
+def test_calls_go_to_nccl_on_a_described_topology(me):
+    from _unicomm_gpu.driver import gpu
+    from unicomm_cuda import _connect, _topology
+
+    peers = me.group._owner.planner.peers
+    # The real NVML knows this GPU, whatever it says of a link from it to itself.
+    assert "cannot tell" not in str(_topology._missing_link(peers, [gpu(0).uuid] * me.size))
+    for missing_link, expected in ((None, ["cuda", "nccl"]), ("there is none", ["nccl", "nccl"])):
+        described = _topology.Topology(True, missing_link)
+        with (
+            mock.patch.object(_connect, "agree_on_topology", return_value=described),
+            me.group.split(0) as group,
+        ):
+            for length, backend in zip((8, 3 << 20), expected, strict=True):
+                x = me.tensor(np.ones(length, np.float32))
+                me.assert_same(uc.all_reduce(x, group=group), np.full(length, 3, np.float32))
+                assert uc.explain("all_reduce", x, group=group).backends == [backend]

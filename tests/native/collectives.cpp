@@ -20,11 +20,25 @@ struct Inspector {
 constexpr size_t kLarge = 160 << 10;  // large enough for PathChoice to try both ways
 constexpr int kBothWays = 3;          // its third call bypasses the cache
 
+// OpenMP's own runtime hides its synchronisation from ThreadSanitizer.
+thread_local int team_size = 1, team_member = 0;
+std::atomic<int> teams_started = 0;
+constexpr Threads::OpenMp kPlainThreads{
+    [](void (*run)(void*), void* data, unsigned threads, unsigned) {
+      ++teams_started;
+      on_ranks(threads, [&](int member) {
+        team_size = threads, team_member = member;
+        run(data);
+      });
+    },
+    [] { return 3; }, [] { return team_size; }, [] { return team_member; }};
+
 struct Rank {
   Collectives group;
   int rank, size;
   uint64_t calls = 0;
   std::set<Manifest::Mode> modes = {};
+  Threads threads = {};
 
   const char* input_of(int owner) const { return noise_at(calls * size + owner); }
   Bytes input(size_t bytes) const { return noise(calls * size + rank, bytes); }
@@ -52,7 +66,7 @@ struct Rank {
     Bytes x = input(bytes), apart(bytes), &out = calls % 3 ? apart : x;
     const auto run =
         one_shot ? &Collectives::all_reduce_one_shot : &Collectives::all_reduce_two_shot;
-    (group.*run)(x.data(), out.data(), bytes, DType::uint32, ReduceOp::sum);
+    (group.*run)(threads, x.data(), out.data(), bytes, DType::uint32, ReduceOp::sum);
     CHECK(is_total(out.data(), 0, bytes));
   }
 
@@ -64,7 +78,7 @@ struct Rank {
     for (size_t r = 0, offset = 0; r < size_t(size); offset += r++ * unit)
       regions.push_back({offset, rows, r * unit, pitch});
     Bytes x = input(rows * pitch), out(regions[rank].bytes());
-    group.reduce_scatter({{x.data(), regions.data(), nullptr}}, out.data(), DType::uint32,
+    group.reduce_scatter(threads, {{x.data(), regions.data(), nullptr}}, out.data(), DType::uint32,
                          ReduceOp::sum);
     for (size_t row = 0, width = rank * unit; row < rows; ++row)
       CHECK(is_total(out.data() + row * width, row * pitch + regions[rank].offset, width));
@@ -72,7 +86,7 @@ struct Rank {
 
   void send(const std::vector<Operand>& sent, const std::vector<Operand>& received) {
     const uint32_t first_step = Inspector::step(group) + 1;
-    group.exchange(sent, received);
+    group.exchange(threads, sent, received);
     modes.insert(Inspector::manifest(group, rank, first_step).mode);
   }
 
@@ -160,6 +174,8 @@ void every_op(int size, bool direct) {
   with_group(size, 0, [&](Rank& me) {
     if (direct) me.group.enable_direct_reads();
     CHECK(Inspector::reads_directly(me.group) == direct);
+    // The last rank has three threads, the one before it two, and any others one.
+    me.threads = {kPlainThreads, me.rank + 4 - size, false, pthread_self()};
     for (int turn = 0; turn < kBothWays; ++turn) {
       small_calls(me);
       me.all_reduce(true, 4 * kLarge + 4);
@@ -228,7 +244,7 @@ struct Pair {
     constexpr size_t n = 2 * kLarge;
     const Region from[] = {{0, 1, n, n}, {0, 1, n, n}}, to[] = {{0, 1, n, n}, {n, 1, n, n}};
     std::fill(outputs[rank].begin(), outputs[rank].end(), 0);
-    groups[rank].exchange({{inputs[rank].data(), from, nullptr}},
+    groups[rank].exchange({}, {{inputs[rank].data(), from, nullptr}},
                           {{outputs[rank].data(), to, nullptr}});
   }
 
@@ -323,6 +339,7 @@ void a_sender_that_leaves_fails_its_reader() {
 int main() {
   for (int size : {1, 2, 3}) RUN(every_op(size, true));
   RUN(every_op(4, false));
+  CHECK(teams_started > 0);
   RUN(a_result_that_bypasses_the_cache());
   for (uint32_t edge : kEdges) RUN(steps_wrap(edge));
   RUN(impossible_manifests_are_refused());

@@ -16,7 +16,7 @@ KERNELS = Path(__file__).parents[2] / "kernels"
 PROGRAMS = {
     "counters": ["mailbox.cpp"],
     "call_log": [],
-    "collectives": ["collectives.cpp", "dispatch.cpp", "arithmetic.cpp"],
+    "collectives": ["collectives.cpp", "threads.cpp", "dispatch.cpp", "arithmetic.cpp"],
 }
 FLAGS = [
     *("-std=c++17", "-O1", "-g1", "-pthread", "-Wno-psabi", "-fno-sanitize-recover=all"),

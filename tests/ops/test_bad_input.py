@@ -108,6 +108,9 @@ BAD = {
         (lambda t: call(t(2, 4), t(2, 4), t(2)), ValueError, r"weight.*\[4\]"),
         (lambda t: call(t(4), t(4), t(4), eps=-1), ValueError, "eps.*-1"),
         (lambda t: call(t(4), t(4), t(4), eps="1"), TypeError, "eps"),
+        (lambda t: call(t(4), t(4), t(4), weight_offset="1"), TypeError, "weight_offset"),
+        (lambda t: call(t(4), t(4), t(4), weight_offset=np.inf), ValueError, "weight_offset.*inf"),
+        (lambda t: call(t(4), t(4), t(4), quant="int8"), ValueError, "quant.*int8"),
     ],
     "swap_batch_vocab": [
         (lambda t: call(t(6, 4), tokens_per_request=2), ValueError, "3 requests.*2 ranks"),

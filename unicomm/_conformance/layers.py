@@ -116,14 +116,16 @@ def helix_merge(me: Rank, dtype: str) -> Layer:
     )
 
 
-def all_reduce_rmsnorm(me: Rank, dtype: str) -> Layer:
+def all_reduce_rmsnorm(me: Rank, dtype: str, offset: float = 0) -> Layer:
     def model(r: int, x: Parts, residual: Parts, weight: Parts) -> Any:
         h = sum(x) + residual[r]
-        return dense.rmsnorm(h, weight[r], 0.1), h
+        return dense.rmsnorm(h, weight[r] + offset, 0.1), h
 
     return Layer(
         [me.each([2, 3, 9], dtype), me.each([2, 3, 9], dtype), me.each([9], dtype)],
-        lambda *operands: uc.all_reduce_rmsnorm(*operands, eps=0.1, group=me.group),
+        lambda *operands: uc.all_reduce_rmsnorm(
+            *operands, eps=0.1, weight_offset=offset, group=me.group
+        ),
         model,
     )
 
@@ -190,6 +192,7 @@ LAYERS: dict[str, Callable[[Rank, str], Layer]] = {
     "helix_all_to_all": helix_all_to_all,
     "helix_merge": helix_merge,
     "all_reduce_rmsnorm": all_reduce_rmsnorm,
+    "norm with an offset": functools.partial(all_reduce_rmsnorm, offset=1),
     "all_gather_matmul": functools.partial(matmul, scatter=False),
     "all_gather_matmul transposed": functools.partial(matmul, scatter=False, transposed=True),
     "matmul_reduce_scatter": functools.partial(matmul, scatter=True),

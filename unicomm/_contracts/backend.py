@@ -122,6 +122,13 @@ class Connection:
     #: Work continues after a runner returns, so a background thread must watch for failures.
     asynchronous = False
 
+    def defers_call(self, call: Call) -> str | None:
+        """Like `Implementation.defers`, for what only connecting has shown, such as the topology.
+
+        All ranks must give the same answer. It counts only if another backend can carry the bytes.
+        """
+        return None
+
     def synchronize(self) -> None:
         """Waits for queued work."""
 
@@ -149,6 +156,10 @@ class Backend(ABC):
     def unavailable(self) -> str | None:
         """Why this process cannot use the backend, if it cannot."""
         return None
+
+    def describe_hardware(self) -> dict[str, str]:
+        """What `unicomm info` shows about the hardware, where the backend is available."""
+        return {}
 
     def unfit(self, peers: Peers) -> str | None:
         """Why it cannot serve these ranks, if it cannot. Not collective, but all must agree."""

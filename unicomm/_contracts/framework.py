@@ -45,6 +45,9 @@ class Framework(ABC):
     #: For gradients: NumPy's `exp`, `where`, `sum`, `amax`, `stack`, `full_like`, `real` and
     #: `imag`, and `complex(real, imag)`.
     namespace: ModuleType
+    #: The shared library that runs its CPU ops, if it does so on OpenMP threads. unicomm's CPU
+    #: kernels then use the same threads.
+    openmp_library: str | None = None
     #: A dict, and the key at which it holds True while the profiler is on. Every call reads it.
     profiler_flag: tuple[dict[str, Any], str] = ({"on": False}, "on")
 

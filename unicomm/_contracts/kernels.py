@@ -50,6 +50,10 @@ class Kernels(ABC):
         self.framework = framework
         self.device = device
 
+    def with_threads(self, threads: int | None) -> Kernels:
+        """These kernels for a group with that `configure(threads=)`: the same object each time."""
+        return self
+
     def empty(self, spec: Spec) -> Tensor:
         """A new tensor that is about to be filled whole."""
         return self.framework.empty(spec)

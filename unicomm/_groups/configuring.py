@@ -10,15 +10,21 @@ from .owner import CallOwner
 
 #: A started send that takes longer is waiting for its recv.
 _SEND_SECONDS = 1.0
+#: OpenMP ends the process if it cannot start a thread.
+_MAX_THREADS = 1024
 
 
-def configure(owner: CallOwner, backends: str | Sequence[str] | None, max_sms: int | None) -> None:
+def configure(
+    owner: CallOwner, backends: str | Sequence[str] | None, max_sms: int | None, threads: int | None
+) -> None:
     def check() -> str:
         settings = []
         if backends is not None:
             settings.append(f"backends={','.join(_chosen(owner, backends))!r}")
         if max_sms is not None:
-            settings.append(f"max_sms={_sm_count(max_sms)}")
+            settings.append(f"max_sms={_count('max_sms', max_sms)}")
+        if threads is not None:
+            settings.append(f"threads={_thread_count(threads)}")
         return ", ".join(settings)
 
     def work() -> None:
@@ -27,16 +33,24 @@ def configure(owner: CallOwner, backends: str | Sequence[str] | None, max_sms: i
             _require_no_message_under_way(owner)
             owner.use_backends(_chosen(owner, backends))
         if max_sms is not None:
-            owner.use_max_sms(_sm_count(max_sms))
+            owner.use_max_sms(_count("max_sms", max_sms))
+        if threads is not None:
+            owner.use_threads(_thread_count(threads))
 
     owner.collective("configure", check, work)
 
 
-def _sm_count(max_sms: object) -> int:
-    if isinstance(max_sms, bool):
-        raise TypeError(f"max_sms must be an integer, not {max_sms}")
-    if (count := integer("max_sms", max_sms)) < 1:
-        raise ValueError(f"max_sms must be 1 or more, not {count}")
+def _count(name: str, value: object) -> int:
+    if isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value}")
+    if (count := integer(name, value)) < 1:
+        raise ValueError(f"{name} must be 1 or more, not {count}")
+    return count
+
+
+def _thread_count(threads: object) -> int:
+    if (count := _count("threads", threads)) > _MAX_THREADS:
+        raise ValueError(f"threads must be at most {_MAX_THREADS}, not {count}")
     return count
 
 

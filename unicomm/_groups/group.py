@@ -112,15 +112,20 @@ class Group:
         return self._subgroups[members]._latest()
 
     def configure(
-        self, *, backends: str | Sequence[str] | None = None, max_sms: int | None = None
+        self,
+        *,
+        backends: str | Sequence[str] | None = None,
+        max_sms: int | None = None,
+        threads: int | None = None,
     ) -> None:
         """Collective: changes settings of this group, and of those later made from it.
 
         `backends` takes the place of UNICOMM_BACKENDS: names, as a list or joined by commas. An
         empty list allows all. `max_sms` bounds the SMs that the `cuda` backend's kernels hold
-        while they wait for peers. None keeps a setting.
+        while they wait for peers. `threads` bounds a rank's CPU threads, which are otherwise the
+        framework's. None keeps a setting.
         """
-        configure(self._owner, backends, max_sms)
+        configure(self._owner, backends, max_sms, threads)
 
     def shrink(self) -> Group:
         """Collective among the survivors of a failure: a new group of them, in their old order.
@@ -195,6 +200,8 @@ class Group:
             child._owner.call("set-up", child._owner.use_backends, backends)
         if owner.max_sms is not None:
             child._owner.use_max_sms(owner.max_sms)
+        if (threads := owner.planner.peers.threads) is not None:
+            child._owner.use_threads(threads)
         return child
 
     def _exit_poll(self, ranks: list[int]) -> Callable[[], None]:

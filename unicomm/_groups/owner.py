@@ -230,6 +230,12 @@ class CallOwner:
         for pair in [*self._pairs.values()]:
             pair.peers.max_sms = max_sms
 
+    def use_threads(self, threads: int) -> None:
+        self.planner.peers.threads = threads
+        if self.planner.on_host:
+            self.planner.on_host.peers.threads = threads
+        self.forget_plans()
+
     def forget_plans(self) -> None:
         self.plans.clear()
         self.fast_path.clear()

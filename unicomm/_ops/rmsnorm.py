@@ -11,21 +11,31 @@ from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.params import Param
 from .._contracts.spec import Spec, Tensor, widened
-from .._engine.checks import require_dtype, require_shape
+from .._engine.checks import keywords, require_dtype, require_shape
 from .._engine.node import Node
 from .._engine.run import run
-from .._registry.steps import portable
+from .._registry.steps import added_in_api, portable
 from .collectives import all_reduce
+from .formats import QUANTIZABLE, QUANTS, Quantization, format_of_scales, quantization
+from .params import one_of
 
 
 def all_reduce_rmsnorm(
-    x: Tensor, residual: Tensor, weight: Tensor, *, eps: float = 1e-6, group: Any = None
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    quant: str | None = None,
+    group: Any = None,
 ) -> tuple[Any, Any]:
-    """`(h / sqrt(mean(h**2, -1) + eps) * weight, h)` in x's dtype.
+    """`(h / sqrt(mean(h**2, -1) + eps) * (weight + weight_offset), h)` in x's dtype.
 
-    `h = all_reduce(x) + residual` is computed in float32 and rounded once.
+    `h = all_reduce(x) + residual` is computed in float32 and rounded once. With `quant`, the first
+    result is the FP8 or MXFP8 form of what it would have been, and has no gradient.
     """
-    result: tuple[Any, Any] = run(_RMSNORM, group, (x, residual, weight, eps))
+    result: tuple[Any, Any] = run(_RMSNORM, group, (x, residual, weight, eps, weight_offset, quant))
     return result
 
 
@@ -37,31 +47,61 @@ def _checked_eps(eps: Any) -> float:
     return float(eps)
 
 
+def _checked_offset(offset: Any) -> float:
+    if not isinstance(offset, numbers.Real):
+        raise TypeError(f"weight_offset must be a number, not {offset!r}")
+    if not math.isfinite(offset):
+        raise ValueError(f"weight_offset must be finite, not {offset}")
+    return float(offset)
+
+
+def _with_offset(call: Call, weight: Tensor) -> Tensor:
+    """In the widened dtype, as a 16-bit sum would lose most of a small weight."""
+    framework, offset = call.framework, call.params["weight_offset"]
+    weight = framework.cast(weight, widened(call.inputs[0].dtype))
+    return weight + framework.namespace.full_like(weight, offset) if offset else weight
+
+
 class _AllReduceRMSNorm(Op):
     name = "all_reduce_rmsnorm"
     operands = ("x", "residual", "weight")
 
-    def check(self, site: Site, inputs: Sequence[Spec], eps: Any) -> Checked:
+    def check(
+        self, site: Site, inputs: Sequence[Spec], eps: Any, offset: Any, quant: str | None
+    ) -> Checked:
         x, residual, weight = inputs
         for name, spec in zip(self.operands, inputs, strict=True):
             require_dtype(name, spec)
         require_shape("x", x, len(x.shape) > 0, "[..., H]")
         require_shape("residual", residual, residual.shape == x.shape, f"{list(x.shape)} like x")
         require_shape("weight", weight, weight.shape == x.shape[-1:], f"[{x.shape[-1]}]")
-        eps = _checked_eps(eps)
-        return Checked([x, x], {"eps": eps}, f"{x}, eps={eps}")
+        eps, offset, normed = _checked_eps(eps), _checked_offset(offset), [x]
+        if way := quantization(quant):
+            require_dtype("x", x, QUANTIZABLE, " with quant")
+            normed = [*way.format.specs(x)]
+        text = f"{x}, eps={eps}{keywords(weight_offset=offset or None, quant=quant)}"
+        return Checked([*normed, x], {"eps": eps, "weight_offset": offset, "quant": quant}, text)
 
     def result(self, call: Call, outputs: Tensors) -> Any:
-        return tuple(outputs)
+        if len(outputs) == 2:
+            return tuple(outputs)
+        data, scales, h = outputs
+        return format_of_scales(call.outputs[1]).pair(data, scales), h
+
+    def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
+        return call.params["quant"] is None or index == 2
 
     def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return outputs[1], inputs[2]
+        return () if call.params["quant"] else (outputs[1], inputs[2])
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         framework, x = node.call.framework, node.call.inputs[0]
+        if node.call.params["quant"]:
+            grad_x = all_reduce(grads[2], group=node.group) if node.needs[0] else None
+            return grad_x, grads[2], None
         xp, width = framework.namespace, x.shape[-1]
         wide = widened(x.dtype)
-        weight = framework.cast(saved[1], wide)
+        weight = _with_offset(node.call, saved[1])
         # As matrices, since Paddle computes on fewer dims than a tensor can have.
         h, grad_normed, grad_h = (
             framework.reshape(framework.cast(framework.dense(tensor), wide), x.matrix)
@@ -80,7 +120,34 @@ class _AllReduceRMSNorm(Op):
         return grad_x, grad_h, xp.sum(grad_normed * unit, 0)
 
 
-@portable("all_reduce_rmsnorm", eps=Param(1e-6, lambda eps, step: _checked_eps(eps)))
+@added_in_api(2, "all_reduce_rmsnorm")
+def _new_options(call: Call) -> str | None:
+    return next((name for name in ("weight_offset", "quant") if call.params[name]), None)
+
+
+@portable(
+    "all_reduce_rmsnorm",
+    eps=Param(1e-6, lambda eps, step: _checked_eps(eps)),
+    weight_offset=Param(0.0, lambda offset, step: _checked_offset(offset)),
+    quant=one_of("quant", QUANTS),
+)
+def _in_steps(call: Call) -> Runner:
+    way = quantization(call.params["quant"])
+    return _normalize_then_quantize(call, way) if way else _reduce_then_normalize(call)
+
+
+def _normalize_then_quantize(call: Call, way: Quantization) -> Runner:
+    x, kernels = call.inputs[0], call.kernels
+    normalize = call.step(call.op, call.inputs, [x, x], **{**call.params, "quant": None})
+
+    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
+        (data, scales, h), normed = outputs, kernels.empty(x)
+        normalize(inputs, [normed, h])
+        way.quantize_into(kernels, normed, data, scales)
+
+    return run
+
+
 def _reduce_then_normalize(call: Call) -> Runner:
     framework, kernels, x = call.framework, call.kernels, call.inputs[0]
     wide = x.like(dtype=widened(x.dtype))  # the sum must not be rounded before the residual joins
@@ -92,6 +159,8 @@ def _reduce_then_normalize(call: Call) -> Runner:
         total = framework.empty(wide) if x == wide else summand
         reduce([summand], [total])
         residual, weight = map(framework.cast, inputs[1:], dtypes)
+        if call.params["weight_offset"]:
+            weight = _with_offset(call, weight)
         kernels.add_rmsnorm(total, residual, weight, call.params["eps"], outputs[0], outputs[1])
 
     return run

@@ -109,7 +109,7 @@ class Planner:
         return self.runner(self.step_call(asker, op, inputs, outputs, params))
 
     def kernels(self, call: Call) -> Kernels:
-        return kernels_for(call.framework, call.device)
+        return kernels_for(call.framework, call.device).with_threads(self.peers.threads)
 
     def has_backend_for(self, call: Call) -> bool:
         """Collective, like `runner`: whether some backend has its own form of the call."""
@@ -180,12 +180,30 @@ class Planner:
             if reason is None and found.label != tuned:
                 reason = found.defers(call)
             reason = reason or unusable(found.backend, call.device)
+            if reason is None and found.label != tuned:
+                reason = self._left_to_another(found.backend, call, unusable)
             if reason is None:
                 chosen = found
             else:
                 reasons[found.label] = reason
         call._builder = chosen.label if chosen else None
         return chosen, reasons
+
+    def _left_to_another(
+        self, name: str, call: Call, unusable: Callable[[str, Device], str | None]
+    ) -> str | None:
+        """Why a connected backend defers the call, provided that another one can take it."""
+        if name not in self.connections or not (
+            reason := self.connections[name][0].defers_call(call)
+        ):
+            return None
+        for carrier, veto in self._candidates.get("exchange_bytes", ()):
+            other = registry().backends.get(carrier.backend)
+            if veto or other is None or other.name in (name, *self._unconnectable):
+                continue
+            if other.device_type == call.device.type and unusable(other.name, call.device) is None:
+                return reason
+        return None
 
     def tuned(self, call: Call) -> str | None:
         """The label of the implementation that was measured to be fastest for the call."""

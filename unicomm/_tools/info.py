@@ -86,10 +86,11 @@ def _cuda_devices() -> list[dict[str, Any]]:
 def _backend(backend: Backend) -> dict[str, Any]:
     try:
         reason = backend.unavailable()
+        details = {} if reason else backend.describe_hardware()
     except Exception as error:
-        reason = explain(error)
+        reason, details = explain(error), {}
     reason = reason or exclusion(backend.name, allowed_backends())
-    return _entry(backend.name, reason, device=backend.device_type)
+    return _entry(backend.name, reason, device=backend.device_type) | details
 
 
 def _stray_implementations() -> list[dict[str, Any]]:

@@ -37,6 +37,8 @@ class Peers:
         #: The most SMs that a kernel may hold while it waits for peers. Read it at each launch:
         #: it changes from call to call, and may differ from rank to rank.
         self.max_sms: int | None = None
+        #: The most CPU threads for a call, if the user has set it. A change drops all plans.
+        self.threads: int | None = None
         self._sockets, self._monitor = sockets, monitor
         leads = self.hosts[self.rank] == self.rank
         self._partners = [members[r] for r in sorted(set(self.hosts)) if leads and r != self.rank]

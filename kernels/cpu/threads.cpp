@@ -1,0 +1,31 @@
+#include "threads.h"
+
+#include <algorithm>
+
+#include "copying.h"
+
+namespace unicomm {
+
+void Threads::share(size_t count, size_t unit, size_t bytes, Range run, void* body) const {
+  const int pool = runtime_.max_threads();
+  const size_t units = (count + unit - 1) / unit,
+               allowed = may_grow_ ? most_ : std::min(most_, pool);
+  const size_t wanted = std::min({allowed, units, bytes / kThreadBytes});
+  if (wanted < 2 || !pthread_equal(pthread_self(), owner_)) return run(body, 0, count);
+
+  auto work = [&] {
+    const size_t threads = std::min<size_t>(wanted, runtime_.num_threads());
+    const size_t thread = runtime_.thread_num();
+    if (thread >= threads) return;
+    const size_t first = units * thread / threads * unit,
+                 last = units * (thread + 1) / threads * unit;
+    run(body, first, std::min(last, count));
+    finish_streaming();  // the caller's fence would not cover this core's stores
+  };
+  // Never a smaller team than the framework's: GNU's runtime would end the spare threads, and the
+  // next GEMM would have to start them again.
+  const unsigned team = std::max<size_t>(pool, allowed);
+  runtime_.parallel([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, team, 0);
+}
+
+}  // namespace unicomm
