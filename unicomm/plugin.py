@@ -10,7 +10,7 @@ from ._contracts.backend import (
     Route,
     Runner,
 )
-from ._contracts.compiler import Compiler
+from ._contracts.compiler import Compiler, Operators
 from ._contracts.framework import Framework, FrameworkLoader, GradientNode, NativeGroup
 from ._contracts.hooks import NewOp, hookimpl
 from ._contracts.kernels import FP8_BLOCK, MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
@@ -60,6 +60,7 @@ __all__ = [
     "NewOp",
     "Node",
     "Op",
+    "Operators",
     "Outcome",
     "Param",
     "Peers",

@@ -4,7 +4,7 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ from unicomm.plugin import (
     DType,
     Framework,
     GradientNode,
+    Operators,
     Spec,
     Streams,
     Tensor,
@@ -21,12 +22,15 @@ from unicomm.plugin import (
     ThreadState,
 )
 
+from . import _modes
 from ._autograd import Bridge
 from ._overlap import TorchStreams, TorchThreadState
 from ._tensor_ops import TorchOps
 
+T = TypeVar("T")
+
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
-#: While torch.compile traces a call, the types that stand in for plain tensors.
+#: While a call is traced, the types that stand in for plain tensors.
 STAND_INS: contextvars.ContextVar[tuple[type, ...]] = contextvars.ContextVar("types", default=())
 
 
@@ -43,8 +47,9 @@ def _device(native: Any) -> Device:
 @functools.cache
 def _prototype(dtype: DType, device: Device) -> Tensor:
     """`new_empty` on this takes half as long as `torch.empty` with keywords."""
+    empty = functools.partial(torch.empty, 0, dtype=getattr(torch, dtype.name), device=str(device))
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=getattr(torch, dtype.name), device=str(device))
+        return _modes.unwatched(empty)
 
 
 @functools.cache
@@ -83,6 +88,7 @@ class Torch(Framework):
     tensor_type = torch.Tensor
     namespace = torch
     profiler_flag = vars(torch.autograd.profiler), "_is_profiler_enabled"
+    idle_probes = _modes.IDLE_PROBES
 
     def spec(self, tensor: Tensor) -> Spec:
         stands_in = type(tensor) in STAND_INS.get()
@@ -200,6 +206,20 @@ class Torch(Framework):
 
     def tensor_ops(self, device: Device) -> TensorOps:
         return TorchOps(device)
+
+    def intercept(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Operators | None]:
+        if _modes.is_plain_call(tensors):
+            return tensors, None
+        _modes.refuse_what_would_be_lost(tensors)
+        tensors = [*map(_modes.awaited, tensors)]
+        if not _modes.is_watched(tensors):
+            return tensors, None
+        from . import _operators
+
+        return tensors, _operators
+
+    def unwatched(self, call: Callable[[], T]) -> T:
+        return _modes.unwatched(call)
 
     def compiler(self) -> Compiler:
         from . import _compile  # it imports dynamo, which takes seconds

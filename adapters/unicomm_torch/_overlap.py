@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from unicomm.plugin import Streams, Tensor, ThreadState
 
+from ._modes import unwatched
+
 T = TypeVar("T")
 
 _autograd = torch._C._autograd
@@ -34,7 +36,7 @@ class TorchThreadState(ThreadState):
                 modes.enter_context(torch.autocast("cpu", *self._autocast))
             modes.enter_context(_without_saved_tensor_hooks())
             first = _autograd._get_sequence_nr()
-            result = call()
+            result = unwatched(call)
         if self._number is not None:
             self._renumber(result, range(first, _autograd._get_sequence_nr()))
         self._earlier_nodes.clear()

@@ -22,6 +22,18 @@ class FastPath {
     bool in_place;
     nb::object run, needs_grad, allocators, result, mark_written;
     nb::object profiler_flags, profiler_key;
+    nb::tuple idle_probes;
+
+    // Whether one of the framework's tools may be watching. Python then shows it the call.
+    bool may_be_watched() const {
+      if (PyDict_GetItemWithError(profiler_flags.ptr(), profiler_key.ptr()) == Py_True) return true;
+      for (nb::handle probe : idle_probes) {
+        const auto answer = nb::steal(PyObject_CallNoArgs(PyTuple_GET_ITEM(probe.ptr(), 0)));
+        if (!answer.is_valid()) throw nb::python_error();
+        if (answer.ptr() != PyTuple_GET_ITEM(probe.ptr(), 1)) return true;
+      }
+      return false;
+    }
   };
 
   // Whether the current call might qualify, had its key been added.
@@ -73,8 +85,7 @@ class FastPath {
     lacks_entry = found == entries_.end();
     if (lacks_entry) return {};
     const std::shared_ptr<Entry> entry = found->second;
-    if (PyDict_GetItemWithError(entry->profiler_flags.ptr(), entry->profiler_key.ptr()) == Py_True)
-      return {};  // Python names the call in the profile
+    if (entry->may_be_watched()) return {};
 
     nb::list outputs;
     if (out.is_none()) {

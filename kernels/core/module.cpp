@@ -63,7 +63,7 @@ NB_MODULE(_native, module) {
             self.add(op, args, out, inputs,
                      {nb::cast<uint64_t>(entry[0]), nb::cast<nb::bytes>(entry[1]),
                       nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7],
-                      entry[8], entry[9]});
+                      entry[8], entry[9], nb::cast<nb::tuple>(entry[10])});
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def_ro("lacks_entry", &FastPath::lacks_entry)

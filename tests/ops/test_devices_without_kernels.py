@@ -68,6 +68,8 @@ def host_kept_out():
 
     with pytest.MonkeyPatch.context() as patch, Functions(), Operators():
         patch.setattr(FrameworkKernels, "synchronize", refuse)
+        # The modes must see inside the ops.
+        patch.setattr("unicomm_torch._modes.is_idle", lambda: True)
         yield
 
 

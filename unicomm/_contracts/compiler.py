@@ -1,14 +1,56 @@
-"""What tracing needs of a framework's compiler."""
+"""What a framework's compiler, tracers and dispatch modes need in order to see the ops."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
 
 from .spec import Spec, Tensor
 
+T = TypeVar("T")
+
 #: Takes tensors, and the shapes that the graph has worked out for this run.
 GraphStep = Callable[[Sequence[Tensor], Sequence[Sequence[int]]], Sequence[Tensor]]
+
+
+class Operators(Protocol):
+    """The means to make a call as one operator of the framework, which its tools can see."""
+
+    def is_tracing(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether an operator on these would go into a graph, or get no data."""
+
+    def unwatched(self, call: Callable[[], T]) -> T:
+        """As in `Framework`."""
+
+    def stand_ins(self) -> AbstractContextManager[None]:
+        """Within it, `Framework.spec` accepts what tracers pass in the place of tensors."""
+
+    def ordered(
+        self,
+        name: str,
+        step: GraphStep,
+        tensors: Sequence[Tensor],
+        results: Sequence[Spec] | None,
+        shapes: Sequence[Sequence[int]] = (),
+    ) -> list[Tensor]:
+        """Makes `step` an operator. A graph runs it exactly once, and after every earlier one.
+
+        Its results must be dense and new, and have no gradient. Their specs may be left out unless
+        it is traced. It gets `shapes`, which may be symbolic here, as integers.
+        """
+
+    def write(self, target: Tensor, source: Tensor) -> None:
+        """A copy that the tools see. It has no gradient."""
+
+    def zeros(self, spec: Spec) -> Tensor:
+        """Made by the graph."""
+
+    def owned(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors as a step may return them: dense, and sharing memory with no other."""
+
+    def when_freed(self, tensor: Tensor, callback: Callable[[], object]) -> None:
+        """Has `callback` called when the tensor's memory is released."""
 
 
 class Compiler(Protocol):
@@ -16,6 +58,7 @@ class Compiler(Protocol):
 
     #: Raised while tracing, it has the call made outside the graph.
     GraphBreak: type[Exception]
+    operators: Operators
 
     def leave_eager(self, function: Callable[..., Any]) -> None:
         """Keeps the compiler out of the function, and out of all that it calls."""
@@ -31,25 +74,3 @@ class Compiler(Protocol):
 
     def may_break(self) -> bool:
         """Whether the graph that is being traced may be broken."""
-
-    def ordered(
-        self,
-        name: str,
-        step: GraphStep,
-        tensors: Sequence[Tensor],
-        results: Sequence[Spec],
-        shapes: Sequence[Sequence[int]] = (),
-    ) -> list[Tensor]:
-        """Puts `step` in the graph, to run exactly once and after every earlier one."""
-
-    def write(self, target: Tensor, source: Tensor) -> None:
-        """Puts a copy in the graph. It has no gradient."""
-
-    def zeros(self, spec: Spec) -> Tensor:
-        """Made by the graph."""
-
-    def owned(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors as a step may return them: dense, and sharing memory with no other."""
-
-    def when_freed(self, tensor: Tensor, callback: Callable[[], object]) -> None:
-        """Has `callback` called when the tensor's memory is released."""

@@ -7,14 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from .compiler import Compiler
+from .compiler import Compiler, Operators
 from .errors import UnsupportedError
 from .network import Network
 from .overlap import Streams, ThreadState
 from .spec import Device, DType, Spec, Tensor
 from .tensor_ops import TensorOps
+
+T = TypeVar("T")
 
 
 class GradientNode(Protocol):
@@ -47,6 +49,9 @@ class Framework(ABC):
     namespace: ModuleType
     #: A dict, and the key at which it holds True while the profiler is on. Every call reads it.
     profiler_flag: tuple[dict[str, Any], str] = ({"on": False}, "on")
+    #: Quick functions, each with the very object that it returns while `intercept` would leave
+    #: plain tensors alone. A repeated call asks these in its place.
+    idle_probes: tuple[tuple[Callable[[], object], object], ...] = ()
 
     @abstractmethod
     def spec(self, tensor: Tensor) -> Spec:
@@ -165,6 +170,17 @@ class Framework(ABC):
             f"the local steps on {device.type} tensors need a plugin's kernels or the framework's "
             f"own operations, and the {self.name} adapter has no tensor_ops"
         )
+
+    def intercept(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Operators | None]:
+        """A call's unchecked operands, ready for use, and `Operators` if a tool is watching it.
+
+        Raises UnsupportedError if a tool would miss the call, or a part of a tensor be lost.
+        """
+        return tensors, None
+
+    def unwatched(self, call: Callable[[], T]) -> T:
+        """Makes the call out of the sight of such tools."""
+        return call()
 
     def compiler(self) -> Compiler:
         """Asked for when the framework's compiler first traces an op."""

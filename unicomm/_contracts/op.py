@@ -42,6 +42,8 @@ class Op:
     #: The runner gets the inputs with their strides.
     takes_strides = False
     differentiable = True
+    #: False for a call that only finds the sizes of the next one. Dispatch modes do not see it.
+    _is_operator = True
     #: For a plugin's op: what `call.step` accepts for it. With None, anything passes unchecked.
     step_params: Schema | None = None
 

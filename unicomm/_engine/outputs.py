@@ -92,8 +92,12 @@ def require_distinct_elements(name: str, framework: Framework, target: Tensor) -
         extent += stride * (length - 1)
 
 
+def listed(out: Any) -> list[Tensor]:
+    return [*out] if isinstance(out, (tuple, list)) else [out]
+
+
 def _targets(out: Any, count: int) -> list[Tensor]:
-    targets = [*out] if isinstance(out, (tuple, list)) else [out]
+    targets = listed(out)
     if len(targets) != count:
         raise ValueError(f"out holds {len(targets)} tensors, but the result has {count}")
     return targets

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -57,9 +58,16 @@ class Plan:
             functools.partial(op.result, call),
             framework.mark_written,
             *framework.profiler_flag,
+            tuple(framework.idle_probes),
         )
         if call.outputs:
             self.group._owner.fast_path.add(op, args, out, len(call.inputs), entry)
+
+    def with_outputs(self, outputs: list[Tensor]) -> Plan:
+        """For a call that has run already: a copy whose `execute` only gives these."""
+        made = copy.copy(self)
+        made.execute = lambda *_: outputs  # type: ignore[method-assign]
+        return made
 
     def execute(self, tensors: Tensors, state: Any, outputs: list[Tensor] | None) -> list[Tensor]:
         framework = self.framework

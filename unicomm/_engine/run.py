@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from .._contracts.backend import PointerRunner
+from .._contracts.compiler import Operators
 from .._contracts.errors import UnsupportedError
 from .._contracts.op import Op, Tensors
 from .._contracts.spec import Tensor
@@ -13,10 +15,12 @@ from .._groups.group import Group
 from .._groups.resolving import resolve
 from .._registry.frameworks import FRAMEWORK_BY_TYPE
 from .._system.interrupts import reraise_interrupt
-from .node import Node
-from .outputs import admit_out
+from . import watching
+from .outputs import admit_out, listed
 from .plan import Plan
 from .tickets import TICKETED
+
+T = TypeVar("T")
 
 
 class Intercepted(Exception):
@@ -40,7 +44,7 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
 
 def rehearse(group: Group, op: Op, args: tuple[Any, ...], out: Any, state: Any) -> None:
     """Raises what the call's checks will raise. It needs no turn, so it leaves the plans alone."""
-    tensors, values = op.bind(*args)
+    tensors, values, out, _ = _bind(op, args, out)
     _admit_to(Plan(op, group, tensors, values), False, tensors, out, state)
 
 
@@ -58,13 +62,32 @@ class _Admitted(NamedTuple):
     direct: bool
 
 
+class _Watched(NamedTuple):
+    """A call that a tool of the framework is watching. It has not been checked."""
+
+    operators: Operators
+    tensors: Tensors
+    values: tuple[Hashable, ...]
+    out: Any
+
+
 def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any) -> Any:
     owner = group._owner
-    call = owner.checked(op.name, _admit, op, group, args, out, state)
+    call = owner.checked(op.name, _bind_and_admit, op, group, args, out, state)
+    if isinstance(call, _Watched):
+        return _run_watched(op, group, call, out, state)
     plan = call.plan
+    if call.is_repeat and owner.fast_path.lacks_entry and type(plan.runner) is PointerRunner:
+        plan.add_fast_path(plan.runner, args, out)
+    return _enter_and_run(call, _execute, out)
+
+
+def _enter_and_run(call: _Admitted, execute: Callable[[_Admitted, Any], T], out: Any) -> T:
+    plan = call.plan
+    owner = plan.group._owner
     owner.enter(plan.fingerprint, plan.text, call.subject)
     flags, key = plan.framework.profiler_flag
-    end_span = plan.framework.begin_span(f"unicomm.{op.name}") if flags[key] else None
+    end_span = plan.framework.begin_span(f"unicomm.{plan.op.name}") if flags[key] else None
     try:
         if plan.runner is None:
             try:
@@ -72,16 +95,70 @@ def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state:
             except UnsupportedError:
                 owner.settle()  # every rank finds it so, before any has sent anything
                 raise
-        if call.is_repeat and owner.fast_path.lacks_entry and type(plan.runner) is PointerRunner:
-            plan.add_fast_path(plan.runner, args, out)
-        return _execute(call, out)
+        return execute(call, out)
     finally:
         if end_span:
             end_span()
 
 
-def _admit(op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any) -> _Admitted:
+def _run_watched(op: Op, group: Group, watched: _Watched, out: Any, state: Any) -> Any:
+    """The tool decides whether the call runs. If so, that is a call of its own within this one."""
+    owner, (operators, tensors, values, ready_out) = group._owner, watched
+    if operators.is_tracing(tensors):
+        owner.settle()
+        return watching.trace(operators, op, group, tensors, values, out, state)
+    admit = partial(_admit, op, group, tensors, values, ready_out, state)
+    call = owner.checked(op.name, operators.unwatched, admit)
+    owner.settle()
+
+    def check_and_run(given: Tensors) -> Tensors:  # the tool may have changed the tensors
+        again = owner.checked(op.name, _admit, op, group, given, values, None, call.state)
+        return _enter_and_run(again, _outputs, None)
+
+    execute = partial(owner.call, op.name, check_and_run)
+    if not op._is_operator:
+        return op.result(call.plan.call, operators.unwatched(partial(execute, tensors)))
+    fills = None if call.subject else call.state
+    calls = owner.monitor.calls
+    try:
+        outputs = watching.as_operator(operators, call.plan, tensors, fills, execute)
+    except Exception as error:
+        reraise_interrupt(error)
+        if owner.monitor.calls == calls:  # the tool has refused it
+            owner.refuse(op.name, error)
+        raise
+    if call.targets is not None:
+        for target, output in zip(listed(out), outputs, strict=True):
+            operators.write(target, output)
+        return tuple(out) if type(out) is list else out
+    return _execute(call._replace(plan=call.plan.with_outputs(outputs)), None)
+
+
+def _bind(
+    op: Op, args: tuple[Any, ...], out: Any
+) -> tuple[Tensors, tuple[Hashable, ...], Any, Operators | None]:
+    """The call's tensors, values and `out`, and the means to show it if a tool is watching."""
     tensors, values = op.bind(*args)
+    if out is None:
+        tensors, operators = watching.intercept(tensors)
+        return tensors, values, None, operators
+    count = len(tensors)
+    operands, operators = watching.intercept((*tensors, *listed(out)))
+    return operands[:count], values, operands[count:], operators
+
+
+def _bind_and_admit(
+    op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any
+) -> _Admitted | _Watched:
+    tensors, values, out, operators = _bind(op, args, out)
+    if operators:
+        return _Watched(operators, tensors, values, out)
+    return _admit(op, group, tensors, values, out, state)
+
+
+def _admit(
+    op: Op, group: Group, tensors: Tensors, values: tuple[Hashable, ...], out: Any, state: Any
+) -> _Admitted:
     plan = _known_plan(op, group, tensors, values)
     is_repeat = plan is not None
     if plan is None:
@@ -124,16 +201,21 @@ def _known_plan(
     raise problem
 
 
+def _outputs(call: _Admitted, out: None) -> Tensors:
+    return call.plan.execute(call.tensors, call.state, None)
+
+
 def _execute(call: _Admitted, out: Any) -> Any:
     plan, _, tensors, state, _, targets, direct = call
     op, framework = plan.op, plan.framework
     if targets is not None:
         results = plan.execute(tensors, state, targets if direct else None)
-        for index, target in enumerate(targets):
+        for index, given in enumerate(listed(out)):
             if not direct:
-                framework.copy(target, results[index])
-            framework.mark_written(target)
+                framework.copy(targets[index], results[index])
+            framework.mark_written(given)
         return tuple(out) if type(out) is list else out
     if framework.needs_grad(tensors) and op.differentiable:
-        return op.result(plan.call, framework.differentiate(Node(plan, state), tensors))
+        node = watching.WatchedNode(plan, state)
+        return op.result(plan.call, framework.differentiate(node, tensors))
     return op.result(plan.call, plan.execute(tensors, state, None))

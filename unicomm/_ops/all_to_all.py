@@ -192,6 +192,7 @@ class _Sizes(_AllToAll):
     """The first half of an all-to-all without `recv_sizes`: finds them."""
 
     differentiable = False
+    _is_operator = False
 
     def check(self, site: Site, inputs: Sequence[Spec], *values: Any) -> Checked:
         checked = super().check(site, inputs, *values)

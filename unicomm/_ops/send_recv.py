@@ -7,12 +7,15 @@ from typing import Any, TypeVar
 
 from .._contracts.arguments import integer, named
 from .._contracts.backend import Call, Runner
+from .._contracts.compiler import Operators
 from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
-from .._contracts.spec import CPU, Spec, Tensor
+from .._contracts.op import Tensors
+from .._contracts.spec import CPU, UINT8, Spec, Tensor
 from .._engine.checks import describe
 from .._engine.outputs import require_distinct_elements, require_target
 from .._engine.run import Intercepted
+from .._engine.watching import intercept
 from .._groups.group import Group, place_of
 from .._groups.lanes import Lane
 from .._groups.resolving import resolve
@@ -22,6 +25,8 @@ from .._planning.planner import Planner
 from .._system.interrupts import reraise_interrupt
 
 T = TypeVar("T")
+
+_OPERAND = {"send": "x", "recv": "out"}
 
 
 def send(x: Tensor, dst: int, *, group: Any = None) -> None:
@@ -42,16 +47,55 @@ def start_message(group: Group, call: partial[T], operands: list[Any]) -> Work[T
     except Intercepted as intercepted:
         op, (name, tensor, peer_name, peer) = intercepted.args
     lane, (framework, device) = _lane(op, peer_name, peer, group), place_of(operands)
-    if framework and device != CPU:
-        return group._owner.side_streams.start(framework, device, call, operands, lane.peer)
     try:
-        framework, _ = _checked(op, group, name, tensor)
+        (ready,), operators = intercept([tensor])
+        if operators and operators.is_tracing([ready]):
+            raise UnsupportedError(f"a started {op} cannot be traced: call {op} itself")
+        if device == CPU:
+            framework, _ = _checked(op, group, name, ready)
     except (TypeError, ValueError, UnsupportedError) as error:
         reraise_interrupt(error)
-        lane.backlog.add(op, partial(lane.message, lambda lane: None))  # a refused one counts
+        lane.backlog.add(op, partial(lane.message, _refused))
         raise named(op, error) from None
+    assert framework
+    if device != CPU:
+        return group._owner.side_streams.start(framework, device, call, operands, lane.peer)
+    works: list[Work[T]] = []
+
+    def start(*unused: object) -> Tensors:
+        works.append(BackloggedWork(lane.backlog.add(op, partial(state.run, call))))
+        return []
+
     state = framework.thread_state([])
-    return BackloggedWork(lane.backlog.add(op, partial(state.run, call)))
+    if operators is None:
+        start()
+    else:  # as direct calls, two ranks' messages could wait for each other
+        operators.ordered(op, start, [ready], [])
+    if not works:
+        raise UnsupportedError(f"a dispatch mode has skipped a started {op}: call {op} itself")
+    return works[0]
+
+
+def as_operator(operators: Operators, op: str, tensor: Tensor, peer: int, group: Group) -> Tensor:
+    """A message as tools see it. A tracer's has no data, so it counts when its graph runs."""
+    with operators.stand_ins():
+        try:
+            framework, spec = _checked(op, group, _OPERAND[op], tensor)
+        except (TypeError, ValueError) as error:
+            raise named(op, error) from None
+    nothing = spec.like([0], UINT8)
+
+    def sent(tensors: Tensors, shapes: object) -> Tensors:
+        send(tensors[0], peer, group=group)
+        return [framework.empty(nothing)]
+
+    def received(tensors: Tensors, shapes: object) -> Tensors:
+        return [recv(framework.empty(framework.spec(tensors[0])), peer, group=group)]
+
+    if op == "send":
+        return operators.ordered(op, sent, [tensor], [nothing])[0]
+    operators.write(tensor, *operators.ordered(op, received, [tensor], [spec]))
+    return tensor
 
 
 def message_call(op: str, planner: Planner, framework: Framework, spec: Spec, peer: int) -> Call:
@@ -77,7 +121,24 @@ def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, gro
     if group is Intercepted:
         raise Intercepted(op, (name, tensor, peer_name, peer))
     group = resolve(group)
-    _lane(op, peer_name, peer, group).message(_check_and_move, group, name, tensor)
+    lane = _lane(op, peer_name, peer, group)
+    try:
+        (ready,), operators = intercept([tensor])
+        if operators:
+            with operators.stand_ins():
+                _checked(op, group, name, ready)
+    except (TypeError, ValueError, UnsupportedError) as error:
+        reraise_interrupt(error)
+        lane.message(_refused)
+        raise named(op, error) from None
+    if operators:
+        as_operator(operators, op, ready, lane.peer, group)
+    else:
+        lane.message(_check_and_move, group, name, ready)
+
+
+def _refused(lane: Lane) -> None:
+    """A refused message counts, or the next would take its place."""
 
 
 def _lane(op: str, peer_name: str, peer: int, group: Group) -> Lane:

@@ -14,6 +14,7 @@ from .._contracts.errors import CommError
 from .._contracts.op import Op
 from .._contracts.spec import CPU
 from .._engine.run import Intercepted, rehearse
+from .._engine.watching import must_run_at_once
 from .._groups.group import Group, place_of
 from .._groups.resolving import resolve
 from .._groups.side_stream import leaves
@@ -75,6 +76,8 @@ def _is_handle(value: object) -> bool:
 
 def _start_collective(group: Group, call: functools.partial[T], operands: list[Any]) -> Work[T]:
     owner, (framework, device) = group._owner, place_of(operands)
+    if framework and must_run_at_once(framework, device, operands):
+        return MadeWork(call)
     if framework and device != CPU:
         name = getattr(call.func, "__name__", "start")
         return owner.start_on_device(name, call, framework, device, operands)

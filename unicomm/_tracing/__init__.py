@@ -1,1 +1,1 @@
-"""Ops under a framework's compiler. An eager program loads only `redirects`."""
+"""Ops under a framework's compiler and tracers. An eager program loads only `redirects`."""

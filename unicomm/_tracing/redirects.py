@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from .._engine import watching
 from .._engine.run import run
 from .._groups.work import Work
 from .._ops.formats.fp8 import fp8_dequantize, fp8_quantize
@@ -38,6 +39,14 @@ def _stand_in(name: str) -> Callable[..., Any]:
 
     return stand_in
 
+
+def _trace(*args: Any) -> Any:
+    from .recording import trace
+
+    return trace(*args)
+
+
+watching.trace = _trace
 
 for _function in REDIRECTED:
     _function._torchdynamo_inline = _stand_in(_function.__name__)  # type: ignore[attr-defined]

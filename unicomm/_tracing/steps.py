@@ -11,15 +11,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._contracts.backend import Call
+from .._contracts.compiler import Operators
 from .._contracts.framework import Framework
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.spec import CPU, INT64, Spec, Tensor
 from .._engine.node import Node
+from .._engine.outputs import listed
 from .._engine.plan import Plan
 from .._engine.run import run
 from .._engine.tickets import TICKETED
 from .._groups.group import Group
-from .compiler import compiler
 
 #: A step's last result when a later step refers to it: its number among the group's calls.
 #: A state that the step has made, such as a MoE handle, is kept for as long as the ticket lives.
@@ -31,9 +32,17 @@ class BoundOp(Op):
 
     differentiable = False
 
-    def __init__(self, op: Op, group: Group, values: tuple[Any, ...], framework: Framework) -> None:
+    def __init__(
+        self,
+        op: Op,
+        group: Group,
+        values: tuple[Any, ...],
+        framework: Framework,
+        operators: Operators,
+    ) -> None:
         self.op, self.group, self.values, self.framework = op, group, values, framework
         self.name, self.takes_strides = op.name, op.takes_strides
+        self.operators = operators
 
     def call(self, inputs: Sequence[Spec]) -> Call:
         group = self.group
@@ -68,10 +77,24 @@ class Steps:
         self._kind, self._tickets = kind, [] if ticket is None else [ticket]
         self._moving = [bound.op.has_gradient(call, *output) for output in enumerate(outputs)]
 
+    def record(self, tensors: Tensors, out: Any, makes_state: bool) -> tuple[Any, Tensor]:
+        """The call's result, and the ticket of the state that it makes."""
+        op, framework, count = self._bound.op, self._bound.framework, len(self._outputs)
+        if out is None and op.differentiable and framework.needs_grad(tensors):
+            results = framework.differentiate(self, tensors)
+        else:
+            results = self.run(tensors, numbered=makes_state)
+        ticket = results[-1] if makes_state else None
+        if out is None:
+            return op.result(self._call, results[:count]), ticket
+        for target, result in zip(listed(out), results[:count], strict=True):
+            self._bound.operators.write(target, result)
+        return tuple(out) if isinstance(out, list) else out, ticket
+
     def run(self, inputs: Tensors, numbered: bool) -> Tensors:
         step = functools.partial(_forward, self._bound, self._kind, bool(self._tickets), numbered)
         results = [*self._outputs, *[_TICKET] * numbered]
-        return compiler.ordered(self.name, step, [*inputs, *self._tickets], results)
+        return self._bound.operators.ordered(self.name, step, [*inputs, *self._tickets], results)
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         *outputs, ticket = results = self.run(inputs, numbered=True)
@@ -85,7 +108,7 @@ class Steps:
         bound, inputs = self._bound, self._call.inputs
         # An output that this rank's loss ignores may count in another's: its zeros must travel.
         whole = [
-            compiler.zeros(spec) if grad is None else grad
+            bound.operators.zeros(spec) if grad is None else grad
             for grad, spec, moves in zip(grads, self._outputs, self._moving, strict=False)
             if moves
         ]
@@ -94,7 +117,7 @@ class Steps:
         wanted = [spec for spec, needed in zip(inputs, needs, strict=True) if needed]
         shapes = [spec.shape for spec in inputs]
         name = f"{self.name}_backward"
-        results = iter(compiler.ordered(name, step, [*saved, *whole], wanted, shapes))
+        results = iter(bound.operators.ordered(name, step, [*saved, *whole], wanted, shapes))
         return [next(results) if needed else None for needed in needs]
 
 
@@ -116,7 +139,7 @@ def _forward(
     ticket = bound.framework.from_ints([number], CPU)
     if kind and not refers:
         TICKETED[group, number] = state
-        compiler.when_freed(ticket, lambda: TICKETED.pop((group, number)))
+        bound.operators.when_freed(ticket, lambda: TICKETED.pop((group, number)))
     return [*outputs, ticket]
 
 
@@ -143,7 +166,7 @@ def _backward(
         for grad, spec, needed in zip(grads, inputs, needs, strict=True)
         if needed
     )
-    return compiler.owned([*wanted], tensors)
+    return bound.operators.owned([*wanted], tensors)
 
 
 class _Revived(Node):

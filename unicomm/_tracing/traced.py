@@ -5,29 +5,24 @@ These are the functions that dynamo traces. Only it imports this module; see red
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .._contracts.arguments import named
-from .._contracts.framework import Framework
-from .._contracts.op import Op, Tensors
-from .._contracts.spec import UINT8, Spec, Tensor
-from .._engine.checks import describe, float_dtype, require_shape
-from .._engine.outputs import _targets, require_distinct_elements, require_target
+from .._contracts.op import Op
+from .._contracts.spec import Tensor
 from .._groups import resolving, world
 from .._groups.group import Group
 from .._ops import send_recv
-from .._ops.formats import Format, fp8, mxfp8
+from .._ops.formats import fp8, mxfp8
 from .compiler import compiler
 from .escapes import break_graph, object_at
-from .moe_shapes import fixed_outputs
+from .recording import State, UntraceableError, checked_steps, give_ticket
 from .redirects import REDIRECTED
 from .started import done as done
 from .started import start as start
 from .started import wait as wait
-from .steps import BoundOp, Steps
 
 for _function in REDIRECTED:
     compiler.leave_eager(_function)
@@ -48,20 +43,18 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
             break_graph("its handle is from a dispatch on another group")
         return _record(id(op), group_id, args, out, kind_id, ticket, state._tokens, state._dims)[0]
     result, own = _record(id(op), group_id, args, out, kind_id, None)
-    # Only a dispatch gets here. Its ids, as given and as delivered, size the calls on its handle.
-    state._group, state._ticket = group, own
-    state._tokens, state._dims = args[1].shape[0], tuple(result[1].shape[:-1])
+    give_ticket(state, group, own, args[1], result[1])  # only a dispatch gets here
     return result
 
 
 def send(x: Tensor, dst: int, *, group: Any = None) -> None:
     _require_no_array(x)
-    _send(x, dst, _group_id(group))
+    _message("send", x, dst, _group_id(group))
 
 
 def recv(out: Tensor, src: int, *, group: Any = None) -> Tensor:
     _require_no_array(out)
-    _recv(out, src, _group_id(group))
+    _message("recv", out, src, _group_id(group))
     return out
 
 
@@ -126,112 +119,42 @@ def _record(
 ) -> tuple[Any, Tensor]:
     """The call's result, and its ticket if it has made a state of the given kind."""
     op, group = object_at(op_id), object_at(group_id)
+    state = State(object_at(kind_id) if kind_id else None, ticket, tokens, dims)
     try:
         tensors, values = op.bind(*args)
-        framework, inputs = describe(op.operand_names(len(tensors), *values), tensors, group)
-        bound = BoundOp(op, group, values, framework)
-        call = bound.call(inputs)
-        outputs = call.outputs if kind_id is None else fixed_outputs(call, tokens, dims)
-        if not outputs:
-            raise compiler.GraphBreak(
-                f"unicomm's {op.name} cannot be traced: its shapes are known only as it runs"
-            )
-        targets = [] if out is None else _targets(out, len(outputs))
-        for target, spec in zip(targets, outputs, strict=False):
-            require_target("out", framework, target, spec)
-            require_distinct_elements("out", framework, target)
+        steps = checked_steps(compiler.operators, op, group, tensors, values, out, state)
+    except UntraceableError as error:
+        raise compiler.GraphBreak(str(error)) from None
     except (TypeError, ValueError) as error:
         if not compiler.may_break():  # else the eager call will count
             group._owner.count_refusal(op.name, error)
         raise named(op.name, error) from None
-
-    steps = Steps(bound, call, outputs, kind_id and object_at(kind_id), ticket)
-    if out is None and op.differentiable and framework.needs_grad(tensors):
-        results = framework.differentiate(steps, tensors)
-    else:
-        results = steps.run(tensors, numbered=kind_id is not None and ticket is None)
-    results, own = results[: len(outputs)], results[-1] if kind_id else None
-    if out is None:
-        return op.result(call, results), own
-    for target, result in zip(targets, results, strict=True):
-        compiler.write(target, result)
-    return tuple(out) if isinstance(out, list) else out, own
+    return steps.record(tensors, out, makes_state=kind_id is not None and ticket is None)
 
 
 @compiler.in_graph
-def _send(x: Tensor, dst: int, group_id: int) -> Tensor:
-    framework, spec = _described("send", "x", x)
-    group, nothing = object_at(group_id), spec.like([0], UINT8)
+def _message(op: str, tensor: Tensor, peer: int, group_id: int) -> Tensor:
+    return send_recv.as_operator(compiler.operators, op, tensor, peer, object_at(group_id))
 
-    def step(tensors: Tensors, shapes: object) -> Tensors:
-        send_recv.send(tensors[0], dst, group=group)
-        return [framework.empty(nothing)]
 
-    return compiler.ordered("send", step, [x], [nothing])[0]
+# These show themselves to any tracer, once dynamo has left them to run on its stand-ins.
 
 
 @compiler.in_graph
-def _recv(out: Tensor, src: int, group_id: int) -> Tensor:
-    framework, spec = _described("recv", "out", out)
-    group = object_at(group_id)
-    try:
-        require_distinct_elements("out", framework, out)
-    except ValueError as error:
-        raise named("recv", error) from None
-
-    def step(tensors: Tensors, shapes: object) -> Tensors:
-        return [send_recv.recv(framework.empty(framework.spec(tensors[0])), src, group=group)]
-
-    compiler.write(out, *compiler.ordered("recv", step, [out], [spec]))
-    return out
-
-
-@compiler.in_graph
-def _mxfp8_quantize(x: Tensor, rounding: str) -> Tensors:
-    return _quantize(mxfp8.mxfp8_quantize, mxfp8.FORMAT, x, rounding=rounding)
+def _mxfp8_quantize(x: Tensor, rounding: str) -> list[Tensor]:
+    return [*mxfp8.mxfp8_quantize(x, rounding=rounding)]
 
 
 @compiler.in_graph
 def _mxfp8_dequantize(q: mxfp8.MXFP8, dtype: Any) -> Tensor:
-    return _dequantize(mxfp8.mxfp8_dequantize, mxfp8.FORMAT, q, dtype)
+    return mxfp8.mxfp8_dequantize(q, dtype)
 
 
 @compiler.in_graph
-def _fp8_quantize(x: Tensor, power_of_two: bool) -> Tensors:
-    return _quantize(fp8.fp8_quantize, fp8.FORMAT, x, power_of_two=power_of_two)
+def _fp8_quantize(x: Tensor, power_of_two: bool) -> list[Tensor]:
+    return [*fp8.fp8_quantize(x, power_of_two=power_of_two)]
 
 
 @compiler.in_graph
 def _fp8_dequantize(q: fp8.FP8, dtype: Any) -> Tensor:
-    return _dequantize(fp8.fp8_dequantize, fp8.FORMAT, q, dtype)
-
-
-def _quantize(eager: Callable[..., Any], format: Format, x: Tensor, **options: Any) -> Tensors:
-    name = eager.__name__
-    _, spec = _described(name, "x", x)
-    require_shape(f"{name}: x", spec, len(spec.shape) > 0, "[..., K]")
-    return compiler.ordered(
-        name, lambda tensors, _: eager(tensors[0], **options), [x], format.specs(spec)
-    )
-
-
-def _dequantize(eager: Callable[..., Any], format: Format, q: Any, dtype: Any) -> Tensor:
-    if not isinstance(q, format.pair):
-        return eager(q, dtype)  # raises
-    name = eager.__name__
-    framework, data = _described(name, "q.data", q.data)
-    _described(name, "q.scales", q.scales)
-    return compiler.ordered(
-        name,
-        lambda tensors, _: [eager(format.pair(*tensors), dtype)],
-        q,
-        [data.like(dtype=float_dtype(f"{name}: dtype", dtype, framework))],
-    )[0]
-
-
-def _described(op: str, name: str, tensor: Tensor) -> tuple[Framework, Spec]:
-    try:
-        framework, (spec,) = describe([name], [tensor])
-    except TypeError as error:
-        raise named(op, error) from None
-    return framework, spec
+    return fp8.fp8_dequantize(q, dtype)

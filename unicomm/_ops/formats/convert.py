@@ -6,28 +6,42 @@ from typing import Any
 
 from ..._contracts.arguments import named
 from ..._contracts.spec import Tensor
-from ..._engine.checks import describe, float_dtype, require_dtype, require_shape
+from ..._engine.checks import float_dtype, require_dtype, require_shape
+from ..._engine.watching import intercept_and_describe
 from ..._registry.frameworks import kernels_for
 from .format import QUANTIZABLE, Format, Quantization, operand_names
 
 
 def quantize(function: str, way: Quantization, x: Tensor) -> Any:
     try:
-        framework, (spec,) = describe(["x"], [x])
+        (x,), operators, framework, (spec,) = intercept_and_describe(["x"], [x])
         require_dtype("x", spec, QUANTIZABLE)
         require_shape("x", spec, len(spec.shape) > 0, "[..., K]")
     except (TypeError, ValueError) as error:
         raise named(function, error) from None
-    return way.quantize(kernels_for(framework, spec.device), framework.dense(x))
+    if operators is None:
+        return way.quantize(kernels_for(framework, spec.device), framework.dense(x))
+    parts = operators.ordered(
+        function, lambda given, _: quantize(function, way, *given), [x], way.format.specs(spec)
+    )
+    return way.format.pair(*parts)
 
 
 def dequantize(function: str, format: Format, q: Any, dtype: Any) -> Tensor:
     try:
         if not isinstance(q, format.pair):
             raise TypeError(f"q must be an {format.name}, not {type(q).__name__}")
-        framework, (data, scales) = describe(operand_names("q", format), q)
+        names = operand_names("q", format)
+        q, operators, framework, (data, scales) = intercept_and_describe(names, q)
         format.require("q", data, scales)
         result = float_dtype("dtype", dtype, framework)
     except (TypeError, ValueError) as error:
         raise named(function, error) from None
-    return format.dequantize(kernels_for(framework, data.device), q, result)
+    if operators is None:
+        return format.dequantize(kernels_for(framework, data.device), q, result)
+    return operators.ordered(
+        function,
+        lambda given, _: [dequantize(function, format, format.pair(*given), dtype)],
+        q,
+        [data.like(dtype=result)],
+    )[0]
