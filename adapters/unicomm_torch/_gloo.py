@@ -118,7 +118,7 @@ def _raise_if_out_of_descriptors(error: Exception) -> None:
 class _GlooChannel(Channel):
     def __init__(self, group: Any) -> None:
         self._group = group
-        self._byte = torch.empty(1, dtype=torch.uint8, device="cpu")
+        self._byte = torch.frombuffer(bytearray(1), dtype=torch.uint8)  # real under a fake mode
 
     def transfer(
         self,

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from unicomm.plugin import NativeGroup
 
 from ._gloo import adopted
+from ._modes import unwatched
 
 _destroyed: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -48,7 +49,7 @@ def describe(native: Any) -> NativeGroup | None:
         native,
         native.rank(),
         native.size(),
-        all_gather,
+        lambda data: unwatched(partial(all_gather, data)),
         partial(adopted, native),
         _timeout(native),
         partial(_on_destroy, native),

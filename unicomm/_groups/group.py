@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from .._contracts.arguments import integer, named
@@ -238,6 +239,8 @@ def enqueue(
     framework, device = place_of(tensors)
     if framework and device != CPU:
         return group._owner.start_on_device(op, calls, framework, device, tensors)
+    if framework:  # the thread that runs them may by then be tracing something else
+        calls = partial(framework.unwatched, calls)
     return BackloggedWork(group._owner.start(op, calls))
 
 
