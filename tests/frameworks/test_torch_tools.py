@@ -176,6 +176,19 @@ def test_a_graph_keeps_messages_unused_results_and_ops_on_constants(me):
         me.assert_close(combined, me.numpy(2 * x * (ids >= 0).sum(1, keepdim=True)))
 
 
+def test_a_backward_pass_can_be_traced_alone(me):
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, w, *_ = operands(me)
+    y = uc.all_gather_matmul(uc.fp8_quantize(x), w, out_dtype="float32", group=me.group)
+
+    def gradient(grad):
+        return torch.autograd.grad(y, w, grad, retain_graph=True)
+
+    same(make_fx(gradient)(torch.ones_like(y))(y.detach()), gradient(y.detach()))
+
+
 def test_export_keeps_the_op_and_its_graph_refuses_a_gradient(me):
     import torch
 
@@ -255,6 +268,9 @@ def test_what_a_tool_would_get_wrong_is_refused_and_counts(me):
         with watcher:
             refused("^all_reduce: op must be", lambda: reduce(x, op="mean"), kind=ValueError)
             refused("^all_reduce: out is", lambda: reduce(x, out=gates), kind=ValueError)
+    y = reduce(leaf := x.clone().requires_grad_())
+    gradient = make_fx(lambda grad: torch.autograd.grad(y, leaf, grad, create_graph=True))
+    refused("a second derivative cannot be traced", gradient, leaf)
     with me.group.split(0) as group, FakeTensorMode(allow_non_fake_inputs=True):
         start = functools.partial(uc.start, uc.send, x, peer, group=group)
         refused("a started send cannot be traced", start, counts=False)

@@ -92,10 +92,13 @@ class WatchedNode(Node):
         operators = None
         with ignoring(UnsupportedError):  # the gradient's first call meets it again, and counts
             tensors, operators = framework.intercept(tensors)
-        # One operator would have no derivative. The ops that make up the gradient have theirs.
-        if operators is None or (
-            framework.needs_grad(tensors) and not operators.is_tracing(tensors)
-        ):
+        if operators is None:
+            return plain_backward(saved, grads, needs)
+        if framework.needs_grad(tensors):  # one operator would have no second derivative
+            if operators.is_tracing(tensors):
+                error = UnsupportedError(f"{self.name}: a second derivative cannot be traced")
+                self.group._owner.count_refusal(f"{self.name}.backward", error)
+                raise error
             return plain_backward(saved, grads, needs)
         wanted = [spec for spec, needed in zip(self.call.inputs, needs, strict=True) if needed]
         count, is_given = len(saved), [grad is not None for grad in grads]
