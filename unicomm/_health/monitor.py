@@ -80,6 +80,12 @@ class Monitor:
         with self._close_lock:
             return error if self._is_closing else self.fail(error)
 
+    def look_if_open(self, look: Callable[[], None]) -> None:
+        """Lets such a thread read the call log."""
+        with self._close_lock:
+            if not self._is_closing:
+                look()
+
     def failure(self) -> CommError | None:
         """If there is one, device work has been told to stop by the time this returns."""
         report = self.call_log.failure()
