@@ -22,7 +22,7 @@ from ._contracts.spec import Device, DType, Spec, Tensor
 from ._contracts.tensor_ops import TensorOps
 from ._engine.node import Node
 from ._engine.run import run
-from ._groups.group import enqueue, refuse, together
+from ._groups.group import enqueue, refuse, sibling, together
 from ._groups.work import Work
 from ._ops.exchange import slices
 from ._ops.moe.ids import REPEATED_ID
@@ -86,6 +86,7 @@ __all__ = [
     "refuse",
     "reraise_interrupt",
     "run",
+    "sibling",
     "slices",
     "together",
 ]

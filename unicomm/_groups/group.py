@@ -241,6 +241,32 @@ def enqueue(
     return BackloggedWork(group._owner.start(op, calls))
 
 
+def sibling(group: Group, name: str, ranks: Sequence[int]) -> Group:
+    """A new group of these ranks, whose calls have an order of their own. Only they call it.
+
+    Unlike `subgroup`, it may form while other threads make calls on `group`, or form siblings under
+    other names. A name serves once. A failure of `group` ends the wait for the other ranks.
+    """
+    members, owner = [*ranks], group._owner
+    raise_if_exited = group._exit_poll(members)
+
+    def check_parent() -> None:
+        owner.require_open()
+        owner.monitor.look_if_open(owner.monitor.check)
+
+    def poll() -> None:
+        check_parent()
+        owner.monitor.look_if_open(raise_if_exited)
+
+    check_parent()
+    try:
+        return group._form(f"sibling/{name}", members, poll)
+    except CommError as error:
+        reraise_interrupt(error)
+        check_parent()
+        raise _in_parents_numbers(f"the set-up of {name}", error, members) from None
+
+
 def place_of(operands: Sequence[Any]) -> tuple[Framework | None, Device]:
     """The framework and device of the first tensor among the operands, if it has them."""
     with ignoring(TypeError, UnsupportedError):  # the call's own checks name the argument
