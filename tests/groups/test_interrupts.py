@@ -246,7 +246,12 @@ def test_ctrl_c_at_every_line_of_torchs_call_and_wait_then_destroy(me, tmp_path)
             call(group := dist.new_group())
             return group
 
-        modules = "unicomm_torch.c10d", "unicomm._groups.backlog", "unicomm._system"
+        modules = (
+            "unicomm_torch.c10d",
+            "_unicomm_process_group",
+            "unicomm._groups.backlog",
+            "unicomm._system",
+        )
         (survey := Tracer("line", modules)).run(call, new_group())
         points, fired = [*survey.points], 0
         previous = signal.signal(signal.SIGUSR2, signal.default_int_handler)

@@ -1,75 +1,70 @@
-"""torch's reduce ops and dtypes, in terms of unicomm's."""
+"""torch's reduce ops, and the two that only torch has: a scaled sum, and a sparse one."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
 
 import unicomm as uc
+from _unicomm_process_group import Collectives
 from unicomm.plugin import Tensor, refuse
 
-_PLAIN = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.MAX: "max",
-    ReduceOp.MIN: "min",
-    ReduceOp.PRODUCT: "prod",
+Tensors = list[Tensor]
+
+#: By the number of the op. Hashing one of torch's enums takes ten times as long.
+NAMES = {
+    int(ReduceOp.SUM): "sum",
+    int(ReduceOp.AVG): "avg",
+    int(ReduceOp.MAX): "max",
+    int(ReduceOp.MIN): "min",
+    int(ReduceOp.PRODUCT): "prod",
+    int(ReduceOp.BAND): "band",
+    int(ReduceOp.BOR): "bor",
+    int(ReduceOp.BXOR): "bxor",
 }
-_BITWISE = {
-    ReduceOp.BAND: torch.bitwise_and,
-    ReduceOp.BOR: torch.bitwise_or,
-    ReduceOp.BXOR: torch.bitwise_xor,
-}
-_LOGICAL = {"sum": "max", "max": "max", "prod": "min", "min": "min"}
-_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
-def reduce(
-    group: uc.Group, out: Tensor, x: Tensor, op: Any, sizes: Sequence[int] | None = None
-) -> None:
-    """Fills `out` with the reduction of `x`, or with this rank's part by `sizes`. Both are flat."""
-    kind, dtype = op.op, x.dtype
-    name = _PLAIN.get(kind)
-    if name and dtype in _FLOATS:
-        _plain(group, out, x, name, sizes)
-    elif out.dtype != dtype:
-        refuse(group, "reduction", f"the output is {out.dtype}, but the input is {dtype}")
-    elif dtype.is_complex and kind in (ReduceOp.SUM, ReduceOp.AVG, ReduceOp.PREMUL_SUM):
-        pairs = out.new_empty((len(out), 2), dtype=dtype.to_real())
-        parts = torch.view_as_real(x.resolve_conj()).reshape(-1)
-        reduce(group, pairs.view(-1), parts, op, sizes and [2 * size for size in sizes])
-        out.copy_(torch.view_as_complex(pairs))
-    elif kind == ReduceOp.PREMUL_SUM and dtype in _FLOATS:
-        _plain(group, out, (x * op.__getstate__()[1]).to(dtype), "sum", sizes)
-    elif dtype.is_floating_point and name:  # 8 bits
-        wide = out.new_empty(out.shape, dtype=torch.float32)
-        _plain(group, wide, x.float(), name, sizes)
-        out.copy_(wide)
-    elif dtype.is_floating_point or dtype.is_complex:
-        refuse(group, "reduction", f"ReduceOp.{kind.name} does not take {dtype}")
-    elif kind in _BITWISE:
-        if sizes is None:
-            parts = uc.all_gather(x, group=group)
+def all_reduce(order: Collectives, outputs: Tensors, inputs: Tensors, op: Any) -> None:
+    order.require_count("all_reduce", outputs, 1)
+    all_reduce_coalesced(order, outputs, inputs, op)
+
+
+def all_reduce_coalesced(order: Collectives, outputs: Tensors, inputs: Tensors, op: Any) -> None:
+    for x in outputs:
+        if x.is_sparse:
+            _sum_sparse(order.group, x, op)
         else:
-            each = [sizes[group.rank]] * group.size
-            parts = uc.all_to_all(x, send_sizes=sizes, recv_sizes=each, group=group)
-        out.copy_(functools.reduce(_BITWISE[kind], parts.view(group.size, len(out))))
-    elif dtype == torch.bool and name in _LOGICAL:
-        _plain(group, out.view(torch.uint8), x.view(torch.uint8), _LOGICAL[name], sizes)
-    elif dtype == torch.bool or not name:
-        refuse(group, "reduction", f"ReduceOp.{kind.name} does not take {dtype}")
-    elif name == "avg":
-        _plain(group, out, x, "sum", sizes)
-        out.div_(group.size, rounding_mode="trunc")
-    else:
-        _plain(group, out, x, name, sizes)
+            order.all_reduce([x], *_terms(order, [x], op))
 
 
-def sum_sparse(group: uc.Group, x: Tensor, op: Any) -> None:
+def reduce(order: Collectives, outputs: Tensors, inputs: Tensors, op: Any, root: int) -> None:
+    order.reduce(outputs, *_terms(order, outputs, op), root)
+
+
+def reduce_scatter(order: Collectives, outputs: Tensors, inputs: Tensors, op: Any) -> None:
+    order.reduce_scatter(outputs, *_terms(order, inputs, op))
+
+
+def reduce_scatter_single(order: Collectives, outputs: Tensors, inputs: Tensors, op: Any) -> None:
+    order.reduce_scatter_single(outputs, *_terms(order, inputs, op))
+
+
+def _terms(order: Collectives, inputs: Tensors, op: Any) -> tuple[Tensors, str]:
+    """What to reduce, and how."""
+    kind = op.op
+    if name := NAMES.get(int(kind)):
+        return inputs, name
+    for x in inputs:
+        is_scalable = (x.is_floating_point() or x.is_complex()) and x.itemsize > 1
+        if kind != ReduceOp.PREMUL_SUM or not is_scalable:
+            refuse(order.group, "reduction", f"ReduceOp.{kind.name} does not take {x.dtype}")
+    _, factor = op.__getstate__()
+    return [(x * factor).to(x.dtype) for x in inputs], "sum"
+
+
+def _sum_sparse(group: uc.Group, x: Tensor, op: Any) -> None:
     if op.op != ReduceOp.SUM:
         refuse(group, "reduction", f"a sparse tensor takes only ReduceOp.SUM, not {op.op.name}")
     mine = x.coalesce()
@@ -84,10 +79,3 @@ def sum_sparse(group: uc.Group, x: Tensor, op: Any) -> None:
     # The copy gives `x` new indices and values, which autograd refuses if made in inference mode.
     with torch.inference_mode(x.is_inference()), torch.no_grad():
         x.copy_(total)
-
-
-def _plain(group: uc.Group, out: Tensor, x: Tensor, op: str, sizes: Sequence[int] | None) -> None:
-    if sizes is None:
-        uc.all_reduce(x, op=op, out=out, group=group)
-    else:
-        uc.reduce_scatter(x, sizes=sizes, op=op, out=out, group=group)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -12,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import unicomm as uc
-from unicomm.plugin import Outcome, Tensor, Work
+from _unicomm_process_group import Batch, Handle
+from unicomm.plugin import Tensor
 
 from .._eager import never_traced
 
@@ -57,73 +55,45 @@ class Finished(dist.Work):  # type: ignore[misc]
         return future
 
     def _new_future(self) -> Any:
-        return torch.futures.Future(devices=[*{t.device for t in self._results if t.is_cuda}])
-
-
-class Transfer:
-    """A message, with the methods of a `Work`. On a device its outcome is a place in a stream."""
-
-    def __init__(self, outcome: Outcome[Any]) -> None:
-        self.outcome = outcome
-
-    def wait(self) -> None:
-        if end := self.outcome.result():
-            end.hold_current_stream()
-
-    def done(self) -> bool:
-        return self.outcome.done() and (not (end := self._end()) or end.is_reached())
-
-    def on_its_stream(self, step: Callable[[], object]) -> None:
-        with end.on_its_stream() if (end := self._end()) else contextlib.nullcontext():
-            step()
-
-    def _end(self) -> Any:
-        return None if self.outcome.exception() else self.outcome.result()
+        return torch.futures.Future(devices=[*{t.device for t in self._results if not t.is_cpu}])
 
 
 @never_traced
 class Running(Finished):
     """A call that has been started."""
 
-    def __init__(
-        self,
-        name: str,
-        results: list[Tensor],
-        work: Work[Any] | Transfer,
-        peers: Sequence[int] | None = None,
-    ) -> None:
-        """A message has `peers`, and a collective has None."""
+    def __init__(self, results: list[Tensor], handle: Handle) -> None:
         super().__init__(results)
-        self._name, self._work, self._outcome, self._peers = name, work, work.outcome, peers
+        self._handle = handle
+
+    @property
+    def _outcome(self) -> Any:
+        return self._handle.work.outcome
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        limit = timeout.total_seconds() if timeout else 0  # torch passes 0 or less for none
-        if not self._outcome.wait(limit if limit > 0 else None):
-            message = f"{self._name} did not finish within {limit:g} s"
-            raise uc.CommTimeoutError(message, self._peers or ())
-        self._work.wait()
+        self._handle.wait(_limit(timeout))
         return True
 
     def is_completed(self) -> bool:
-        return self._work.done()
+        return self._handle.done()
 
     def exception(self) -> BaseException | None:
-        return self._outcome.exception() if self._outcome.done() else None
+        return self._handle.exception()
 
     def source_rank(self) -> int:
-        return (self._peers or ())[0]
+        return (self._handle.peers or ())[0]
 
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        if _thread.in_callback and self._peers is None:
+        if _thread.in_callback and self._handle.peers is None:
             self._outcome.wait()  # the callback may wait for the future, on the group's own thread
         future = self._new_future()
 
         def settle(outcome: Future[Any]) -> None:
             outer, _thread.in_callback = _thread.in_callback, True
             try:
-                self._work.on_its_stream(lambda: future.set_result(self._results))
+                self._handle.work.on_its_stream(lambda: future.set_result(self._results))
             finally:
                 _thread.in_callback = outer
 
@@ -138,22 +108,28 @@ class Running(Finished):
 
 
 @never_traced
-class Batch(Finished):
+class Coalesced(Finished):
     """The calls of a coalescing block."""
 
-    def __init__(self, works: Sequence[Finished]) -> None:
-        super().__init__([tensor for work in works for tensor in work.result()])
-        self._works = works
+    def __init__(self, results: list[Tensor], batch: Batch) -> None:
+        super().__init__(results)
+        self._batch = batch
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return all(work.wait(timeout) for work in self._works)
+        self._batch.wait(_limit(timeout))
+        return True
 
     def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works)
+        return self._batch.done()
 
     def exception(self) -> BaseException | None:
-        return next(filter(None, (work.exception() for work in self._works)), None)
+        return self._batch.exception()
 
     def get_future(self) -> Any:
         self.wait()
         return super().get_future()
+
+
+def _limit(timeout: timedelta | None) -> float | None:
+    """torch passes 0 or less for none."""
+    return timeout.total_seconds() if timeout and timeout > timedelta() else None

@@ -6,27 +6,19 @@ direction between two ranks has a group and a stream of its own, and no order of
 
 from __future__ import annotations
 
-import functools
-import threading
 import time
+from collections import deque
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 import unicomm as uc
-from unicomm.plugin import Outcome, Tensor, Worker
+from unicomm.plugin import Outcome, Streams, Tensor, Worker, sibling
 
-from . import _streams
-from ._joining import join
-from ._messages import Messages
+from .streams import Mark, mark
+from .toolkit import Toolkit
 
-# A process joins one group at a time. Two ranks take their locks in the order of their world ranks.
-_joining = threading.Lock()
 _POLL_SECONDS = 0.002
-_SET_UP_TAG = -(1 << 40)  # and the next; torch's tags have 32 bits
+_SENDER, _RECEIVER = 0, 1
 
 
 @dataclass
@@ -36,34 +28,42 @@ class _Direction:
     group: uc.Group | None = None
     #: The latest call that had to wait for the connection.
     delayed: Outcome[Any] | None = None
-    end: _streams.Mark | None = None
+    end: Mark | None = None
+    #: The tensors that the allocator does not know to be in use, with the ends of their transfers.
+    kept: deque[tuple[Mark, Tensor]] = field(default_factory=deque)
+
+    def keep(self, end: Mark, tensor: Tensor) -> None:
+        while self.kept and not end.streams.is_capturing() and self.kept[0][0].is_reached():
+            self.kept.popleft()
+        self.kept.append((end, tensor))
 
 
 class DeviceMessages:
-    def __init__(self, messages: Messages, store: Any, rank: int, world_ranks: list[int]) -> None:
-        self._messages, self._store = messages, store
-        self._rank, self._world_ranks = rank, world_ranks
+    def __init__(self, group: uc.Group, toolkit: Toolkit) -> None:
+        self._group, self._toolkit, self._rank = group, toolkit, group.rank
         self._directions: dict[tuple[int, int], _Direction] = {}
 
-    def transfer(self, tensor: Tensor, src: int, dst: int, timeout: timedelta) -> Outcome[Any]:
+    def transfer(self, streams: Streams, tensor: Tensor, src: int, dst: int) -> Outcome[Any]:
         """The outcome is the place in the direction's stream where the transfer ends."""
         if (src, dst) not in self._directions:
-            self._directions[src, dst] = _Direction(_streams.side_stream(tensor.device))
-        direction, ready = self._directions[src, dst], _streams.mark(tensor.device)
+            self._directions[src, dst] = _Direction(streams.new())
+        direction, ready = self._directions[src, dst], mark(streams)
 
-        def move(x: Tensor) -> None:
-            if src == self._rank:
-                uc.send(x, 1, group=direction.group)
-            else:
-                uc.recv(x, 0, group=direction.group)
+        def move() -> None:
+            with self._toolkit.unrecorded():
+                if src == self._rank:
+                    uc.send(tensor, _RECEIVER, group=direction.group)
+                else:
+                    uc.recv(tensor, _SENDER, group=direction.group)
 
-        @torch.inference_mode()  # type: ignore[untyped-decorator]
-        def queue() -> _streams.Mark:
+        def queue() -> Mark:
             if direction.group is None:
-                direction.group = self._connect(src, dst, timeout)
-            job = functools.partial(move, tensor)
-            direction.end = _streams.run_on(direction.stream, ready, [tensor], job)
-            return direction.end
+                direction.group = sibling(self._group, f"messages {src} to {dst}", [src, dst])
+            ready.then(direction.stream, move)
+            end = direction.end = mark(streams, direction.stream)
+            if not streams.protect(tensor, direction.stream):  # the caller may free it at once
+                direction.keep(end, tensor)
+            return end
 
         # The first call connects, which waits for the peer's host.
         if direction.group is None or (direction.delayed and not direction.delayed.done()):
@@ -95,16 +95,4 @@ class DeviceMessages:
             if direction.group:
                 direction.group.close()
             direction.worker.close(seconds)
-
-    def _connect(self, src: int, dst: int, timeout: timedelta) -> uc.Group:
-        peer, tag = src + dst - self._rank, _SET_UP_TAG + (src < dst)
-        token, world_rank = torch.empty(0, device="cpu"), self._world_ranks[self._rank]
-        leads = world_rank < self._world_ranks[peer]
-        if not leads:
-            self._messages.send(token, peer, tag)
-        self._messages.recv(token, peer, tag).outcome.result()
-        with _joining:
-            if leads:
-                self._messages.send(token, peer, tag)
-            store = dist.PrefixStore(f"direction/{src}/{dst}", self._store.clone())
-            return join(store, int(self._rank == dst), 2, world_rank, timeout)
+            direction.kept.clear()

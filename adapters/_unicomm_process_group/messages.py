@@ -6,33 +6,42 @@ for one, and those that nobody has asked for yet are set aside.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
-import torch
+import numpy as np
 
 import unicomm as uc
-from unicomm.plugin import Outcome, Tensor, Worker, awake_seconds
+from unicomm.plugin import Outcome, Worker, awake_seconds
 
-from ._streams import mark
-from ._tally import Tally
+from .staging import Bytes, Staged
 
 _POLL_SECONDS = 0.002
 
 
+class Tally(Protocol):
+    """Counts of sent messages that all ranks see. A receive from any source needs them."""
+
+    def count(self, peer: int) -> None:
+        """This rank sends one more to the peer."""
+
+    def sent_here(self) -> dict[int, int]:
+        """By peer."""
+
+    def close(self) -> None: ...
+
+
 @dataclass(eq=False)
 class Receive:
-    tensor: Tensor
+    tensor: Staged
     tag: int
     #: Empty for any source, until a message has matched.
     source: list[int]
-    stream: Any
     outcome: Outcome[None] = field(default_factory=Outcome)
 
     def takes(self, peer: int, tag: int) -> bool:
@@ -40,26 +49,25 @@ class Receive:
 
 
 class Messages:
-    def __init__(self, group: uc.Group, store: Any, timeout: float) -> None:
-        self._group, self.timeout = group, timeout
-        self._tally = Tally(store, group.rank, group.size)
+    def __init__(self, group: uc.Group, timeout: float, tally: Tally | None) -> None:
+        self._group, self.timeout, self._tally = group, timeout, tally
         self._lock = threading.RLock()  # a signal handler may send during a send
         self._posted: list[Receive] = []
         #: The peer, tag and bytes of each message that came before its receive.
-        self._early: list[tuple[int, int, Tensor]] = []
+        self._early: list[tuple[int, int, Bytes]] = []
         self._read: Counter[int] = Counter()
         self._workers: dict[tuple[str, int], Worker] = defaultdict(Worker)
         #: By peer.
         self.latest_sends: dict[int, Outcome[None]] = {}
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Outcome[None]:
-        job = functools.partial(self._write, tensor, peer, tag, _copying_stream(tensor))
+    def send(self, tensor: Staged, peer: int, tag: int) -> Outcome[None]:
+        job = functools.partial(self._write, tensor, peer, tag)
         with self._lock:
             outcome = self.latest_sends[peer] = self._workers["send", peer].submit(job)
         return outcome
 
-    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Receive:
-        receive = Receive(tensor, tag, [] if peer is None else [peer], _copying_stream(tensor))
+    def recv(self, tensor: Staged, peer: int | None, tag: int) -> Receive:
+        receive = Receive(tensor, tag, [] if peer is None else [peer])
         with self._lock:
             at = next((i for i, early in enumerate(self._early) if receive.takes(*early[:2])), None)
             if at is None:
@@ -76,19 +84,20 @@ class Messages:
     def end(self, error: uc.CommError) -> None:
         """Comes before the group closes, which ends the reads that are left."""
         self._fail(error, lambda receive: True)
-        self._tally.close()
+        if self._tally:
+            self._tally.close()
 
     def close(self, seconds: float) -> None:
         for worker in list(self._workers.values()):
             worker.close(seconds)
 
-    def _write(self, tensor: Tensor, peer: int, tag: int, stream: Any) -> None:
-        with stream:
-            data = _bytes(tensor.cpu().resolve_conj().resolve_neg().contiguous())
+    def _write(self, tensor: Staged, peer: int, tag: int) -> None:
+        data = tensor.read()
         if peer == self._group.rank:
-            return self._arrive(peer, tag, data.clone())
-        self._tally.count(peer)
-        uc.send(torch.tensor([tag, len(data)], device="cpu"), peer, group=self._group)
+            return self._arrive(peer, tag, data.copy())
+        if self._tally:
+            self._tally.count(peer)
+        uc.send(np.array([tag, len(data)], np.int64), peer, group=self._group)
         uc.send(data, peer, group=self._group)
 
     def _listen(self, peer: int, sent: int) -> Outcome[None]:
@@ -108,13 +117,13 @@ class Messages:
         return self._workers["recv", peer].submit(listen)
 
     def _read_one(self, peer: int) -> None:
-        header = torch.empty(2, dtype=torch.int64, device="cpu")
+        header = np.empty(2, np.int64)
         tag, nbytes = uc.recv(header, peer, group=self._group).tolist()
         self._read[peer] += 1
         with self._lock:
             receive = self._match(peer, tag)
-        direct = receive and receive.tensor.nbytes == nbytes and _is_plain(receive.tensor)
-        data = _bytes(receive.tensor) if receive and direct else _buffer(nbytes)
+        own = receive.tensor.own_bytes() if receive and receive.tensor.nbytes == nbytes else None
+        data = np.empty(nbytes, np.uint8) if own is None else own
         try:
             uc.recv(data, peer, group=self._group)
         except Exception as error:
@@ -123,7 +132,7 @@ class Messages:
             raise
         if not receive:
             self._arrive(peer, tag, data)
-        elif direct:
+        elif data is own:
             receive.outcome.set_result(None)
         else:
             self._fill(receive, peer, data)
@@ -135,13 +144,13 @@ class Messages:
             receive.source[:] = [peer]
         return receive
 
-    def _arrive(self, peer: int, tag: int, data: Tensor) -> None:
+    def _arrive(self, peer: int, tag: int, data: Bytes) -> None:
         with self._lock:
             if not (receive := self._match(peer, tag)):
                 return self._early.append((peer, tag, data))
         self._fill(receive, peer, data)
 
-    def _fill(self, receive: Receive, peer: int, data: Tensor) -> None:
+    def _fill(self, receive: Receive, peer: int, data: Bytes) -> None:
         tensor, rank = receive.tensor, self._group.rank
         receive.source[:] = [peer]
         try:
@@ -152,10 +161,7 @@ class Messages:
                     {peer, rank},
                 )
             if len(data):
-                with torch.inference_mode(), receive.stream:
-                    tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
-                    if tensor.is_cuda:  # a strided copy ends with a kernel that nothing waits for
-                        torch.cuda.current_stream(tensor.device).synchronize()
+                tensor.write(data)
         except Exception as error:
             receive.outcome.set_exception(error)
         else:
@@ -166,6 +172,8 @@ class Messages:
         start = time.monotonic()
         readers: dict[int, Outcome[None]] = {}
         try:
+            if self._tally is None:
+                raise uc.UnsupportedError("recv: this process group needs a source")
             while not receive.outcome.done():
                 for peer, sent in self._tally.sent_here().items():
                     if sent > self._read[peer] and (peer not in readers or readers[peer].done()):
@@ -186,24 +194,3 @@ class Messages:
             self._posted = [receive for receive in self._posted if receive not in failed]
         for receive in failed:
             receive.outcome.set_exception(error)
-
-
-def _copying_stream(tensor: Tensor) -> Any:
-    """The context in which another thread's copy follows the caller's device work so far."""
-    if not tensor.is_cuda:
-        return contextlib.nullcontext()
-    stream = torch.cuda.Stream(tensor.device)
-    stream.wait_event(mark(tensor.device).event)
-    return torch.cuda.stream(stream)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def _buffer(nbytes: int) -> Tensor:
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
