@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,8 @@ Collective = Callable[..., None]
 
 _COLLECTIVE = "a process group's collective"
 _THREAD_EXIT_SECONDS = 1.0
+#: For a receiver at exit. It is short, as the peer may instead be waiting for this rank.
+_LAST_SEND_SECONDS = 30.0
 
 
 class Communicator:
@@ -48,7 +51,11 @@ class Communicator:
         self._latest: dict[Collectives, Handle] = {}
         self._batch: list[Handle] | None = None
         # Before unicomm closes its groups. A thread that is still inside torch aborts the exit.
-        self._at_exit = Finalize(None, self._leave, exitpriority=10)
+        # All groups without sends go first, so that no peer waits in one of them meanwhile.
+        self._at_exit = [
+            Finalize(None, self._leave_unless_sending, exitpriority=11),
+            Finalize(None, self._leave, exitpriority=10),
+        ]
 
     def call(
         self,
@@ -59,7 +66,7 @@ class Communicator:
         timeout: float | None = None,
     ) -> None:
         """Runs `collective(collectives, outputs, inputs, *args)`, on the current stream."""
-        order = self._order(self._is_on_device(outputs or inputs))
+        order = self.order(self._is_on_device(outputs or inputs))
         calls = functools.partial(self._run, order, timeout, collective, outputs, inputs, *args)
         together(order.group, _COLLECTIVE, calls)
 
@@ -72,13 +79,25 @@ class Communicator:
         timeout: float | None = None,
     ) -> Handle:
         """Like `call`, but on the group's own thread or stream."""
-        order = self._order(self._is_on_device(outputs or inputs))
+        order = self.order(self._is_on_device(outputs or inputs))
         calls = functools.partial(self._run, order, timeout, collective, outputs, inputs, *args)
-        return self._enqueue(order, calls, outputs + inputs)
+        return self.start_in(order, calls, outputs + inputs)
+
+    def order(self, on_device: bool) -> Collectives:
+        """For a caller that makes a single op's call on its `group` directly."""
+        if self.ended:
+            raise self.ended
+        return (self.on_device or self._form_device_order()) if on_device else self.on_cpu
+
+    def start_in(self, order: Collectives, calls: Callable[[], None], tensors: Tensors) -> Handle:
+        """Starts a function that makes calls on the order's group, and touches only the tensors."""
+        work = enqueue(order.group, _COLLECTIVE, calls, tensors)
+        handle = self._latest[order] = Handle(_COLLECTIVE, work)
+        return self._started(handle)
 
     def barrier(self, *, on_device: bool = False, timeout: float | None = None) -> Handle:
         """Started, in either order. When it ends, so have this rank's collectives in both."""
-        order = self._order(on_device)
+        order = self.order(on_device)
         earlier = [handle for each, handle in [*self._latest.items()] if each is not order]
 
         def meet(_: Collectives) -> None:
@@ -87,7 +106,7 @@ class Communicator:
             (self.on_device or order).group.check()
             order.group.barrier()
 
-        return self._enqueue(order, functools.partial(self._run, order, timeout, meet), [])
+        return self.start_in(order, functools.partial(self._run, order, timeout, meet), [])
 
     def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
         """Never blocks. Messages with one tag arrive in order."""
@@ -125,7 +144,7 @@ class Communicator:
     def shutdown(self) -> None:
         """First finishes the collectives and sends that have been started."""
         if not self.ended:
-            for outcome in self._unfinished():
+            for outcome in (*self._collectives(), *self._sends()):
                 outcome.wait()
             self._device_messages.finish(self.timeout)
             self._close(uc.CommError("the process group has been destroyed"))
@@ -140,17 +159,16 @@ class Communicator:
     def _is_on_device(self, tensors: Tensors) -> bool:
         return bool(tensors) and self._toolkit.framework.device(tensors[0]) != CPU
 
-    def _order(self, on_device: bool) -> Collectives:
-        if self.ended:
-            raise self.ended
-        if not on_device:
-            return self.on_cpu
-        if self.on_device is None:
-            with self._forming:
-                if self.on_device is None:
+    def _form_device_order(self) -> Collectives:
+        with self._forming:
+            if self.on_device is None:
+                try:
                     group = sibling(self.on_cpu.group, "device collectives", range(self.size))
-                    self.on_device = Collectives(group, self._toolkit)
-        return self.on_device
+                except BaseException as error:  # the call has counted on some ranks only
+                    self.on_cpu.group.abort(f"could not join the device's collectives: {error!r}")
+                    raise
+                self.on_device = Collectives(group, self._toolkit)
+            return self.on_device
 
     def _run(
         self, order: Collectives, timeout: float | None, collective: Collective, *args: Any
@@ -165,11 +183,6 @@ class Communicator:
         finally:
             if timeout and not self.ended:
                 uc.adopt(order.group, timeout=self.timeout)
-
-    def _enqueue(self, order: Collectives, calls: Callable[[], None], tensors: Tensors) -> Handle:
-        work = enqueue(order.group, _COLLECTIVE, calls, tensors)
-        handle = self._latest[order] = Handle(_COLLECTIVE, work)
-        return self._started(handle)
 
     def _started(self, handle: Handle) -> Handle:
         if self._batch is not None:
@@ -192,24 +205,34 @@ class Communicator:
     def _groups(self) -> list[uc.Group]:
         return [*(order.group for order in self._orders()), *self._device_messages.groups()]
 
-    def _unfinished(self) -> list[Outcome[Any]]:
-        """The last of each queue of calls that a peer may be waiting for."""
-        collectives = (handle.work.outcome for handle in [*self._latest.values()])
-        sends = *self._messages.latest_sends.values(), *self._device_messages.delayed_sends()
-        return [outcome for outcome in (*collectives, *sends) if not outcome.done()]
+    def _collectives(self) -> list[Outcome[Any]]:
+        return [handle.work.outcome for handle in [*self._latest.values()]]
+
+    def _sends(self) -> list[Outcome[Any]]:
+        """The last to each peer, as far as the host moves them."""
+        return [*self._messages.latest_sends.values(), *self._device_messages.delayed_sends()]
+
+    def _leave_unless_sending(self) -> None:
+        if all(send.done() for send in self._sends()) and not self._device_messages.is_sending():
+            self._leave()
 
     def _leave(self) -> None:
-        """The program may be ending with an error, so nothing is waited out."""
-        deadline = time.monotonic() + _THREAD_EXIT_SECONDS
-        if not all(outcome.wait(deadline - time.monotonic()) for outcome in self._unfinished()):
-            self.abort()
-        else:
-            self._device_messages.finish(_THREAD_EXIT_SECONDS)
+        """Only sends get time to finish, and only if the program has not raised."""
+        has_raised = hasattr(sys, "last_value")
+        for_sends = _THREAD_EXIT_SECONDS if has_raised else min(self.timeout, _LAST_SEND_SECONDS)
+        if _end_within(self._collectives(), _THREAD_EXIT_SECONDS) and _end_within(
+            self._sends(), for_sends
+        ):
+            is_sending = self._device_messages.is_sending()
+            self._device_messages.finish(for_sends if is_sending else _THREAD_EXIT_SECONDS)
             self.shutdown()
+        else:
+            self.abort()
 
     def _close(self, error: uc.CommError) -> None:
         self.ended = error
-        self._at_exit.cancel()
+        for step in self._at_exit:
+            step.cancel()
         self._messages.end(error)
         for order in self._orders():
             order.group.close()
@@ -217,3 +240,8 @@ class Communicator:
             part.close(_THREAD_EXIT_SECONDS)
         while self.when_closed:
             self.when_closed.pop()()
+
+
+def _end_within(outcomes: list[Outcome[Any]], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    return all(outcome.wait(deadline - time.monotonic()) for outcome in outcomes)

@@ -77,8 +77,10 @@ class DeviceMessages:
         return [direction.group for direction in self._directions.values() if direction.group]
 
     def delayed_sends(self) -> list[Outcome[Any]]:
-        mine = (direction for (src, _), direction in self._directions.items() if src == self._rank)
-        return [direction.delayed for direction in mine if direction.delayed]
+        return [direction.delayed for direction in self._outgoing() if direction.delayed]
+
+    def is_sending(self) -> bool:
+        return any(each.end and not each.end.is_reached() for each in self._outgoing())
 
     def finish(self, seconds: float) -> None:
         """Ends the transfers that find no partner in time. Closing would wait for them."""
@@ -96,3 +98,6 @@ class DeviceMessages:
                 direction.group.close()
             direction.worker.close(seconds)
             direction.kept.clear()
+
+    def _outgoing(self) -> list[_Direction]:
+        return [direction for (src, _), direction in self._directions.items() if src == self._rank]

@@ -55,11 +55,14 @@ def describe(native: Any) -> NativeGroup | None:
     )
 
 
+def backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
 def _timeout(group: Any) -> float | None:
     """The longest of its backends', which differ only by torch's defaults."""
-    backends = [group._get_backend(device) for device in group._device_types]
-    # Gloo and NCCL keep it in their options, and unicomm's own backend in itself.
-    found = [getattr(getattr(each, "options", each), "_timeout", None) for each in backends]
+    # A backend keeps it in its options, and unicomm's ProcessGroup in itself.
+    found = [getattr(getattr(each, "options", each), "_timeout", None) for each in backends(group)]
     return max((timeout.total_seconds() for timeout in found if timeout), default=None)
 
 
@@ -71,8 +74,8 @@ def _on_destroy(group: Any, callback: Callable[[], None]) -> None:
             _destroyed.add(survivor)
         callback()
 
-    if hasattr(group, "_when_closed"):  # unicomm's own backend
-        group._when_closed.append(destroyed)
+    if own := [backend for backend in backends(group) if hasattr(backend, "_when_closed")]:
+        own[0]._when_closed.append(destroyed)  # unicomm's own
     elif entry := dist.distributed_c10d._world.pg_map.get(group):
         # torch has no hook for this. But it alone holds the Python object of the group's store,
         # which it drops in `destroy_process_group`.

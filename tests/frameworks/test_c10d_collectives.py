@@ -279,7 +279,8 @@ def test_failures_name_the_rank(me, tmp_path):
         if me.rank == 0:  # while its own collective and receive wait for rank 2
             works = [dist.all_reduce(x, group=group, async_op=True) for _ in range(3)]
             works.append(dist.irecv(x + 0, 2, group))
-            wait_until(lambda: group._group._owner.monitor.calls)  # the first has begun
+            own = group._get_backend(x.device)._communicator.on_cpu.group
+            wait_until(lambda: own._owner.monitor.calls)  # the first has begun
             dist.distributed_c10d._abort_process_group(group)
             for work in works:
                 expect(uc.PeerLostError, "rank 0 aborted", work.wait)
@@ -326,10 +327,11 @@ def test_a_callback_can_wait_for_a_call_while_the_caller_runs_an_earlier_one(me,
         parts, other = each(me, (5,)), dist.new_group()
         x, y, z = (parts[me.rank].clone() for _ in range(3))
         entered = threading.Event()
+        own = dist.group.WORLD._get_backend(x.device)._communicator.on_cpu.group
 
         def third(future):
             entered.set()
-            wait_until(second._outcome.running)
+            wait_until(lambda: own._owner.monitor.calls == 2)  # the second has begun
             work = dist.all_reduce(z, async_op=True)
             dist.barrier(other, async_op=True)  # lets the peers end the second call
             return work.wait()

@@ -11,16 +11,21 @@ import torch
 import torch.distributed as dist
 
 from _unicomm_process_group import Batch, Handle
-from unicomm.plugin import Tensor
+from unicomm.plugin import Tensor, reraise_interrupt
 
 from .._eager import never_traced
+from ._arguments import limit
 
 
 class _Thread(threading.local):
     in_callback = False
+    #: While `held_by` asks, `get_future` only leaves its handle in `found`.
+    is_seeking = False
+    found: Finished | None = None
 
 
 _thread = _Thread()
+_UNKNOWN_OP = int(torch._C._distributed_c10d.OpType.UNKNOWN)
 
 
 @never_traced
@@ -50,6 +55,12 @@ class Finished(dist.Work):  # type: ignore[misc]
         return self._results
 
     def get_future(self) -> Any:
+        if _thread.is_seeking:
+            _thread.found = self
+            return torch.futures.Future()
+        return self._future()
+
+    def _future(self) -> Any:
         future = self._new_future()
         future.set_result(self._results)
         return future
@@ -71,7 +82,7 @@ class Running(Finished):
         return self._handle.work.outcome
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._handle.wait(_limit(timeout))
+        self._handle.wait(limit(timeout))
         return True
 
     def is_completed(self) -> bool:
@@ -85,7 +96,7 @@ class Running(Finished):
 
     _source_rank = source_rank
 
-    def get_future(self) -> Any:
+    def _future(self) -> Any:
         if _thread.in_callback and self._handle.peers is None:
             self._outcome.wait()  # the callback may wait for the future, on the group's own thread
         future = self._new_future()
@@ -116,7 +127,7 @@ class Coalesced(Finished):
         self._batch = batch
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._batch.wait(_limit(timeout))
+        self._batch.wait(limit(timeout))
         return True
 
     def is_completed(self) -> bool:
@@ -125,11 +136,20 @@ class Coalesced(Finished):
     def exception(self) -> BaseException | None:
         return self._batch.exception()
 
-    def get_future(self) -> Any:
+    def _future(self) -> Any:
         self.wait()
-        return super().get_future()
+        return super()._future()
 
 
-def _limit(timeout: timedelta | None) -> float | None:
-    """torch passes 0 or less for none."""
-    return timeout.total_seconds() if timeout and timeout > timedelta() else None
+def held_by(work: Any) -> Finished | None:
+    """Our handle inside one of torch's. `get_future` is the one harmless call that reaches it."""
+    if type(work) is not dist.Work or int(work._get_op_type()) != _UNKNOWN_OP:
+        return None
+    _thread.is_seeking = True
+    try:
+        work.get_future()
+    except Exception as error:  # another backend's, without futures
+        reraise_interrupt(error)
+    finally:
+        found, _thread.found, _thread.is_seeking = _thread.found, None, False
+    return found
