@@ -14,6 +14,9 @@ from ._joining import seconds
 
 NO_TIME = timedelta()
 _TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+_STRIDED = torch.strided
 
 _count_modes = torch._C._len_torch_dispatch_stack
 
@@ -34,6 +37,15 @@ def plain(tensors: Any) -> list[Tensor]:
     if type(tensors) is not torch.Tensor and hasattr(tensors, "trigger_wait"):
         tensors = tensors.trigger_wait()  # the result of a functional collective
     return [tensors if tensors.is_sparse else tensors.data]
+
+
+def lone_dense_float(tensors: Any) -> Tensor | None:
+    """What `plain` would give, if it is one such tensor."""
+    if type(tensors) is list and len(tensors) == 1 and not _count_modes():
+        x = tensors[0]
+        if type(x) in _PLAIN_TYPES and x.dtype in _FLOATS and x.layout is _STRIDED:
+            return x.data if x.is_contiguous() else None
+    return None
 
 
 def message(op: str, tensors: Any) -> Tensor:

@@ -17,7 +17,7 @@ from unicomm.plugin import Tensor
 from .._eager import never_traced
 from .._framework import Torch
 from . import _reductions
-from ._arguments import NO_TIME, limit, message, options_from, plain
+from ._arguments import NO_TIME, limit, lone_dense_float, message, options_from, plain
 from ._joining import join, seconds, unused_part
 from ._tally import Tally
 from ._toolkit import TorchToolkit
@@ -25,8 +25,8 @@ from ._work import Coalesced, Finished, Running
 
 _Method = Callable[..., Finished]
 
-_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-_FLOAT_OPS = {n: name for n, name in _reductions.NAMES.items() if not name.startswith("b")}
+_FLOAT_OPS = {key: name for key, name in _reductions.NAMES.items() if name not in ("band", "bor", "bxor")}
+_AllreduceOptions = c10d.AllreduceOptions
 _Unrecorded = torch._C._InferenceMode
 
 
@@ -50,7 +50,8 @@ def _out_of_place(collective: Callable[..., None], kind: Any, *fields: str) -> _
     return method
 
 
-def _all_reduce_flat(flat: Tensor, op: str, group: uc.Group) -> None:
+def _all_reduce_dense(x: Tensor, op: str, group: uc.Group) -> None:
+    flat = x if x.ndim == 1 else x.flatten()
     with _Unrecorded(True):
         uc.all_reduce(flat, op=op, out=flat, group=group)
 
@@ -86,18 +87,16 @@ class Calls:
 
     def allreduce(self, tensors: Any, *rest: Any, **named: Any) -> Finished:
         """One dense float tensor takes a short way, as it makes most calls and the smallest."""
-        options = options_from(c10d.AllreduceOptions, rest, named)
-        reduce_op, outputs = options.reduceOp, plain(tensors)
-        op, x = _FLOAT_OPS.get(reduce_op.op.value), outputs[0] if len(outputs) == 1 else None
-        is_simple = op and x is not None and x.dtype in _FLOATS and options.timeout <= NO_TIME
-        if not (is_simple and x.layout is torch.strided and x.is_contiguous()):
-            return self._run(_reductions.all_reduce, outputs, [], [reduce_op], options)
+        options = options_from(_AllreduceOptions, rest, named)
+        x, op = lone_dense_float(tensors), _FLOAT_OPS.get(hash(options.reduceOp))
+        if x is None or op is None or options.timeout > NO_TIME:
+            return self._run(_reductions.all_reduce, plain(tensors), [], [options.reduceOp], options)
         order = self._communicator.order(not x.is_cpu)
         if not options.asyncOp:
-            _all_reduce_flat(x.flatten(), op, order.group)
-            return Finished(outputs)
-        call = functools.partial(_all_reduce_flat, x.flatten(), op, order.group)
-        return self._started(outputs, self._communicator.start_in(order, call, outputs))
+            _all_reduce_dense(x, op, order.group)
+            return Finished([x])
+        call = functools.partial(_all_reduce_dense, x, op, order.group)
+        return self._started([x], self._communicator.start_in(order, call, [x]))
 
     allreduce_coalesced = _in_place(
         _reductions.all_reduce_coalesced, c10d.AllreduceCoalescedOptions, "reduceOp"

@@ -13,16 +13,10 @@ from unicomm.plugin import Tensor, refuse
 
 Tensors = list[Tensor]
 
-#: By the number of the op. Hashing one of torch's enums takes ten times as long.
+#: By the hash of a ReduceOp, which is the number of its kind. It is the fastest way to read that.
 NAMES = {
-    int(ReduceOp.SUM): "sum",
-    int(ReduceOp.AVG): "avg",
-    int(ReduceOp.MAX): "max",
-    int(ReduceOp.MIN): "min",
-    int(ReduceOp.PRODUCT): "prod",
-    int(ReduceOp.BAND): "band",
-    int(ReduceOp.BOR): "bor",
-    int(ReduceOp.BXOR): "bxor",
+    hash(ReduceOp(getattr(ReduceOp, name.upper()))): name.replace("product", "prod")
+    for name in ("sum", "avg", "max", "min", "product", "band", "bor", "bxor")
 }
 
 
@@ -53,9 +47,9 @@ def reduce_scatter_single(order: Collectives, outputs: Tensors, inputs: Tensors,
 
 def _terms(order: Collectives, inputs: Tensors, op: Any) -> tuple[Tensors, str]:
     """What to reduce, and how."""
-    kind = op.op
-    if name := NAMES.get(int(kind)):
+    if name := NAMES.get(hash(op)):
         return inputs, name
+    kind = op.op
     for x in inputs:
         is_scalable = (x.is_floating_point() or x.is_complex()) and x.itemsize > 1
         if kind != ReduceOp.PREMUL_SUM or not is_scalable:
