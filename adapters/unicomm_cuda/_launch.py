@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -82,6 +83,8 @@ class PeerLaunch(Launch):
         words = [*words, *arena.peer_words, 0, blocks]
         super().__init__(arena.gpu, blocks, threads, words, overlap, cluster)
         self._peers, self._blocks, self._cluster = arena.peers, blocks, cluster
+        #: By `max_sms`. Making a launch takes longer than using one.
+        self._waves: dict[int, list[Launch]] = {}
 
     def __call__(self, function: Any, stream: int) -> None:
         if self._peers.max_sms is None:
@@ -90,6 +93,13 @@ class PeerLaunch(Launch):
             self._in_waves(function, stream, self._peers.max_sms)
 
     def _in_waves(self, function: Any, stream: int, max_sms: int) -> None:
+        if max_sms not in self._waves:
+            self._waves[max_sms] = [*self._split(max_sms)]
+        for wave in self._waves[max_sms]:
+            wave.words[:-2] = self.words[:-2]
+            wave(function, stream)
+
+    def _split(self, max_sms: int) -> Iterator[Launch]:
         longest = max(max_sms // self._cluster, 1) * self._cluster
         waves = ceil_div(self._blocks, longest)
         length = round_up(ceil_div(self._blocks, waves), self._cluster)
@@ -97,4 +107,4 @@ class PeerLaunch(Launch):
             words = [*self.words[:-2], first, self._blocks]
             # With no early start, in which the next wave would hold SMs beside this one.
             blocks, threads = min(length, self._blocks - first), self._config.blockDimX
-            Launch(self._device, blocks, threads, words, False, self._cluster)(function, stream)
+            yield Launch(self._device, blocks, threads, words, False, self._cluster)
