@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves
 
-from unicomm.plugin import Streams, Tensor, ThreadState
+from unicomm.plugin import Streams, Tensor, ThreadState, reraise_interrupt
 
 T = TypeVar("T")
 
@@ -87,13 +87,24 @@ class TorchStreams(Streams):
         """`module` is torch.cuda, or another device's counterpart."""
         self._module, self._ordinal = module, ordinal
         self._is_capturing = getattr(module, "is_current_stream_capturing", lambda: False)
+        # Only torch's own devices have this. A vendor's takes neither of the shortcuts below.
+        device_type = getattr(module, "__name__", "").rpartition(".")[2]
+        self._current_handle = getattr(torch._C, f"_{device_type}_getCurrentRawStream", None)
+        #: torch takes microseconds to make a stream's object, or an event.
+        self._by_handle: dict[int, Any] = {}
+        self._spare_events: list[Any] = []
 
     def new(self) -> Any:
         # torch deals streams from small pools. A program's own come from the ordinary one.
         return self._module.Stream(self._ordinal, priority=-1)
 
     def current(self) -> Any:
-        return self._module.current_stream(self._ordinal)
+        if self._current_handle is None:
+            return self._module.current_stream(self._ordinal)
+        handle = self._current_handle(self._ordinal)
+        if handle not in self._by_handle:
+            self._by_handle[handle] = self._module.current_stream(self._ordinal)
+        return self._by_handle[handle]
 
     def call_on(self, stream: Any, current: Any, call: Callable[[], T]) -> T:
         # torch's own context manager looks the streams up again, at several times the cost.
@@ -109,6 +120,18 @@ class TorchStreams(Streams):
 
     def mark(self, stream: Any) -> Any:
         return stream.record_event()
+
+    def follow(self, stream: Any, other: Any) -> None:
+        if self._current_handle is None:
+            return super().follow(stream, other)
+        try:
+            event = self._spare_events.pop()  # so no other thread records it meanwhile
+        except IndexError as error:
+            reraise_interrupt(error)
+            event = self._module.Event()
+        event.record(other)
+        event.wait(stream)  # for the place that it marks now, whatever it marks later
+        self._spare_events.append(event)
 
     def is_capturing(self) -> bool:
         return bool(self._is_capturing())

@@ -47,6 +47,10 @@ class Streams(ABC):
         """Makes the stream wait for the event."""
         stream.wait_event(event)
 
+    def follow(self, stream: Any, other: Any) -> None:
+        """Makes the stream wait for the present end of the other."""
+        self.hold(stream, self.mark(other))
+
     def is_reached(self, event: Any) -> bool:
         return bool(event.query())
 

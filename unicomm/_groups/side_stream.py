@@ -45,7 +45,7 @@ class SideStream:
         streams = self.streams
         origin, origin_id = streams.current(), self.framework.stream(self.device)
         is_captured = streams.is_capturing()
-        streams.hold(self.stream, streams.mark(origin))
+        streams.follow(self.stream, origin)
         if not is_captured:  # a capture may neither ask about an event nor wait for an outer one
             self._release_finished()
             self._follow_last_origin(origin_id, origin)
@@ -54,7 +54,7 @@ class SideStream:
             made = streams.call_on(self.stream, origin, lambda: MadeWork(call))
         except BaseException:
             # There will be no work to wait for, and a capture cannot end with a stream astray.
-            streams.hold(origin, streams.mark(self.stream))
+            streams.follow(origin, self.stream)
             raise
         work = QueuedWork(self, made, origin_id, is_captured)
         if unprotected:
@@ -76,7 +76,7 @@ class SideStream:
         """That stream may still read a freed handle's tensors, whose memory this one reuses."""
         last, self._last_origin = self._last_origin, (origin_id, origin)
         if last and last[0] != origin_id:
-            self.streams.hold(self.stream, self.streams.mark(last[1]))
+            self.streams.follow(self.stream, last[1])
 
 
 class QueuedWork(Work[T]):
@@ -105,7 +105,8 @@ class QueuedWork(Work[T]):
         if self in side.kept and side.framework.stream(side.device) == self._origin_id:
             side.kept.pop(self, None)
         result = self._made.wait()
-        side.protect(leaves([result]), current)
+        if result is not None:
+            side.protect(leaves([result]), current)
         return result
 
     def _done(self) -> bool:
