@@ -45,6 +45,7 @@ class Communicator:
         #: Each is called once, at the end.
         self.when_closed: list[Callable[[], None]] = []
         self._toolkit, self._forming = toolkit, threading.RLock()
+        self._streams = functools.cache(toolkit.streams)
         self._messages = Messages(group, timeout, tally)
         self._device_messages = DeviceMessages(group, toolkit)
         #: In each order, the latest collective that was started.
@@ -197,7 +198,7 @@ class Communicator:
             raise ValueError(f"{op}: {peer} is not a rank of a group of {self.size}")
         device = self._toolkit.framework.device(tensor)
         stays = device != CPU and tag == 0 and peer != self.rank
-        return self._toolkit.streams(device) if stays else None
+        return self._streams(device) if stays else None
 
     def _orders(self) -> list[Collectives]:
         return [order for order in (self.on_device, self.on_cpu) if order]

@@ -55,14 +55,17 @@ def describe(native: Any) -> NativeGroup | None:
     )
 
 
-def backends(group: Any) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]
+def backends(group: Any) -> dict[str, Any]:
+    """By device type, without the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds."""
+    found = {device.type: group._get_backend(device) for device in group._device_types}
+    return {kind: getattr(backend, "wrapped_pg", backend) for kind, backend in found.items()}
 
 
 def _timeout(group: Any) -> float | None:
     """The longest of its backends', which differ only by torch's defaults."""
     # A backend keeps it in its options, and unicomm's ProcessGroup in itself.
-    found = [getattr(getattr(each, "options", each), "_timeout", None) for each in backends(group)]
+    holders = [getattr(each, "options", each) for each in backends(group).values()]
+    found = [getattr(holder, "_timeout", None) for holder in holders]
     return max((timeout.total_seconds() for timeout in found if timeout), default=None)
 
 
@@ -74,7 +77,7 @@ def _on_destroy(group: Any, callback: Callable[[], None]) -> None:
             _destroyed.add(survivor)
         callback()
 
-    if own := [backend for backend in backends(group) if hasattr(backend, "_when_closed")]:
+    if own := [each for each in backends(group).values() if hasattr(each, "_when_closed")]:
         own[0]._when_closed.append(destroyed)  # unicomm's own
     elif entry := dist.distributed_c10d._world.pg_map.get(group):
         # torch has no hook for this. But it alone holds the Python object of the group's store,

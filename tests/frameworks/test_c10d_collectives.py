@@ -8,7 +8,7 @@ import pytest
 
 import unicomm as uc
 from jobs import wait_until
-from process_groups import each, initialized, same
+from process_groups import each, has_python_backends, initialized, same
 from ranks import TIMEOUT_SECONDS
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(3)]
@@ -174,6 +174,34 @@ def test_a_collective_leaves_autograd_alone(me, tmp_path):
         with torch.inference_mode():
             work = dist.all_reduce(x := weight + 1, async_op=True)
         assert work.get_future().wait()[0].tolist() == x.tolist() == [9, 9]
+
+
+def test_only_the_counts_of_elements_must_agree(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+        parts = each(me, (6,))
+        for async_op in (False, True):  # each rank takes another way through the backend
+            mine = parts[me.rank].clone()
+            x = (mine, mine.view(2, 3), torch.stack([mine, mine], 1)[:, 0])[me.rank]
+            work = dist.all_reduce(x, async_op=async_op)
+            assert not async_op or work.wait()
+            same(x.flatten(), sum(parts))
+
+
+@pytest.mark.cpu_only
+def test_a_tracer_sees_a_call_or_is_refused(me, tmp_path):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with initialized(me, tmp_path) as (torch, dist):
+
+        def step(x):
+            dist.all_reduce(y := x * 2)
+            return y + 1
+
+        if has_python_backends():
+            same(make_fx(step)(torch.ones(2))(torch.full([2], 5.0)), torch.full([2], 31.0))
+        else:
+            with pytest.raises(uc.UnsupportedError, match="a tracer cannot see"):
+                make_fx(step)(torch.ones(2))
 
 
 def test_objects_subgroups_and_adoption(me, tmp_path):

@@ -70,6 +70,27 @@ def test_the_stores_holder_exits_with_calls_under_way_and_its_message_arrives(jo
     assert (source, message, blame(error)) == (0, [5, 5], ("PeerLostError", [0]))
 
 
+def test_a_send_that_is_under_way_at_exit_reaches_a_late_receiver(jobs):
+    body = """
+    import time, torch, torch.distributed as dist
+    import unicomm_torch.c10d
+
+    dist.init_process_group("unicomm")
+    older, newer, message = dist.group.WORLD, dist.new_group(), torch.arange(1 << 20)
+    if dist.get_rank() == 0:
+        dist.isend(message, 1, newer)
+    else:
+        error = caught(dist.all_reduce, torch.ones(1), group=older)  # rank 0 is exiting
+        time.sleep(1.5)
+        dist.recv(found := torch.empty_like(message), 0, newer)
+        report(1, [torch.equal(found, message), error])
+    """
+    for rank in start_two(jobs, body):
+        jobs.finish(rank)
+    arrived, error = jobs.read(1)
+    assert (arrived, blame(error)) == (True, ("PeerLostError", [0]))
+
+
 def test_smollm2_on_three_ranks_gives_the_tokens_of_one_process(jobs):
     options = "--compare", "--rounds", 1, "--tokens", 8
     out = jobs.finish(jobs.start(*UNICOMM, "run", "-n", 3, SMOLLM2, *options), seconds=900).out

@@ -1,6 +1,7 @@
 """torch's parallel wrappers train alike on unicomm and on Gloo, which runs on the CPU."""
 
 import gc
+import time
 
 import pytest
 
@@ -84,3 +85,34 @@ def test_training_matches_gloo(me, tmp_path, wrapper):
         gc.collect()  # Gloo can deadlock on the GIL if DDP holds the last reference to it
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
     assert expected[0][-1] < expected[0][0]
+
+
+@pytest.mark.sizes(2)
+def test_ddps_built_in_hooks(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+        kinds, third = dist.BuiltinCommHookType, torch.tensor(1 / 3)
+        for kind, mean in ((kinds.ALLREDUCE, third), (kinds.FP16_COMPRESS, third.half().float())):
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(me.device))
+            model._register_builtin_comm_hook(kind)
+            model(torch.full((1, 4), 2 * me.rank / 3, device=me.device)).sum().backward()
+            assert model.module.weight.grad.tolist() == [[mean.item()] * 4]
+            assert model._get_ddp_logging_data()["comm_hook"] == str(kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.sizes(2)
+def test_a_checkpoint_is_saved_in_the_background_beside_device_collectives(me, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    with initialized(me, tmp_path) as (torch, dist):
+        x, folder = torch.ones(4, device=me.device), tmp_path / "checkpoint"
+        state = {"weight": torch.arange(5.0, device=me.device)}
+        if me.rank:
+            dist.all_reduce(x)
+        saving = dcp.async_save(state, checkpoint_id=folder)
+        if not me.rank:
+            time.sleep(0.3)  # so that here the saving thread's collective comes first
+            dist.all_reduce(x)
+        saving.result()
+        dcp.load(found := {"weight": torch.zeros(5)}, checkpoint_id=folder)
+        assert (x.tolist(), found["weight"].tolist()) == ([2] * 4, [0, 1, 2, 3, 4])

@@ -1,11 +1,19 @@
 """torch.distributed inside the pool's ranks."""
 
 import contextlib
-import importlib
+import importlib.metadata
+import importlib.util
 import os
 from datetime import timedelta
 
 from ranks import TIMEOUT_SECONDS
+
+
+def has_python_backends():
+    """Whether torch is 2.14 or later. It does not import torch."""
+    if importlib.util.find_spec("torch") is None:
+        return False
+    return tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) >= (2, 14)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,9 @@ from ._work import Coalesced, Finished, Running
 
 _Method = Callable[..., Finished]
 
-_FLOAT_OPS = {key: name for key, name in _reductions.NAMES.items() if name not in ("band", "bor", "bxor")}
+_FLOAT_OPS = {
+    key: name for key, name in _reductions.NAMES.items() if name not in ("band", "bor", "bxor")
+}
 _AllreduceOptions = c10d.AllreduceOptions
 _Unrecorded = torch._C._InferenceMode
 
@@ -90,7 +92,9 @@ class Calls:
         options = options_from(_AllreduceOptions, rest, named)
         x, op = lone_dense_float(tensors), _FLOAT_OPS.get(hash(options.reduceOp))
         if x is None or op is None or options.timeout > NO_TIME:
-            return self._run(_reductions.all_reduce, plain(tensors), [], [options.reduceOp], options)
+            return self._run(
+                _reductions.all_reduce, plain(tensors), [], [options.reduceOp], options
+            )
         order = self._communicator.order(not x.is_cpu)
         if not options.asyncOp:
             _all_reduce_dense(x, op, order.group)

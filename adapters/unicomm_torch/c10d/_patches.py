@@ -59,7 +59,7 @@ def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def _uses_unicomm(group: Any) -> bool:
-    return any(isinstance(backend, Calls) for backend in backends(group))
+    return any(isinstance(backend, Calls) for backend in backends(group).values())
 
 
 def _builtin_hook(original: Any, model: Any, comm_hook_type: Any) -> None:
@@ -90,8 +90,7 @@ def _gather_single(
     original: Any, group: Any, output: Any, input: Any, *rest: Any, **named: Any
 ) -> Any:
     """torch does not pass this call on."""
-    is_served = any(device.type == input.device.type for device in group._device_types)
-    if is_served and isinstance(backend := group._get_backend(input.device), Calls):
+    if isinstance(backend := backends(group).get(input.device.type), Calls):
         return backend.gather_single(output, input, *rest, **named)
     return original(group, output, input, *rest, **named)
 
