@@ -7,24 +7,26 @@ from datetime import timedelta
 
 import pytest
 
+from process_groups import has_python_backends
 from ranks import TIMEOUT_SECONDS, Pool, Team
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.cpu_only]
 
 SIZE = 3
 _MONITORED_CASES = "gloo", "gloo_subgroup", "failure_order", "wait_all_ranks"
+_MONITORED = [f"test_monitored_barrier_{case}" for case in _MONITORED_CASES]
+_WITHOUT_TIME = "test_monitored_barrier_gloo_rank_0_timeout"
 #: With a part of each one's error. docs/torch-distributed.md gives the reasons.
-EXPECTED_FAILURES = {
-    **dict.fromkeys(
-        (f"test_barrier_timeout_{group}" for group in ("global", "group", "full_group")),
-        "CommTimeoutError: rank",
-    ),
-    **dict.fromkeys(
-        (f"test_monitored_barrier_{case}" for case in _MONITORED_CASES),
-        "monitored_barrier is only implemented for GLOO",
-    ),
-    "test_monitored_barrier_gloo_rank_0_timeout": "No backend type associated with device type",
-}
+EXPECTED_FAILURES = dict.fromkeys(
+    (f"test_barrier_timeout_{group}" for group in ("global", "group", "full_group")),
+    "CommTimeoutError: rank",
+)
+if has_python_backends():
+    EXPECTED_FAILURES |= dict.fromkeys([*_MONITORED, _WITHOUT_TIME], 'does not match "rank')
+    EXPECTED_FAILURES["test_ddp_logging_data_cpu"] = "'custom' != 'unicomm'"
+else:
+    EXPECTED_FAILURES |= dict.fromkeys(_MONITORED, "monitored_barrier is only implemented for GLOO")
+    EXPECTED_FAILURES[_WITHOUT_TIME] = "No backend type associated with device type"
 
 
 def suite():
@@ -62,6 +64,7 @@ def run_one(me, name, folder):
     # Their barrier polls files ten times a second.
     test._barrier = lambda wait_for=None, **_: None if wait_for else me.group.barrier()
     torch.manual_seed(0)
+    dist.set_debug_level(dist.DebugLevel.OFF)  # a test that failed may have left it on
     store, timeout = dist.FileStore(str(folder / "store")), timedelta(seconds=TIMEOUT_SECONDS)
     dist.init_process_group("unicomm", store=store, rank=me.rank, world_size=SIZE, timeout=timeout)
     try:
@@ -92,8 +95,12 @@ def test_torchs_own_suite(tmp_path):
             elif outcomes != {"skipped"}:
                 failures[name] = "\n".join(outcomes)
     print(f"{len(passed)} passed and {len(failures)} failed")
-    for name, text in failures.items():
-        assert name in EXPECTED_FAILURES, f"{name}:\n{text}"
-        assert EXPECTED_FAILURES[name] in text, f"{name}:\n{text}"
+    surprises = [
+        f"{name}:\n{text}"
+        for name, text in failures.items()
+        if name not in EXPECTED_FAILURES or EXPECTED_FAILURES[name] not in text
+    ]
+    if surprises:
+        pytest.fail("\n".join(surprises))
     assert failures.keys() == EXPECTED_FAILURES.keys()
     assert len(passed) >= 100

@@ -20,6 +20,9 @@ from ._joining import seconds
 IS_SUPPORTED = torch.__version__ >= "2.14"  # earlier, Python could not make one
 _SHORTEST_SECONDS = 0.001
 
+#: With TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps only the C++ part of a backend.
+_open: set[Backend] = set()
+
 
 @never_traced
 class Backend(Calls, c10d.Backend):  # type: ignore[misc]
@@ -46,6 +49,8 @@ class Backend(Calls, c10d.Backend):  # type: ignore[misc]
         _patches.patch_ddp()
         _patches.patch_groups()
         self._join(store, rank, size, timeout, global_ranks)
+        _open.add(self)
+        self._when_closed.append(lambda: _open.discard(self))
 
     @property
     def options(self) -> Any:

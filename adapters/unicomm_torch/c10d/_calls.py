@@ -82,6 +82,8 @@ class Calls:
         toolkit, tally = TorchToolkit(Torch()), Tally(own, rank, size)
         self._communicator = Communicator(group, toolkit, seconds(timeout), tally)
         self._timeout = timeout
+        #: The number of collectives so far, which TORCH_DISTRIBUTED_DEBUG=DETAIL compares.
+        self._collectives = 0
         #: They close the groups that `uc.adopt` has made beside this one.
         self._when_closed = self._communicator.when_closed
         #: The results of the calls in a coalescing block.
@@ -95,6 +97,7 @@ class Calls:
             return self._run(
                 _reductions.all_reduce, plain(tensors), [], [options.reduceOp], options
             )
+        self._collectives += 1
         order = self._communicator.order(not x.is_cpu)
         if not options.asyncOp:
             _all_reduce_dense(x, op, order.group)
@@ -138,6 +141,7 @@ class Calls:
         """As with Gloo beside NCCL, it is a call on the device if the group is bound to one."""
         options = options_from(c10d.BarrierOptions, rest, named)
         on_device, timeout = self.bound_device_id is not None, limit(options.timeout)
+        self._collectives += 1
         handle = self._communicator.barrier(on_device=on_device, timeout=timeout)
         if not options.asyncOp:
             handle.wait()
@@ -177,6 +181,9 @@ class Calls:
     def getBackendName(self) -> str:
         return "unicomm"
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
     def supports_tensor_alloc(self, device: Any) -> bool:
         return False
 
@@ -188,6 +195,7 @@ class Calls:
         values: Sequence[Any],
         options: Any,
     ) -> Finished:
+        self._collectives += 1
         communicator, timeout = self._communicator, limit(options.timeout)
         if options.asyncOp:
             handle = communicator.start(collective, outputs, inputs, *values, timeout=timeout)
