@@ -8,7 +8,7 @@ import pytest
 
 import unicomm as uc
 from jobs import wait_until
-from process_groups import each, initialized, same
+from process_groups import each, has_python_backends, initialized, same
 from ranks import TIMEOUT_SECONDS
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(3)]
@@ -176,6 +176,34 @@ def test_a_collective_leaves_autograd_alone(me, tmp_path):
         assert work.get_future().wait()[0].tolist() == x.tolist() == [9, 9]
 
 
+def test_only_the_counts_of_elements_must_agree(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+        parts = each(me, (6,))
+        for async_op in (False, True):  # each rank takes another way through the backend
+            mine = parts[me.rank].clone()
+            x = (mine, mine.view(2, 3), torch.stack([mine, mine], 1)[:, 0])[me.rank]
+            work = dist.all_reduce(x, async_op=async_op)
+            assert not async_op or work.wait()
+            same(x.flatten(), sum(parts))
+
+
+@pytest.mark.cpu_only
+def test_a_tracer_sees_a_call_or_is_refused(me, tmp_path):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with initialized(me, tmp_path) as (torch, dist):
+
+        def step(x):
+            dist.all_reduce(y := x * 2)
+            return y + 1
+
+        if has_python_backends():
+            same(make_fx(step)(torch.ones(2))(torch.full([2], 5.0)), torch.full([2], 31.0))
+        else:
+            with pytest.raises(uc.UnsupportedError, match="a tracer cannot see"):
+                make_fx(step)(torch.ones(2))
+
+
 def test_objects_subgroups_and_adoption(me, tmp_path):
     with initialized(me, tmp_path) as (_, dist):
         assert dist.get_backend() == dist.group.WORLD.name() == "unicomm"
@@ -279,7 +307,8 @@ def test_failures_name_the_rank(me, tmp_path):
         if me.rank == 0:  # while its own collective and receive wait for rank 2
             works = [dist.all_reduce(x, group=group, async_op=True) for _ in range(3)]
             works.append(dist.irecv(x + 0, 2, group))
-            wait_until(lambda: group._group._owner.monitor.calls)  # the first has begun
+            own = group._get_backend(x.device)._communicator.on_cpu.group
+            wait_until(lambda: own._owner.monitor.calls)  # the first has begun
             dist.distributed_c10d._abort_process_group(group)
             for work in works:
                 expect(uc.PeerLostError, "rank 0 aborted", work.wait)
@@ -326,10 +355,11 @@ def test_a_callback_can_wait_for_a_call_while_the_caller_runs_an_earlier_one(me,
         parts, other = each(me, (5,)), dist.new_group()
         x, y, z = (parts[me.rank].clone() for _ in range(3))
         entered = threading.Event()
+        own = dist.group.WORLD._get_backend(x.device)._communicator.on_cpu.group
 
         def third(future):
             entered.set()
-            wait_until(second._outcome.running)
+            wait_until(lambda: own._owner.monitor.calls == 2)  # the second has begun
             work = dist.all_reduce(z, async_op=True)
             dist.barrier(other, async_op=True)  # lets the peers end the second call
             return work.wait()
