@@ -218,12 +218,16 @@ def refuse(group: Group, op: str, message: str) -> NoReturn:
     raise error
 
 
-def together(group: Group, op: str, calls: Callable[[], T]) -> T:
+def together(group: Group, op: str, calls: Callable[[], T], max_sms: int | None = None) -> T:
     """Runs a wrapper's function, which makes calls on the group, as the one call `op`.
 
     No other thread's call comes in between. An interrupt between two of them fails the group.
+    `max_sms` lowers the group's bound on SMs for these calls, and may differ between ranks.
     """
-    return group._owner.together(op, calls)
+    owner = group._owner
+    if max_sms is None:
+        return owner.together(op, calls)
+    return owner.together(op, lambda: owner.within_sms(max_sms, calls))
 
 
 def enqueue(

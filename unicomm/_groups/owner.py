@@ -230,6 +230,15 @@ class CallOwner:
         for pair in [*self._pairs.values()]:
             pair.peers.max_sms = max_sms
 
+    def within_sms(self, max_sms: int, calls: Callable[[], T]) -> T:
+        """Lowers the bound for some calls of this rank alone. The thread must have the turn."""
+        outer = self.planner.peers.max_sms
+        try:
+            self._tell_max_sms(min(max_sms, outer or max_sms))
+            return calls()
+        finally:
+            self._tell_max_sms(outer)
+
     def forget_plans(self) -> None:
         self.plans.clear()
         self.fast_path.clear()
