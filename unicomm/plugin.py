@@ -25,7 +25,10 @@ from ._engine.run import run
 from ._groups.group import enqueue, refuse, together
 from ._groups.work import Work
 from ._ops.exchange import slices
+from ._ops.moe.batched import moe_combine_batched, moe_dispatch_batched
 from ._ops.moe.ids import REPEATED_ID
+from ._ops.moe.lookups import moe_return_weights, moe_sent_ids, moe_tokens_by_source
+from ._registry.frameworks import framework_of
 from ._system.clock import awake_seconds
 from ._system.interrupts import reraise_interrupt
 from ._system.outcome import Outcome
@@ -82,7 +85,13 @@ __all__ = [
     "env_choice",
     "env_flag",
     "env_list",
+    "framework_of",
     "hookimpl",
+    "moe_combine_batched",
+    "moe_dispatch_batched",
+    "moe_return_weights",
+    "moe_sent_ids",
+    "moe_tokens_by_source",
     "refuse",
     "reraise_interrupt",
     "run",

@@ -6,7 +6,9 @@ plain exchanges, and NumPy does the rest.
 
 import ctypes
 import math
+import os
 from collections import Counter
+from dataclasses import replace
 from itertools import accumulate
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
@@ -206,6 +208,30 @@ def collect_rows(call, y, route, *rest):
     out[:] = total
 
 
+def dispatch_batches(call, ids, weights, x, *outputs):
+    rows, *scales, out_ids, out_weights, counts, route = outputs
+    assert array(call, counts).dtype == np.int32
+    specs = [s.like((s.shape[0], s.shape[2], s.shape[1])) for s in call.outputs[1:-4]]
+    by_row, plain = (
+        [*map(call.framework.empty, specs)],
+        replace(call, outputs=[call.outputs[0], *specs]),
+    )
+    dispatch_rows(plain, ids, weights, x, rows, *by_row, out_ids, out_weights, counts, route)
+    for target, source in zip(scales, by_row, strict=True):
+        array(call, target)[:] = array(call, source).swapaxes(1, 2)
+
+
+def collect_slots(call, y, route, ids, weights, out):
+    places, sent, _ = parts_of(call, array(call, route), out.shape[0])
+    names = array(call, ids)[:, None] == sent[:, :, None]
+    mine = np.where(names, array(call, weights)[:, None], 0).sum(2)
+    by_row = call.framework.zeros(call.inputs[3].like((*y.shape[:2], 1)))
+    for table, theirs in zip(places, gather(call, mine), strict=True):
+        array(call, by_row).reshape(-1)[table[table >= 0]] = theirs[np.nonzero(table >= 0)]
+    weighted = replace(call, params={**call.params, "weighted": True, "biased": False})
+    collect_rows(weighted, y, route, by_row, out)
+
+
 def wide(values):
     return np.float64 if values.dtype == np.float64 else np.float32
 
@@ -227,4 +253,5 @@ def implementation(step):
 @hookimpl
 def unicomm_implementations():
     steps = gather_ahead, scatter_behind, count_rows, dispatch_rows, spread_rows, collect_rows
-    return [*map(implementation, steps)]
+    optional = () if os.environ.get("ONLY_REQUIRED_STEPS") else (dispatch_batches, collect_slots)
+    return [*map(implementation, (*steps, *optional))]

@@ -150,13 +150,15 @@ def _check_max_tokens(max_tokens: Any, step: Call) -> int | None:
     return limit
 
 
-@portable(
-    "moe_dispatch",
+PARAMS = {
     **PLACEMENT,
-    quant=one_of("quant", QUANTS),
-    max_tokens=Param(None, _check_max_tokens),
-    zero_fill=flag(True),
-)
+    "quant": one_of("quant", QUANTS),
+    "max_tokens": Param(None, _check_max_tokens),
+    "zero_fill": flag(True),
+}
+
+
+@portable("moe_dispatch", **PARAMS)
 def route_and_send(call: Call) -> Runner:
     return DirectRoutes.plan(call) or ExchangeRoutes.plan(call)
 

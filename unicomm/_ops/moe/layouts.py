@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._contracts.backend import Call
-from ..._contracts.spec import FLOAT32, INT64, Spec
+from ..._contracts.spec import FLOAT32, INT32, INT64, Spec
 from ..formats import quantization
 
 LAYOUTS = ("expert", "rank", "padded")
@@ -55,3 +55,10 @@ def dispatched_specs(dispatch: Call, dims: RowDims) -> list[Spec]:
         rows = [*quant.format.specs(rows[0])]
     ids = dispatch.inputs[1].like((*dims, layout.top_k if layout.name == "rank" else 1))
     return [*rows, ids, ids.like(dtype=FLOAT32), ids.like([layout.local_experts], INT64)]
+
+
+def batched_specs(dispatch: Call, dims: RowDims) -> list[Spec]:
+    """The same, with int32 counts, and with scales as `[experts, blocks, rows of each]`."""
+    rows, *scales, ids, weights, counts = dispatched_specs(dispatch, dims)
+    scales = [spec.like((dims[0], spec.shape[-1], dims[1])) for spec in scales]
+    return [rows, *scales, ids, weights, counts.like(dtype=INT32)]

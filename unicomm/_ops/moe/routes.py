@@ -48,6 +48,18 @@ class Routes(ABC):
     def return_weights(self, weights: Tensor) -> Tensor:
         """Values shaped like the dispatched weights, back in their `[T, K]` slots."""
 
+    @abstractmethod
+    def sent_ids(self) -> Tensor:
+        """This rank's `[T, K]` ids as int32, in the routes' own memory."""
+
+    @abstractmethod
+    def arrived_slots(self) -> Tensor | Sequence[int]:
+        """int32 `[W, N, K]`, negative unless that slot came here. Or the tokens by source."""
+
+    def combine_by_slot(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor | None:
+        """`combine` of `y`, ids and weights `[T, K]`, or None if these routes have no such step."""
+        return None
+
     def return_gradient(self, grad: Tensor, deterministic: bool) -> Tensor:
         """The reverse of `spread` for one payload's gradient."""
         framework = self.call.framework

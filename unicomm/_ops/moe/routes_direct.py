@@ -1,4 +1,4 @@
-"""MoE routes for a backend that does the routing itself, in four steps.
+"""MoE routes for a backend that does the routing itself, in four steps and two optional ones.
 
 docs/plugins.md has their contracts. A decode step waits for the host's part of each call, so all
 that follows from the specs is worked out once, and a call only allocates and runs a step.
@@ -20,21 +20,26 @@ from ..._registry.steps import declare_step
 from ..formats import QUANTS
 from ..params import a_count, one_of
 from .ids import host_checks_ids, stray_cell
-from .layouts import MAX_SLOTS, Layout, RowDims, as_rows, dispatched_specs, payloads_of
+from .layouts import (
+    MAX_SLOTS,
+    Layout,
+    RowDims,
+    as_rows,
+    batched_specs,
+    dispatched_specs,
+    payloads_of,
+)
 from .params import PLACEMENT, flag
 from .routes import Routes, Sum, impossible, read_counts
 
 _COMMON = {**PLACEMENT, "top_k": a_count("top_k", least=0), "room": a_count("room", least=0)}
 declare_step("count_rows", **_COMMON)
-declare_step(
-    "dispatch_rows",
-    **_COMMON,
-    quant=one_of("quant", QUANTS),
-    zero_fill=flag(True),
-    stray=Param(None),
-)
+_SENDING = {"quant": one_of("quant", QUANTS), "zero_fill": flag(True), "stray": Param(None)}
+declare_step("dispatch_rows", **_COMMON, **_SENDING)
+declare_step("dispatch_batches", **_COMMON, **_SENDING)
 declare_step("spread_rows", **_COMMON, zero_fill=flag(True))
 declare_step("collect_rows", **_COMMON, weighted=flag(False), biased=flag(False))
+declare_step("collect_slots", **_COMMON)
 
 #: How many runners of each step a plan keeps. Without `max_tokens`, sizes have no end.
 _KEPT = 16
@@ -59,6 +64,9 @@ class _Step(NamedTuple):
         runner = call.step(self.op, self.inputs, self.outputs, **self.params)
         return _Built(runner, [*map(call.framework.allocator, self.outputs)])
 
+    def build_if_offered(self, call: Call) -> _Built | None:
+        return self.build(call) if self.is_offered(call) else None
+
 
 class _Steps:
     """Describes the steps of a dispatch with room for `room` tokens from each rank."""
@@ -75,12 +83,13 @@ class _Steps:
         counts = self._ids.like([self.call.size + 1], INT64)
         return _Step("count_rows", [self._ids], [counts], {**self._params, "room": 0})
 
-    def dispatch(self, stray: object) -> _Step:
+    def dispatch(self, stray: object, batched: bool) -> _Step:
         call, ids = self.call, self._ids
         inputs = [ids, ids.like(dtype=FLOAT32), *payloads_of(call)]
-        outputs = [*dispatched_specs(call, self.dims), self._route]
+        outputs = [*(batched_specs if batched else dispatched_specs)(call, self.dims), self._route]
         own = {"quant": call.params["quant"], "zero_fill": call.params["zero_fill"], "stray": stray}
-        return _Step("dispatch_rows", inputs, outputs, {**self._params, **own})
+        name = "dispatch_batches" if batched else "dispatch_rows"
+        return _Step(name, inputs, outputs, {**self._params, **own})
 
     def spread(self, payloads: Sequence[Spec], zero_fill: bool) -> _Step:
         params = {**self._params, "zero_fill": zero_fill}
@@ -96,6 +105,10 @@ class _Steps:
         params = {**self._params, "weighted": kind.weighted, "biased": kind.bias is not None}
         return _Step("collect_rows", inputs, [out], params)
 
+    def collect_slots(self, y: Spec, ids: Spec) -> _Step:
+        inputs = [y, self._route, ids, ids.like(dtype=FLOAT32)]
+        return _Step("collect_slots", inputs, [y.like((ids.shape[0], y.shape[-1]))], self._params)
+
     def return_weights(self) -> _Step:
         mine = self._ids.like((self.room, self._ids.shape[1]), FLOAT32)
         return _Step("reduce_scatter", [mine.resized(0, self.call.size * self.room)], [mine], {})
@@ -104,12 +117,15 @@ class _Steps:
 class _Runners:
     """The built steps that all of a plan's dispatches of one size share."""
 
-    def __init__(self, call: Call, room: int, dims: RowDims) -> None:
+    def __init__(self, call: Call, room: int, dims: RowDims, batched: bool = False) -> None:
         self.steps = steps = _Steps(call, room, dims)
         stray = None if host_checks_ids(call) else stray_cell(call, watched=True)
-        self.dispatch = steps.dispatch(stray).build(call)
+        self.dispatch = steps.dispatch(stray, batched).build(call)
         self.spread = lru_cache(_KEPT)(lambda *key: steps.spread(*key).build(call))
         self.collect = lru_cache(_KEPT)(lambda kind: steps.collect(kind).build(call))
+        self.collect_slots = lru_cache(_KEPT)(
+            lambda *key: steps.collect_slots(*key).build_if_offered(call)
+        )
 
     @cached_property
     def return_weights(self) -> _Built:
@@ -119,8 +135,8 @@ class _Runners:
 class _Dispatcher:
     """The runner of `moe_dispatch`."""
 
-    def __init__(self, call: Call) -> None:
-        self._call, self._limit = call, call.params["max_tokens"]
+    def __init__(self, call: Call, batched: bool) -> None:
+        self._call, self._limit, self._batched = call, call.params["max_tokens"], batched
         self._casts_weights = call.inputs[2].dtype != FLOAT32
         self._sized = lru_cache(_KEPT)(partial(_Runners, call))
 
@@ -137,7 +153,8 @@ class _Dispatcher:
 
     @cached_property
     def _fixed(self) -> _Runners:
-        return _Runners(self._call, self._limit, Layout.of(self._call).worst_case(self._limit))
+        dims = Layout.of(self._call).worst_case(self._limit)
+        return _Runners(self._call, self._limit, dims, self._batched)
 
     @cached_property
     def _count(self) -> _Built:
@@ -163,7 +180,7 @@ class DirectRoutes(Routes):
     __slots__ = ("_route", "_runners")
 
     @staticmethod
-    def plan(call: Call) -> Runner | None:
+    def plan(call: Call, batched: bool = False) -> Runner | None:
         # Token counts differ by rank, so the steps are asked about a dispatch of none.
         empty = replace(call, inputs=[spec.resized(0, 0) for spec in call.inputs])
         room, x = call.params["max_tokens"] or 0, call.inputs[0]
@@ -171,12 +188,13 @@ class DirectRoutes(Routes):
         y = x.like((*dims, math.prod(x.shape[1:])), x.dtype if x.dtype in FLOATS else FLOAT32)
         steps = _Steps(empty, room, dims)
         needed = (
-            steps.dispatch(stray=None),
+            steps.dispatch(stray=None, batched=batched),
             steps.count(),
             steps.spread(payloads_of(empty), call.params["zero_fill"]),
             steps.collect(Sum(y, False, None, call.deterministic)),
         )
-        return _Dispatcher(call) if all(step.is_offered(call) for step in needed) else None
+        is_offered = all(step.is_offered(call) for step in needed)
+        return _Dispatcher(call, batched) if is_offered else None
 
     def __init__(self, runners: _Runners, route: Tensor) -> None:
         steps = runners.steps
@@ -194,6 +212,23 @@ class DirectRoutes(Routes):
             out = allocate()
         run([terms[0], self._route, *terms[1:]], [out])
         return out
+
+    def combine_by_slot(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor | None:
+        y, ids, weights = terms
+        if (built := self._runners.collect_slots(kind.y, self.call.framework.spec(ids))) is None:
+            return None
+        if out is None:
+            out = built.allocators[0]()
+        built.run([y, self._route, ids, weights], [out])
+        return out
+
+    def sent_ids(self) -> Tensor:
+        ids, end = self.call.inputs[1], self._route.shape[0] - self.call.size
+        return self.call.framework.reshape(self._route[end - ids.numel : end], ids.shape)
+
+    def arrived_slots(self) -> Tensor:
+        shape = self.call.size, self._runners.steps.room, self.call.inputs[1].shape[1]
+        return self.call.framework.reshape(self._route[: math.prod(shape)], shape)
 
     def return_weights(self, weights: Tensor) -> Tensor:
         framework, (run, (allocate,)) = self.call.framework, self._runners.return_weights

@@ -147,6 +147,15 @@ class ExchangeRoutes(Routes):
         (returned,) = self._move([(self._local_slots(weights), None)], self._back)
         return self._sum(returned, self._by_token.position, None, [])
 
+    def sent_ids(self) -> Tensor:
+        return self._ids
+
+    def arrived_slots(self) -> Tensor | Sequence[int]:
+        if not self._sends_room:
+            return self._out.received
+        shape = self.call.size, self._limit, self._layout.top_k
+        return self._framework.reshape(self._experts.keys, shape)
+
     def _check_arrivals(self, tokens: Sequence[int], slots: Sequence[int]) -> None:
         most, layout = MAX_SLOTS if self._limit is None else self._limit, self._layout
         for rank, (count, used) in enumerate(zip(tokens, slots, strict=True)):
