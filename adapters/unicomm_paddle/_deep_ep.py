@@ -1,0 +1,31 @@
+"""Puts unicomm's `deep_ep` where Paddle's callers import it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+def provide() -> None:
+    """It replaces Paddle's own module, for whatever imports it from now on."""
+    from . import _deep_ep_module
+
+    _attach(importlib.import_module("paddle.distributed.communication"), _deep_ep_module)
+    fleet_ops = _fleet_ops()
+    vars(fleet_ops)["is_deep_ep_available"] = lambda: True
+    _attach(fleet_ops, _deep_ep_module)
+
+
+def _attach(package: ModuleType, deep_ep: ModuleType) -> None:
+    sys.modules[f"{package.__name__}.deep_ep"] = vars(package)["deep_ep"] = deep_ep
+
+
+def _fleet_ops() -> ModuleType:
+    """PaddleFormers takes `deep_ep` from this package, which exists only for GPUs."""
+    name = "paddlefleet_ops"
+    if name not in sys.modules and importlib.util.find_spec(name) is None:
+        sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
+    return importlib.import_module(name)

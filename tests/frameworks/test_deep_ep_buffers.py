@@ -1,0 +1,196 @@
+"""The module `deep_ep` of each framework, against NumPy."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import deep_ep_checks as checks
+import unicomm as uc
+from deep_ep_checks import LOCAL, MOST, Batch, layout_keywords, low_latency_dispatch, module_for
+from dense import quantize_fp8
+from jobs import wait_until
+from moe_layer import routing_without_repeats
+from ranks import Pool, Team
+
+pytestmark = pytest.mark.frameworks("torch", "paddle")
+
+
+@pytest.mark.frameworks("torch", "paddle", "mixed")
+def test_normal_mode(me):
+    checks.check_normal_mode(me)
+
+
+@pytest.mark.frameworks("torch", "paddle", "mixed")
+def test_low_latency_mode(me):
+    checks.check_low_latency_mode(me)
+
+
+@pytest.mark.frameworks("torch")
+def test_elastic_buffer(me):
+    assert module_for(me).EPBuffer is module_for(me).ElasticBuffer
+    checks.check_elastic_buffer(me)
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("only_required", ["", "1"])
+def test_on_a_backend_that_moves_rows_directly(jobs, only_required):
+    def steps(me):
+        from vendor_plugin import RUNS
+
+        checks.check_normal_mode(me)
+        checks.check_elastic_buffer(me)
+        RUNS.clear()
+        checks.check_low_latency_mode(me)
+        return dict(RUNS)
+
+    site = jobs.plugin((Path(checks.__file__).parent / "direct_steps.py").read_text())
+    env = {"PYTHONPATH": str(site), "ONLY_REQUIRED_STEPS": only_required}
+    with Pool(size=2, env=env) as pool:
+        ran, _ = pool.run(steps, Team("torch", 2))
+    dispatches, combines = 6, 9
+    if only_required:
+        assert ran == {
+            "dispatch_rows": dispatches,
+            "spread_rows": combines,
+            "collect_rows": combines,
+        }
+    else:
+        assert ran == {"dispatch_batches": dispatches, "collect_slots": combines}
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_rounded_scales_and_statistics_in_inference_mode(me):
+    for hidden, words in ((1024, 2), (600, 2)):
+        batch = Batch(me, hidden, routing_without_repeats)
+        placed = batch.placed(layout="padded", max_tokens=MOST)
+        data, scales = quantize_fp8(np.concatenate(batch.x), power_of_two=True)
+        exponents = np.zeros((len(scales), 4 * words), np.uint8)
+        exponents[:, : scales.shape[1]] = np.log2(scales) + 127
+        with me.kit.module.inference_mode():
+            buffer, totals = module_for(me).Buffer(me.group), me.tensor(np.zeros(LOCAL, "int32"))
+            given = me.mine(batch.x), me.mine(batch.ids), MOST, batch.experts, totals
+            for packs, expected in ((False, scales), (True, exponents.view(np.int32))):
+                pair, *_, hook = buffer.low_latency_dispatch(
+                    *given, round_scale=True, use_ue8m0=packs, return_recv_hook=True
+                )
+                hook()
+                assert pair[1].stride()[1:] == (1, MOST * me.size)
+                placed.assert_tokens(pair[0], [data.view(checks.E4M3)])
+                placed.assert_tokens(pair[1], [expected])
+        me.assert_same(totals, 2 * placed.arrivals.counts.astype("int32"))
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.cpu_only
+def test_asynchronous_calls_return_before_a_peer_has_come(me, tmp_path):
+    buffer, batch = module_for(me).Buffer(me.group), Batch(me, routing=routing_without_repeats)
+    x, ids, weights = map(me.mine, (batch.x, batch.ids, batch.weights))
+    layout = layout_keywords(buffer, ids, batch.experts)
+    rows, *_, handle, _ = buffer.dispatch(x, topk_idx=ids, **layout)
+    if me.rank == 1:
+        wait_until((tmp_path / "returned").exists)
+    given = x.clone()
+    again, *_, first = buffer.dispatch(given, handle=handle, async_finish=True)
+    given.set_() if me.framework == "torch" else given._clear_to_zero_allocation()
+    total, _, second = buffer.combine(again, handle, previous_event=first, async_finish=True)
+    padded, _, handle, *_ = low_latency_dispatch(
+        me, buffer, x, ids, batch.experts, use_fp8=False, return_recv_hook=True
+    )
+    weighted, _, hook = buffer.low_latency_combine(
+        padded, ids, weights, handle, return_recv_hook=True
+    )
+    (tmp_path / "returned").touch()
+    # They also go on with nobody waiting for them.
+    wait_until(lambda: me.numpy(again).tobytes() == me.numpy(rows).tobytes())
+    with second:
+        pass
+    me.assert_close(total, batch.own(batch.visits[me.rank].sum(1)), "bfloat16")
+    hook()
+    me.assert_close(weighted, batch.own(batch.used_weights().sum(1)), "bfloat16")
+
+
+@pytest.mark.sizes(2)
+def test_sm_counts_bound_the_call_and_no_other(me):
+    deep_ep, batch, seen = module_for(me), Batch(me), []
+    buffer, peers = deep_ep.Buffer(me.group), me.group._owner.planner.peers
+    ids = me.mine(batch.ids)
+    rows, *_, handle, _ = buffer.dispatch(
+        me.mine(batch.x), topk_idx=ids, **layout_keywords(buffer, ids, batch.experts)
+    )
+    combine = uc.moe_combine
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            uc, "moe_combine", lambda *a, **k: seen.append(peers.max_sms) or combine(*a, **k)
+        )
+        buffer.combine(rows, handle, config=deep_ep.Config(6))
+        deep_ep.Buffer.set_num_sms(8)
+        try:
+            assert deep_ep.Buffer.get_combine_config(2).num_sms == deep_ep.Buffer.num_sms == 8
+            buffer.combine(rows, handle)
+        finally:
+            deep_ep.Buffer.set_num_sms(20)
+    assert (*seen, peers.max_sms) == (6, 8, None)
+
+
+@pytest.mark.sizes(2)
+def test_what_cannot_be_honoured_raises(me):
+    deep_ep = module_for(me)
+    buffer, x = deep_ep.Buffer(me.group), me.tensor(me.random([2, 8]))
+    ids, weights = me.tensor(np.array([[0], [1]])), me.tensor(me.random([2, 1]))
+    layout = {"topk_idx": ids, **layout_keywords(buffer, ids, 2)}
+    rows, *_, handle, _ = buffer.dispatch(x, **layout)
+    padded, _, padded_handle, *_ = low_latency_dispatch(me, buffer, x, ids, 2, use_fp8=False)
+    slots = ids, weights, padded_handle
+
+    def refused(text, call, *args, **kwargs):
+        with pytest.raises(ValueError, match=text):
+            call(*args, **kwargs)
+
+    copied = {**layout, "is_token_in_rank": layout["is_token_in_rank"].clone()}
+    me.assert_same(buffer.dispatch(x, **copied)[0], me.numpy(rows))
+    refused("2 times a bound on every rank's", buffer.dispatch, x, num_worst_tokens=2, **layout)
+    refused("expert_alignment must be", buffer.dispatch, x, expert_alignment=0, **layout)
+    refused("num_tokens_per_expert must be a tensor", buffer.dispatch, x, topk_idx=ids)
+    refused("must be None with a handle", buffer.dispatch, x, handle, topk_idx=ids)
+    refused("must be an event", buffer.combine, rows, handle, previous_event="soon")
+    refused("must be a NormalHandle", buffer.combine, rows, padded_handle)
+    refused("topk_weights is float32", buffer.combine, rows, handle, x)
+    refused("bias is float32", buffer.combine, rows, handle, bias=(x, weights))
+    refused("another group", deep_ep.Buffer(me.exact).combine, rows, handle)
+    refused("not divisible", buffer.get_dispatch_layout, ids, 3)
+    refused("zero_copy needs", buffer.low_latency_combine, padded, *slots, zero_copy=True)
+    refused("the dispatch gave", buffer.low_latency_combine, padded[:, :1], *slots)
+    refused(
+        "those of the dispatch", buffer.low_latency_combine, padded, ids[:1], weights[:1], slots[2]
+    )
+    layout["is_token_in_rank"][0] = False
+    refused("contradict topk_idx", buffer.dispatch, x, **layout)
+    stray = me.tensor(np.array([[0], [7]]))
+    refused("holds 7", buffer.dispatch, x, topk_idx=stray, **layout_keywords(buffer, stray, 2))
+
+    if me.framework == "paddle":
+        refused("support expertwise_scale", buffer.low_latency_dispatch, x, ids, x, 2, 2)
+        refused("must be 128", buffer.low_latency_dispatch, x, ids, None, 2, 2, num_per_channel=-1)
+    else:
+        for name in ("use_nvfp4", "x_global_scale", "dispatch_wait_recv_cost_stats"):
+            refused(f"support {name}", buffer.low_latency_dispatch, x, ids, 2, 2, **{name: x})
+        for name in ("use_logfmt", "overlap", "src_signals", "combine_wait_recv_cost_stats"):
+            refused(f"support {name}", buffer.low_latency_combine, padded, *slots, **{name: x})
+        refused("needs round_scale", buffer.low_latency_dispatch, x, ids, 2, 2, use_ue8m0=True)
+        with pytest.raises(uc.UnsupportedError, match="enable_shrink"):
+            deep_ep.Buffer(me.group, enable_shrink=True)
+        elastic = deep_ep.ElasticBuffer(me.group)
+        refused("num_experts must be", elastic.dispatch, x, ids)
+        refused(
+            "more than max_tokens=0", elastic.dispatch, x, ids, num_experts=2, do_cpu_sync=False
+        )
+        kept = elastic.dispatch(x, ids, num_experts=2)[3]
+        refused("the handle's is False", elastic.dispatch, x, handle=kept, do_expand=True)
+
+    me.assert_same(buffer.combine(rows, handle)[0], me.numpy(x))
+    buffer.destroy()
+    with pytest.raises(RuntimeError, match="destroyed"):
+        buffer.combine(rows, handle)
