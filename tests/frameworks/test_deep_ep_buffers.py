@@ -1,5 +1,6 @@
 """The module `deep_ep` of each framework, against NumPy."""
 
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from dense import quantize_fp8
 from jobs import wait_until
 from moe_layer import routing_without_repeats
 from ranks import Pool, Team
+from unicomm.plugin import Streams
 
 pytestmark = pytest.mark.frameworks("torch", "paddle")
 
@@ -194,3 +196,73 @@ def test_what_cannot_be_honoured_raises(me):
     buffer.destroy()
     with pytest.raises(RuntimeError, match="destroyed"):
         buffer.combine(rows, handle)
+
+
+class RecordedStreams(Streams):
+    """A stream is the set of all the work that it has, or has waited for."""
+
+    def __init__(self):
+        self.now, self.protected = set(), []
+
+    def new(self):
+        return set()
+
+    def current(self):
+        return self.now
+
+    def call_on(self, stream, current, call):
+        self.now = stream
+        try:
+            stream.add("a call")
+            return call()
+        finally:
+            self.now = current
+
+    def mark(self, stream):
+        return frozenset(stream)
+
+    def hold(self, stream, event):
+        stream |= event
+
+    def is_reached(self, event):
+        return False
+
+    def protect(self, tensor, stream):
+        self.protected.append((id(tensor), id(stream)))
+        return True
+
+
+@pytest.mark.sizes(1)
+@pytest.mark.cpu_only
+def test_what_the_streams_wait_for(me):
+    deep_ep, batch, streams = module_for(me), Batch(me), RecordedStreams()
+    buffer, compute, ids = deep_ep.Buffer(me.group), streams.now, me.mine(batch.ids)
+    layout = layout_keywords(buffer, ids, batch.experts)
+    rows, *_, handle, _ = buffer.dispatch(me.mine(batch.x), topk_idx=ids, **layout)
+
+    def combine(**options):
+        return buffer.combine(rows, handle, async_finish=True, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("base", "normal", "queue"):
+            patch.setattr(f"_unicomm_deep_ep.{module}.streams_of", lambda tensor: streams)
+        communication, early = buffer.get_comm_stream(), buffer.capture()
+        compute.add("a use of a handle in place")
+        combine(previous_event=early)
+        assert "a use of a handle in place" in communication
+
+        compute.add("before the event")
+        before = buffer.capture()
+        compute.add("after the event")
+        total, _, done = combine(previous_event=before)
+        assert "before the event" in communication
+        assert "after the event" not in communication
+        assert "a call" not in compute
+        assert (id(total), id(compute)) in streams.protected
+        done.current_stream_wait()
+        assert "a call" in compute
+
+        combine()
+        assert "after the event" in communication
+    kept, handle = weakref.ref(handle), None
+    assert kept() is not None  # its calls have not ended
