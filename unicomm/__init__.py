@@ -27,6 +27,7 @@ from ._ops.send_recv import recv, send
 from ._ops.shared_like import shared_like
 from ._ops.start import start
 from ._tracing import redirects as _redirects  # noqa: F401
+from ._tracing.to_static import mark as _mark_for_to_static
 
 __version__ = "0.1.0"
 
@@ -68,3 +69,5 @@ __all__ = [
     "start",
     "swap_batch_vocab",
 ]
+
+_mark_for_to_static(globals()[name] for name in __all__)

@@ -10,6 +10,8 @@ import paddle
 
 from unicomm.plugin import GradientNode, Tensor
 
+from ._to_static import keep_translator_out, refuse_static_graph
+
 
 class _Saving(threading.local):
     #: While a started op runs: where its saving of tensors waits for the thread that started it.
@@ -17,6 +19,46 @@ class _Saving(threading.local):
 
 
 saving = _Saving()
+
+keep_translator_out()  # the ops and the layers both come by this module
+
+
+class Function:
+    """Like a PyLayer, but `paddle.grad` may ask for any subset of its inputs.
+
+    Paddle demands None for each argument that was not asked for, and does not say which those are.
+    It demands nothing of a node with one argument, so the tensors go in as one list. There it
+    looks only at whether the first has a gradient, which the anchor sees to.
+    """
+
+    forward: Callable[..., Any]
+    #: Returns a tuple with a gradient or None for each tensor among the arguments.
+    backward: Callable[..., Any]
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        refuse_static_graph()
+        tensors = [arg for arg in args if isinstance(arg, paddle.Tensor)]
+        anchor = _anchor(stop_gradient=all(tensor.stop_gradient for tensor in tensors))
+        return _OneArgument.apply(cls, lambda ctx: cls.forward(ctx, *args), [anchor, *tensors])
+
+
+@functools.cache
+def _anchor(stop_gradient: bool) -> Tensor:
+    return paddle.to_tensor(0.0, place=paddle.CPUPlace(), stop_gradient=stop_gradient)
+
+
+class _OneArgument(paddle.autograd.PyLayer):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any, function: type[Function], call: Callable[[Any], Any], tensors: list[Tensor]
+    ) -> Any:
+        ctx.function = function
+        return call(ctx)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> list[Tensor | None]:
+        return [None, *ctx.function.backward(ctx, *grads)]
 
 
 def differentiate(node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -33,7 +75,7 @@ def _on(place: Any, grad: Tensor | None) -> Tensor | None:
     return paddle._C_ops.empty(grad.shape, grad.dtype, place)
 
 
-class Bridge(paddle.autograd.PyLayer):  # type: ignore[misc]
+class Bridge(Function):
     """Records any unicomm op in Paddle's graph.
 
     The context must keep no output. Each holds the context, in a cycle that no collector sees.
@@ -80,7 +122,7 @@ def last_derivative(
         grads = tuple(compute())
     if not paddle.is_grad_enabled():  # it is only under `create_graph`
         return grads
-    anchor = paddle.to_tensor(0.0, stop_gradient=False)  # stands for the saved tensors
+    anchor = _anchor(stop_gradient=False)  # stands for the saved tensors
     links = [anchor, *(t for t in sources if t is not None)]
     return tuple(None if g is None else _Last.apply(g.clone, *links) for g in grads)
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
@@ -23,7 +24,8 @@ from unicomm.plugin import (
 )
 
 from ._autograd import differentiate
-from ._overlap import PaddleStreams, PaddleThreadState
+from ._overlap import PaddleStreams, PaddleThreadState, redirection
+from ._to_static import NO_STATIC_GRAPHS
 
 _core = paddle.base.core
 _CPU = Device("cpu")
@@ -66,13 +68,23 @@ def _without_amp() -> contextlib.AbstractContextManager[Any]:
     return paddle.amp.auto_cast(enable=False)  # type: ignore[no-any-return]
 
 
+class _AnyTensor(abc.ABC):  # noqa: B024
+    """Also those of a static graph, so that `spec` can say what is wrong with them."""
+
+
+_AnyTensor.register(paddle.Tensor)
+_AnyTensor.register(paddle.pir.Value)
+
+
 class Paddle(Framework):
     name = "paddle"
-    tensor_type = paddle.Tensor
+    tensor_type = _AnyTensor
     namespace = paddle
     profiler_flag = vars(paddle.profiler.utils), "_is_profiler_used"
 
     def spec(self, tensor: Tensor) -> Spec:
+        if not isinstance(tensor, paddle.Tensor):
+            raise UnsupportedError(NO_STATIC_GRAPHS)
         if not _has_views():
             raise UnsupportedError(
                 "Paddle tensors need FLAGS_use_stride_kernel=1. Without it slices are copies, "
@@ -87,6 +99,10 @@ class Paddle(Framework):
     def key(self, tensor: Tensor) -> tuple[Any, ...]:
         plain = tensor.is_dense() and tensor.data_ptr() != 0 and _has_views()
         return type(tensor), tuple(tensor.shape), tensor.dtype, tensor.place, plain
+
+    def device(self, tensor: Tensor) -> Device:
+        is_plain = isinstance(tensor, paddle.Tensor) and tensor.is_dense() and tensor.data_ptr()
+        return _device(tensor.place) if is_plain else self.spec(tensor).device
 
     def dtype_name(self, dtype: object) -> str | None:
         return _dtype(dtype).name if isinstance(dtype, paddle.dtype) else None
@@ -163,7 +179,7 @@ class Paddle(Framework):
             self.copy(target, self.cast(total, _dtype(target.dtype)))
 
     def stream(self, device: Device) -> int:
-        stream = paddle.device.current_stream(_place(device)).stream_base
+        stream = (redirection.stream or paddle.device.current_stream(_place(device))).stream_base
         return int(stream.cuda_stream if device.type == "cuda" else stream.raw_stream)
 
     def streams(self, device: Device) -> Streams | None:

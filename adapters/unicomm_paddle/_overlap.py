@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -54,6 +55,16 @@ def _set_amp_state(level: Any, dtype: str, promotes: bool) -> None:
     amp._amp_level, amp._amp_dtype, amp._use_promote = level, dtype, promotes
 
 
+_unreached: list[Any] = []
+_unreached_lock = threading.RLock()
+
+
+def _keep_until_reached(event: Any) -> None:
+    """On a custom device, freeing an event waits for it, and holds up every thread meanwhile."""
+    with _unreached_lock:
+        _unreached[:] = [*(each for each in _unreached if not each.query()), event]
+
+
 class PaddleStreams(Streams):
     def __init__(self, place: Any) -> None:
         self._place = place
@@ -72,7 +83,10 @@ class PaddleStreams(Streams):
             paddle.device.set_stream(current)
 
     def mark(self, stream: Any) -> Any:
-        return stream.record_event(paddle.device.Event(self._place))
+        event = stream.record_event()
+        if isinstance(self._place, paddle.CustomPlace):
+            _keep_until_reached(event)
+        return event
 
     def is_capturing(self) -> bool:
         return bool(_core.is_cuda_graph_capturing())
@@ -84,3 +98,32 @@ class PaddleStreams(Streams):
             return False
         self.call_on(stream, self.current(), tensor._record_stream)  # it takes the current one
         return True
+
+
+class _Redirection(threading.local):
+    #: Where unicomm queues this thread's work, in the place of Paddle's current stream.
+    stream: Any = None
+
+
+redirection = _Redirection()
+
+
+class MessageStreams(PaddleStreams):
+    """For calls that run no kernel of Paddle's, such as a message of a dense tensor.
+
+    Paddle's current stream is the whole process's, and other threads queue messages too. So these
+    streams never become that, and serve on any device.
+    """
+
+    def current(self) -> Any:
+        return redirection.stream or super().current()
+
+    def call_on(self, stream: Any, current: Any, call: Callable[[], T]) -> T:
+        outer, redirection.stream = redirection.stream, stream
+        try:
+            return call()
+        finally:
+            redirection.stream = outer
+
+    def protect(self, tensor: Tensor, stream: Any) -> bool:
+        return False

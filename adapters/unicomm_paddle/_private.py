@@ -1,0 +1,144 @@
+"""The private names of Paddle on which `install` and the support for `to_static` lean."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from typing import Any
+
+import paddle
+
+from unicomm import UnsupportedError
+
+#: The series whose Python side has been read for all that it asks of a process group.
+KNOWN_SERIES = "3.3"
+
+
+class Name:
+    def __init__(self, module: str, path: str, parameters: str = "", exists: bool = True) -> None:
+        """`parameters` are a function's first. Without `exists`, only some builds have the name."""
+        self._module, self._path = f"paddle.{module}", path
+        self._parameters, self._exists = parameters.split(), exists
+        _NAMES.append(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.original(*args, **kwargs)
+
+    @functools.cached_property
+    def original(self) -> Any:
+        """Paddle's own value, even after `replace`."""
+        return getattr(*self._home()) if self._exists else getattr(*self._home(), None)
+
+    def replace(self, value: Any) -> None:
+        self.original  # noqa: B018
+        setattr(*self._home(), value)
+
+    def supply(self, value: Any) -> None:
+        """Only if this build lacks it."""
+        if self.original is None:
+            self.replace(value)
+
+    def problem(self) -> str | None:
+        try:
+            value = self.original
+        except (ImportError, AttributeError):
+            return f"{self._module}.{self._path} is missing"
+        if self._parameters:
+            found = [*inspect.signature(value).parameters][: len(self._parameters)]
+            if found != self._parameters:
+                return f"{self._module}.{self._path} takes {found}, not {self._parameters}"
+        return None
+
+    def _home(self) -> tuple[Any, str]:
+        *owners, name = self._path.split(".")
+        return functools.reduce(getattr, owners, importlib.import_module(self._module)), name
+
+
+_NAMES: list[Name] = []
+
+
+def check(any_version: bool) -> None:
+    problems = [problem for name in _NAMES if (problem := name.problem())]
+    if not (problems or any_version or paddle.__version__.startswith(f"{KNOWN_SERIES}.")):
+        problems = ["it has the expected names, so install(any_version=True) may work"]
+    if problems:
+        raise UnsupportedError(
+            f"install: unicomm replaces private parts of Paddle {KNOWN_SERIES}, "
+            f"and does not know this Paddle {paddle.__version__}: {'; '.join(problems)}"
+        )
+
+
+# Groups. The second module imports the factory by name.
+_FACTORY = "backend store rank world_size group_name pg_options group_id"
+new_process_group = Name("distributed.collective", "_new_process_group_impl", _FACTORY)
+new_world_process_group = Name("distributed.parallel", "_new_process_group_impl", _FACTORY)
+reduce_ops = Name("base.core", "ReduceOp")
+
+# What Paddle asks before it averages, or builds a pipeline. A CPU build has no answer.
+nccl_version = Name("base.core", "nccl_version", exists=False)
+can_average = Name("distributed.communication.reduce", "is_avg_reduce_op_supported")
+device_id = Name("distributed.parallel", "ParallelEnv._device_id", exists=False)
+
+# Fleet's check for a device.
+broadcast_inputs = Name(
+    "distributed.fleet.meta_parallel.tensor_parallel", "broadcast_input_data", "hcg"
+)
+broadcast_nested = Name(
+    "distributed.fleet.utils.hybrid_parallel_util", "_broadcast_nested_data", "hcg dev place data"
+)
+
+# Tensors.
+share_storage = Name("base.core", "DenseTensor._share_data_with")
+gradient = Name("base.core", "eager.Tensor._grad_ivar")
+set_gradient = Name("base.core", "eager.Tensor._copy_gradient_from")
+after_accumulation = Name("base.core", "eager.Tensor._register_backward_hook")
+
+# DataParallel.
+reducer = Name("base.core", "EagerReducer")
+run_backward = Name("base.core", "eager.run_backward")
+
+# Ops that find their group in C++, by its id.
+c_identity = Name("_C_ops", "c_identity")
+legacy_c_identity = Name("_legacy_C_ops", "c_identity", exists=False)
+c_concat = Name("_C_ops", "c_concat")
+c_split_layer = Name("distributed.fleet.layers.mpu.mp_ops", "c_split_eager")
+c_softmax_with_cross_entropy = Name("_C_ops", "c_softmax_with_cross_entropy")
+all_reduce_in_place = Name("_C_ops", "all_reduce_")
+sync_calc_stream = Name("_C_ops", "sync_calc_stream")
+sync_comm_stream = Name("_C_ops", "sync_comm_stream")
+
+# More such ops. On CPU they crash, unless the number of ranks, at this position, is 1.
+device_only_ops = {
+    op: (Name("_C_ops", op), position)
+    for op, position in {
+        "all_gather": 2,
+        "c_scatter": 3,
+        "c_split": 2,
+        "class_center_sample": 5,
+        "margin_cross_entropy": 5,
+        "partial_allgather": 1,
+        "partial_allgather_": 1,
+    }.items()
+}
+
+# What puts a collective in a static graph.
+static_collectives = [
+    Name(f"distributed.communication.stream.{op}", f"_{op}_in_static_mode")
+    for op in (
+        *("all_gather", "all_reduce", "all_to_all", "broadcast", "reduce", "reduce_scatter"),
+        *("scatter", "send", "recv"),
+    )
+]
+
+# to_static's default mode, which simulates a function's bytecode.
+call_translated = Name("jit.dy2static.program_translator", "SymbolicStaticFunction._perform_call")
+simulate_call = Name(
+    "jit.sot.opcode_translator.executor.variables.callable", "CallableVariable.__call__"
+)
+translate_frame = Name("jit.sot.translate", "eval_frame_callback", "frame")
+frame_verdict = Name(
+    "jit.sot.opcode_translator.custom_code", "CustomCode", "code disable_eval_frame"
+)
+graph_break = Name("jit.sot.utils.exceptions", "BreakGraphError")
+graph_break_reason = Name("jit.sot.utils.exceptions", "ForceBreak", "reason_str")

@@ -1,0 +1,68 @@
+"""The ops under `paddle.grad` and `paddle.jit.to_static`."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import unicomm as uc
+from paddle_world import to_static
+
+pytestmark = [pytest.mark.frameworks("paddle"), pytest.mark.sizes(2)]
+
+
+def test_grad_takes_any_subset_of_the_inputs(me):
+    import paddle
+
+    xs, ws, biases = me.each((2, 3)), me.each((3, 4)), me.each((4,))
+    rows = 2 * me.size
+    expected = [
+        np.tile(sum(w.sum(1) for w in ws), (2, 1)),
+        np.tile(np.concatenate(xs).sum(0)[:, None], (1, 4)),
+        np.full(4, rows),
+    ]
+    for count in (1, 2, 3):
+        for asked in itertools.permutations(range(3), count):
+            for hides_others in (False, True):
+                x, w, bias = inputs = [me.mine(each, grad=True) for each in (xs, ws, biases)]
+                y = uc.all_gather_matmul(x, w, bias=bias, group=me.group)
+                others = [t for i, t in enumerate(inputs) if hides_others and i not in asked]
+                grads = paddle.grad(y.sum(), [inputs[i] for i in asked], no_grad_vars=others)
+                for index, grad in zip(asked, grads, strict=True):
+                    me.assert_close(grad, expected[index])
+                assert [t.grad for t in inputs] == [None] * 3
+
+
+def test_to_static_compiles_what_lies_between_the_ops(me):
+    group, xs, ws = me.group, me.each((2, 3)), me.each((3, 4))
+
+    def step(x, w):
+        hidden = uc.all_gather_matmul(x * 2, w, group=group)
+        work = uc.start(uc.all_reduce, hidden + 1, group=group)
+        return work.wait() * group.size
+
+    translated = to_static(step)
+    for scale in (1, 2, 3):  # the third call takes the fast path
+        x, w = me.tensor(xs[me.rank] * scale, grad=True), me.mine(ws)
+        (y := translated(x, w)).sum().backward()
+        me.assert_close(y, (2 * scale * np.concatenate(xs) @ sum(ws) + 2) * 2)
+        me.assert_close(x.grad, np.tile(8 * sum(ws).sum(1), (2, 1)))
+    assert "program" in y.grad_fn.name().lower()
+
+
+def test_to_static_around_the_layers(me):
+    import paddle
+
+    from unicomm_paddle.nn import ColumnParallelLinear, ExpertParallelMoE, RowParallelLinear
+
+    paddle.seed(0)
+    up, down, x = paddle.nn.Linear(4, 6), paddle.nn.Linear(6, 4), paddle.randn([5, 4])
+    mlp = paddle.nn.Sequential(
+        ColumnParallelLinear.from_dense(up, group=me.group),
+        paddle.nn.Tanh(),
+        RowParallelLinear.from_dense(down, group=me.group),
+    )
+    me.assert_close(to_static(mlp)(x), down(up(x).tanh()).numpy())
+    experts = ExpertParallelMoE(4, 4, 2, lambda: paddle.nn.Linear(4, 4), group=me.group)
+    eager = experts(x).numpy()
+    me.assert_close(to_static(experts)(x), eager)
