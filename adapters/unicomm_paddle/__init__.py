@@ -10,6 +10,17 @@ from unicomm.plugin import Framework, FrameworkLoader, NativeGroup, Network, Ren
 UNICOMM_API = 2
 
 
+def install(*, any_version: bool = False) -> None:
+    """Puts paddle.distributed and Fleet on unicomm. It comes before they are initialised.
+
+    It replaces private parts of Paddle, so it raises UnsupportedError for a version that it does
+    not know. With `any_version` it only checks that those parts exist. See docs/paddle.md.
+    """
+    from . import _distributed
+
+    _distributed.install(any_version)
+
+
 def _load() -> Framework:
     from ._framework import Paddle
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,16 @@ from unicomm.plugin import NativeGroup
 from ._gloo import launched
 
 
+@dataclass
+class Described:
+    """For `uc.adopt`, ranks that have no Paddle group yet."""
+
+    description: NativeGroup
+
+
 def describe(native: Any) -> NativeGroup | None:
+    if isinstance(native, Described):
+        return native.description
     if not isinstance(native, Group):
         return None
     ranks = list(native.ranks)  # `native.rank` is -1 in a group of one
@@ -32,11 +42,14 @@ def describe(native: Any) -> NativeGroup | None:
 
 
 def _on_destroy(group: Any, callback: Callable[[], None]) -> None:
+    if group in _GroupManager.group_map_by_id.values():
+        when_destroyed(group.id, callback)
+
+
+def when_destroyed(group_id: int, callback: Callable[[], None]) -> None:
     if not isinstance(_GroupManager.group_map_by_id, _WatchedGroups):
         _GroupManager.group_map_by_id = _WatchedGroups(_GroupManager.group_map_by_id)
-    groups = _GroupManager.group_map_by_id
-    if group in groups.values():
-        groups.callbacks.setdefault(group.id, []).append(callback)
+    _GroupManager.group_map_by_id.callbacks.setdefault(group_id, []).append(callback)
 
 
 class _WatchedGroups(dict[int, Any]):
