@@ -11,6 +11,7 @@ def cann():
     library.StandInTensorTypes.restype = ctypes.c_char_p
     size, pointer = ctypes.c_size_t, ctypes.c_void_p
     library.StandInGather.argtypes = ctypes.c_char_p, size, pointer, pointer, size
+    library.StandInDelay.argtypes = (pointer,)
     return library
 
 

@@ -1,5 +1,6 @@
 // A Paddle device named "npu" on the stand-in runtime. As in the vendor's plugin, its streams are
-// the runtime's. For most ops Paddle falls back to the CPU, on copies.
+// the runtime's. For most ops Paddle falls back to the CPU, on copies. Such an op waits for the
+// current stream alone, and copies within the device wait for nothing.
 #include <paddle/phi/backends/context_pool.h>
 #include <paddle/phi/backends/device_ext.h>
 #include <paddle/phi/common/int_array.h>
@@ -7,6 +8,7 @@
 #include <paddle/phi/core/kernel_factory.h>
 
 #include <cstring>
+#include <map>
 
 #include "runtime.h"
 
@@ -15,12 +17,20 @@ namespace {
 C_Status status(aclError code) { return code ? C_FAILED : C_SUCCESS; }
 
 C_Status copy(C_Device, void* target, const void* source, size_t nbytes) {
-  aclrtSynchronizeDevice();
   return status(aclrtMemcpy(target, nbytes, source, nbytes, ACL_MEMCPY_DEFAULT));
 }
 
-C_Status queue_copy(C_Device device, C_Stream, void* target, const void* source, size_t nbytes) {
-  return copy(device, target, source, nbytes);
+C_Status wait_for(C_Device, C_Stream stream) {
+  return status(aclrtSynchronizeStreamWithTimeout(stream, -1));
+}
+
+C_Status host_copy(C_Device npu, C_Stream stream, void* target, const void* source, size_t nbytes) {
+  wait_for(npu, stream);
+  return copy(npu, target, source, nbytes);
+}
+
+C_Status queue_copy(C_Device, C_Stream stream, void* target, const void* source, size_t nbytes) {
+  return enqueue(stream, [=] { std::memmove(target, source, nbytes); }), C_SUCCESS;
 }
 
 using phi::DenseTensor;
@@ -60,6 +70,7 @@ void wrap_kernel(const char* name) {
   const phi::Kernel& original = kernels.at({phi::Backend::CPU, layout, phi::DataType::FLOAT32});
   static Function on_cpu = original.GetVariadicKernelFn<Function>();
   Function on_npu = [](const phi::DeviceContext& npu, Arguments... arguments) {
+    npu.Wait();
     on_cpu(cpu(), with_memory(arguments)...);
     (move_result(npu, arguments), ...);
   };
@@ -67,6 +78,25 @@ void wrap_kernel(const char* name) {
   *kernel.mutable_args_def() = original.args_def();
   for (auto& input : kernel.mutable_args_def()->input_defs()) input.SetBackend(npu_backend());
   kernels[{npu_backend(), layout, phi::DataType::FLOAT32}] = kernel;
+}
+
+// Gives the NPU the CPU's kernels of a copy, in every dtype, for which Paddle has no fallback.
+template <int kId, class... Arguments>
+void borrow_copy(const char* name) {
+  using Function = void (*)(const phi::DeviceContext&, const DenseTensor&, Arguments...);
+  static std::map<phi::DataType, Function> on_cpu;
+  Function on_npu = [](const phi::DeviceContext& npu, const DenseTensor& x, Arguments... rest) {
+    npu.Wait();
+    on_cpu.at(x.dtype())(npu, x, rest...);
+  };
+  auto& kernels = phi::KernelFactory::Instance().kernels()[name];
+  for (auto& [key, original] : phi::KernelKeyMap(kernels)) {
+    if (key.backend() != phi::Backend::CPU) continue;
+    on_cpu[key.dtype()] = original.template GetVariadicKernelFn<Function>();
+    phi::Kernel kernel([](phi::KernelContext*) { std::abort(); }, reinterpret_cast<void*>(on_npu));
+    *kernel.mutable_args_def() = original.args_def();
+    kernels[{npu_backend(), key.layout(), key.dtype()}] = kernel;
+  }
 }
 
 // Paddle's CPU kernels can reach the stand-in's memory.
@@ -77,12 +107,9 @@ void borrow_kernels() {
   wrap_kernel<1, In, In, Out>("divide");
   wrap_kernel<2, In, In, In, int, Out, Out>("multiply_grad");
   wrap_kernel<3, In, const phi::IntArray&, phi::DataType, bool, Out>("sum");
-  for (const char* name : {"contiguous", "strided_copy"}) {  // these have no fallback
-    auto& kernels = phi::KernelFactory::Instance().kernels()[name];
-    for (auto& [key, kernel] : phi::KernelKeyMap(kernels))
-      if (key.backend() == phi::Backend::CPU)
-        kernels[{npu_backend(), key.layout(), key.dtype()}] = kernel;
-  }
+  using Sizes = const std::vector<int64_t>&;
+  borrow_copy<0, Out>("contiguous");
+  borrow_copy<1, Sizes, Sizes, int64_t, Out>("strided_copy");
 }
 
 }  // namespace
@@ -100,8 +127,7 @@ void InitPlugin(CustomRuntimeParams* params) {
   npu.get_device = [](C_Device device) { return device->id = 0, C_SUCCESS; };
 
   npu.create_stream = [](C_Device, C_Stream* stream) {
-    aclrtCreateStream(reinterpret_cast<aclrtStream*>(stream));
-    return make_blocking(*stream), C_SUCCESS;
+    return status(aclrtCreateStream(reinterpret_cast<aclrtStream*>(stream)));
   };
   npu.destroy_stream = [](C_Device, C_Stream) { return C_SUCCESS; };
   npu.create_event = [](C_Device, C_Event* event) {
@@ -111,14 +137,19 @@ void InitPlugin(CustomRuntimeParams* params) {
   npu.record_event = [](C_Device, C_Stream stream, C_Event event) {
     return status(aclrtRecordEvent(event, stream));
   };
-  npu.query_event = npu.synchronize_event = [](C_Device, C_Event event) {
+  npu.query_event = [](C_Device, C_Event event) {
+    aclrtEventRecordedStatus state;
+    aclrtQueryEventStatus(event, &state);
+    return status(state != ACL_EVENT_RECORDED_STATUS_COMPLETE);
+  };
+  npu.synchronize_event = [](C_Device, C_Event event) {
     return status(aclrtSynchronizeEvent(event));
   };
   npu.stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
     return status(aclrtStreamWaitEvent(stream, event));
   };
   npu.synchronize_device = [](C_Device) { return status(aclrtSynchronizeDevice()); };
-  npu.synchronize_stream = [](C_Device, C_Stream) { return status(aclrtSynchronizeDevice()); };
+  npu.synchronize_stream = wait_for;
 
   npu.device_memory_allocate = npu.host_memory_allocate = [](C_Device, void** memory, size_t size) {
     return status(aclrtMallocHost(memory, size));
@@ -130,5 +161,6 @@ void InitPlugin(CustomRuntimeParams* params) {
   };
   npu.device_min_chunk_size = [](C_Device, size_t* size) { return *size = 512, C_SUCCESS; };
   npu.memory_copy_h2d = npu.memory_copy_d2d = npu.memory_copy_d2h = copy;
-  npu.async_memory_copy_h2d = npu.async_memory_copy_d2d = npu.async_memory_copy_d2h = queue_copy;
+  npu.async_memory_copy_h2d = npu.async_memory_copy_d2h = host_copy;
+  npu.async_memory_copy_d2d = queue_copy;
 }

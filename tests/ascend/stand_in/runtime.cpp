@@ -27,7 +27,6 @@ std::atomic<bool> finalized = false;
 
 class Stream {
  public:
-  bool blocking = false;
   std::atomic<bool> failed = false;
 
   void push(std::function<void()> work) {
@@ -82,14 +81,10 @@ void dawdle() { std::this_thread::sleep_for(std::chrono::milliseconds(150)); }
 }  // namespace
 
 void enqueue(aclrtStream stream, std::function<void()> work) {
-  auto* queue = static_cast<Stream*>(stream);
-  queue->push(std::move(work));
-  if (queue->blocking) queue->wait();
+  static_cast<Stream*>(stream)->push(std::move(work));
 }
 
 void note_failure(aclrtStream stream) { static_cast<Stream*>(stream)->failed = true; }
-
-void make_blocking(aclrtStream stream) { static_cast<Stream*>(stream)->blocking = true; }
 
 bool has_context() {
   if (finalized) {
@@ -206,6 +201,9 @@ const char* StandInTensorTypes() {
   std::lock_guard lock(streams_mutex);
   return (taken = std::exchange(tensor_types, "")).c_str();
 }
+
+// Holds the stream up for a while, so that work which fails to wait for it gets there first.
+void StandInDelay(aclrtStream stream) { enqueue(stream, dawdle); }
 
 // The one op that computes by way of torch_npu's task queue, on contiguous float32. It is slow to
 // launch and slow to run, so that work which fails to wait for it gets there first.

@@ -9,8 +9,6 @@
 void enqueue(aclrtStream stream, std::function<void()> work);
 // For work that has failed. As in CANN, the stream goes on and only a synchronisation tells.
 void note_failure(aclrtStream stream);
-// Makes each `enqueue` on the stream wait, for a framework whose kernels ignore streams.
-void make_blocking(aclrtStream stream);
 // Whether this thread may call the runtime. After aclFinalize it aborts the process.
 bool has_context();
 // The text of STAND_IN_CHIP, which aclrtGetSocName gives.
