@@ -10,13 +10,13 @@ from paddle.base.framework import EagerParamBase
 from _unicomm_layers.base import Step, Toolkit
 from unicomm.plugin import Tensor
 
-from ._autograd import last_derivative
+from ._autograd import Function, last_derivative
 
 _core = paddle.base.core
 _OPTIMIZER_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
 
 
-class _WithBackward(paddle.autograd.PyLayer):  # type: ignore[misc]
+class _WithBackward(Function):
     @staticmethod
     def forward(ctx: Any, forward: Step, backward: Step, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.step = backward

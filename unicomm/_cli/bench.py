@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from .._tools.bench import driver
-from .._tools.bench.settings import DTYPES, OPS, Settings
+from .._tools.bench.settings import DTYPES, FRAMEWORKS, OPS, Settings
 from .options import Ranks, require_writable
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -39,6 +39,10 @@ def bench(
     gpu: Annotated[
         bool, typer.Option("--gpu", help="Time bfloat16 all_reduce with all ranks on one GPU.")
     ] = False,
+    framework: Annotated[
+        str | None,
+        typer.Option(help=f"Whose tensors: {', '.join(FRAMEWORKS)}. Default: torch, or numpy."),
+    ] = None,
 ) -> None:
     """Measure latency and bus bandwidth on CPU beside MPI and Gloo, or on a GPU.
 
@@ -48,6 +52,8 @@ def bench(
     for op in ops or ():
         _require_choice("op", op, OPS)
     _require_choice("dtype", dtype, DTYPES)
+    if framework:
+        _require_framework(framework, gpu)
     sizes_form = r"0*([1-9]\d*)(?:([kmg])(?:i?b)?|b?)"
     settings = Settings(
         ops=list(dict.fromkeys(ops or OPS)),
@@ -59,6 +65,7 @@ def bench(
         ],
         dtype=dtype,
         batches=batches,
+        framework=framework,
     )
     require_writable("--json", json_file)
     require_writable("--plot", plot_file)
@@ -75,6 +82,14 @@ def bench(
 def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise typer.BadParameter(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def _require_framework(name: str, gpu: bool) -> None:
+    _require_choice("framework", name, FRAMEWORKS)
+    if gpu and name != "torch":
+        raise typer.BadParameter("--gpu times only torch tensors", param_hint="--framework")
+    if importlib.util.find_spec(name) is None:
+        raise typer.BadParameter(f"{name} is not installed", param_hint="--framework")
 
 
 def _parse(option: str, text: str, form: str, example: str) -> list[tuple[str, ...]]:

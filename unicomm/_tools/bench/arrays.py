@@ -1,4 +1,4 @@
-"""The local tensor operations that the benchmarks need, in NumPy and in torch."""
+"""The local tensor operations that the benchmarks need, in NumPy, torch and Paddle."""
 
 from __future__ import annotations
 
@@ -84,3 +84,38 @@ class TorchArrays(NumPyArrays):
 
     def repeat(self, values: Tensor, counts: Tensor) -> Tensor:
         return values.repeat_interleave(counts)
+
+
+class PaddleArrays(NumPyArrays):
+    def __init__(self, dtype: str) -> None:
+        super().__init__(dtype)
+        self.xp = importlib.import_module("paddle")
+        self.xp.set_device("cpu")
+        self.name, self.dtype = f"Paddle {self.xp.__version__}", getattr(self.xp, dtype)
+
+    def tensor(self, values: Any) -> Tensor:
+        return self.xp.to_tensor(values).astype(self.dtype)
+
+    def values(self, tensor: Tensor) -> Any:
+        return tensor.astype("float32").numpy()
+
+    def memory(self, tensor: Tensor) -> Any:
+        if 0 in tensor.shape:
+            return np.empty(0, np.uint8)
+        return np.from_dlpack(tensor.view(self.xp.uint8))
+
+    def rows(self, matrix: Tensor, index: Tensor) -> Tensor:
+        return self.xp.gather(matrix, index)
+
+    def weighted_rows(self, matrix: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        picked = self.rows(matrix, index.flatten()).reshape([*index.shape, -1])
+        return self.matmul(weights[:, None], picked)[:, 0]
+
+    def argsort(self, keys: Tensor) -> Tensor:
+        return self.xp.argsort(keys, stable=True)
+
+    def repeat(self, values: Tensor, counts: Tensor) -> Tensor:
+        return self.xp.repeat_interleave(values, counts)
+
+
+ARRAYS = {"numpy": NumPyArrays, "torch": TorchArrays, "paddle": PaddleArrays}

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
+import socket
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 import unicomm as uc
 
@@ -29,6 +33,7 @@ class Library(Protocol):
         """The equivalent ways to run a collective. For all_reduce, `out` is `x`."""
 
 
+@runtime_checkable
 class Peer(Library, Protocol):
     def exchange_rows(
         self, x: Tensor, out: Tensor, sent: Sequence[int], received: Sequence[int]
@@ -63,7 +68,7 @@ class Mpi:
         if op == "all_reduce":
             return [partial(comm.Allreduce, mpi.IN_PLACE, target)]
         if op == "reduce_scatter":
-            counts = [out.nbytes // self._arrays.itemsize] * comm.size
+            counts = [math.prod(out.shape)] * comm.size
             return [
                 partial(comm.Reduce_scatter_block, source, target),
                 partial(comm.Reduce_scatter, source, target, counts),
@@ -122,3 +127,41 @@ class Gloo:
 
     def close(self) -> None:
         self._dist.destroy_process_group()
+
+
+class PaddleGloo:
+    """Called on its process group, which spares it the time that paddle.distributed adds."""
+
+    name = "Gloo"
+    _STORE_SECONDS = 600
+
+    def __init__(self, world: uc.Group, arrays: NumPyArrays) -> None:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.putenv("PADDLE_TRAINER_ID", str(world.rank))  # Paddle's C++ makes no group without it
+        self._arrays, self._rank, core = arrays, world.rank, arrays.xp.base.core
+        if not hasattr(core, "ProcessGroupGloo"):
+            raise Declined("this build of Paddle has no Gloo")
+        self.version, self._sum = f"of {arrays.name}", core.ReduceOp.SUM
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            (port,) = uc.broadcast(np.array(probe.getsockname()[1:]), src=0, group=world).tolist()
+        self._store = core.TCPStore("127.0.0.1", port, world.rank == 0, 0, self._STORE_SECONDS)
+        self._group = core.ProcessGroupGloo.create(self._store, world.rank, world.size, 0)
+
+    def variants(self, op: str, x: Tensor, out: Tensor) -> list[Call]:
+        group, dtype = self._group, self._arrays.dtype_name
+        if op == "all_to_all":
+            raise Declined("Paddle's has no all-to-all")
+        if self._arrays.itemsize == 2:
+            raise Declined(f"Paddle's does not handle {dtype}")
+        if op == "all_reduce":
+            return [partial(group.all_reduce, x, self._sum, True)]
+        if op == "all_gather":
+            return [partial(group.all_gather_into_tensor, out, x, True)]
+
+        def reduce_and_cut() -> None:  # it has no reduce-scatter either
+            total, rows = x.clone(), out.shape[0]
+            group.all_reduce(total, self._sum, True)
+            out.copy_(total[self._rank * rows : (self._rank + 1) * rows], True)
+
+        return [reduce_and_cut]

@@ -13,13 +13,13 @@ import unicomm as uc
 
 from ..._contracts.spec import Tensor
 from .arrays import NumPyArrays
-from .libraries import Peer
+from .libraries import Library, Peer
 from .timing import Case, Variant, matches
 
 _HIDDEN, _TOP_K, _EXPERTS = 2048, 4, 16
 
 
-def moe_case(tokens: int, world: uc.Group, arrays: NumPyArrays, peers: Sequence[Peer]) -> Case:
+def moe_case(tokens: int, world: uc.Group, arrays: NumPyArrays, peers: Sequence[Library]) -> Case:
     rank, size = world.rank, world.size
     local = math.ceil(_EXPERTS / size)
     experts = local * size
@@ -48,6 +48,9 @@ def moe_case(tokens: int, world: uc.Group, arrays: NumPyArrays, peers: Sequence[
     case = Case("moe", label, nbytes, 2 * nbytes * (size - 1) / size)
     case.contenders["unicomm"] = [Variant(fused, is_right)]
     for peer in peers:
+        if not isinstance(peer, Peer):
+            case.declined[peer.name] = "it has no all-to-all"
+            continue
         call = partial(_sort_and_exchange, arrays, peer, x, ids, weights, size, local)
         case.contenders[peer.name] = [Variant(call, is_right)]
     return case

@@ -15,9 +15,9 @@ import unicomm as uc
 
 from ..info import import_problem
 from ..terminal import note
-from .arrays import NumPyArrays, TorchArrays
+from .arrays import ARRAYS
 from .collectives import collective_case
-from .libraries import Declined, Gloo, Library, Mpi, Peer, Unicomm
+from .libraries import Declined, Gloo, Library, Mpi, PaddleGloo, Unicomm
 from .matmuls import matmul_case
 from .moe import moe_case
 from .settings import COLLECTIVES, MATMULS, Settings
@@ -26,9 +26,10 @@ from .timing import Case, measure
 
 def main(folder: Path, cleanup: contextlib.ExitStack) -> None:
     settings = Settings.load(folder)
-    no_torch = import_problem("torch")
-    arrays = (NumPyArrays if no_torch else TorchArrays)(settings.dtype)
-    peers: list[Peer] = []
+    no_torch = None if settings.framework else import_problem("torch")
+    framework = settings.framework or ("numpy" if no_torch else "torch")
+    arrays = ARRAYS[framework](settings.dtype)
+    peers: list[Library] = []
     missing = {}
     if settings.no_mpi:
         missing["MPI"] = settings.no_mpi
@@ -37,10 +38,13 @@ def main(folder: Path, cleanup: contextlib.ExitStack) -> None:
         peers.append(mpi := Mpi(arrays))
         world = uc.adopt(mpi.comm)
     try:
-        if no_torch:
-            raise Declined(f"it comes with torch ({no_torch})")
-        peers.append(gloo := Gloo(world, folder))
-        cleanup.callback(gloo.close)
+        if framework == "numpy":
+            raise Declined(f"it comes with torch ({no_torch or 'the tensors are NumPy arrays'})")
+        if framework == "paddle":
+            peers.append(PaddleGloo(world, arrays))
+        else:
+            peers.append(gloo := Gloo(world, folder))
+            cleanup.callback(gloo.close)
     except Declined as reason:
         missing["Gloo"] = str(reason)
     libraries: list[Library] = [Unicomm(world), *peers]

@@ -10,6 +10,7 @@ COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 MATMULS = ("all_gather_matmul", "matmul_reduce_scatter")
 MODEL_OPS = ("moe", *MATMULS)
 OPS = (*COLLECTIVES, *MODEL_OPS)
+FRAMEWORKS = ("torch", "paddle", "numpy")
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 
@@ -21,6 +22,8 @@ class Settings:
     shapes: list[list[int]]
     dtype: str
     batches: int
+    #: Whose tensors and Gloo. By default torch's, or without it NumPy's.
+    framework: str | None = None
     #: Why the ranks were not started by mpiexec.
     no_mpi: str | None = None
 
