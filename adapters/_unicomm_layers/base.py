@@ -48,7 +48,7 @@ class Toolkit(ABC):
 
     @abstractmethod
     def with_backward(self, forward: Step, backward: Step, *inputs: Tensor) -> Sequence[Tensor]:
-        """`forward(*inputs)`, whose gradients are `backward(*grads)`."""
+        """`forward(*inputs)`, whose gradients are `backward(*grads)`, and the reverse."""
 
     @abstractmethod
     def cast(self, tensor: Tensor, dtype: Any) -> Tensor: ...

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from unicomm.plugin import GradientNode, Tensor
+from unicomm.plugin import Framework, GradientNode, Node, Tensor
 
 _Gradients = Callable[[], Sequence[Tensor | None]]
 
@@ -28,24 +28,57 @@ class Bridge(torch.autograd.Function):  # type: ignore[misc]
         saved = ctx.saved_tensors  # may rerun a checkpointed forward, under its own autocast
         # Some derivatives, such as that of sgn, are zeros with no memory behind them.
         grads = tuple(None if grad is None or grad._is_zerotensor() else grad for grad in grads)
-        step = functools.partial(ctx.node.backward, saved, grads, ctx.needs_input_grad[1:])
         with torch.autocast(ctx.device_type, enabled=False):
-            return None, *last_derivative(step, *saved, *grads)
+            return None, *_backward(ctx.node, saved, grads, ctx.needs_input_grad[1:])
 
 
-def last_derivative(compute: _Gradients, *sources: Tensor | None) -> Sequence[Tensor | None]:
-    """`compute()`, which cannot be differentiated with respect to its `sources`.
+def _backward(
+    node: GradientNode, saved: Sequence[Tensor], grads: Sequence[Tensor], needs: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    if not torch.is_grad_enabled():  # it is only under `create_graph`
+        return node.backward(saved, grads, needs)
+    if isinstance(node, Node) and (recorded := node.recorded_with(_Recording)):
+        return recorded.backward(saved, grads, needs)
+    # With torch's `once_differentiable`, `autograd.grad` would take the derivative for zero.
+    compute = functools.partial(node.backward, saved, grads, needs)
+    return _Last.apply(node.name, compute, *saved, *grads)  # type: ignore[no-any-return]
 
-    With torch's `once_differentiable`, `autograd.grad` takes such a derivative for zero.
-    """
-    return _Last.apply(compute, *sources) if torch.is_grad_enabled() else compute()
+
+@functools.cache  # unicomm keeps kernels for each framework object
+class _Recording:
+    """The framework, with forms that autograd follows for the methods that it would lose."""
+
+    def __init__(self, framework: Framework) -> None:
+        self._framework = framework
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._framework, name)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        return tensor.resolve_conj().resolve_neg().contiguous()
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+        wide = torch.promote_types(a.dtype, out.dtype)
+        product = a.to(wide) @ b.to(wide)
+        out.copy_(product if bias is None else product + bias)
 
 
 class _Last(torch.autograd.Function):  # type: ignore[misc]
+    """`compute()`, which cannot be differentiated with respect to its `sources`."""
+
     @staticmethod
-    def forward(ctx: Any, compute: _Gradients, *sources: Tensor | None) -> Sequence[Tensor | None]:
+    def forward(
+        ctx: Any, op: str, compute: _Gradients, *sources: Tensor | None
+    ) -> Sequence[Tensor | None]:
+        ctx.op = op
         return tuple(compute())
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError("unicomm's ops and layers have no second derivatives")
+        raise RuntimeError(
+            f"{ctx.op}: there are no second derivatives under torch.compile, "
+            "or of a plugin's op that is not twice_differentiable"
+        )

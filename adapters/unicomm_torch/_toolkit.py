@@ -8,18 +8,18 @@ import torch
 from _unicomm_layers.base import Step, Toolkit
 from unicomm.plugin import Tensor
 
-from ._autograd import last_derivative
-
 
 class _WithBackward(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, forward: Step, backward: Step, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.step = backward
+        ctx.steps = backward, forward
         return forward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *last_derivative(lambda: ctx.step(*grads), *grads)
+        if torch.is_grad_enabled():  # it is only under `create_graph`
+            return None, None, *_WithBackward.apply(*ctx.steps, *grads)
+        return None, None, *ctx.steps[0](*grads)
 
 
 class TorchToolkit(Toolkit):

@@ -124,6 +124,7 @@ def test_gradients_of_one_shape_are_not_swapped(me):
     assert_backward_mismatch(me, results[me.rank].sum().backward, both_calls)
 
 
+@pytest.mark.frameworks("paddle")
 @pytest.mark.sizes(2)
 def test_a_second_derivative_raises(me):
     a, b = me.random([2, 3]), me.random([3, 4])

@@ -42,6 +42,9 @@ class Op:
     #: The runner gets the inputs with their strides.
     takes_strides = False
     differentiable = True
+    #: `backward` uses only ops, the framework's methods and what `saved` gives, so that autograd
+    #: can record it. Otherwise a second derivative raises.
+    twice_differentiable = False
     #: For a plugin's op: what `call.step` accepts for it. With None, anything passes unchecked.
     step_params: Schema | None = None
 
@@ -75,6 +78,13 @@ class Op:
 
     def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
         return carries_gradient(output)
+
+    def _is_saved_only(self, call: Call, index: int) -> bool:
+        """Whether the output is hidden from the caller, but a second derivative passes through it.
+
+        `backward` gets None for its gradient in any other pass.
+        """
+        return False
 
     def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
         """The tensors that `backward` needs."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +16,9 @@ from .plan import Plan
 
 class Node:
     """A differentiable call. It outlives the forward pass, so it holds no input or output."""
+
+    #: Whether autograd records the backward pass, for a second derivative.
+    is_recorded = False
 
     def __init__(self, plan: Plan, state: Any) -> None:
         self._plan, self._op, self.state = plan, plan.op, state
@@ -40,15 +45,33 @@ class Node:
         return outputs, op.saved(self.call, inputs, outputs)
 
     def constants(self, outputs: Tensors) -> list[Tensor]:
-        return [t for t, spec in zip(outputs, self._outputs, strict=True) if spec is None]
+        return [
+            output
+            for index, (output, spec) in enumerate(zip(outputs, self._outputs, strict=True))
+            if spec is None and not self._op._is_saved_only(self.call, index)
+        ]
+
+    def recorded_with(self, recording: Callable[[Framework], Any]) -> Node | None:
+        """The node for a backward pass that autograd records, if the op allows one.
+
+        `recording(framework)` stands in for the framework there.
+        """
+        if not self._op.twice_differentiable:
+            return None
+        node = copy.copy(self)
+        node.call = dataclasses.replace(self.call, framework=recording(self.call.framework))
+        node.is_recorded = True
+        return node
 
     def backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
         framework = self.call.framework
         # An output that this rank's loss ignores may count in another's: its zeros must travel.
-        whole = [
-            None if spec is None else framework.zeros(spec) if grad is None else grad
-            for grad, spec in zip(grads, self._outputs, strict=True)
-        ]
+        whole = [*grads]
+        for index, spec in enumerate(self._outputs):
+            if spec is None and not self._op._is_saved_only(self.call, index):
+                whole[index] = None
+            elif spec is not None and whole[index] is None:
+                whole[index] = framework.zeros(spec)
         return self._propagate(saved, whole, needs)
 
     def _propagate(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:

@@ -109,6 +109,8 @@ def _checked_cut(index: int, cut: Any, step: Call) -> Cut:
 class Transposing(Op):
     """An op whose params hold `cuts`, one for each tensor."""
 
+    twice_differentiable = True
+
     def checked(self, site: Site, inputs: Sequence[Spec], cuts: list[Cut], text: str) -> Checked:
         outputs = [cut.output(x, site.rank) for x, cut in zip(inputs, cuts, strict=True)]
         return Checked(outputs, {"cuts": cuts}, text)

@@ -129,6 +129,7 @@ class _Reduction(Op):
 
 class _AllReduce(_Reduction):
     name = "all_reduce"
+    twice_differentiable = True
     in_place = True
 
     def bind(self, x: Tensor, op: str, quant: str | None) -> Any:
@@ -164,6 +165,7 @@ def _scatter_then_gather(call: Call) -> Runner:
 
 class _AllGather(Op):
     name = "all_gather"
+    twice_differentiable = True
 
     def bind(self, x: Any, dim: int, sizes: Any) -> tuple[Tensors, tuple[Hashable, ...]]:
         format = format_of(x)
@@ -240,6 +242,7 @@ def _gather_by_exchange(call: Call) -> Runner:
 
 class _ReduceScatter(_Reduction):
     name = "reduce_scatter"
+    twice_differentiable = True
 
     def bind(self, x: Tensor, dim: int, sizes: Any, op: str, quant: str | None) -> Any:
         return (x,), (integer("dim", dim), lengths("sizes", sizes), op, quant)
@@ -289,6 +292,7 @@ def _exchange_then_reduce(call: Call) -> Runner:
 
 class _Broadcast(Op):
     name = "broadcast"
+    twice_differentiable = True
     in_place = True
 
     def bind(self, x: Tensor, src: int) -> Any:
@@ -306,7 +310,11 @@ class _Broadcast(Op):
         flat = framework.reshape(framework.dense(grads[0]), [x.numel])
         scatter = functools.partial(reduce_scatter, sizes=sizes, group=node.group)
         total = summed(framework, scatter, flat)
-        return [framework.reshape(total, x.shape) if call.rank == src else framework.zeros(x)]
+        if call.rank == src:
+            return [framework.reshape(total, x.shape)]
+        if node.is_recorded:  # `total` is empty, but the second pass must reach it on every rank
+            return [framework.zeros(framework.spec(total).like(x.shape)) + total.sum()]
+        return [framework.zeros(x)]
 
 
 @portable("broadcast", src=a_rank("src", default=0))

@@ -120,6 +120,8 @@ class _HelixMerge(_HelixAllToAll):
         scale = where(used, scale / xp.sum(scale * mass, -1)[..., None], 0)
         weights = scale * mass
         # An ignored shard may hold NaN, which a zero weight would not remove.
+        if node.is_recorded:  # or it would reach the derivative of the product below
+            partial = where(used[..., None], partial, 0)
         agreement = where(used, xp.sum(partial * grad[..., None, :], -1), 0)
         excess = agreement - xp.sum(weights * agreement, -1)[..., None]
         grad_partial, grad_stats = helix_all_to_all(

@@ -39,6 +39,7 @@ def _checked_eps(eps: Any) -> float:
 
 class _AllReduceRMSNorm(Op):
     name = "all_reduce_rmsnorm"
+    twice_differentiable = True
     operands = ("x", "residual", "weight")
 
     def check(self, site: Site, inputs: Sequence[Spec], eps: Any) -> Checked:

@@ -61,6 +61,7 @@ _operands = functools.cache(Operands)
 
 class _Matmul(Op):
     takes_strides = True  # a GEMM reads a transposed weight where it lies
+    twice_differentiable = True
 
     def bind(
         self, a: Any, b: Any, bias: Any, trans_a: Any, trans_b: Any, out_dtype: Any, gathered: Any
@@ -167,6 +168,10 @@ class _AllGatherMatmul(_Matmul):
         form = call.params["form"]
         return index == 0 or (form.return_gathered and not form.quantized_a)
 
+    def _is_saved_only(self, call: Call, index: int) -> bool:
+        form = call.params["form"]
+        return index == 1 and not (form.return_gathered or form.quantized_a)
+
     def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
         return *outputs[1:], *call.params["form"].split(inputs)[1]
 
@@ -178,7 +183,7 @@ class _AllGatherMatmul(_Matmul):
         if node.needs[0]:
             weight = operand_values(call, b)
             grad_a = matmul_reduce_scatter(grad, weight, trans_b=not form.trans_b, group=node.group)
-            if form.return_gathered:
+            if grads[1] is not None:
                 framework.add_to(grad_a, reduce_scatter(grads[1], group=node.group))
         return self.gradients(node, grad_a, operand_values(call, gathered), grad, grads[0])
 

@@ -11,9 +11,9 @@ from ..._contracts.spec import FLOAT32, Spec, Tensor, widened
 from ..._engine.checks import require_dtype, require_shape
 from ..._engine.node import Node
 from ..._engine.plan import Plan
-from ..._engine.run import run
 from ..._registry.steps import portable
-from .handle import Backward, Handle, routes_for
+from .gradients import SPREAD
+from .handle import Handle, routes_for
 from .layouts import RowDims
 from .params import flag
 from .routes import Sum
@@ -21,6 +21,7 @@ from .routes import Sum
 
 class _Combine(Op):
     name = "moe_combine"
+    twice_differentiable = True
 
     def bind(self, y: Tensor, weights: Tensor | None, bias: Tensor | None) -> Any:
         tensors = (y,) if weights is None else (y, weights)
@@ -65,7 +66,7 @@ class _Combine(Op):
         return inputs[:2] if _is_weighted(call) else ()
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
-        (rows,) = run(_BACKWARD, node.group, (grads[0],), state=node.state)
+        (rows,) = SPREAD.follow(node, grads[0])
         grad_bias = [grads[0]] * node.call.params["biased"]
         if not saved:
             return [rows, *grad_bias]
@@ -73,10 +74,15 @@ class _Combine(Op):
         rows, y, weights = (framework.cast(tensor, wide) for tensor in (rows, *saved))
         # Unused rows of y and weights may hold anything, and a zero gradient must stay zero there.
         xp, zeros, is_zero = framework.namespace, framework.namespace.full_like(rows, 0), rows == 0
-        grad_weights = None
-        if node.needs[1]:
-            grad_weights = xp.sum(xp.where(is_zero, zeros, rows * y), -1)[..., None]
-        return [xp.where(is_zero, zeros, rows * weights), grad_weights, *grad_bias]
+
+        def times(factor: Tensor) -> Tensor:
+            product = rows * factor
+            # A gradient that only happens to be zero still has a derivative.
+            hidden = is_zero & (product != 0) if node.is_recorded else is_zero
+            return xp.where(hidden, zeros, product)
+
+        grad_weights = xp.sum(times(y), -1)[..., None] if node.needs[1] else None
+        return [times(weights), grad_weights, *grad_bias]
 
 
 def _is_weighted(call: Call) -> bool:
@@ -121,4 +127,4 @@ def _spread_gradient(call: Call) -> Runner:
     )
 
 
-COMBINE, _BACKWARD = _Combine(), Backward("moe_combine.backward")
+COMBINE = _Combine()

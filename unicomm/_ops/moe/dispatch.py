@@ -14,12 +14,12 @@ from ..._contracts.spec import INT32, INT64, Spec, Tensor
 from ..._engine.checks import keywords, require_choice, require_dtype, require_shape
 from ..._engine.node import Node
 from ..._engine.plan import Plan
-from ..._engine.run import run
 from ..._registry.steps import portable
 from ..formats import QUANTIZABLE, QUANTS, Format, quantization
 from ..params import one_of, spec_at
 from . import payloads
-from .handle import Backward, Handle
+from .gradients import RETURN_WITH_WEIGHTS
+from .handle import Handle
 from .ids import checked_ids, host_checks_ids
 from .layouts import LAYOUTS, MAX_SLOTS, Layout
 from .params import PLACEMENT, flag, require_align, require_experts
@@ -32,6 +32,7 @@ MAX_TOP_K = 256
 
 class _Dispatch(Op):
     name = "moe_dispatch"
+    twice_differentiable = True
 
     def bind(self, *args: Any) -> Any:
         x, ids, weights, experts, layout, quant, limit, align, zero_fill = args
@@ -110,8 +111,7 @@ class _Dispatch(Op):
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         *rows, _, weights, _ = grads
         # What travels must not depend on `needs`, which can differ on a rank with no tokens.
-        moving = weights, *payloads.present(rows)
-        weights, *tokens = run(_BACKWARD, node.group, moving, state=node.state)
+        weights, *tokens = RETURN_WITH_WEIGHTS.follow(node, weights, *payloads.present(rows))
         first, *others = payloads.in_place_of(rows[: len(node.call.inputs) - 2], tokens)
         return first, None, weights, *others
 
@@ -171,4 +171,4 @@ def _return_gradients(call: Call) -> Runner:
     return run
 
 
-DISPATCH, _BACKWARD = _Dispatch(), Backward("moe_dispatch.backward")
+DISPATCH = _Dispatch()

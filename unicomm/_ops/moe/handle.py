@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-from ..._contracts.backend import Call
-from ..._contracts.op import Checked, Op, Site, Tensors
-from ..._contracts.spec import Spec, Tensor
+from ..._contracts.spec import Tensor
 from ..._engine.checks import require_same_place
 from ..._engine.plan import Plan
 from ..._groups.group import Group
@@ -40,25 +35,3 @@ def routes_for(plan: Plan, operand: str, handle: Handle) -> Routes:
             operand, call.framework, call.inputs[0], "the dispatch", origin.framework, first
         )
     return routes
-
-
-class Backward(Op):
-    """Moves gradients along the routes of an earlier dispatch."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def bind(self, *tensors: Tensor) -> Any:
-        return tensors, ()
-
-    def operand_names(self, count: int, *values: Any) -> Sequence[str]:
-        return ["the gradient"] * count
-
-    def check(self, site: Site, inputs: Sequence[Spec]) -> Checked:
-        return Checked([], {}, ", ".join(spec.text(0) for spec in inputs))
-
-    def admit(self, plan: Plan, tensors: Tensors, handle: Handle) -> int:
-        return handle._number
-
-    def result(self, call: Call, outputs: Tensors) -> Any:
-        return outputs

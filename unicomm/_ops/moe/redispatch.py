@@ -10,16 +10,17 @@ from ..._contracts.op import Checked, Gradients, Op, Site, Tensors, carries_grad
 from ..._contracts.spec import Spec, Tensor
 from ..._engine.node import Node
 from ..._engine.plan import Plan
-from ..._engine.run import run
 from ..._registry.steps import portable
 from ..formats import Format
 from . import payloads
-from .handle import Backward, Handle, routes_for
+from .gradients import RETURN
+from .handle import Handle, routes_for
 from .payloads import Form
 
 
 class _Redispatch(Op):
     name = "moe_redispatch"
+    twice_differentiable = True
 
     def bind(self, x: Any) -> Any:
         tensors, form = payloads.unpack(x)
@@ -45,8 +46,7 @@ class _Redispatch(Op):
         return carries_gradient(output) and not isinstance(call.params["form"], Format)
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
-        tokens = run(_BACKWARD, node.group, (*payloads.present(grads),), state=node.state)
-        return payloads.in_place_of(grads, tokens)
+        return payloads.in_place_of(grads, RETURN.follow(node, *payloads.present(grads)))
 
 
 @portable("moe_redispatch")
@@ -70,4 +70,4 @@ def _return_gradients(call: Call) -> Runner:
     return run
 
 
-REDISPATCH, _BACKWARD = _Redispatch(), Backward("moe_redispatch.backward")
+REDISPATCH = _Redispatch()
