@@ -4,65 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import unicomm as uc
 from unicomm.plugin import Tensor
 
-#: From tensors to as many tensors.
-Step = Callable[..., tuple[Tensor, ...]]
-
-
-class Toolkit(ABC):
-    """The few things that the frameworks spell differently."""
-
-    #: For `concat`, `randint`, `nn.Linear` and `nn.functional`.
-    namespace: ModuleType
-    #: The dim of a Linear's weight that counts its outputs.
-    out_dim: int
-
-    @abstractmethod
-    def new_parameter(self, shape: Sequence[int], device: Any, dtype: Any) -> Tensor:
-        """An uninitialised parameter."""
-
-    @abstractmethod
-    def copy_parameter(self, parameter: Tensor, index: tuple[slice, ...]) -> Tensor:
-        """A contiguous copy of part of a parameter, frozen if that is."""
-
-    @abstractmethod
-    def fill_uniform(self, parameter: Tensor, bound: float) -> None: ...
-
-    @abstractmethod
-    def generators(self, like: Tensor) -> list[Any]:
-        """The default generators of the CPU and of the tensor's device; none if it has no data."""
-
-    @abstractmethod
-    def bare_linear(self, weight: Tensor) -> Any:
-        """A Linear around this parameter, with no bias."""
-
-    @abstractmethod
-    def module_dict(self, modules: dict[str, Any]) -> Any: ...
-
-    @abstractmethod
-    def with_backward(self, forward: Step, backward: Step, *inputs: Tensor) -> Sequence[Tensor]:
-        """`forward(*inputs)`, whose gradients are `backward(*grads)`, and the reverse."""
-
-    @abstractmethod
-    def cast(self, tensor: Tensor, dtype: Any) -> Tensor: ...
-
-    def autocast(self, *operands: Tensor | None) -> Sequence[Tensor | None]:
-        """The casts of mixed precision, if the fused matmuls do not make them."""
-        return operands
-
-    def call(self, function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
-        """`function(x, *args)`, which treats each token alone, where `x` may have none."""
-        return function(x, *args)
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.call(self.namespace.nn.functional.linear, x, weight, bias)
+from . import shares, verifying
+from .shares import Cut
+from .toolkit import Toolkit
 
 
 class Layer:
@@ -72,11 +22,40 @@ class Layer:
     group: uc.Group
     sequence_parallel: bool
     training: bool
+    #: Whether the next forward pass first compares the ranks' parameters.
+    _unverified = True
+    _vouched = b""
+
+    def _cuts(self) -> dict[str, Cut]:
+        """The layer's own parameters that are slices, by name."""
+        return {}
+
+    def _expert_parameters(self) -> dict[str, Tensor]:
+        """The parameters that no other rank has a part of, by their names in the layer."""
+        return {}
+
+    def _samples(self) -> verifying.Samples:
+        raise NotImplementedError
 
     def _join(self, group: Any, sequence_parallel: bool) -> None:
         super().__init__()
         self.group = uc.init() if group is None else uc.adopt(group)
         self.sequence_parallel = bool(sequence_parallel)
+
+    def _vouch(self) -> None:
+        """Notes that the divided parameters are now a dense layer's, whatever they look like."""
+        self._unverified = True
+        self._vouched = self._samples().divided.tobytes() if self.group.size > 1 else b""
+
+    def _verify(self) -> None:
+        """Collective, if it is due. A layer that fails goes on failing."""
+        if self._unverified and self.group.size > 1:
+            samples = self._samples()
+            if not self._kit.has_values(samples.like):
+                return
+            if problem := verifying.find_problem(self._kit, self.group, samples, self._vouched):
+                raise RuntimeError(self._message(problem))
+        self._unverified = False
 
     def _message(self, problem: str) -> str:
         return f"{type(self).__name__}: {problem}"
@@ -90,21 +69,26 @@ class Layer:
             raise ValueError(self._message(f"{name} must be at least 1, not {count}"))
         return count
 
-    def _share(self, name: str, total: int) -> slice:
+    def _share(self, name: str, total: int) -> range:
         """This rank's part of `total` things."""
-        share, rest = divmod(total, self.group.size)
-        if rest:
-            problem = f"{name}={total} is not divisible by the {self.group.size} ranks"
+        if total < self.group.size:
+            problem = f"{name}={total} is fewer than the {self.group.size} ranks that divide them"
             raise ValueError(self._message(problem))
-        return slice(self.group.rank * share, (self.group.rank + 1) * share)
+        sizes, rank = shares.sizes(total, self.group.size), self.group.rank
+        return range(sum(sizes[:rank]), sum(sizes[: rank + 1]))
+
+    def _require_plain(self, name: str, module: Any, kind: str) -> None:
+        """A subclass with its own forward is refused."""
+        namespace = self._kit.namespace
+        if getattr(type(module), "forward", None) is not getattr(namespace.nn, kind).forward:
+            wanted = f"{namespace.__name__}.nn.{kind}"
+            found = f"{type(module).__module__}.{type(module).__name__}"
+            raise TypeError(self._message(f"{name} must be a {wanted}, not a {found}"))
 
     def _linear_sizes(self, name: str, linear: Any) -> tuple[int, int]:
-        """The in and out features of a Linear. A subclass with its own forward is none."""
-        plain, out_dim = self._kit.namespace.nn.Linear, self._kit.out_dim
-        if getattr(type(linear), "forward", None) is not plain.forward:
-            wanted = f"{self._kit.namespace.__name__}.nn.Linear"
-            found = f"{type(linear).__module__}.{type(linear).__name__}"
-            raise TypeError(self._message(f"{name} must be a {wanted}, not a {found}"))
+        """The in and out features of a Linear."""
+        self._require_plain(name, linear, "Linear")
+        out_dim = self._kit.out_dim
         return linear.weight.shape[1 - out_dim], linear.weight.shape[out_dim]
 
     def _new_weight(self, inputs: int, outputs: int, device: Any, dtype: Any) -> Tensor:
@@ -130,6 +114,53 @@ class Layer:
                 generator.manual_seed(seed)
             yield
 
+    def _draw(self, module: Any, seed: int, fill: Callable[[Tensor], None]) -> None:
+        """Fills the weight and bias of the layer or its router, from a seed that all ranks have."""
+        cuts = self._cuts() if module is self else {}
+        found = {name: getattr(module, name, None) for name in ("weight", "bias")}
+        parameters = {name: tensor for name, tensor in found.items() if tensor is not None}
+        for divided, own_seed in ((True, seed + 1 + self.group.rank), (False, seed)):
+            with self._seeded(module.weight, own_seed):
+                for name, parameter in parameters.items():
+                    if (name in cuts) == divided:
+                        fill(parameter)
+        with self._seeded(module.weight, seed):
+            for name, parameter in parameters.items():
+                cut, shape = cuts.get(name), tuple(parameter.shape)
+                shape = cut.whole_shape(shape) if cut else shape
+                if (values := self._kit.draw_as_configured(shape, name == "bias")) is not None:
+                    self._kit.assign(parameter, values[cut.where] if cut else values)
+
     def _describe(self, *names: str) -> str:
         names = (*names, "sequence_parallel", "group")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
+class Sliced(Layer):
+    """A layer whose `weight` is a slice of the dense one's."""
+
+    weight: Tensor
+    #: The divided dim of the weight in torch's layout.
+    _torch_axis: ClassVar[int]
+    _cut: Cut
+
+    def _cuts(self) -> dict[str, Cut]:
+        return {"weight": self._cut}
+
+    def _divide_weight(self, name: str, total: int, axis: int) -> None:
+        mine = self._share(name, total)
+        self._cut = Cut(axis, mine.start, mine.stop, total)
+
+    @property
+    def _is_transposed(self) -> bool:
+        """Whether the weight is the transpose of torch's."""
+        return self._cut.axis != self._torch_axis
+
+    def _sizes(self) -> list[int]:
+        return shares.sizes(self._cut.total, self.group.size)
+
+    def _samples(self) -> verifying.Samples:
+        bias = None if "bias" in self._cuts() else getattr(self, "bias", None)
+        smallest = self._sizes()[-1] * self.weight.shape[1 - self._cut.axis]
+        divided = verifying.sample(self._kit, self.weight, smallest)
+        return verifying.Samples(self.weight, divided, verifying.sample(self._kit, bias))

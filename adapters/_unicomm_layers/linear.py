@@ -2,70 +2,69 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import unicomm as uc
 from unicomm.plugin import Tensor
 
 from . import replicas
-from .base import Layer
+from .base import Sliced
+from .shares import Cut
 
 _L = TypeVar("_L", bound="_Linear")
 
 
-class _Linear(Layer):
-    #: Whether the ranks divide the outputs, and so the bias, rather than the inputs.
-    _divides_outputs: ClassVar[bool]
+class _Linear(Sliced):
+    bias: Tensor
 
     def reset_parameters(self) -> None:
         """Collective. Draws from U(-b, b), with b = 1 / sqrt(in_features) of the whole layer."""
-        seed, bound = self._agree_on_seed(self.weight), self.in_features**-0.5
-        with self._seeded(self.weight, seed + 1 + self.group.rank):
-            self._kit.fill_uniform(self.weight, bound)
-            if self.bias is not None and self._divides_outputs:
-                self._kit.fill_uniform(self.bias, bound)
-        if self.bias is not None and not self._divides_outputs:
-            with self._seeded(self.bias, seed):
-                self._kit.fill_uniform(self.bias, bound)
+        fill = functools.partial(self._kit.fill_uniform, bound=self.in_features**-0.5)
+        self._draw(self, self._agree_on_seed(self.weight), fill)
+        self._vouch()
 
-    def _divide(self, in_features: int, out_features: int) -> tuple[slice, slice]:
-        """Records the sizes. Returns this rank's inputs and outputs."""
+    def _divide(self, in_features: int, out_features: int) -> tuple[int, int]:
+        """Records the sizes. Returns how many inputs and outputs this rank has."""
         self.in_features = self._count("in_features", in_features)
         self.out_features = self._count("out_features", out_features)
-        if self._divides_outputs:
-            return slice(0, self.in_features), self._share("out_features", self.out_features)
-        return self._share("in_features", self.in_features), slice(0, self.out_features)
+        if self._torch_axis == 0:
+            self._divide_weight("out_features", self.out_features, self._kit.out_dim)
+            return self.in_features, self._sizes()[self.group.rank]
+        self._divide_weight("in_features", self.in_features, 1 - self._kit.out_dim)
+        return self._sizes()[self.group.rank], self.out_features
 
     def _create(
         self, in_features: int, out_features: int, bias: bool, device: Any, dtype: Any
     ) -> None:
-        inputs, outputs = (s.stop - s.start for s in self._divide(in_features, out_features))
-        self.weight: Tensor = self._new_weight(inputs, outputs, device, dtype)
-        self.bias: Tensor = self._kit.new_parameter([outputs], device, dtype) if bias else None
+        inputs, outputs = self._divide(in_features, out_features)
+        self.weight = self._new_weight(inputs, outputs, device, dtype)
+        self.bias = self._kit.new_parameter([outputs], device, dtype) if bias else None
         self.reset_parameters()
+        self._kit.announce(self)
 
     @classmethod
     def _cut_from(cls: type[_L], dense: Any, sequence_parallel: bool, group: Any) -> _L:
         self, kit = cls.__new__(cls), cls._kit
         self._join(group, sequence_parallel)
-        inputs, outputs = self._divide(*self._linear_sizes("dense", dense))
-        index = (inputs, outputs) if kit.out_dim else (outputs, inputs)
-        self.weight = kit.copy_parameter(dense.weight, index)
-        self.bias = None if dense.bias is None else kit.copy_parameter(dense.bias, (outputs,))
+        self._divide(*self._linear_sizes("dense", dense))
+        cuts = self._cuts()
+        outputs = cuts["bias"].where if "bias" in cuts else (slice(None),)
+        self.weight = kit.copy_parameter(dense.weight, self._cut.where)
+        self.bias = None if dense.bias is None else kit.copy_parameter(dense.bias, outputs)
         self.training = dense.training
+        self._vouch()
+        kit.announce(self)
         return self
 
     def _fused(self, op: Callable[..., Tensor], x: Tensor, bias: Tensor | None) -> Tensor:
         x, weight, bias = self._kit.autocast(x, self.weight, bias)
-        return op(x, weight, bias=bias, trans_b=self._kit.out_dim == 0, group=self.group)
-
-    def _equal_parts(self, total: int) -> list[int]:
-        return [total // self.group.size] * self.group.size
+        return op(x, weight, bias=bias, trans_b=not self._is_transposed, group=self.group)
 
 
 class Column(_Linear):
-    _divides_outputs = True
+    _torch_axis = 0
 
     def __init__(
         self,
@@ -100,22 +99,28 @@ class Column(_Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         kit, group = self._kit, self.group
+        kit.verify(self)
         self._require_features(x, self.in_features)
         if self.sequence_parallel:
             y = self._fused(uc.all_gather_matmul, x, self.bias)
         else:
             x = replicas.use_in_parts(kit, group, x)
-            y = kit.linear(x, self.weight, self.bias)
+            # In Paddle, a weight that is shared with an embedding keeps the embedding's layout.
+            weight = self.weight if self._cut.axis == kit.out_dim else self.weight.T
+            y = kit.linear(x, weight, self.bias)
         if self.gather_output:
-            return replicas.join_parts(kit, group, y, -1, self._equal_parts(self.out_features))
+            return replicas.join_parts(kit, group, y, -1, self._sizes())
         return y
 
     def extra_repr(self) -> str:
         return self._describe("in_features", "out_features", "gather_output")
 
+    def _cuts(self) -> dict[str, Cut]:
+        return {"weight": self._cut, "bias": self._cut._replace(axis=0)}
+
 
 class Row(_Linear):
-    _divides_outputs = False
+    _torch_axis = 1
 
     def __init__(
         self,
@@ -149,8 +154,9 @@ class Row(_Linear):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        kit, group, sizes = self._kit, self.group, self._equal_parts(self.in_features)
-        self._require_features(x, sizes[0] if self.input_is_parallel else self.in_features)
+        kit, group, sizes = self._kit, self.group, self._sizes()
+        kit.verify(self)
+        self._require_features(x, sizes[group.rank] if self.input_is_parallel else self.in_features)
         if not self.input_is_parallel:
             x = replicas.take_part(kit, group, x, -1, sizes)
         if self.sequence_parallel:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import unicomm as uc
 from unicomm.plugin import Tensor
 
-from . import replicas
+from . import replicas, verifying
 from .base import Layer
+from .toolkit import Array
 
 
 class MoE(Layer):
@@ -38,15 +41,17 @@ class MoE(Layer):
         seed, experts = self._agree_on_seed(weight), {}
         with self._seeded(weight, seed):
             self.router = kit.bare_linear(weight)
-            kit.fill_uniform(weight, self.hidden_size**-0.5)
+        self._draw_router(seed)
         for number in mine:
-            with self._seeded(weight, seed + 1 + number):
+            with self._expert_seed(seed, number), kit.eagerly():
                 experts[str(number)] = make_expert()
         self.experts = kit.module_dict(experts)
         if device is not None:
             self.experts.to(device=device)
         if dtype is not None:
             self.experts.to(dtype=weight.dtype)
+        self._vouch()
+        kit.announce(self)
 
     @classmethod
     def from_dense(
@@ -80,6 +85,8 @@ class MoE(Layer):
             {str(number): copy.deepcopy(experts[number]) for number in mine}
         )
         self.training = dense.training
+        self._vouch()
+        self._kit.announce(self)
         return self
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,6 +104,8 @@ class MoE(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         kit, group = self._kit, self.group
+        self._require_plain("the router", self.router, "Linear")  # LoRA's wrapper would not run
+        kit.verify(self)
         self._require_features(x, self.hidden_size)
         count = math.prod(x.shape[:-1])
         tokens = x.reshape([count, self.hidden_size])
@@ -113,14 +122,44 @@ class MoE(Layer):
 
     def _mix(self, tokens: Tensor) -> Tensor:
         kit, group, router = self._kit, self.group, self.router
-        self._linear_sizes("the router", router)  # a wrapper, such as LoRA's, would not run
         tokens, *scoring = replicas.apply_to_parts(kit, group, tokens, router.weight, router.bias)
         ids, weights = self.route(kit.linear(tokens, *scoring))
-        d = uc.moe_dispatch(tokens, ids, weights, self.num_experts, group=group)
+        d = uc.moe_dispatch(tokens, *self._padded(ids, weights), group=group)
+        counts = d.tokens_per_expert.tolist()[: len(self.experts)]
         # An expert with no rows runs too, so that it gets a gradient and every rank one graph.
-        batches = zip(self.experts.values(), d.x.split(d.tokens_per_expert.tolist()), strict=True)
+        batches = zip(self.experts.values(), kit.split(d.x, counts), strict=True)
         rows = kit.namespace.concat([kit.call(expert, batch) for expert, batch in batches])
         return uc.moe_combine(rows, d.handle, weights=d.topk_weights)
+
+    def _padded(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, int]:
+        """The dispatch's arguments. It needs as many ids for each rank, so some are left unused."""
+        fewest, fuller_ranks = divmod(self.num_experts, self.group.size)
+        if not fuller_ranks:
+            return ids, weights, self.num_experts
+        gaps_before = (ids - fuller_ranks * (fewest + 1)).clip(min=0) // fewest
+        return ids + gaps_before, weights, (fewest + 1) * self.group.size
+
+    def _draw_router(self, seed: int) -> None:
+        fill = functools.partial(self._kit.fill_uniform, bound=self.hidden_size**-0.5)
+        self._draw(self.router, seed, fill)
+
+    def _expert_seed(self, seed: int, number: int) -> AbstractContextManager[None]:
+        return self._seeded(self.router.weight, seed + 1 + number)
+
+    def _expert_parameters(self) -> dict[str, Tensor]:
+        return dict(self.experts.named_parameters(prefix="experts"))
+
+    def _samples(self) -> verifying.Samples:
+        kit, router = self._kit, self.router.weight
+
+        def of_first_matrix(expert: Any) -> Array:
+            matrices = (p for p in expert.parameters() if kit.has_values(p) and p.ndim > 1)
+            return verifying.sample(kit, next(matrices, None))
+
+        first, *others = map(of_first_matrix, [*self.experts.values()][:2])
+        are_copies = any(first.tobytes() == other.tobytes() for other in others)
+        whole = verifying.sample(kit, router.T if kit.out_dim else router)
+        return verifying.Samples(router, first, whole, are_copies)
 
     def _divide(self, hidden_size: int, num_experts: int, top_k: Any, normalize: bool) -> range:
         """Records the settings. Returns the numbers of this rank's experts."""
@@ -129,7 +168,7 @@ class MoE(Layer):
         self.top_k, self.normalize = self._count("top_k", top_k), normalize
         if self.top_k > self.num_experts:
             raise ValueError(self._message(f"top_k={top_k} exceeds num_experts={num_experts}"))
-        return range(self.num_experts)[self._share("num_experts", self.num_experts)]
+        return self._share("num_experts", self.num_experts)
 
     def _parts(self, dense: Any) -> tuple[Any, list[Any]]:
         name = "router" if hasattr(dense, "router") else "gate"

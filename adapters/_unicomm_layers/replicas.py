@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import unicomm as uc
 from unicomm.plugin import Tensor
 
-from .base import Step, Toolkit
+from .toolkit import Step, Toolkit
 
 
 def _unchanged(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import importlib
 import itertools
 from unittest import mock
 
@@ -13,24 +12,11 @@ import pytest
 import dense_modules as modules
 import unicomm as uc
 from dense import uneven
-from dense_modules import HIDDEN, assert_acts_alike, part
-from process_groups import initialized, same
+from dense_modules import HIDDEN, assert_acts_alike, cut, layers, mlp, new_layers, part, seed
 
 pytestmark = pytest.mark.frameworks("torch", "paddle", "mixed")
 alone = pytest.mark.frameworks("torch", "paddle")
 BOTH = (False, True)
-
-
-def layers(me):
-    return importlib.import_module(f"unicomm_{me.framework}.nn")
-
-
-def cut(me, *axes, sizes=None):
-    return lambda array: functools.reduce(lambda a, axis: part(me, a, axis, sizes), axes, array)
-
-
-def seed(me, number):
-    (me.kit.module.manual_seed if me.framework == "torch" else me.kit.module.seed)(number)
 
 
 def arrays(me, module):
@@ -66,17 +52,6 @@ def assert_moe_gradients(me, layer, dense, precision=None):
         assert_same_gradient(me, parameter, original, precision=precision, scale=scale)
 
 
-def mlp(me, sequence_parallel, dtype="float32", frozen=()):
-    """A dense MLP and its parallel copy. `frozen` numbers its parameters."""
-    nn, options = layers(me), {"sequence_parallel": sequence_parallel, "group": me.group}
-    up, down = modules.linear(me, HIDDEN, 12, dtype=dtype), modules.linear(me, 12, 5, dtype=dtype)
-    dense = modules.sequence(me, up, down)
-    for number in frozen:
-        [*dense.parameters()][number].requires_grad = False
-    column = nn.ColumnParallelLinear.from_dense(up, **options)
-    return dense, modules.sequence(me, column, nn.RowParallelLinear.from_dense(down, **options))
-
-
 def check_mlp(me, dense, parallel, dtype="float32", precision=None):
     x, grad = me.random([2 * me.size, 3, HIDDEN]), me.random([2 * me.size, 3, 5])
     tokens = cut(me, 0 if parallel[0].sequence_parallel else None)
@@ -89,8 +64,9 @@ def check_mlp(me, dense, parallel, dtype="float32", precision=None):
 def test_linear_layers_match_the_dense_one(me):
     nn = layers(me)
     cases = ([2 * me.size], False), ([me.size, 3], True), ([me.size, 0], True)
-    for column, split, whole, (lead, bias) in itertools.product(BOTH, BOTH, BOTH, cases):
-        dense = modules.linear(me, 12, 24, bias, "float64")
+    combinations = itertools.product(BOTH, BOTH, BOTH, cases, [(12, 24), (7, 11)])
+    for column, split, whole, (lead, bias), (inputs, outputs) in combinations:
+        dense = modules.linear(me, inputs, outputs, bias, "float64")
         options = {"sequence_parallel": split, "group": me.group}
         tokens, features = cut(me, 0 if split else None), cut(me, None if whole else -1)
         if column:
@@ -98,7 +74,7 @@ def test_linear_layers_match_the_dense_one(me):
         else:
             layer = nn.RowParallelLinear.from_dense(dense, input_is_parallel=not whole, **options)
         cuts = (tokens, features) if column else (features, tokens)
-        x, grad = me.random([*lead, 12], "float64"), me.random([*lead, 24], "float64")
+        x, grad = me.random([*lead, inputs], "float64"), me.random([*lead, outputs], "float64")
         assert layer.weight.is_contiguous()
         assert_acts_alike(me, layer, dense, x, grad, *cuts, "float64")
         assert_linear_gradients(me, layer, dense)
@@ -163,6 +139,39 @@ def test_moe_matches_the_dense_one(me):
             assert_moe_gradients(me, layer, dense)
 
 
+@pytest.mark.sizes(3)
+def test_experts_that_do_not_divide(me):
+    for split, (experts, counts) in itertools.product(BOTH, [(4, [2, 1, 1]), (8, [3, 3, 2])]):
+        dense = modules.moe(me, experts, 3)
+        layer = layers(me).ExpertParallelMoE.from_dense(
+            dense, sequence_parallel=split, group=me.group
+        )
+        first = sum(counts[: me.rank])
+        assert [*layer.experts.keys()] == [str(first + e) for e in range(counts[me.rank])]
+        x, grad = me.random([30, HIDDEN]), me.random([30, HIDDEN])
+        tokens = cut(me, 0 if split else None)
+        assert_acts_alike(me, layer, dense, x, grad, tokens, tokens)
+        assert_moe_gradients(me, layer, dense)
+
+
+@alone
+@pytest.mark.sizes(2)
+def test_an_expert_may_change_its_input_in_place(me):
+    class Doubling(modules.module_class(me)):
+        def forward(self, x):
+            return x.add_(x) if self.in_place else x + x
+
+    dense, double = modules.moe(me, 4, 2), Doubling()
+    for number, expert in enumerate([*dense.experts]):
+        dense.experts[number] = me.kit.module.nn.Sequential(double, expert)
+    double.in_place = True
+    layer = layers(me).ExpertParallelMoE.from_dense(dense, group=me.group)
+    double.in_place = False
+    x, grad = me.random([8, HIDDEN]), me.random([8, HIDDEN])
+    assert_acts_alike(me, layer, dense, x, grad, cut(me, 0), cut(me, 0))
+    assert_moe_gradients(me, layer, dense)
+
+
 @pytest.mark.sizes(2)
 def test_moe_keeps_parameters_frozen(me):
     for split, frozen in itertools.product(BOTH, ("gate", "gate.weight", "experts", "experts.1")):
@@ -224,29 +233,27 @@ def test_linear_layers_compile_into_one_graph(me):
 
 @pytest.mark.frameworks("torch")
 @pytest.mark.sizes(2)
-def test_a_second_derivative_is_refused_and_not_taken_for_zero(me):
-    grad = me.kit.module.autograd.grad
-    for split, depth in itertools.product(BOTH, (1, 3)):
-        dense, parallel = (model[:depth] for model in mlp(me, split))
+def test_second_derivatives(me):
+    def penalize(model, x):
+        x = me.tensor(x, grad=True)
+        (slope,) = me.kit.module.autograd.grad(model(x).tanh().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return x.grad
+
+    nn = layers(me)
+    for split, whole in itertools.product(BOTH, BOTH):
+        up, down = modules.linear(me, HIDDEN, 7), modules.linear(me, 7, HIDDEN)
+        dense_moe, options = modules.moe(me, 3, 2), {"sequence_parallel": split, "group": me.group}
+        column = nn.ColumnParallelLinear.from_dense(up, gather_output=whole, **options)
+        row = nn.RowParallelLinear.from_dense(down, input_is_parallel=not whole, **options)
+        moe = nn.ExpertParallelMoE.from_dense(dense_moe, **options)
         x, tokens = me.random([4, HIDDEN]), cut(me, 0 if split else None)
-        whole, mine = me.tensor(x, grad=True), me.tensor(tokens(x), grad=True)
-        y = parallel(mine).sum()
-        (slope,) = grad(y, mine, create_graph=True)
-        me.assert_close(slope, tokens(me.numpy(grad(dense(whole).sum(), whole)[0])), scale=10)
-        with pytest.raises(RuntimeError, match="no second derivatives"):
-            grad(y + slope.square().sum(), parallel[0].weight)
-
-
-@pytest.mark.frameworks("torch")
-@pytest.mark.sizes(2)
-def test_a_distributed_checkpoint_with_a_key_for_each_shard(me, tmp_path):
-    import torch.distributed.checkpoint as dcp
-
-    saved, loaded = new_layers(me, me.group), new_layers(me, me.group)
-    with initialized(me, tmp_path):
-        for action, model in ((dcp.save, saved), (dcp.load, loaded)):
-            action({f"shard{me.rank}": model.state_dict()}, checkpoint_id=tmp_path / "checkpoint")
-    same(loaded.state_dict(), saved.state_dict())
+        expected = me.numpy(penalize(modules.sequence(me, up, down, dense_moe), x))
+        found = penalize(modules.sequence(me, column, row, moe), tokens(x))
+        me.assert_close(found, tokens(expected), scale=10 * np.abs(expected).max())
+        assert_linear_gradients(me, column, up)
+        assert_linear_gradients(me, row, down)
+        assert_moe_gradients(me, moe, dense_moe)
 
 
 @pytest.mark.frameworks("paddle")
@@ -260,18 +267,6 @@ def test_fused_layers_follow_paddles_amp(me):
         cuts = cut(me, 0), cut(me, -1)
         assert_acts_alike(me, parallel[0], dense[0], x, grad, *cuts, "bfloat16", "bfloat16")
     assert_linear_gradients(me, parallel[0], dense[0], "bfloat16")
-
-
-def new_layers(me, group, **options):
-    nn, fw = layers(me), me.kit.module
-    options["group"] = group
-    if me.device != "cpu" or "dtype" in options:
-        options["device"] = me.device
-    return fw.nn.Sequential(
-        nn.ColumnParallelLinear(HIDDEN, 400, sequence_parallel=True, **options),
-        nn.RowParallelLinear(400, HIDDEN, sequence_parallel=True, **options),
-        nn.ExpertParallelMoE(HIDDEN, 4, 2, lambda: fw.nn.Linear(HIDDEN, HIDDEN), **options),
-    )
 
 
 @alone
@@ -349,11 +344,100 @@ def test_from_dense_copies_and_draws_nothing(me):
 @pytest.mark.frameworks("torch")
 @pytest.mark.sizes(2)
 def test_a_layer_can_start_on_the_meta_device(me):
+    with me.kit.module.device("meta"):
+        moe = layers(me).ExpertParallelMoE(
+            8, 4, 2, lambda: me.kit.module.nn.Linear(8, 8), group=me.group
+        )
+    seed(me, 0)
+    moe.to_empty(device=me.device).reset_parameters()
+    weights = layers(me).full_state_dict(moe)
+    assert len({weights[f"experts.{number}.weight"].tobytes() for number in range(4)}) == 4
+    assert all(0 < np.abs(array).max() <= 8**-0.5 for array in weights.values())
+    me.assert_same(uc.broadcast(moe.router.weight, group=me.group), weights["router.weight"])
+
     layer = layers(me).RowParallelLinear(8, 3, group=me.group, device="meta")
     assert layer.weight.is_meta
     layer.to_empty(device=me.device).reset_parameters()
     assert 0 < np.abs(me.numpy(layer.weight)).max() <= 8**-0.5
     me.assert_same(uc.broadcast(layer.bias, group=me.group), me.numpy(layer.bias))
+
+
+@alone
+@pytest.mark.sizes(2)
+def test_an_initialiser_that_takes_the_parts_for_the_whole_is_refused(me):
+    def initialize(parameter):
+        if me.framework == "torch":
+            parameter.data.normal_()
+        else:
+            me.kit.module.nn.initializer.KaimingUniform()(parameter)
+
+    x = me.mine(me.each([2, HIDDEN]))
+    for same_seed, chosen, problem in [
+        (True, "0.weight", "ColumnParallelLinear: every rank holds the same values"),
+        (True, "1.weight", "RowParallelLinear: every rank holds the same values"),
+        (True, "2.experts", "ExpertParallelMoE: every rank holds the same values"),
+        (False, "1.bias", "RowParallelLinear: the ranks disagree"),
+        (False, "2.router", "ExpertParallelMoE: the ranks disagree"),
+    ]:
+        for is_wrong in BOTH:
+            model = new_layers(me, me.group)
+            seed(me, 0 if same_seed == is_wrong else me.rank)
+            for name, parameter in model.named_parameters():
+                if name.startswith(chosen):
+                    initialize(parameter)
+            if not is_wrong:
+                model(x)
+                continue
+            for _ in range(2):
+                with pytest.raises(RuntimeError, match=f"{problem}.*load_full_state_dict"):
+                    model(x)
+
+
+@alone
+@pytest.mark.sizes(2)
+def test_one_ranks_state_on_all_is_refused_but_a_dense_layer_may_repeat_itself(me):
+    nn, dense, x = layers(me), modules.linear(me, HIDDEN, 8), me.tensor(me.random([2, HIDDEN]))
+    state = {name: np.concatenate([a[:4]] * 2) for name, a in nn.full_state_dict(dense).items()}
+    nn.load_full_state_dict(dense, state)
+    layer = nn.ColumnParallelLinear.from_dense(dense, gather_output=True, group=me.group)
+    me.assert_close(layer(x), me.numpy(dense(x)))
+    modules.load(me, layer, modules.linear(me, HIDDEN, 4).state_dict())
+    with pytest.raises(RuntimeError, match="one rank's checkpoint"):
+        layer(x)
+    nn.load_full_state_dict(layer, {name: 2 * array for name, array in state.items()})
+    me.assert_close(layer(x), 2 * me.numpy(dense(x)))
+    modules.load(me, layer, {name: 0 * tensor for name, tensor in layer.state_dict().items()})
+    me.assert_close(layer(x), np.zeros((2, 8)))
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_a_compiled_layer_is_verified_too(me):
+    layer = layers(me).ColumnParallelLinear(HIDDEN, 8, group=me.group, device=me.device)
+    layer.load_state_dict(modules.linear(me, HIDDEN, 4).state_dict())
+    with pytest.raises(RuntimeError, match="every rank holds the same values"):
+        me.kit.module.compile(layer, backend="eager")(me.tensor(me.random([2, HIDDEN])))
+
+
+@pytest.mark.frameworks("paddle")
+@pytest.mark.sizes(2)
+def test_paddles_global_initializer_and_lazy_guard(me):
+    paddle = me.kit.module
+    initializers = paddle.nn.initializer
+    initializers.set_global_initializer(initializers.KaimingUniform(), initializers.Constant(3))
+    try:
+        with paddle.LazyGuard():
+            model = new_layers(me, me.group)
+    finally:
+        initializers.set_global_initializer(None)
+    for parameter in model.parameters():
+        parameter.initialize()
+    model(me.mine(me.each([2, HIDDEN])))
+    state = layers(me).full_state_dict(model)
+    assert all((array == 3).all() for name, array in state.items() if "bias" in name)
+    assert 0.99 < np.abs(state["1.weight"]).max() / (6 / 400) ** 0.5 <= 1  # of all 400 inputs
+    assert np.abs(state["2.router.weight"]).max() > HIDDEN**-0.5
+    assert len({state[f"2.experts.{number}.weight"].tobytes() for number in range(4)}) == 4
 
 
 @alone
@@ -370,18 +454,12 @@ def test_bad_input(me):
             return 2 * super().forward(x)
 
     for error, text, build, *args in [
-        (
-            ValueError,
-            "ColumnParallelLinear: out_features=5 is not divisible by the 2",
-            column,
-            4,
-            5,
-        ),
-        (ValueError, "in_features=3 is not divisible", row.from_dense, fw.nn.Linear(3, 4)),
+        (ValueError, "ColumnParallelLinear: out_features=1 is fewer than the 2", column, 4, 1),
+        (ValueError, "in_features=1 is fewer", row.from_dense, fw.nn.Linear(1, 4)),
         (ValueError, "in_features must be at least 1, not 0", row, 0, 4),
         (TypeError, "out_features must be an integer, not 4.0", row, 4, 4.0),
         (TypeError, f"dense must be a {me.framework}.nn.Linear", row.from_dense, Scaled(4, 4)),
-        (ValueError, "num_experts=3 is not divisible", moe, 4, 3, 1, fw.nn.Tanh),
+        (ValueError, "num_experts=1 is fewer", moe, 4, 1, 1, fw.nn.Tanh),
         (ValueError, "top_k=3 exceeds num_experts=2", moe, 4, 2, 3, fw.nn.Tanh),
         (TypeError, "make_expert must build a module", moe, 4, 2, 1, fw.nn.Tanh()),
         (TypeError, "must have a `router` or `gate`", moe.from_dense, fw.nn.Tanh()),

@@ -6,8 +6,8 @@ import pytest
 import dense
 import unicomm as uc
 from unicomm._conformance import layers
-from unicomm._conformance.layers import LAYERS, as_tuple
 from unicomm._conformance.cases.moe import PLACEMENTS
+from unicomm._conformance.layers import LAYERS, as_tuple
 from unicomm._conformance.moe_layer import Placed, routing_without_repeats
 from unicomm._ops.collectives import _AllReduce
 from unicomm.plugin import run

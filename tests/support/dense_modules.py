@@ -1,5 +1,8 @@
 """One-process modules in a rank's framework, with weights from `me.rng`, on which ranks agree."""
 
+import functools
+import importlib
+
 import numpy as np
 
 from tensors import LAYOUTS
@@ -66,10 +69,10 @@ def forward_and_backward(me, module, x, grad, layout="dense"):
 
 
 def part(me, array, axis, sizes=None):
-    """This rank's slice. With no axis, the whole."""
+    """This rank's slice. With no axis, the whole. By default the lower ranks get one more."""
     if axis is None:
         return array
-    return np.split(array, me.size if sizes is None else np.cumsum(sizes), axis)[me.rank]
+    return np.array_split(array, me.size if sizes is None else np.cumsum(sizes), axis)[me.rank]
 
 
 def assert_acts_alike(me, module, dense, x, grad, cut_x, cut_y, dtype="float32", precision=None):
@@ -79,3 +82,38 @@ def assert_acts_alike(me, module, dense, x, grad, cut_x, cut_y, dtype="float32",
     for found, whole, cut, kind in ((found_y, y, cut_y, dtype), (found_grad, grad_x, cut_x, None)):
         scale = float(np.abs(whole).max(initial=0))
         me.assert_close(found, cut(whole), kind or x.dtype.name, precision=precision, scale=scale)
+
+
+def layers(me):
+    return importlib.import_module(f"unicomm_{me.framework}.nn")
+
+
+def cut(me, *axes, sizes=None):
+    return lambda array: functools.reduce(lambda a, axis: part(me, a, axis, sizes), axes, array)
+
+
+def seed(me, number):
+    (me.kit.module.manual_seed if me.framework == "torch" else me.kit.module.seed)(number)
+
+
+def mlp(me, sequence_parallel, dtype="float32", frozen=(), width=12):
+    """A dense MLP and its parallel copy. `frozen` numbers its parameters."""
+    nn, options = layers(me), {"sequence_parallel": sequence_parallel, "group": me.group}
+    up, down = linear(me, HIDDEN, width, dtype=dtype), linear(me, width, 5, dtype=dtype)
+    dense = sequence(me, up, down)
+    for number in frozen:
+        [*dense.parameters()][number].requires_grad = False
+    column = nn.ColumnParallelLinear.from_dense(up, **options)
+    return dense, sequence(me, column, nn.RowParallelLinear.from_dense(down, **options))
+
+
+def new_layers(me, group, **options):
+    nn, fw = layers(me), me.kit.module
+    options["group"] = group
+    if me.device != "cpu" or "dtype" in options:
+        options["device"] = me.device
+    return fw.nn.Sequential(
+        nn.ColumnParallelLinear(HIDDEN, 400, sequence_parallel=True, **options),
+        nn.RowParallelLinear(400, HIDDEN, sequence_parallel=True, **options),
+        nn.ExpertParallelMoE(HIDDEN, 4, 2, lambda: fw.nn.Linear(HIDDEN, HIDDEN), **options),
+    )

@@ -1,0 +1,141 @@
+"""What the layers need from a framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from unicomm.plugin import Tensor
+
+if TYPE_CHECKING:
+    from .base import Layer
+
+Array = NDArray[Any]
+#: From tensors to as many tensors.
+Step = Callable[..., tuple[Tensor, ...]]
+
+
+class Toolkit(ABC):
+    """The few things that the frameworks spell differently."""
+
+    #: For `nn`, and for functions that both have, such as `concat` and `where`.
+    namespace: ModuleType
+    #: The dim of a Linear's weight that counts its outputs.
+    out_dim: int
+
+    # Making layers
+
+    @abstractmethod
+    def new_parameter(self, shape: Sequence[int], device: Any, dtype: Any) -> Tensor:
+        """An uninitialised parameter."""
+
+    @abstractmethod
+    def copy_parameter(self, parameter: Tensor, index: tuple[slice, ...]) -> Tensor:
+        """A contiguous copy of part of a parameter, frozen if that is."""
+
+    @abstractmethod
+    def fill_uniform(self, parameter: Tensor, bound: float) -> None: ...
+
+    @abstractmethod
+    def fill_normal(self, parameter: Tensor) -> None: ...
+
+    def draw_as_configured(self, shape: Sequence[int], is_bias: bool) -> Array | None:
+        """Values from the initialiser that the program has set for all layers, if it has."""
+        return None
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        """Within it a new module draws its parameters at once."""
+        return nullcontext()
+
+    @abstractmethod
+    def generators(self, like: Tensor) -> list[Any]:
+        """The default generators of the CPU and of the tensor's device; none if it has no data."""
+
+    @abstractmethod
+    def bare_linear(self, weight: Tensor) -> Any:
+        """A Linear around this parameter, with no bias."""
+
+    @abstractmethod
+    def module_dict(self, modules: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def announce(self, layer: Layer) -> None:
+        """Tells the framework's tools which of a new layer's parameters are divided."""
+
+    # Running them
+
+    @abstractmethod
+    def with_backward(self, forward: Step, backward: Step, *inputs: Tensor) -> Sequence[Tensor]:
+        """`forward(*inputs)`, whose gradients are `backward(*grads)`, and the reverse."""
+
+    @abstractmethod
+    def cast(self, tensor: Tensor, dtype: Any) -> Tensor: ...
+
+    def autocast(self, *operands: Tensor | None) -> Sequence[Tensor | None]:
+        """The casts of mixed precision, if the fused matmuls do not make them."""
+        return operands
+
+    def call(self, function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+        """`function(x, *args)`, which treats each token alone, where `x` may have none."""
+        return function(x, *args)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.call(self.namespace.nn.functional.linear, x, weight, bias)
+
+    @abstractmethod
+    def split(self, rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+        """Runs of rows that share no memory, so that each may be changed in place."""
+
+    @abstractmethod
+    def pick(self, values: Tensor, index: Tensor) -> Tensor:
+        """From each row along the last dim, the entry at its index."""
+
+    @abstractmethod
+    def is_free_to_read(self, tensor: Tensor) -> bool:
+        """Whether Python can see its values with no wait for a device, and no graph break."""
+
+    @abstractmethod
+    def verify(self, layer: Layer) -> None:
+        """Calls the layer's `_verify`, out of sight of compilers and recorders."""
+
+    # Whole models
+
+    @abstractmethod
+    def children(self, module: Any) -> dict[str, Any]:
+        """By the prefix of their keys: a name and a dot, or nothing for what a wrapper holds."""
+
+    @abstractmethod
+    def own_tensors(self, module: Any) -> dict[str, Tensor]:
+        """The parameters and stored buffers that are not a child's."""
+
+    @abstractmethod
+    def has_values(self, tensor: Tensor) -> bool:
+        """Whether it is a plain tensor with data."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Tensor) -> Array:
+        """A copy. It is collective for the framework's own distributed tensors."""
+
+    @abstractmethod
+    def from_numpy(self, array: Array, like: Tensor) -> Tensor:
+        """A copy on the device of `like`."""
+
+    @abstractmethod
+    def assign(self, tensor: Tensor, array: Array) -> None:
+        """Overwrites the tensor, which keeps its dtype."""
+
+    @abstractmethod
+    def gradient_to_clip(self, parameter: Tensor) -> Tensor | None: ...
+
+    @abstractmethod
+    def sum_of_squares(self, grads: Sequence[Tensor], dtype: Any) -> Tensor:
+        """Of at least one gradient."""
+
+    @abstractmethod
+    def scale(self, grad: Tensor, factor: Tensor) -> None:
+        """In place."""
