@@ -1,4 +1,4 @@
-"""The few operations that torch and Paddle spell differently."""
+"""The few things that torch and Paddle spell differently."""
 
 from __future__ import annotations
 
@@ -10,22 +10,32 @@ Tensor = Any
 
 class Framework:
     def __init__(self, name: str) -> None:
-        self.xp = importlib.import_module(name)
-        self.nn = self.xp.nn.functional
+        self.xp = xp = importlib.import_module(name)
+        self.nn, self.layers = xp.nn, importlib.import_module(f"unicomm_{name}.nn")
         self._torch = name == "torch"
+        self.Module = xp.nn.Module if self._torch else xp.nn.Layer
+        self.ModuleList = xp.nn.ModuleList if self._torch else xp.nn.LayerList
+        # With float32's rounding, a near tie in the router would part two equal runs.
+        xp.set_default_dtype(xp.float64)
 
-    def tensor(self, array: Any, trainable: bool = False) -> Tensor:
-        if self._torch:
-            return self.xp.tensor(array, requires_grad=trainable)
-        return self.xp.to_tensor(array, stop_gradient=not trainable)
+    def tensor(self, array: Any) -> Tensor:
+        return self.xp.tensor(array) if self._torch else self.xp.to_tensor(array)
+
+    def linear(self, inputs: int, outputs: int) -> Any:
+        no_bias = {"bias" if self._torch else "bias_attr": False}
+        return self.nn.Linear(inputs, outputs, **no_bias)
+
+    def outputs_first(self, weight: Tensor) -> Tensor:
+        """A view of a Linear's weight in torch's layout."""
+        return weight if self._torch else weight.T
 
     def permute(self, x: Tensor, *dims: int) -> Tensor:
         return x.permute(dims) if self._torch else x.transpose(dims)
 
-    def optimizer(self, parameters: list[Tensor], rate: float, momentum: float) -> Any:
+    def optimizer(self, parameters: list[Tensor], rate: float) -> Any:
         if self._torch:
-            return self.xp.optim.SGD(parameters, rate, momentum)
-        return self.xp.optimizer.Momentum(rate, momentum, parameters)
+            return self.xp.optim.SGD(parameters, rate)
+        return self.xp.optimizer.SGD(rate, parameters)
 
     def step(self, optimizer: Any) -> None:
         optimizer.step()

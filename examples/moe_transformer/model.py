@@ -1,41 +1,65 @@
-"""A small MoE transformer. A layout supplies the steps that depend on where the weights are."""
+"""A small MoE transformer of ordinary modules, in either framework. It knows nothing of ranks."""
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from frameworks import Framework, Tensor
 
-VOCABULARY, SEQUENCE, BATCH = 32, 16, 8
+VOCABULARY, SEQUENCE, BATCH = 31, 16, 8
 LAYERS, HIDDEN, HEAD = 2, 32, 8
 EXPERTS, TOP_K, EXPERT_HIDDEN = 4, 2, 32
 
 
-class Layout(Protocol):
-    def project_in(self, x: Tensor, weight: Tensor) -> Tensor: ...
+def build(fw: Framework) -> Any:
+    """From `[sequence, batch]` tokens to their logits."""
 
-    def project_out(self, x: Tensor, weight: Tensor) -> Tensor: ...
+    def expert() -> Any:
+        up, down = fw.linear(HIDDEN, EXPERT_HIDDEN), fw.linear(EXPERT_HIDDEN, HIDDEN)
+        return fw.nn.Sequential(up, fw.nn.Tanh(), down)
 
-    def experts(self, x: Tensor, router: Tensor, up: Tensor, down: Tensor) -> Tensor: ...
+    class MoE(fw.Module):
+        top_k = TOP_K
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.router = fw.linear(HIDDEN, EXPERTS)
+            self.experts = fw.ModuleList([expert() for _ in range(EXPERTS)])
+
+        def forward(self, x: Tensor) -> Tensor:
+            best, ids = self.router(x).topk(TOP_K)
+            chosen = fw.tensor(np.eye(EXPERTS)[ids.numpy()])
+            gates = (chosen * fw.nn.functional.softmax(best, -1).unsqueeze(-1)).sum(-2)
+            return sum(gates[..., e : e + 1] * self.experts[e](x) for e in range(EXPERTS))
+
+    class Block(fw.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.qkv = fw.linear(HIDDEN, 3 * HIDDEN)  # its outputs go by head, then q, k, v
+            self.out, self.moe = fw.linear(HIDDEN, HIDDEN), MoE()
+
+        def forward(self, x: Tensor) -> Tensor:
+            x = x + self.out(attend(fw, self.qkv(normalize(x))))
+            return x + self.moe(normalize(x))
+
+    class Transformer(fw.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.embedding = fw.nn.Embedding(VOCABULARY, HIDDEN)
+            self.blocks = fw.nn.Sequential(*(Block() for _ in range(LAYERS)))
+            self.head = fw.linear(HIDDEN, VOCABULARY)
+
+        def forward(self, tokens: Tensor) -> Tensor:
+            return self.head(normalize(self.blocks(self.embedding(tokens))))
+
+    return Transformer()
 
 
-def initial_weights() -> dict[str, Any]:
-    """In float64: with float32's rounding, a near tie in the router would part two equal runs."""
+def random_like(state: dict[str, Any]) -> dict[str, Any]:
+    """Initial weights that are the same in both frameworks."""
     random = np.random.default_rng(0)
-    shapes: dict[str, tuple[int, ...]] = {
-        "embedding": (VOCABULARY, HIDDEN),
-        "unembedding": (HIDDEN, VOCABULARY),
-    }
-    for layer in range(LAYERS):
-        shapes |= {
-            f"{layer}.qkv": (HIDDEN, 3 * HIDDEN),  # columns by head, then q, k, v
-            f"{layer}.out": (HIDDEN, HIDDEN),
-            f"{layer}.router": (HIDDEN, EXPERTS),
-            f"{layer}.up": (EXPERTS, HIDDEN, EXPERT_HIDDEN),
-            f"{layer}.down": (EXPERTS, EXPERT_HIDDEN, HIDDEN),
-        }
-    return {name: random.normal(0, shape[-2] ** -0.5, shape) for name, shape in shapes.items()}
+    return {name: random.normal(0, w.shape[1] ** -0.5, w.shape) for name, w in state.items()}
 
 
 def batch(step: int) -> tuple[Any, Any]:
@@ -44,18 +68,6 @@ def batch(step: int) -> tuple[Any, Any]:
     start, stride = random.integers(0, VOCABULARY, BATCH), random.integers(1, 4, BATCH)
     tokens = (start + stride * np.arange(SEQUENCE + 1)[:, None]) % VOCABULARY
     return tokens[:-1], tokens[1:]
-
-
-def loss(fw: Framework, layout: Layout, w: dict[str, Tensor], tokens: Any, targets: Any) -> Tensor:
-    """These tokens' share of the whole batch's mean cross-entropy."""
-    one_hot = np.eye(VOCABULARY)
-    x = fw.tensor(one_hot[tokens]) @ w["embedding"]  # [sequence, batch, HIDDEN]
-    for layer in range(LAYERS):
-        qkv, out, *moe = (w[f"{layer}.{name}"] for name in ("qkv", "out", "router", "up", "down"))
-        x = x + layout.project_out(attend(fw, layout.project_in(normalize(x), qkv)), out)
-        x = x + layout.experts(normalize(x).reshape([-1, HIDDEN]), *moe).reshape(x.shape)
-    log_odds = fw.nn.log_softmax(normalize(x) @ w["unembedding"], -1)
-    return -(log_odds * fw.tensor(one_hot[targets])).sum() / (SEQUENCE * BATCH)
 
 
 def normalize(x: Tensor) -> Tensor:
@@ -67,15 +79,5 @@ def attend(fw: Framework, qkv: Tensor) -> Tensor:
     length, batch, _ = qkv.shape
     q, k, v = fw.permute(qkv.reshape([length, batch, -1, 3, HEAD]), 3, 1, 2, 0, 4).unbind(0)
     future = fw.tensor(np.triu(np.full((length, length), -1e9), 1))
-    odds = fw.nn.softmax(q @ fw.permute(k, 0, 1, 3, 2) * HEAD**-0.5 + future, -1)
+    odds = fw.nn.functional.softmax(q @ fw.permute(k, 0, 1, 3, 2) * HEAD**-0.5 + future, -1)
     return fw.permute(odds @ v, 2, 0, 1, 3).reshape([length, batch, -1])
-
-
-def route(fw: Framework, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's experts, and their weights."""
-    best, ids = logits.topk(TOP_K)
-    return ids, fw.nn.softmax(best, -1)
-
-
-def expert(fw: Framework, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return fw.nn.silu(x @ up) @ down

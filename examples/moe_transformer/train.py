@@ -1,29 +1,33 @@
 """Trains a small MoE transformer at TP = 2 x EP = 2, and checks it against one process.
 
-    unicomm run -n 4 examples/moe_transformer/train.py --framework torch
+    unicomm run -n 4 examples/moe_transformer/train.py --framework torch --save half.npz
+    unicomm run -n 2 examples/moe_transformer/train.py --framework paddle --resume half.npz
 
-Every rank also trains the whole model alone from the same weights, and compares the loss and its
-own part of each gradient at every step.
+The second goes on from the first one's step 100, at EP = 1 and in Paddle, with the same losses.
+Every rank also trains the whole model alone, and compares the loss and the gradient's norm at every
+step, and the weights at the end.
 """
 
 from __future__ import annotations
 
 import argparse
 import sys
+from pathlib import Path
+from typing import Any
 
 import model
 import numpy as np
 from frameworks import Framework
-from layouts import Dense, Parallel
+from runs import Dense, Parallel
 
 import unicomm as uc
 
-RATE, MOMENTUM = 0.0625, 0.875
-# The routing weights travel as float32, which bounds how closely the runs can agree.
+# The routing weights are float32, which bounds how closely the runs can agree.
 TOLERANCE = 1e-4
+CHECKPOINT_VERSION = 1
 
 
-def main() -> int:
+def parse(world: uc.Group) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -33,13 +37,36 @@ def main() -> int:
         default="torch",
         help="mixed: torch on even ranks, Paddle on odd ones",
     )
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=200, help="the number of the last step")
+    parser.add_argument("--save", type=Path, help="where to write a checkpoint, half way")
+    parser.add_argument("--resume", type=Path, help="a checkpoint to go on from")
     options = parser.parse_args()
+    if world.size not in (2, 4):
+        parser.error(f"it needs 4 ranks, not {world.size}, or else 2: use `unicomm run -n 4`")
+    try:
+        options.done, options.weights = load(options.resume) if options.resume else (0, None)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot resume: {error}")
+    if options.steps <= options.done:
+        parser.error(f"--steps must be at least {options.done + 1}, not {options.steps}")
+    return options
+
+
+def save(path: Path, step: int, weights: dict[str, Any]) -> None:
+    with path.open("wb") as file:
+        np.savez(file, version=CHECKPOINT_VERSION, step=step, **weights)
+
+
+def load(path: Path) -> tuple[int, dict[str, Any]]:
+    weights = dict(np.load(path))
+    if weights.pop("version", None) != CHECKPOINT_VERSION:
+        raise ValueError(f"{path} is not a checkpoint of this program")
+    return int(weights.pop("step")), weights
+
+
+def main() -> int:
     world = uc.init()
-    if world.size != 4:
-        parser.error(f"it needs 4 ranks, not {world.size}: start it with `unicomm run -n 4`")
-    if options.steps < 1:
-        parser.error(f"--steps must be at least 1, not {options.steps}")
+    options = parse(world)
     mixed = options.framework == "mixed"
     fw = Framework(("torch", "paddle")[world.rank % 2] if mixed else options.framework)
 
@@ -47,36 +74,31 @@ def main() -> int:
         if world.rank == 0:
             print(line)
 
-    parallel, dense, initial = Parallel(fw, world), Dense(fw), model.initial_weights()
-    shards = {name: fw.tensor(parallel.shard(name, w), True) for name, w in initial.items()}
-    whole = {name: fw.tensor(w, True) for name, w in initial.items()}
-    optimizer = fw.optimizer([*shards.values(), *whole.values()], RATE, MOMENTUM)
-    loss_errors, gradient_errors = [], []
+    runs = parallel, dense = Parallel(fw, world), Dense(fw)
+    weights = options.weights or model.random_like(fw.layers.full_state_dict(dense.model))
+    for run in runs:
+        fw.layers.load_full_state_dict(run.model, weights)
 
-    say("step   4 ranks  1 process")
-    for step in range(1, options.steps + 1):
-        batch = model.batch(step)
-        share = model.loss(fw, parallel, shards, *(parallel.shard("tokens", t) for t in batch))
-        share.backward()
-        for name, weight in shards.items():
-            parallel.sum_gradient(name, weight.grad)
-        loss = uc.all_reduce(share.detach()).item()
-
-        reference = model.loss(fw, dense, whole, *batch)
-        reference.backward()
-        loss_errors.append(abs(loss / reference.item() - 1))
-        for name, weight in shards.items():
-            expected = whole[name].grad.numpy()
-            difference = weight.grad.numpy() - parallel.shard(name, expected)
-            gradient_errors.append(np.abs(difference).max() / np.abs(expected).max())
-
-        fw.step(optimizer)
+    say(f"step   {world.size} ranks  1 process")
+    step_errors, half_way = [], (options.done + options.steps + 1) // 2
+    for step in range(options.done + 1, options.steps + 1):
+        found, expected = (run.step(*model.batch(step)) for run in runs)
+        step_errors.append(np.abs(np.divide(found, expected) - 1))
         if step in (1, options.steps) or step % 20 == 0:
-            say(f"{step:4} {loss:9.6f} {reference.item():10.6f}")
+            say(f"{step:4} {found[0]:9.6f} {expected[0]:10.6f}")
+        if options.save and step == half_way:
+            weights = fw.layers.full_state_dict(parallel.model)
+            if world.rank == 0:
+                save(options.save, step, weights)
 
-    mine = np.array([[np.max(loss_errors), np.max(gradient_errors)]])
-    errors = uc.all_gather(mine).max(0)
-    say(f"Largest relative error at any step: loss {errors[0]:.1e}, gradients {errors[1]:.1e}")
+    weights, wanted = (fw.layers.full_state_dict(run.model) for run in runs)
+    weight_errors = [
+        np.abs(weights[name] - w).max() / np.abs(w).max() for name, w in wanted.items()
+    ]
+    errors = uc.all_gather(np.array([[*np.max(step_errors, 0), np.max(weight_errors)]])).max(0)
+    say(
+        "Largest relative errors: loss {:.1e}, gradient norm {:.1e}, weights {:.1e}".format(*errors)
+    )
     agree = bool((errors <= TOLERANCE).all())
     say("The runs match." if agree else "The runs DIFFER.")
     return int(not agree)

@@ -10,9 +10,9 @@ pytestmark = pytest.mark.cpu_only
 TRAIN = Path(__file__).parents[2] / "examples" / "moe_transformer" / "train.py"
 
 
-def train(jobs, *options):
-    """Rows of the step, the loss on four ranks and the loss on one process."""
-    out = jobs.finish(jobs.start(*UNICOMM, "run", "-n", 4, TRAIN, *options), seconds=600).out
+def train(jobs, *options, ranks=4):
+    """Rows of the step, the loss on the ranks and the loss on one process."""
+    out = jobs.finish(jobs.start(*UNICOMM, "run", "-n", ranks, TRAIN, *options), seconds=600).out
     assert "The runs match." in out
     rows = [line.split() for line in out.splitlines()]
     return np.array([row for row in rows if row and row[0].isdigit()], float)
@@ -21,13 +21,17 @@ def train(jobs, *options):
 @pytest.mark.frameworks("mixed")
 def test_the_moe_transformer_learns_alike_in_every_framework(tmp_path):
     with Jobs(tmp_path) as jobs:
-        torch, paddle = (train(jobs, "--framework", name) for name in ("torch", "paddle"))
+        torch = train(jobs, "--framework", "torch", "--save", "half.npz")
+        paddle = train(jobs, "--framework", "paddle")
+        resume = "--resume", "half.npz", "--steps", 140
+        resumed = train(jobs, "--framework", "paddle", *resume, ranks=2)
         mixed = train(jobs, "--framework", "mixed", "--steps", 20)
     assert torch[-1, 0] == 200
     assert torch[-1, 1] < torch[0, 1] / 2
     np.testing.assert_allclose(torch[:, 1], torch[:, 2], rtol=1e-4)
     np.testing.assert_allclose(paddle, torch, rtol=1e-4)
     np.testing.assert_allclose(mixed, torch[:2], rtol=1e-4)
+    np.testing.assert_allclose(resumed, torch[6:8], rtol=1e-4)
 
 
 def test_the_moe_transformer_asks_for_four_ranks(tmp_path):
