@@ -32,8 +32,9 @@ def _verify(layer: Any) -> None:
                 layer._verify()
 
 
-# Dynamo then calls it once, as it traces. `assume_constant_result` would import dynamo now.
-_verify._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def _verify_as_traced(tracer: Any) -> None:
+    """Dynamo runs this once. As a step of the graph, or a guard, it would cost on every call."""
+    _verify(tracer.get_local("layer")._i_will_not_complain_if_bc_breaks_VariableTracker().value)
 
 
 def _is_distributed(tensor: Tensor) -> bool:
@@ -104,7 +105,10 @@ class TorchToolkit(Toolkit):
         return not torch.compiler.is_compiling() and tensor.is_cpu and self.has_values(tensor)
 
     def verify(self, layer: Layer) -> None:
-        _verify(layer)
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.comptime.comptime(_verify_as_traced)
+        else:
+            _verify(layer)
 
     def children(self, module: Any) -> dict[str, Any]:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):

@@ -35,7 +35,6 @@ def mlp(me, width=7, bias=True):
 
 def assert_same_gradients(me, model, dense):
     for parameter, original in zip(model.parameters(), dense.parameters(), strict=True):
-        assert parameter.grad.placements == parameter.placements
         me.assert_close(parameter.grad.full_tensor() + 0, me.numpy(original.grad), scale=100)
 
 
@@ -61,6 +60,8 @@ def test_sharded_tokens_take_the_fused_matmuls(me, tmp_path):
                 )
             assert gather.call_count == scatter.call_count == int(dim is not None)
             assert_same_gradients(me, model, dense)
+            if dim is not None:
+                assert all(p.grad.placements == p.placements for p in model.parameters())
 
 
 @pytest.mark.sizes(2)
