@@ -64,6 +64,7 @@ def _with_offset(call: Call, weight: Tensor) -> Tensor:
 
 class _AllReduceRMSNorm(Op):
     name = "all_reduce_rmsnorm"
+    twice_differentiable = True
     operands = ("x", "residual", "weight")
 
     def check(
