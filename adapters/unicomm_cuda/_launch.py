@@ -82,7 +82,9 @@ class PeerLaunch(Launch):
         cluster: int = 1,
         gate: Any = None,
     ) -> None:
-        self._gate, self._gate_words = gate, [*arena.peer_words, 0, 1]
+        self._gate = gate
+        if gate is not None:
+            self._launch_gate = Launch(arena.gpu, 1, 32, [*arena.peer_words, 0, 1])
         words = [*words, *arena.peer_words, 0, blocks]
         super().__init__(arena.gpu, blocks, threads, words, overlap, cluster)
         self._peers, self._blocks, self._cluster = arena.peers, blocks, cluster
@@ -98,7 +100,10 @@ class PeerLaunch(Launch):
     def _in_waves(self, function: Any, stream: int, max_sms: int) -> None:
         if max_sms not in self._waves:
             self._waves[max_sms] = [*self._split(max_sms)]
-        for wave in self._waves[max_sms]:
+        waves = self._waves[max_sms]
+        if self._gate is not None and len(waves) > 1:
+            self._launch_gate(self._gate, stream)
+        for wave in waves:
             wave.words[:-2] = self.words[:-2]
             wave(function, stream)
 
@@ -106,8 +111,6 @@ class PeerLaunch(Launch):
         longest = max(max_sms // self._cluster, 1) * self._cluster
         waves = ceil_div(self._blocks, longest)
         length = round_up(ceil_div(self._blocks, waves), self._cluster)
-        if self._gate is not None and waves > 1:
-            Launch(self._device, 1, 32, self._gate_words)(self._gate, stream)
         for first in range(0, self._blocks, length):
             words = [*self.words[:-2], first, self._blocks]
             # With no early start, in which the next wave would hold SMs beside this one.
