@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
+import all_reduce_sglang
+import helix_trtllm
 import torch
 
 import unicomm as uc
@@ -39,9 +42,10 @@ def timed(
 
 
 def all_reduce() -> None:
-    ratios: dict[str, list[float]] = {}
+    ratios: dict[str, list[float]] = {"vLLM and TensorRT-LLM": [], "all three": []}
     for size in SIZES:
-        results = measure_all_reduce(size, [4 << 10, 64 << 10, 1 << 20, 16 << 20])
+        sizes = [4 << 10, 64 << 10, 1 << 20, 16 << 20]
+        results = measure_all_reduce(size, sizes, {"SGLang": all_reduce_sglang.forms})
         if results["missing"]:
             raise SystemExit(str(results["missing"]))
         for case in results["cases"]:
@@ -49,24 +53,35 @@ def all_reduce() -> None:
             if not all(timing["verified"] for timing in case["timings"].values()):
                 raise SystemExit(f"a wrong result: {case}")
             cells = ", ".join(f"{name} {value:.2f}" for name, value in times.items())
-            print(f"W={size} {case['case']:>6} {case['op']}: {cells}")
+            print(f"W={size} {case['case']:>6}: {cells}")
             ours = times.pop("unicomm")
-            ratios.setdefault(case["op"], []).append(min(times.values()) / ours)
-    for op, values in ratios.items():
-        mean = statistics.geometric_mean(values)
-        print(f"{op}: {mean:.2f}x the faster peer, and {min(values):.2f}x at worst")
+            ratios["all three"].append(min(times.values()) / ours)
+            ratios["vLLM and TensorRT-LLM"].append(min(times["vLLM"], times["TensorRT-LLM"]) / ours)
+    for peers, values in ratios.items():
+        print(f"beside the fastest of {peers}: {summary(values)}")
+
+
+def summary(ratios: list[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):.2f}x, and {min(ratios):.2f}x at worst"
 
 
 def rmsnorm() -> None:
+    ratios: dict[str | None, list[float]] = {None: [], "fp8_pow2": []}
     for size in SIZES:
         with OneGpu(size) as ranks:
             peers = PeerLibraries(size, ranks.blocks)
-            for tokens in (1, 4, 16, 64, 128):
-                ours, theirs = _rmsnorm(ranks, peers, tokens)
-                print(f"W={size} {tokens:3} x 4096: unicomm {ours:.2f}, TensorRT-LLM {theirs:.2f}")
+            for quant, tokens in itertools.product(ratios, (1, 4, 16, 64, 128)):
+                ours, theirs = _rmsnorm(ranks, peers, tokens, quant)
+                ratios[quant].append(theirs / ours)
+                case = f"W={size} {tokens:3} x 4096, quant={quant}"
+                print(f"{case}: unicomm {ours:.2f}, TensorRT-LLM {theirs:.2f}")
+    for quant, values in ratios.items():
+        print(f"quant={quant}: {summary(values)}")
 
 
-def _rmsnorm(ranks: OneGpu, peers: PeerLibraries, tokens: int) -> tuple[float, float]:
+def _rmsnorm(
+    ranks: OneGpu, peers: PeerLibraries, tokens: int, quant: str | None
+) -> tuple[float, float]:
     x, residual, normed, h = (randoms(ranks, tokens, 4096) for _ in range(4))
     weight, total = randoms(ranks, 4096), sum(part.float() for part in x)
     expected = [
@@ -75,32 +90,55 @@ def _rmsnorm(ranks: OneGpu, peers: PeerLibraries, tokens: int) -> tuple[float, f
     ]
 
     def ours(r: int) -> Any:
-        return uc.all_reduce_rmsnorm(x[r], residual[r], weight[r], group=ranks.groups[r])[0]
+        group = ranks.groups[r]
+        return uc.all_reduce_rmsnorm(x[r], residual[r], weight[r], quant=quant, group=group)[0]
 
-    forms = peers.trtllm(x, normed, list(zip(residual, weight, h, strict=True)))
-    theirs = (timed(ranks, lambda r, f=f: f(r) or normed[r], expected, 0.05) for f in forms)
-    return timed(ranks, ours, expected, 0.01), min(theirs)
+    if not quant:
+        forms = peers.trtllm(x, normed, list(zip(residual, weight, h, strict=True)))
+        theirs = min(timed(ranks, form, expected, 0.05) for form in forms)
+        return timed(ranks, ours, expected, 0.01), theirs
+    data = [torch.empty_like(part, dtype=torch.uint8) for part in x]
+    # TensorRT-LLM packs the exponents of four blocks, with the tokens next to each other.
+    exponents = [part.new_empty(4096 // 512, tokens, 4) for part in data]
+    forms = peers.trtllm(x, data, list(zip(residual, weight, h, exponents, strict=True)))
+
+    def their_scales(rank: int) -> Any:
+        return torch.exp2(exponents[rank].transpose(0, 1).flatten(1) - 127.0)
+
+    latest: dict[int, Any] = {}
+
+    def ours_kept(rank: int) -> Any:
+        latest[rank] = ours(rank)
+        return latest[rank].data
+
+    theirs = min(_timed_fp8(ranks, form, their_scales, expected) for form in forms)
+    return _timed_fp8(ranks, ours_kept, lambda rank: latest[rank].scales, expected), theirs
 
 
-def against_unfused(
-    measure: Callable[[OneGpu, int], tuple[float, float]],
-    batches: Callable[[int], tuple[int, ...]],
-    shape: Callable[[int], str],
-) -> None:
-    """`batches` gives the numbers of requests at a group size, and `shape` that of a request."""
-    for size in SIZES:
-        with OneGpu(size) as ranks:
-            for requests in batches(size):
-                fused, unfused = measure(ranks, requests)
-                case = f"W={size} {requests:3} requests x {shape(size)}"
-                print(f"{case}: {fused:.2f}, unfused {unfused:.2f}, {unfused / fused:.2f}x")
+def _timed_fp8(
+    ranks: OneGpu, call: Callable[[int], Any], scales: Callable[[int], Any], expected: list[Any]
+) -> float:
+    """Like `timed`, for a call that returns E4M3 bytes."""
+    data: dict[int, Any] = {}
+    microseconds = ranks.microseconds(
+        lambda rank: data.update({rank: call(rank)}),
+        lambda: [each.fill_(0x7F) for each in data.values()],
+    )
+    for rank, each in data.items():
+        values = each.view(torch.float8_e4m3fn).float() * scales(rank).repeat_interleave(128, 1)
+        torch.testing.assert_close(values, expected[rank], rtol=0.1, atol=0.05)
+    return microseconds
 
 
 def helix() -> None:
-    against_unfused(_helix, lambda size: (1, 8, 32), lambda size: f"{64 // size} heads x 128")
+    for size in SIZES:
+        with OneGpu(size) as ranks:
+            for requests in (1, 8, 32):
+                times = ", ".join(f"{k} {v:.2f}" for k, v in _helix(ranks, requests).items())
+                print(f"W={size} {requests:3} requests x {64 // size} heads x 128: {times}")
 
 
-def _helix(ranks: OneGpu, requests: int) -> tuple[float, float]:
+def _helix(ranks: OneGpu, requests: int) -> dict[str, float]:
     size, groups = ranks.size, ranks.groups
     partial = randoms(ranks, requests, 64 // size, size, 128)
     stats = [torch.rand(*partial[0].shape[:-1], 2, device="cuda") + 0.5 for _ in groups]
@@ -110,22 +148,36 @@ def _helix(ranks: OneGpu, requests: int) -> tuple[float, float]:
     torch_adapter = uc._registry.frameworks.framework_of(both)
     kernels = uc._registry.frameworks.kernels_for(torch_adapter, torch_adapter.spec(both).device)
 
-    def unfused(r: int) -> Any:
-        out = partial[r].new_empty(expected[r].shape)
-        kernels.merge_attention(*uc.helix_all_to_all(partial[r], stats[r], group=groups[r]), out)
-        return out
+    def then_merged(exchange: Callable[[int], Any]) -> float:
+        def call(r: int) -> Any:
+            out = partial[r].new_empty(expected[r].shape)
+            kernels.merge_attention(*exchange(r), out)
+            return out
+
+        return timed(ranks, call, expected, 0.01)
+
+    def fused(r: int) -> Any:
+        return uc.helix_merge(partial[r], stats[r], group=groups[r])
 
     kernels.merge_attention(partial[0], stats[0], partial[0].new_empty(expected[0].shape))
-    return (
-        timed(
-            ranks, lambda r: uc.helix_merge(partial[r], stats[r], group=groups[r]), expected, 0.01
+    theirs = (helix_trtllm.all_to_all(ranks.blocks, partial, stats, on) for on in (False, True))
+    return {
+        "fused": timed(ranks, fused, expected, 0.01),
+        "unfused": then_merged(
+            lambda r: uc.helix_all_to_all(partial[r], stats[r], group=groups[r])
         ),
-        timed(ranks, unfused, expected, 0.01),
-    )
+        "TensorRT-LLM and the merge": min(map(then_merged, theirs)),
+    }
 
 
 def swap() -> None:
-    against_unfused(_swap, lambda size: (2 * size, 32, 128), lambda size: "128,256")
+    for size in SIZES:
+        with OneGpu(size) as ranks:
+            for requests in (2 * size, 32, 128):
+                fused, unfused = _swap(ranks, requests)
+                print(
+                    f"W={size} {requests:3} requests x 128,256: {fused:.2f}, unfused {unfused:.2f}"
+                )
 
 
 def _swap(ranks: OneGpu, requests: int) -> tuple[float, float]:

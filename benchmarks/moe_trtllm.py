@@ -4,45 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import subprocess
-import tempfile
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
+from peer_builds import launch, load, nvcc_with_trtllm
 
-_OPTIONS = "-O3 -std=c++17 -w -shared -Xcompiler -fPIC --expt-relaxed-constexpr"
 _MAX_RANKS = 8
+
+
+def build(library: Path, architecture: str) -> None:
+    source = Path(__file__).with_suffix(".cu")
+    nvcc_with_trtllm(library, architecture, source, "kernels/quantization.cuh")
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    architecture = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unicomm")
-    library = cache / f"moe-trtllm-{architecture}.so"
-    if not library.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        _build(library, architecture)
-    return ctypes.CDLL(str(library))
-
-
-def _build(library: Path, architecture: str) -> None:
-    data = Path(str(metadata.distribution("flashinfer-python").locate_file("flashinfer/data")))
-    internal = data / "csrc" / "nv_internal"
-    sources = [
-        Path(__file__).with_suffix(".cu"),
-        *(internal / "cpp" / "common" / f"{name}.cpp" for name in ("stringUtils", "tllmException")),
-    ]
-    with tempfile.TemporaryDirectory() as blanks:  # hides the header that wants cuBLAS
-        blank = Path(blanks, "tensorrt_llm", "kernels", "quantization.cuh")
-        blank.parent.mkdir(parents=True)
-        blank.touch()
-        folders = blanks, internal, internal / "include", data / "include"
-        options = [*_OPTIONS.split(), f"-arch={architecture}", "-DENABLE_BF16", "-DENABLE_FP8"]
-        options += [f"-I{folder}" for folder in folders]
-        subprocess.run(["nvcc", *options, *sources, "-o", library], check=True)
+    return load("moe-trtllm", build)
 
 
 class AllToAll:
@@ -68,18 +46,9 @@ class AllToAll:
         self._problem = (ctypes.c_int64 * (6 + _MAX_RANKS * len(self._workspaces[0])))(*words)
 
     def dispatch(self, rank: int, x: Any, ids: Any, weights: Any) -> Any:
-        self._launch("dispatch", rank, x, ids, weights)
+        launch(_library().trtllm_dispatch, self._problem, rank, x, ids, weights)
         return self._workspaces[rank]["rows"]
 
     def combine(self, rank: int, y: Any, out: Any) -> Any:
-        self._launch("combine", rank, y, out)
+        launch(_library().trtllm_combine, self._problem, rank, y, out)
         return out
-
-    def _launch(self, name: str, rank: int, *tensors: Any) -> None:
-        addresses = [
-            *(each.data_ptr() for each in tensors),
-            torch.cuda.current_stream().cuda_stream,
-        ]
-        function = getattr(_library(), f"trtllm_{name}")
-        if error := function(self._problem, rank, *map(ctypes.c_void_p, addresses)):
-            raise RuntimeError(f"TensorRT-LLM's {name} failed with CUDA error {error}")

@@ -17,7 +17,7 @@ from ._ops.moe.handle import Handle
 from ._ops.moe.routes_exchange import ExchangeRoutes
 from ._ops.send_recv import message_call, other_rank
 from ._planning.planner import Planner
-from ._planning.tuning import TUNED_OP, Table, local_table
+from ._planning.tuning import Table, local_table, tuned_ops
 from ._registry.plugins import registry
 from ._registry.steps import PORTABLE
 
@@ -99,7 +99,7 @@ class _Rehearsal(Planner):
             self._backends.append(chosen.backend)
             verdict += "" if chosen.backend in self.connections else ", if all ranks can connect"
         self._lines.append(f"{indent}{call.op}: {verdict}")
-        if call.op == TUNED_OP:
+        if call.op in tuned_ops(call.device.type):
             self._lines += (f"{indent}  {line}" for line in self._tuning_notes(call, label))
         self._lines += (f"{indent}  not {other}: {reason}" for other, reason in reasons.items())
         if portable and not chosen:
@@ -116,7 +116,7 @@ class _Rehearsal(Planner):
         proviso = "" if is_final else ", if rank 0 has the same file"
         if table.problem:
             yield table.problem + proviso
-        elif tuned := table.fastest(call.inputs[0].nbytes):
+        elif tuned := table.fastest(call):
             verdict = "chosen by tuning" if tuned == label else f"tuning prefers {tuned}"
             yield f"{verdict} ({table.path}){proviso}"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -11,12 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 from cuda.bindings import driver as cu
 
 from _unicomm_gpu.driver import Allocation, CudaError, checked
-from _unicomm_gpu.streams import StreamConnection
+from _unicomm_gpu.streams import StreamConnection, capture_of
 from unicomm import CommError, MismatchError
 from unicomm.plugin import Call, Device, DType, Peers, awake_seconds
 
 from . import _layout
 from ._compile import element_macros
+from ._graphs import GraphTensors
+from ._mapping import export_handle, map_handle
 from ._modules import kernel
 from ._topology import Topology
 
@@ -46,9 +47,10 @@ class Arena(StreamConnection):
         crowd = max(map(self._uuids.count, self._uuids))
         room = min(peers.gather(self.gpu.processors)) // crowd
         self.blocks: int = min(_layout.MAX_BLOCKS, 1 << max(room, 1).bit_length() - 1)
+        self.bulk_blocks = min(self.blocks, _layout.MAX_BULK_BLOCKS)
         self.has_clusters = min(peers.gather(self.gpu.capability)) >= 90
-        #: What a block stages in a round: little enough to be read back from L2.
-        self.round_bytes = (4 << 20 if crowd > 4 else 8 << 20) // self.blocks
+        #: What a launch stages in a round: little enough to be read back from L2.
+        self.round_bytes = 4 << 20 if crowd > 4 else 8 << 20
         self._status, status_address = self.together(lambda: self.gpu.pinned_words(4))
         self.set_timeout(peers.timeout)
         self._drained = peers.share_memory(peers.size)
@@ -56,6 +58,7 @@ class Arena(StreamConnection):
         self.address = self._segment.mapped[peers.rank].address
         #: The memory behind `shared_like` tensors.
         self.segments: list[Segment] = []
+        self.graphs = GraphTensors(peers, self.gpu, self.address + _layout.GRAPH_TABLE_AT)
         self.arenas = [allocation.address for allocation in self._segment.mapped]
         #: The start of Peers in peers.cuh.
         self.peer_words = [*padded(self.arenas), status_address, peers.rank]
@@ -78,10 +81,7 @@ class Arena(StreamConnection):
 
         def allocate() -> tuple[Allocation, str]:
             allocation = self.gpu.allocate(nbytes)
-            if all(peers.in_process):
-                return allocation, ""
-            handle = checked(cu.cuIpcGetMemHandle(allocation.address))
-            return allocation, ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE).hex()
+            return allocation, "" if all(peers.in_process) else export_handle(allocation.address)
 
         mine, handle = self.together(allocate)
         offers = peers.gather([mine.address, handle])
@@ -108,6 +108,16 @@ class Arena(StreamConnection):
 
     def defers_call(self, call: Call) -> str | None:
         return self.topology.leaves_to_nccl(call)
+
+    def register_graphs(self) -> None:
+        is_capturing = self._current and capture_of(self._current()) is not None
+        self.peers.agree(
+            "capturing: its `with` must be outside the capture's" if is_capturing else None
+        )
+        try:
+            self.graphs.register()
+        except CudaError as error:
+            raise CommError(f"registering the graphs' tensors failed: {error}") from None
 
     def set_timeout(self, seconds: float) -> None:
         self._status[_TIMEOUT_NS] = int(seconds * 1e9)
@@ -141,6 +151,7 @@ class Arena(StreamConnection):
                 break
             time.sleep(0.001)
         self.segments.clear()
+        self.graphs.close()
         self._segment.mapped.clear()
         self._drained.close()
 
@@ -149,18 +160,14 @@ class Arena(StreamConnection):
             if self._uuids[rank] != self.gpu.uuid:
                 raise CudaError("ranks that are threads of one process must use one GPU")
             return Allocation(self.gpu, address, lambda address: None)
-        theirs = cu.CUipcMemHandle()
-        ctypes.memmove(theirs.getPtr(), bytes.fromhex(handle), cu.CU_IPC_HANDLE_SIZE)
-        # Fails where the two GPUs have no peer access.
-        lazily = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-        mapped = int(checked(cu.cuIpcOpenMemHandle(theirs, lazily)))
-        return Allocation(self.gpu, mapped, cu.cuIpcCloseMemHandle)
+        return map_handle(self.gpu, handle)
 
     def _clear(self) -> None:
         with self.gpu.private_stream() as stream:
             checked(cu.cuMemsetD8Async(self.address, 0, _layout.INBOX_AT, stream))
             notes = self.address + _layout.NOTES_AT
-            checked(cu.cuMemsetD8Async(notes, 0, _layout.NOTES_TOTAL, stream))
+            with_table = _layout.ARENA_BYTES - _layout.NOTES_AT
+            checked(cu.cuMemsetD8Async(notes, 0, with_table, stream))
             inbox = self.address + _layout.INBOX_AT
             checked(cu.cuMemsetD8Async(inbox, 0xFF, _layout.INBOX_TOTAL, stream))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ KIB = 1024
 #: for up to 2, 4 and 8 ranks. Two-shot takes the rest.
 ALL_REDUCE_LIMITS = {
     "push": (512 * KIB, 256 * KIB, 64 * KIB),
+    "two_shot_push": (0, 0, 128 * KIB),
     "one_shot": (2048 * KIB, 512 * KIB, 256 * KIB),
 }
 
@@ -31,12 +33,14 @@ def _declines_reduction(call: Call) -> str | None:
     return "it does not quantise" if call.params["quant"] else too_many_ranks(call)
 
 
-def _declines_push(call: Call) -> str | None:
-    if reason := _declines_reduction(call):
+def _declines_all_reduce(algorithm: str, call: Call) -> str | None:
+    if (reason := _declines_reduction(call)) or not algorithm.endswith("push"):
         return reason
     if "float" not in call.inputs[0].dtype.name:
         return "it marks an empty cell with a NaN, which integers lack"
     room = inbox_bytes(call.size)
+    if algorithm == "two_shot_push":  # each peer sends two shares
+        room = room // 2 * call.size
     return f"its inbox holds {room} bytes" if call.inputs[0].nbytes > room else None
 
 
@@ -81,7 +85,7 @@ IMPLEMENTATIONS = [
             "cuda",
             name,
             _all_reduce(name),
-            _declines_push if name == "push" else _declines_reduction,
+            functools.partial(_declines_all_reduce, name),
             110 - place,
             _defers_all_reduce(name),
         )

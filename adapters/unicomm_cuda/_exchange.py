@@ -42,11 +42,11 @@ def _launcher(
     call: Call, arena: Arena, routes: Sequence[Route], dtype: DType, op: str | None
 ) -> Callable[..., None]:
     function = arena.function("exchange", dtype, "exchange", REDUCES=int(op is not None))
-    window = arena.round_bytes // call.size // 512 * 512
+    window = arena.round_bytes // arena.bulk_blocks // call.size // 512 * 512
     regions = [word for r in routes for region in (*r.send, *r.recv) for word in region]
     words = [0] * 3 * _MAX_ROUTES + [len(routes), window, REDUCE_OPS.index(op or "sum")]
     words += *regions, *[0] * 8 * call.size * (_MAX_ROUTES - len(routes))
-    launch = PeerLaunch(arena, arena.blocks, _layout.THREADS, words)
+    launch = PeerLaunch(arena, arena.bulk_blocks, _layout.THREADS, words)
     stream, live = arena.stream_getter(call), launch.words
     places = [(r.source, len(call.inputs) + r.target, r.picks) for r in routes]
     moves = [(word, at) for word, at in enumerate(chain(*places)) if at is not None]

@@ -43,7 +43,7 @@ def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
 
     wide = DType("float64", 8) if x.dtype.itemsize == 8 else DType("float32", 4)
     dtypes = [x.dtype if spec.dtype == x.dtype else wide for spec in call.inputs]
-    round_rows = arena.round_bytes // (per_thread * threads * VECTOR_BYTES)
+    round_rows = arena.round_bytes // (arena.blocks * per_thread * threads * VECTOR_BYTES)
     quant_format, round_up = FORMATS.get(call.params["quant"], (None, False))
     offset = call.params["weight_offset"] or -0.0  # adding that changes no bit, not even of a zero
     words = [0] * (len(call.inputs) + len(call.outputs))

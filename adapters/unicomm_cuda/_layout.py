@@ -4,6 +4,8 @@ from __future__ import annotations
 
 MAX_RANKS = 8
 MAX_BLOCKS = 64
+#: The most for a kernel that moves many bytes, and so holds its SMs for long.
+MAX_BULK_BLOCKS = 32
 THREADS = 512
 VECTOR_BYTES = 16
 LINE_BYTES = 128
@@ -24,7 +26,10 @@ NOTES_AT = STAGE_AT + STAGE_TOTAL
 #: For one block in one round: a note from each rank's slots, and a count from each for each expert.
 NOTE_BYTES = MAX_RANKS * ROUND_SLOTS * VECTOR_BYTES + MAX_EXPERTS * 8
 NOTES_TOTAL = 2 * MAX_BLOCKS * NOTE_BYTES
-ARENA_BYTES = NOTES_AT + NOTES_TOTAL
+#: Each entry is a Places of all_reduce.cu.
+GRAPH_TABLE_AT = NOTES_AT + NOTES_TOTAL
+GRAPH_ENTRIES, GRAPH_ENTRY_BYTES = 1 << 14, 2 * MAX_RANKS * 8
+ARENA_BYTES = GRAPH_TABLE_AT + GRAPH_ENTRIES * GRAPH_ENTRY_BYTES
 
 
 def ceil_div(total: int, unit: int) -> int:
@@ -55,6 +60,7 @@ def macros(ranks: int, blocks: int) -> dict[str, object]:
         "THREADS": THREADS,
         "RANKS": ranks,
         "BLOCKS": blocks,
+        "BULK_BLOCKS": min(blocks, MAX_BULK_BLOCKS),
         "TEAM_COUNTS_AT": TEAM_COUNTS_AT,
         "INBOX_COUNTS_AT": INBOX_COUNTS_AT,
         "FLAGS_AT": FLAGS_AT,

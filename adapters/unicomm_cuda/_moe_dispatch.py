@@ -38,7 +38,7 @@ class _Piece(NamedTuple):
 
 def count_rows(call: Call, arena: Arena) -> Runner:
     (ids,), stream = call.inputs, arena.stream_getter(call)
-    shape, macros = _shape(call, arena, ids, []), _moe_layout.macros(_moe_layout.blocks(arena))
+    shape, macros = _shape(call, arena, ids, []), _moe_layout.macros(arena.bulk_blocks)
     function = arena.function("moe_dispatch", BYTES, "dispatch", **macros)
     launch = PeerLaunch(arena, 1, THREADS, _words(call, ids, _ANY_TOKENS, 0, shape))
 

@@ -14,7 +14,6 @@ from ._layout import MAX_EXPERTS, ROUND_SLOTS, THREADS
 #: In the order of Layout in moe.cuh.
 LAYOUTS = ("rank", "expert", "padded")
 MAX_PAYLOADS = 4
-_MAX_BLOCKS = 32
 _MAX_WINDOW = 32  # a bit for each token
 #: A kernel is compiled for its shape, which takes a second, only where that can pay: for rows as
 #: long as a model's, and few enough tokens that the time is not all spent on moving them.
@@ -41,17 +40,13 @@ def macros_for(
     """For the one kernel that serves a call's launches, which have these `shapes`."""
     room = call.params["room"]
     if len(shapes) == 1 and row_bytes >= _MODEL_ROW_BYTES and room <= _DECODE_TOKENS:
-        return macros(blocks(arena), shapes[0], fits_cache=room <= CACHED_TOKENS)
-    return macros(blocks(arena))
+        return macros(arena.bulk_blocks, shapes[0], fits_cache=room <= CACHED_TOKENS)
+    return macros(arena.bulk_blocks)
 
 
 def launch(arena: Arena, words: list[int]) -> PeerLaunch:
     gate = arena.function("barrier", BYTES, "await_peers")
-    return PeerLaunch(arena, blocks(arena), THREADS, words, gate=gate)
-
-
-def blocks(arena: Arena) -> int:
-    return min(arena.blocks, _MAX_BLOCKS)
+    return PeerLaunch(arena, arena.bulk_blocks, THREADS, words, gate=gate)
 
 
 def longest_window(top_k: int) -> int:

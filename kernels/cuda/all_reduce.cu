@@ -3,10 +3,15 @@
 
 #include "peers.cuh"
 
+// Where each rank maps x and out. Zeros for a tensor that peers have not mapped.
+struct Places {
+  u64 x_at[8], out_at[8];
+};
+
 struct Args {
   Stored *x, *out;
-  // Where each peer maps x and out, if they are in shared memory; else 0.
-  u64 x_at[8], out_at[8];
+  const Places* registered;  // for a captured launch, in the place of `places`; see _graphs.py
+  Places places;
   u64 elements, op, block_vectors, round_vectors, streaming;
   Peers peers;
 };
@@ -57,6 +62,7 @@ struct AllReduce {
     constexpr u32 kStride = BLOCKS * kThreads;
     const u32 warp = threadIdx.x / 32 * u32(args.peers.blocks) + args.peers.block();
     const u32 first = warp * 32 + threadIdx.x % 32;
+    await_previous_kernel();
     if (warp * 32 >= vectors) return;
     Vec mine = first < vectors ? x.load(first) : Vec{};
     const Inbox inbox(args.peers, warp);
@@ -73,6 +79,57 @@ struct AllReduce {
       admit_next_kernel();
       out.store(v, reduce(parts));
     }
+  }
+
+  // Every rank writes a share of its input to the share's owner, who writes the sum to everyone:
+  // two hops, with a ring's bytes and still no barrier. A thread has one vector of every share.
+  INLINE void push_twice() const {
+    constexpr u32 kStride = BLOCKS * kThreads;
+    const u32 warp = threadIdx.x / 32 * u32(args.peers.blocks) + args.peers.block();
+    const u32 first = warp * 32 + threadIdx.x % 32;
+    const u32 total = vectors, share = (total + 32 * RANKS - 1) / (32 * RANKS) * 32;
+    await_previous_kernel();
+    if (first >= share) return;
+    auto load_shares = [&](u32 v, Vec(&parts)[RANKS]) {
+#pragma unroll
+      for (int p = 0; p < RANKS; ++p)
+        parts[p] = p * share + v < total ? x.load(p * share + v) : Vec{};
+    };
+    Vec parts[RANKS], mine;
+    load_shares(first, parts);
+    const Inbox inbox(args.peers, warp);
+    // Even cells carry inputs, and odd ones sums.
+    for (u32 cell = 0, v = first; v < share; cell += 2, v += kStride) {
+      if (cell > 0) load_shares(v, parts);
+#pragma unroll
+      for (int p = 0; p < RANKS; ++p) {
+        if (p != rank) inbox.send(p, cell, parts[p]);
+        if (p == rank && cell == 0) mine = parts[p];
+      }
+    }
+    for (u32 cell = 0, v = first; v < share; cell += 2, v += kStride) {
+      const u32 own = rank * share + v;
+      if (cell > 0) mine = own < total ? x.load(own) : Vec{};
+#pragma unroll
+      for (int p = 0; p < RANKS; ++p) parts[p] = mine;
+      if (!inbox.receive(cell, parts)) return;
+      admit_next_kernel();
+      const Vec sum = reduce(parts);
+      inbox.send_to_all(cell + 1, sum);
+      if (own < total) out.store(own, sum);
+    }
+    for (u32 cell = 1, v = first; v < share; cell += 2, v += kStride) {
+      if (!inbox.receive(cell, parts)) return;
+#pragma unroll
+      for (int p = 0; p < RANKS; ++p)
+        if (p != rank && p * share + v < total) out.store(p * share + v, parts[p]);
+    }
+  }
+
+  // Where a rank maps x, and out. The table does not change under a launch.
+  INLINE Vec places_on(u32 peer) const {
+    if (!args.registered) return {args.places.x_at[peer], args.places.out_at[peer]};
+    return {__ldg(&args.registered->x_at[peer]), __ldg(&args.registered->out_at[peer])};
   }
 
   // Calls put(i, get(i)) for i below `count`, with several loads in flight for each thread.
@@ -97,7 +154,10 @@ struct AllReduce {
     constexpr int kSums = kPlain ? 8 / RANKS : 1;
     const u64 per_block = args.block_vectors,
               end = min(vectors, (args.peers.block() + 1) * per_block);
-    const bool stages = args.x_at[rank] == 0;
+    const u32 peer = threadIdx.x % RANKS;
+    const Vec on_peer = places_on(peer);  // all ranks map a tensor, or none
+    const bool stages = on_peer.low == 0, fetches = on_peer.high == 0;
+    await_previous_kernel();
     BlockTeam block_team(args.peers);
     bool release = stages;
     for (u64 first = args.peers.block() * per_block; first < end; release = true) {
@@ -109,8 +169,7 @@ struct AllReduce {
             shares.others(), [&](u32 i) { return read(in, shares.other(i)); },
             [&](u32 i, const Vec& v) { stage[shares.other(i)] = v; });
 
-      const u32 peer = threadIdx.x % RANKS;
-      Vec words{args.x_at[peer] / 16, args.out_at[peer] / 16};
+      Vec words{on_peer.low / 16, on_peer.high / 16};
       __shared__ const Vec* inputs[RANKS];
       __shared__ Vec* outputs[RANKS];
       __shared__ u32 staging, pulling;  // masks of ranks
@@ -121,7 +180,11 @@ struct AllReduce {
         staging = __ballot_sync(kRankLanes, words.low == 0);
         pulling = __ballot_sync(kRankLanes, words.high == 0);
       });
-      if (!arrived) return;
+      if (!arrived) {
+        // A late peer must not write to `out`, whose memory may by then hold something else.
+        if (!fetches) block_team.retract();
+        return;
+      }
       admit_next_kernel();
       if (staging == 0)  // nothing has been cut to the round's length yet
         shares = Shares<kTwoShot>(min(end - first, u64(STAGE_BYTES / sizeof(Vec))), rank);
@@ -150,7 +213,7 @@ struct AllReduce {
 
       // A shared input must stay as it is until every rank has read it.
       if ((kTwoShot || !all_staged) && !block_team.sync(kTwoShot)) return;
-      if (kTwoShot && args.out_at[rank] == 0)
+      if (kTwoShot && fetches)
         stream<kCopies>(
             shares.others(),
             [&](u32 i) {
@@ -165,11 +228,8 @@ struct AllReduce {
   }
 };
 
-#define KERNEL(name, plain, method)  \
-  PEER_KERNEL(name, Args) {          \
-    await_previous_kernel();         \
-    AllReduce<plain>{args}.method(); \
-  }
+#define KERNEL(name, plain, method) \
+  PEER_KERNEL(name, Args) { AllReduce<plain>{args}.method(); }
 
 KERNEL(one_shot_plain, true, pull<false>)
 KERNEL(one_shot, false, pull<false>)
@@ -178,4 +238,6 @@ KERNEL(two_shot, false, pull<true>)
 #if IS_FLOAT
 KERNEL(push_plain, true, push)
 KERNEL(push, false, push)
+KERNEL(two_shot_push_plain, true, push_twice)
+KERNEL(two_shot_push, false, push_twice)
 #endif

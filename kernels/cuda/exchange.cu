@@ -87,7 +87,7 @@ struct Slice {
       stream_bytes += args.regions[route][side][peer].bytes();
       padded += ceil_div(args.regions[route][side][peer].bytes(), 16) * 16;
     }
-    const u64 per_block = ceil_div(padded, BLOCKS * 512) * 512;
+    const u64 per_block = ceil_div(padded, BULK_BLOCKS * 512) * 512;
     first = min(padded, args.peers.block() * per_block);
     end = min(padded, first + per_block);
   }

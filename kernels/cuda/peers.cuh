@@ -153,6 +153,12 @@ class BlockTeam {
     return !__syncthreads_or(gave_up);
   }
 
+  // Takes the last announcement back, after the wait for the peers' has been given up.
+  INLINE void retract() const {
+    if (const u32 peer = threadIdx.x; peer < RANKS)
+      store_shared(flag(peer, peers_.rank), {~tag(), ~tag()});
+  }
+
   // Waits, without taking a sync, until every peer has reached this same wait or the next sync.
   INLINE void await_peers() const {
     const u32 peer = threadIdx.x;

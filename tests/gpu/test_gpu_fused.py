@@ -114,6 +114,9 @@ def test_routing_of_many_slots_and_experts(me, layout, top_k, experts, limit):
 
 
 def every_kernel(me):
+    from _unicomm_gpu.driver import gpu
+
+    gpu(0).uuid = f"{me.rank:032x}"  # so that each rank gets the blocks of a GPU of its own
     for elements in (100, 50_000, 700_001):
         parts = me.each([me.size, elements // me.size])
         me.assert_same(uc.all_reduce(me.mine(parts), group=me.exact), dense.reduce(parts))
@@ -129,9 +132,10 @@ def every_kernel(me):
     for layout in ("expert", "rank"):
         check_layer(me, x, ids, weights, 3 * me.size, layout)
     test_matmuls_that_overlap(me, 520)
+    assert me.group._owner.planner.connections["cuda"][0].blocks == 64
 
 
-def test_five_to_eight_ranks():
+def test_three_to_eight_ranks():
     with Pool("cuda", size=8, env={"UNICOMM_BACKENDS": "cuda"}) as pool:
-        for size in (5, 6, 7, 8):
+        for size in range(3, 9):
             pool.run(every_kernel, Team("torch", size))

@@ -81,6 +81,45 @@ def test_all_reduce_with_shared_tensors(torch, ranks, sharing):
         assert_all(torch, ranks, outputs, expected)
 
 
+@pytest.mark.parametrize("algorithm", ["push", "two_shot_push", "one_shot", "two_shot"])
+def test_each_algorithm_beyond_its_default_sizes_eagerly_and_in_a_graph(torch, ranks, algorithm):
+    from unicomm._planning.tuning import Table
+
+    def tune(ranges):
+        for group in ranks.groups:
+            group._owner.planner.tables["cuda"] = Table("", ranges)
+            group._owner.forget_plans()
+
+    tune({"all_reduce": [{"max_bytes": None, "implementation": f"cuda.{algorithm}"}]})
+    for elements in (1, 2049, 40_008, 2**19, *[1_500_008] * (algorithm != "push")):
+        inputs = randoms(torch, ranks, elements)
+        call = reduce_into(ranks, inputs, inputs)
+        expected = ordered_sum(inputs)
+        ranks.each(call)
+        assert_all(torch, ranks, inputs, expected)
+        graphs, expected = ranks.capture(call), ordered_sum([x.normal_() for x in inputs])
+        ranks.replay(graphs)
+        assert_all(torch, ranks, inputs, expected)
+        chosen = uc.explain("all_reduce", inputs[0], group=ranks.groups[0]).implementation
+        assert chosen == f"cuda.{algorithm}"
+    tune({})
+
+
+def test_tuning_sweeps_the_gathers_and_scatters(torch, ranks, monkeypatch):
+    from unicomm._tools import gpu_rigs
+    from unicomm._tools.tune.sweep import sweep
+
+    monkeypatch.setattr(gpu_rigs, "OneGpu", lambda size: ranks)
+    rig = gpu_rigs.ThreadRig(ranks.size)
+    rig.sizes = [4096]
+    for op in ("all_gather", "reduce_scatter", "broadcast"):
+        times, wrong = sweep(rig, op)
+        assert [label.partition(".")[0] for label in times[4096]] == ["cuda"]
+        assert not wrong
+    for group in ranks.groups:
+        group._owner.planner.tables.clear()
+
+
 def test_data_that_looks_like_an_empty_cell_arrives_as_nan(torch, ranks):
     inputs = randoms(torch, ranks, 64)
     inputs[1].view(torch.int16)[:32] = -1

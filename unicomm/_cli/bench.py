@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from .._tools.bench import driver
-from .._tools.bench.settings import DTYPES, FRAMEWORKS, OPS, Settings
+from .._tools.bench.settings import COLLECTIVES, DTYPES, FRAMEWORKS, OPS, Settings
 from .options import Ranks, require_writable
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -37,7 +37,12 @@ def bench(
     dtype: Annotated[str, typer.Option(help=f"One of {', '.join(DTYPES)}.")] = "float32",
     batches: Annotated[int, typer.Option(min=1, help="Timed batches for each figure.")] = 7,
     gpu: Annotated[
-        bool, typer.Option("--gpu", help="Time bfloat16 all_reduce with all ranks on one GPU.")
+        bool,
+        typer.Option(
+            "--gpu",
+            help="Time bfloat16 collectives beside NCCL, with a GPU for each rank. With fewer, "
+            "time all_reduce with all ranks on one GPU.",
+        ),
     ] = False,
     framework: Annotated[
         str | None,
@@ -72,11 +77,21 @@ def bench(
     if plot_file:
         _require_plotting(plot_file)
 
-    if gpu and (set(ops or ()) - {"all_reduce"} or not 2 <= ranks <= 8):
-        raise typer.BadParameter("it times all_reduce on 2 to 8 ranks", param_hint="--gpu")
-    if gpu and not driver.prepare_gpu():
-        raise typer.BadParameter("it needs a GPU and torch with CUDA", param_hint="--gpu")
+    if gpu:
+        settings.ops = _gpu_ops(ops or [], ranks)
     raise typer.Exit(driver.run(settings, ranks, gpu, json_file, plot_file))
+
+
+def _gpu_ops(asked: list[str], ranks: int) -> list[str]:
+    if set(asked) - set(COLLECTIVES) or not 2 <= ranks <= 8:
+        message = f"it times {', '.join(COLLECTIVES)} on 2 to 8 ranks"
+        raise typer.BadParameter(message, param_hint="--gpu")
+    if not (gpus := driver.prepare_gpus()):
+        raise typer.BadParameter("it needs a GPU and torch with CUDA", param_hint="--gpu")
+    if gpus < ranks and set(asked) - {"all_reduce"}:
+        message = f"with fewer than {ranks} GPUs it times only all_reduce"
+        raise typer.BadParameter(message, param_hint="--gpu")
+    return list(dict.fromkeys(asked or COLLECTIVES))
 
 
 def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

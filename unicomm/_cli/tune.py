@@ -26,7 +26,7 @@ def tune(
         typer.Option(help="Tune only this. By default: the CPU, and CUDA if torch sees a GPU."),
     ] = None,
 ) -> None:
-    """Measure the all-reduce algorithms on this hardware and store the crossovers.
+    """Measure the implementations of the collectives on this hardware and store the crossovers.
 
     They apply to groups of N ranks. The file is $UNICOMM_TUNING, or else
     $XDG_CONFIG_HOME/unicomm/tuning.json; its other entries are kept.

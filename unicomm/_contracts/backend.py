@@ -129,6 +129,9 @@ class Connection:
         """
         return None
 
+    def register_graphs(self) -> None:
+        """Collective, as `Group.capturing` ends. Until then `Peers.notes_graphs` was true."""
+
     def synchronize(self) -> None:
         """Waits for queued work."""
 

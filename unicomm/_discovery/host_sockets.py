@@ -94,7 +94,22 @@ class HostSockets:
         """Collective: a descriptor of one anonymous, zeroed file."""
         with self._announcing_errors():
             fill_standard_streams()
-            return self._give_file(nbytes) if self.rank == 0 else self._take_file()
+            return self._give_file(nbytes) if self.rank == 0 else self._receive_descriptor(0)
+
+    def share_descriptor(self, owner: int, descriptor: int | None) -> int:
+        """Collective: a new descriptor for the one that rank `owner` passes."""
+        with self._announcing_errors():
+            if self.rank != 0:
+                if descriptor is not None:
+                    self._send_descriptor(0, descriptor)
+                return self._receive_descriptor(0)
+            with contextlib.ExitStack() as undo:
+                copy = self._receive_descriptor(owner) if descriptor is None else os.dup(descriptor)
+                undo.callback(os.close, copy)
+                for peer in self._sockets:
+                    self._send_descriptor(peer, copy)
+                undo.pop_all()
+            return copy
 
     def share_memory(self, nbytes: int) -> mmap.mmap:
         descriptor = self.share_file(nbytes)
@@ -177,25 +192,28 @@ class HostSockets:
             descriptor = os.memfd_create("unicomm")
             undo.callback(os.close, descriptor)
             os.ftruncate(descriptor, nbytes)
-            for peer, channel in self._sockets.items():
-                self._send(peer, None)
-                self._wait_for(peer, select.POLLOUT, {peer})
-                with ignoring(ConnectionError):  # the next read reports the exit
-                    socket.send_fds(channel, [b"f"], [descriptor], socket.MSG_NOSIGNAL)
+            for peer in self._sockets:
+                self._send_descriptor(peer, descriptor)
             undo.pop_all()
         return descriptor
 
-    def _take_file(self) -> int:
-        self._receive(0)
-        self._wait_for(0, select.POLLIN, {0})
+    def _send_descriptor(self, peer: int, descriptor: int) -> None:
+        self._send(peer, None)
+        self._wait_for(peer, select.POLLOUT, {peer})
+        with ignoring(ConnectionError):  # the next read reports the exit
+            socket.send_fds(self._sockets[peer], [b"f"], [descriptor], socket.MSG_NOSIGNAL)
+
+    def _receive_descriptor(self, peer: int) -> int:
+        self._receive(peer)
+        self._wait_for(peer, select.POLLIN, {peer})
         with ignoring(ConnectionError):
-            _, descriptors, flags, _ = socket.recv_fds(self._sockets[0], 1, 1)
+            _, descriptors, flags, _ = socket.recv_fds(self._sockets[peer], 1, 1)
             if descriptors:
                 os.set_inheritable(descriptors[0], False)
                 return descriptors[0]
             if flags & socket.MSG_CTRUNC:  # it was sent, but this process has no room for it
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        raise self._lost(0)
+        raise self._lost(peer)
 
     # Messages.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -20,6 +21,7 @@ from .._contracts.spec import CPU, Device, Tensor
 from .._discovery.placement import Placement
 from .._registry.frameworks import framework_of
 from .._system.interrupts import ignoring, reraise_interrupt
+from .capturing import capturing
 from .configuring import configure
 from .forming import form
 from .owner import CallOwner
@@ -127,6 +129,14 @@ class Group:
         framework's. None keeps a setting.
         """
         configure(self._owner, backends, max_sms, threads)
+
+    def capturing(self) -> AbstractContextManager[None]:
+        """Collective. Put it around the capture of CUDA graphs, to make their all-reduces faster.
+
+        At its end the ranks map each other's tensors, so that replays use them where they lie.
+        Results are the same without it, and on other devices it is only a barrier.
+        """
+        return capturing(self._owner)
 
     def shrink(self) -> Group:
         """Collective among the survivors of a failure: a new group of them, in their old order.

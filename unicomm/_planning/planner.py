@@ -25,7 +25,7 @@ from .._transport.peers import Peers
 from . import crosscheck
 from .capabilities import Capabilities
 from .step_checks import complete_params, name_builder, require_specs
-from .tuning import TUNED_OP, Table, agreed_table
+from .tuning import Table, agreed_table, tuned_ops
 
 
 class Planner:
@@ -207,9 +207,9 @@ class Planner:
 
     def tuned(self, call: Call) -> str | None:
         """The label of the implementation that was measured to be fastest for the call."""
-        if call.op != TUNED_OP:
+        if call.op not in tuned_ops(call.device.type):
             return None
-        return self.table(call.device).fastest(call.inputs[0].nbytes)
+        return self.table(call.device).fastest(call)
 
     def table(self, device: Device) -> Table:
         """Collective the first time for each device type."""

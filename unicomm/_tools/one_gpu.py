@@ -6,6 +6,7 @@ Set CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts, or streams share a queue 
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import statistics
 from collections.abc import Callable
@@ -52,12 +53,15 @@ class OneGpu:
     def capture(self, call: Callable[[int], Any], calls: int = 1) -> list[Any]:
         """For each rank, a CUDA graph of `call(rank)` repeated. The call must have run before."""
         graphs = [torch.cuda.CUDAGraph() for _ in range(self.size)]
+        endings = [contextlib.ExitStack() for _ in graphs]
         for rank, graph in enumerate(graphs):
+            endings[rank].enter_context(self.groups[rank].capturing())
             with torch.cuda.stream(self.streams[rank]):
                 graph.capture_begin()
                 for _ in range(calls):
                     call(rank)
                 graph.capture_end()
+        self.each(lambda rank: endings[rank].close())  # all ranks at once, as it is collective
         return graphs
 
     def replay(self, graphs: list[Any]) -> float:

@@ -39,6 +39,8 @@ class Peers:
         self.max_sms: int | None = None
         #: The most CPU threads for a call, if the user has set it. A change drops all plans.
         self.threads: int | None = None
+        #: Whether this rank is inside `Group.capturing`.
+        self.notes_graphs = False
         self._sockets, self._monitor = sockets, monitor
         leads = self.hosts[self.rank] == self.rank
         self._partners = [members[r] for r in sorted(set(self.hosts)) if leads and r != self.rank]
@@ -71,9 +73,11 @@ class Peers:
 
     def share_memory(self, nbytes: int) -> mmap.mmap:
         """Collective: zeroed memory that all ranks map and that outlives none of them."""
-        if self._sockets is None or any(self.hosts):
-            raise UnsupportedError("the ranks are on several hosts, and cannot share memory")
-        return self._sockets.share_memory(nbytes)
+        return self._on_one_host().share_memory(nbytes)
+
+    def share_descriptor(self, owner: int, descriptor: int | None) -> int:
+        """Collective: a copy of the file descriptor that rank `owner` passes. Others pass None."""
+        return self._on_one_host().share_descriptor(owner, descriptor)
 
     def watch(self, missing: list[int], waited: float, previous: list[int]) -> list[int]:
         """Call this every few milliseconds of a wait; it raises when the wait must end.
@@ -88,6 +92,11 @@ class Peers:
 
     def timeout_error(self, waiting_for: list[int]) -> CommError:
         return self._monitor.timeout_error([self.names[rank] for rank in waiting_for])
+
+    def _on_one_host(self) -> HostSockets:
+        if self._sockets is None or any(self.hosts):
+            raise UnsupportedError("the ranks are on several hosts, and cannot share memory")
+        return self._sockets
 
     def _barrier(self) -> None:
         """Among a whole group. It compares the ranks' latest calls too."""

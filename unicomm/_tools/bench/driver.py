@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +21,10 @@ from . import report
 from .settings import Settings
 
 
-def prepare_gpu() -> bool:
-    """Whether there is one. Ranks that are threads need a queue each, set before CUDA starts."""
+def prepare_gpus() -> int:
+    """How many there are. Ranks that are threads need a queue each, set before CUDA starts."""
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-    return gpu_count() > 0
+    return gpu_count()
 
 
 def run(
@@ -51,18 +53,30 @@ def _measure_cpu(settings: Settings, ranks: int) -> tuple[int, dict[str, Any]]:
         starter = mpiexec.find(ranks)
     except mpiexec.Unavailable as reason:
         starter, settings.no_mpi = None, str(reason)
+    start = functools.partial(mpiexec.launch, starter) if starter else launch
+    status, measured = _measure_in("rank", start, settings, ranks)
+    machine = f"{cores()} cores of {cpu_name()}"
+    return status, {
+        "machine": machine,
+        "dtype": settings.dtype,
+        "batches": settings.batches,
+        **measured,
+    }
+
+
+def _measure_in(
+    module: str, start: Callable[[list[str], int], int], settings: Settings, ranks: int
+) -> tuple[int, dict[str, Any]]:
     with tempfile.TemporaryDirectory(prefix="unicomm-bench-") as folder:
         settings.save(Path(folder))
-        command = [sys.executable, "-m", f"{__package__}.rank", folder]
-        status = mpiexec.launch(starter, command, ranks) if starter else launch(command, ranks)
-        if status:
+        if status := start([sys.executable, "-m", f"{__package__}.{module}", folder], ranks):
             return status, {}
-        measured = json.loads(Path(folder, "results.json").read_text())
-    machine = f"{cores()} cores of {cpu_name()}"
-    return 0, {"machine": machine, "dtype": settings.dtype, "batches": settings.batches, **measured}
+        return 0, json.loads(Path(folder, "results.json").read_text())
 
 
 def _measure_gpu(settings: Settings, ranks: int) -> tuple[int, dict[str, Any]]:
+    if gpu_count() >= ranks:
+        return _measure_in("gpus_rank", launch, settings, ranks)
     from .gpu import measure_all_reduce
 
     try:

@@ -1,9 +1,12 @@
-"""bfloat16 all-reduce among ranks that share one GPU, beside vLLM's and TensorRT-LLM's kernels."""
+"""bfloat16 all-reduce among ranks that share one GPU, beside vLLM's and TensorRT-LLM's kernels.
+
+As in a model, a kernel has just written the input, an ordinary tensor. Times are net of it.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +18,19 @@ from ..terminal import note
 from .gpu_libraries import PeerLibraries, Unavailable
 from .report import size_text
 
+#: Runs an all-reduce for a rank, and returns the result.
 Call = Callable[[int], Any]
+#: A library's forms, given each rank's SMs, input and output. The fastest one counts.
+Forms = Callable[[int, Sequence[Any], Sequence[Any]], list[Call]]
+
+_CALLS = 100
+#: The peers add in other orders.
+_ROUNDING = 2**-7
 
 
-def measure_all_reduce(size: int, sizes: Sequence[int]) -> dict[str, Any]:
+def measure_all_reduce(
+    size: int, sizes: Sequence[int], more: Mapping[str, Forms] | None = None
+) -> dict[str, Any]:
     with OneGpu(size) as ranks:
         missing = {}
         peers: PeerLibraries | None
@@ -28,10 +40,13 @@ def measure_all_reduce(size: int, sizes: Sequence[int]) -> dict[str, Any]:
             peers = PeerLibraries(size, ranks.blocks)
         except Unavailable as reason:
             peers, missing["vLLM and TensorRT-LLM"] = None, str(reason)
-        cases = []
+        cases, others = [], dict(more or {})
+        if peers:
+            others["vLLM"] = lambda blocks, inputs, outputs: [peers.vllm(inputs, outputs)]
+            others["TensorRT-LLM"] = lambda blocks, inputs, outputs: peers.trtllm(inputs, outputs)
         for nbytes in sizes:
             note(f"all_reduce {size_text(nbytes)}")
-            cases += _cases(ranks, peers, nbytes)
+            cases.append(_case(ranks, others, nbytes))
     return {
         "machine": f"one {torch.cuda.get_device_name()}",
         "dtype": "bfloat16",
@@ -45,35 +60,54 @@ def measure_all_reduce(size: int, sizes: Sequence[int]) -> dict[str, Any]:
     }
 
 
-def _cases(ranks: OneGpu, peers: PeerLibraries | None, nbytes: int) -> list[dict[str, Any]]:
-    size, groups = ranks.size, ranks.groups
-    inputs = [torch.randn(-(-nbytes // 2), device="cuda").bfloat16() for _ in range(size)]
-    outputs = [torch.empty_like(x) for x in inputs]
-    shared = ranks.each(lambda r: uc.shared_like(inputs[r], group=groups[r]).copy_(inputs[r]))
-    expected = functools.reduce(torch.add, (x.float() for x in inputs)).bfloat16()
+class FreshInputs:
+    """Each rank's input, which a kernel writes before every call, and an output."""
 
-    def timing(call: Call, tolerance: float = 0) -> dict[str, Any]:
-        time = ranks.microseconds(call, lambda: [out.fill_(torch.nan) for out in outputs])
+    def __init__(self, ranks: OneGpu, nbytes: int) -> None:
+        self._ranks, self._nbytes = ranks, nbytes
+        self._sources = [
+            torch.randn(-(-nbytes // 2), device="cuda").bfloat16() for _ in ranks.groups
+        ]
+        self.inputs = [-x for x in self._sources]
+        self.outputs = [*map(torch.empty_like, self.inputs)]
+        self._expected = functools.reduce(torch.add, (x.float() for x in self.inputs)).bfloat16()
+        self._writing = ranks.microseconds(self._write, self._spoil, _CALLS)
+
+    def ours(self, rank: int) -> Any:
+        group = self._ranks.groups[rank]
+        return uc.all_reduce(self.inputs[rank], out=self.outputs[rank], group=group)
+
+    def timing(self, call: Call, tolerance: float = 0) -> dict[str, Any]:
+        results, size = {}, self._ranks.size
+
+        def write_and_reduce(rank: int) -> None:
+            self._write(rank)
+            results[rank] = call(rank)
+
+        time = self._ranks.microseconds(write_and_reduce, self._spoil, _CALLS) - self._writing
         return {
             "microseconds": time,
-            "bus_gb_per_s": 2 * nbytes * (size - 1) / size / time / 1e3,
+            "bus_gb_per_s": 2 * self._nbytes * (size - 1) / size / time / 1e3,
             "verified": all(
-                torch.allclose(out, expected, rtol=tolerance, atol=tolerance) for out in outputs
+                torch.allclose(result, self._expected, rtol=tolerance, atol=tolerance)
+                for result in results.values()
             ),
         }
 
-    def ours(sources: list[Any]) -> Call:
-        return lambda r: uc.all_reduce(sources[r], out=outputs[r], group=groups[r])
+    def _write(self, rank: int) -> None:
+        torch.neg(self._sources[rank], out=self.inputs[rank])
 
-    ordinary, from_shared = {"unicomm": timing(ours(inputs))}, {"unicomm": timing(ours(shared))}
-    if peers:
-        rounding = 2**-7  # they add in other orders
-        from_shared["vLLM"] = timing(peers.vllm(shared, outputs), rounding)
-        forms = [timing(call, rounding) for call in peers.trtllm(inputs, outputs)]
-        best = min(forms, key=lambda form: form["microseconds"])
-        ordinary["TensorRT-LLM"] = from_shared["TensorRT-LLM"] = best
+    def _spoil(self) -> None:
+        for tensor in (*self.inputs, *self.outputs):
+            tensor.fill_(torch.nan)
+
+
+def _case(ranks: OneGpu, others: Mapping[str, Forms], nbytes: int) -> dict[str, Any]:
+    work = FreshInputs(ranks, nbytes)
+    timings = {"unicomm": work.timing(work.ours)}
+    for name, forms in others.items():
+        calls = forms(ranks.blocks, work.inputs, work.outputs)
+        measured = (work.timing(call, _ROUNDING) for call in calls)
+        timings[name] = min(measured, key=lambda form: (form["verified"], form["microseconds"]))
     common = {"case": size_text(nbytes), "bytes": nbytes, "peak_bytes": None, "declined": {}}
-    return [
-        {"op": "all_reduce from shared tensors", "timings": from_shared, **common},
-        {"op": "all_reduce", "timings": ordinary, **common},
-    ]
+    return {"op": "all_reduce", "timings": timings, **common}

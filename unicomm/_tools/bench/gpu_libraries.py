@@ -52,15 +52,16 @@ class PeerLibraries:
         self._library, self._size = ctypes.CDLL(str(library)), size
 
     def vllm(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Call:
-        """Reads the inputs where they lie, so it needs them in shared buffers."""
+        """Reads the inputs where they lie, as vLLM does with a graph's tensors."""
         size, x = self._size, inputs[0]
         two_shot = size > 2 and x.nbytes >= (512 if size <= 4 else 256) << 10  # vLLM's own rule
         scratch = [_words(x.nbytes + (1 << 20)) for _ in range(size)]
         signals = (ctypes.c_void_p * size)(*(tensor.data_ptr() for tensor in scratch))
         table = _table(inputs)
 
-        def call(rank: int, keep: Any = scratch) -> None:
+        def call(rank: int, keep: Any = scratch) -> Any:
             self._launch("vllm", table, signals, outputs[rank], rank, x.numel(), two_shot)
+            return outputs[rank]
 
         return call
 
@@ -69,7 +70,8 @@ class PeerLibraries:
     ) -> list[Call]:
         """Each form that can win at the size: one-shot or two-shot, by `overlap` in the source.
 
-        `norm` holds each rank's residual, weight and new residual, for the fused RMSNorm.
+        `norm` holds each rank's residual, weight and new residual, for the fused RMSNorm, and then
+        its scales if the output is FP8. A function runs a form for a rank and returns the output.
         """
         nbytes = inputs[0].nbytes
         forms = [(False, 2)] * (nbytes <= 64 << 10)
@@ -95,10 +97,11 @@ class PeerLibraries:
         states = torch.tensor([[0, 0, 0, lamport_bytes] + [0] * 60] * size, device="cuda").int()
         tables = [_table([*shared, state]) for state in states]
 
-        def call(rank: int, keep: Any = (shared, states)) -> None:
+        def call(rank: int, keep: Any = (shared, states)) -> Any:
             tensors = tables[rank], inputs[rank], outputs[rank]
-            extra = (ctypes.c_void_p * 3)(*(t.data_ptr() for t in norm[rank])) if norm else None
+            extra = (ctypes.c_void_p * 4)(*(t.data_ptr() for t in norm[rank])) if norm else None
             self._launch("trtllm", *tensors, rank, x.numel(), two_shot, overlap, extra)
+            return outputs[rank]
 
         return call
 

@@ -33,7 +33,8 @@ extern "C" int vllm_all_reduce(void* inputs, void** signals, bf16* out, int rank
 }
 
 // `overlap` is 0 for none, 1 for programmatic dependent launch, 2 for that with an early trigger.
-// `norm` is null, or a host table of the residual, the weight and the new residual.
+// `norm` is null, or a host table of the residual, the weight, the new residual and the scales.
+// With scales, `out` gets FP8 with a power of two for each 128 values.
 extern "C" int trtllm_all_reduce(void** workspace, bf16* x, bf16* out, int rank, int elements,
                                  int two_shot, int overlap, bf16** norm, cudaStream_t stream) {
   using namespace flashinfer::trtllm_allreduce_fusion;
@@ -52,8 +53,17 @@ extern "C" int trtllm_all_reduce(void** workspace, bf16* x, bf16* out, int rank,
     params.residual_in = norm[0];
     params.rms_gamma = norm[1];
     params.residual_out = norm[2];
-    params.norm_out = out;
     params.rms_eps = 1e-6f;
+    if (norm[3] != nullptr) {
+      params.quant_out = out;
+      params.scale_out = norm[3];
+      params.block_quant_group_size = 128;
+      params.tma_aligned_mn = elements / params.hidden_dim;
+      constexpr auto kPattern =
+          AllReduceFusionPattern::kARResidualRMSNormPerTokenGroupFP8PackedQuant;
+      return allreduce_fusion_kernel_launcher<kPattern, bf16, RANKS, true>(params, overlap > 0);
+    }
+    params.norm_out = out;
     return allreduce_fusion_kernel_launcher<AllReduceFusionPattern::kARResidualRMSNorm, bf16, RANKS,
                                             true>(params, overlap > 0);
   }

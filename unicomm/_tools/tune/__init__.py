@@ -1,1 +1,1 @@
-"""`unicomm tune`: the sizes at which each all-reduce algorithm is the fastest."""
+"""`unicomm tune`: the sizes at which each implementation of a collective is the fastest."""

@@ -24,7 +24,9 @@ class CpuRig:
         self._world = uc.init()
         self.groups = [self._world]
 
-    def load(self, nbytes: int) -> None:
+    def load(self, op: str, nbytes: int) -> None:
+        """On CPU only all-reduce is tuned."""
+
         def of(rank: int) -> Any:
             return np.random.default_rng(rank).integers(-99, 100, nbytes // 4).astype(np.float32)
 

@@ -6,7 +6,7 @@ import sys
 
 import unicomm as uc
 
-from ..._planning.tuning import TUNED_OP, hardware
+from ..._planning.tuning import hardware, tuned_ops
 from ..._planning.tuning_file import BadFile, Entry, location, store
 from ..bench.report import size_text
 from ..terminal import console, note, table
@@ -16,7 +16,13 @@ from .sweep import Rig, Times, crossovers, sweep
 
 def main(mode: str, threads: str = "0") -> int:
     rig = _rig(mode, int(threads))
-    times, wrong = sweep(rig)
+    # Ranks that share a GPU have no NCCL, so the other ops would have one candidate.
+    ops = ["all_reduce"] if mode == "threads" else tuned_ops(rig.device.type)
+    return max([_tune(rig, op, stores=mode != "threads") for op in ops])
+
+
+def _tune(rig: Rig, op: str, stores: bool) -> int:
+    times, wrong = sweep(rig, op)
     group = rig.groups[0]
     if group.rank != 0:
         return 0
@@ -24,18 +30,18 @@ def main(mode: str, threads: str = "0") -> int:
         note(f"{label} gave a WRONG result at {size_text(nbytes)}, and is left out")
     if not times:
         group._owner.planner.tables.clear()
-        note(f"nothing to store for {rig.device.type}")
-        note(uc.explain(TUNED_OP, rig.inputs[0], group=group))
+        note(f"nothing to store for {op} on {rig.device.type}")
+        note(uc.explain(op, rig.inputs[0], group=group))
         return 1
     entry: Entry = {
-        "op": TUNED_OP,
+        "op": op,
         "device": rig.device.type,
         "hardware": hardware(rig.device),
         "ranks": group.size,
         "ranges": crossovers(times),
     }
     _show(entry, times)
-    if mode == "threads":
+    if not stores:
         print(f"Not stored: with fewer than {group.size} GPUs, the ranks shared one.")
     else:
         try:
@@ -50,9 +56,9 @@ def main(mode: str, threads: str = "0") -> int:
 def _rig(mode: str, threads: int) -> Rig:
     if mode == "cpu":
         return CpuRig()
-    from .gpu import ProcessRig, ThreadRig  # needs torch
+    from ..gpu_rigs import ProcessRig, ThreadRig  # needs torch
 
-    return ThreadRig(threads) if mode == "threads" else ProcessRig()
+    return ThreadRig(threads) if mode == "threads" else ProcessRig(uc.init())
 
 
 def _show(entry: Entry, times: Times) -> None:

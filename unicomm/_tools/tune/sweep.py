@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import unicomm as uc
 
 from ..._contracts.spec import Device
-from ..._planning.tuning import TUNED_OP, Table, candidates
+from ..._planning.tuning import Table, candidates
 from ..._planning.tuning_file import Range
 
 _ROUNDS = 3
@@ -21,7 +21,7 @@ Times = dict[int, dict[str, float]]
 
 
 class Rig(Protocol):
-    """Ranks with a message to reduce. The methods are collective."""
+    """Ranks with a message. The methods are collective."""
 
     device: Device
     sizes: Sequence[int]
@@ -29,14 +29,14 @@ class Rig(Protocol):
     groups: list[uc.Group]
     inputs: list[Any]
 
-    def load(self, nbytes: int) -> None:
+    def load(self, op: str, nbytes: int) -> None:
         """Makes inputs of small integers, whose sum is exact in any order."""
 
     def run(self) -> None:
         """Spoils the outputs and makes one call."""
 
     def is_right(self) -> bool:
-        """Whether this process's outputs equal the dense sum."""
+        """Whether this process's outputs equal the dense result."""
 
     def microseconds(self) -> float:
         """Spoils the outputs and times many calls."""
@@ -45,15 +45,15 @@ class Rig(Protocol):
         """Every process's value, by a path that no candidate carries."""
 
 
-def sweep(rig: Rig) -> tuple[Times, dict[str, int]]:
+def sweep(rig: Rig, op: str) -> tuple[Times, dict[str, int]]:
     """The times of the right candidates, and the size at which each other one went wrong."""
     times: Times = {}
     wrong: dict[str, int] = {}
     for nbytes in rig.sizes:
-        rig.load(nbytes)
+        rig.load(op, nbytes)
         samples: dict[str, list[float]] = {}
-        for label in candidates(rig.device.type) * _ROUNDS:  # in turns, so that drift hits all
-            if label in wrong or not _runs(rig, label):
+        for label in candidates(op, rig.device.type) * _ROUNDS:  # in turns: drift hits all
+            if label in wrong or not _runs(rig, op, label):
                 continue
             if all(rig.gather(rig.is_right())):
                 samples.setdefault(label, []).append(max(rig.gather(rig.microseconds())))
@@ -77,10 +77,10 @@ def crossovers(times: Times) -> list[Range]:
     return ranges
 
 
-def _runs(rig: Rig, label: str) -> bool:
+def _runs(rig: Rig, op: str, label: str) -> bool:
     """Puts the candidate first and makes a call. Returns whether the candidate took it."""
     for group in rig.groups:
-        only = Table("", [{"max_bytes": None, "implementation": label}])
+        only = Table("", {op: [{"max_bytes": None, "implementation": label}]})
         group._owner.planner.tables[rig.device.type] = only
         group._owner.forget_plans()
     try:
@@ -88,4 +88,4 @@ def _runs(rig: Rig, label: str) -> bool:
     except uc.UnsupportedError:
         return False
     # Only after the call is it known whether the backend connects.
-    return uc.explain(TUNED_OP, rig.inputs[0], group=rig.groups[0]).implementation == label
+    return uc.explain(op, rig.inputs[0], group=rig.groups[0]).implementation == label

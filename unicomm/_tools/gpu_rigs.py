@@ -1,18 +1,26 @@
-"""Ranks that reduce bfloat16 CUDA tensors, timed by replaying graphs to leave the host out."""
+"""Ranks that run a collective on bfloat16 CUDA tensors, timed in graphs to leave the host out."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 import unicomm as uc
 
-from ..._contracts.spec import Device
-from ..one_gpu import OneGpu
+from .._contracts.spec import Device
+from .one_gpu import OneGpu
 
 _CALLS = 50
+#: A rank's result, from the stack of all ranks' inputs.
+_DENSE: dict[str, Callable[[Any, int], Any]] = {
+    "all_reduce": lambda parts, rank: parts.sum(0),
+    "all_gather": lambda parts, rank: parts.flatten(),
+    "reduce_scatter": lambda parts, rank: parts.sum(0).view(len(parts), -1)[rank],
+    "all_to_all": lambda parts, rank: parts.view(len(parts), len(parts), -1)[:, rank].flatten(),
+    "broadcast": lambda parts, rank: parts[0],
+}
 
 
 class _GpuRig:
@@ -21,21 +29,26 @@ class _GpuRig:
     def __init__(self, groups: list[uc.Group]) -> None:
         self.groups, self.device = groups, Device("cuda", torch.cuda.current_device())
 
-    def load(self, nbytes: int) -> None:
+    def load(self, op: str, nbytes: int) -> None:
+        """`nbytes` is the larger of input and output, rounded down to equal shares."""
+        size = self.groups[0].size
+        share = max(nbytes // 2 // size, 1)
+
         def of(rank: int) -> Any:
             seeded = torch.Generator().manual_seed(rank)  # on the host: the same on every GPU
-            values = torch.randint(-4, 5, [nbytes // 2], generator=seeded, dtype=torch.int8)
-            return values.cuda().bfloat16()
+            length = share if op == "all_gather" else share * size
+            return torch.randint(-4, 5, [length], generator=seeded, dtype=torch.int8).cuda()
 
-        self.inputs = [of(group.rank) for group in self.groups]
-        self._expected = sum(map(of, range(self.groups[0].size)))
-        self._outputs = [torch.empty_like(x) for x in self.inputs]
+        parts, self._op = torch.stack([*map(of, range(size))]), getattr(uc, op)
+        self.inputs = [parts[group.rank].bfloat16() for group in self.groups]
+        self._expected = [_DENSE[op](parts, group.rank).bfloat16() for group in self.groups]
+        self._outputs = [*map(torch.empty_like, self._expected)]
 
     def is_right(self) -> bool:
-        return all(torch.equal(out, self._expected) for out in self._outputs)
+        return all(map(torch.equal, self._outputs, self._expected))
 
     def _call(self, index: int) -> None:
-        uc.all_reduce(self.inputs[index], out=self._outputs[index], group=self.groups[index])
+        self._op(self.inputs[index], out=self._outputs[index], group=self.groups[index])
 
     def _spoil(self) -> None:
         for out in self._outputs:
@@ -45,9 +58,9 @@ class _GpuRig:
 class ProcessRig(_GpuRig):
     """A process for each GPU."""
 
-    def __init__(self) -> None:
-        self._world = uc.init()
-        torch.cuda.set_device(self._world.rank)
+    def __init__(self, world: uc.Group) -> None:
+        self._world = world
+        torch.cuda.set_device(world.rank % torch.cuda.device_count())
         super().__init__([self._world])
 
     def run(self) -> None:
@@ -58,7 +71,7 @@ class ProcessRig(_GpuRig):
     def microseconds(self) -> float:
         graph = torch.cuda.CUDAGraph()
         # Other threads watch for faults, and must not invalidate the capture.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with self._world.capturing(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
             for _ in range(_CALLS):
                 self._call(0)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
