@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from peer_builds import launch, load, nvcc_with_trtllm
+
+_launching = threading.Lock()  # its launcher fills a cache without one
 
 
 def build(library: Path, architecture: str) -> None:
@@ -38,7 +41,8 @@ def all_to_all(
 
     def call(rank: int) -> tuple[Any, Any]:
         tensors = partial[rank], stats[rank], *results[rank], workspaces
-        launch(library.all_to_all, *tensors, rank, *shape, blocks, overlap)
+        with _launching:
+            launch(library.all_to_all, *tensors, rank, *shape, blocks, overlap)
         return results[rank]
 
     return call

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from .._contracts.errors import UnsupportedError
 from .._system.interrupts import reraise_interrupt
 from .owner import CallOwner
 
@@ -17,9 +18,14 @@ def capturing(owner: CallOwner) -> Iterator[None]:
 
     def register() -> None:
         owner.planner.peers._barrier()  # it names a rank that is late or in another call
-        for planner in planners:
-            for connection, _ in planner.connections.values():
-                connection.register_graphs()
+        try:
+            for planner in planners:
+                for connection, _ in planner.connections.values():
+                    connection.register_graphs()
+        except UnsupportedError as error:  # which all ranks have agreed on
+            reraise_interrupt(error)
+            owner.settle()
+            raise
 
     try:
         for planner in planners:
