@@ -84,10 +84,14 @@ class _Rehearsal(Planner):
         return self.tables.get(device.type) or local_table(device, self.peers.size)
 
     def has_backend_for(self, call: Call) -> bool:
-        found = self.choose(call, _unavailable_here)[0] is not None
-        if found:
+        chosen, reasons = self.choose(call, _unavailable_here)
+        if chosen:
             self.runner(call)
-        return found
+        elif relevant := [label for label in reasons if _serves(label, call.device)]:
+            indent = "  " * self._depth
+            self._lines.append(f"{indent}without {call.op}")
+            self._lines += (f"{indent}  not {label}: {reasons[label]}" for label in relevant)
+        return chosen is not None
 
     def runner(self, call: Call) -> Runner:
         chosen, reasons = self.choose(call, _unavailable_here)
@@ -119,6 +123,11 @@ class _Rehearsal(Planner):
         elif tuned := table.fastest(call.inputs[0].nbytes):
             verdict = "chosen by tuning" if tuned == label else f"tuning prefers {tuned}"
             yield f"{verdict} ({table.path}){proviso}"
+
+
+def _serves(label: str, device: Device) -> bool:
+    backend = registry().backends.get(label.partition(".")[0])
+    return backend is not None and backend.device_type == device.type
 
 
 def _unavailable_here(backend: str, device: Device) -> str | None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from _unicomm_gpu.driver import copy
-from _unicomm_gpu.overlap import ring
+from _unicomm_gpu.overlap import in_pieces_if_it_pays, ring
 from _unicomm_gpu.streams import Mark
 from unicomm.plugin import Call, Runner
 
@@ -56,7 +56,7 @@ def gather_ahead(call: Call, arena: Arena) -> Runner:
                     multiply(arrived)
             barrier(main)
 
-    return run
+    return in_pieces_if_it_pays(call, run, arena.topology.bytes_per_second)
 
 
 def scatter_behind(call: Call, arena: Arena) -> Runner:

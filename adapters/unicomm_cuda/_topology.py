@@ -30,6 +30,13 @@ class Topology:
     #: Why some pair cannot be taken to have NVLink.
     missing_link: str | None = None
 
+    @property
+    def bytes_per_second(self) -> float:
+        """What copy engines pull from peers on an H100. NVLink's figure is a guess."""
+        if not self.has_own_gpus:
+            return 730e9
+        return 40e9 if self.missing_link else 370e9
+
     def leaves_to_nccl(self, call: Call) -> str | None:
         if not self.has_own_gpus or call.size == 1:
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from _unicomm_gpu.late import late
-from _unicomm_gpu.overlap import declines_overlap
+from _unicomm_gpu.overlap import declines_direct_sends, declines_pieces
 from _unicomm_gpu.probe import cuda_problem
 from unicomm.plugin import (
     Backend,
@@ -72,6 +72,11 @@ def _implementation(op: str, module: str, declines: Callable[[Call], str | None]
     return Implementation(op, "nccl", op, late(f"{__package__}.{module}", op), declines, 50)
 
 
+def _in_pieces(op: str) -> Implementation:
+    build = late(f"{__package__}._pieces", op)
+    return Implementation(op, "nccl", "pieces", build, declines_pieces, 40)
+
+
 @hookimpl
 def unicomm_backends() -> list[Backend]:
     return [Nccl()]
@@ -88,6 +93,8 @@ def unicomm_implementations() -> list[Implementation]:
     return [
         *(_implementation(op, "_calls", test) for op, test in declines.items()),
         *(_implementation(op, "_calls", lambda call: None) for op in plain),
-        _implementation("gather_ahead", "_overlap", declines_overlap),
-        _implementation("scatter_behind", "_overlap", declines_overlap),
+        _implementation("gather_ahead", "_overlap", declines_direct_sends),
+        _implementation("scatter_behind", "_overlap", declines_direct_sends),
+        _in_pieces("gather_ahead"),
+        _in_pieces("scatter_behind"),
     ]

@@ -22,7 +22,7 @@ from unicomm.plugin import (
     ThreadState,
 )
 
-from . import _modes
+from . import _fp8_gemm, _modes
 from ._autograd import Bridge
 from ._overlap import TorchStreams, TorchThreadState
 from ._tensor_ops import TorchOps
@@ -169,6 +169,9 @@ class Torch(Framework):
             product.add_(bias)
         if product is not out:
             out.copy_(product)
+
+    def fp8_gemm(self, b: Spec) -> Callable[..., None] | None:
+        return _fp8_gemm.multiply if _fp8_gemm.takes(b) else None
 
     def add_to(self, target: Tensor, addend: Tensor) -> None:
         target.add_(addend)

@@ -20,9 +20,11 @@ class FastPath {
     uint64_t fingerprint;
     nb::bytes text;
     bool in_place;
-    nb::object run, needs_grad, allocators, result, mark_written;
+    nb::object run, needs_python, allocators, result, mark_written;
     nb::object profiler_flags, profiler_key;
     nb::tuple idle_probes;
+    // `run` takes a list of inputs and a list of outputs, and not their addresses.
+    bool takes_tensors;
 
     // Whether one of the framework's tools may be watching. Python then shows it the call.
     bool may_be_watched() const {
@@ -42,8 +44,13 @@ class FastPath {
   FastPath(nb::object turn, nb::object reject)
       : turn_object_(turn), turn_(nb::cast<Turn&>(turn)), reject_(reject) {}
 
+  // From now on, arguments of this tensor's type count as operands.
+  void add_type_of(nb::handle tensor) {
+    if (viewer_of(tensor.ptr()) == nullptr) viewers_.emplace_back(tensor.type());
+  }
+
   void add(nb::handle op, nb::tuple args, nb::handle out, size_t inputs, const Entry& entry) {
-    if (viewer_of(args[0].ptr()) == nullptr) viewers_.emplace_back(args[0].type());
+    add_type_of(args[0]);
     Operands operands;
     if (!describe(op, args, out, operands) || operands.inputs != inputs) return;
     if (!entries_.emplace(operands.key, std::make_shared<Entry>(entry)).second) return;
@@ -88,20 +95,26 @@ class FastPath {
     if (entry->may_be_watched()) return {};
 
     nb::list outputs;
+    nb::object inputs;
     if (out.is_none()) {
-      if (nb::bool_(entry->needs_grad(nb::steal(PyTuple_GetSlice(args.ptr(), 0, operands.inputs)))))
-        return {};
+      inputs = nb::steal(PyTuple_GetSlice(args.ptr(), 0, operands.inputs));
+      if (nb::bool_(entry->needs_python(inputs))) return {};
       for (nb::handle allocate : entry->allocators) {
         const nb::object output = allocate();
         if (!operands.take(*this, output.ptr(), true)) return {};
         outputs.append(output);
       }
-    } else if (operands.overlap(entry->in_place)) {
+    } else if (entry->takes_tensors || operands.overlap(entry->in_place)) {
       return {};
     }
 
     if (!turn_.log().enter(entry->fingerprint, entry->text, 0)) reject_();
-    operands.pass_to(entry->run);
+    if (entry->takes_tensors) {
+      turn_.note_frame();
+      entry->run(nb::list(inputs), outputs);
+    } else {
+      operands.pass_to(entry->run);
+    }
     if (out.is_none()) return entry->result(outputs);
     entry->mark_written(out);
     return nb::borrow(out);
@@ -162,7 +175,7 @@ class FastPath {
 
   static bool describe_value(std::string& key, PyObject* value, bool nested = false) {
     append(key, Py_TYPE(value));
-    if (PyLong_CheckExact(value)) {
+    if (PyLong_CheckExact(value) || PyBool_Check(value)) {
       int overflow;
       append(key, PyLong_AsLongLongAndOverflow(value, &overflow));
       return overflow == 0;

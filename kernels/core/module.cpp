@@ -60,12 +60,14 @@ NB_MODULE(_native, module) {
           "add",
           [](FastPath& self, nb::handle op, nb::tuple args, nb::handle out, size_t inputs,
              nb::tuple entry) {
-            self.add(op, args, out, inputs,
-                     {nb::cast<uint64_t>(entry[0]), nb::cast<nb::bytes>(entry[1]),
-                      nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7],
-                      entry[8], entry[9], nb::cast<nb::tuple>(entry[10])});
+            self.add(
+                op, args, out, inputs,
+                {nb::cast<uint64_t>(entry[0]), nb::cast<nb::bytes>(entry[1]),
+                 nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7],
+                 entry[8], entry[9], nb::cast<nb::tuple>(entry[10]), nb::cast<bool>(entry[11])});
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("add_type_of", &FastPath::add_type_of)
       .def_ro("lacks_entry", &FastPath::lacks_entry)
       .def("clear", &FastPath::clear)
       .def("call", &FastPath::call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),

@@ -108,6 +108,15 @@ def test_fp8(me):
     assert_like_eager(me, model, compiled(model), [me.each([4, 160]), me.each([8, 160])])
 
 
+def test_weight_gradients(me):
+    def model(a, b):
+        options, q = {"trans_a": True, "group": me.group}, uc.fp8_quantize(a)
+        ops = uc.all_gather_matmul, uc.matmul_reduce_scatter
+        return [op(left, b, **options) for op in ops for left in (a, q)]
+
+    assert_like_eager(me, model, compiled(model), [me.each([3, 2, 8]), me.each([3, 2, 5])])
+
+
 def moe_inputs(me, tokens):
     ids = [me.rng.integers(-1, 4, (tokens, 2)) for _ in range(me.size)]
     return [me.each([tokens, 32]), ids, me.each([tokens, 2])]

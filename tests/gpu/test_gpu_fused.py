@@ -1,5 +1,7 @@
 """The fused GPU paths at the sizes that select them, with ranks as processes."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import dense
 import unicomm as uc
 from moe_layer import check_layer, random_routing
 from ranks import Pool, Team
+from unicomm._conformance import cases
 
 pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch")]
 
@@ -17,11 +20,11 @@ def small_integers(me, *shape):
 
 
 @pytest.mark.sizes(2, 3)
-@pytest.mark.parametrize("rows", [520, 4500], ids=["one chunk", "several"])
+@pytest.mark.parametrize("rows", [1030, 4500], ids=["one chunk", "several"])
 def test_matmuls_that_overlap(me, rows):
     shards, weights = small_integers(me, rows, 2048), small_integers(me, 2048, 24)
     a, b, bias = me.mine(shards), me.mine(weights), np.arange(24, dtype=np.float32)
-    assert "gather_ahead" in uc.explain("all_gather_matmul", a, b, group=me.group)
+    assert "gather_ahead: " in uc.explain("all_gather_matmul", a, b, group=me.group)
     for _ in range(2):
         y, gathered = uc.all_gather_matmul(
             a, b, bias=me.tensor(bias), return_gathered=True, group=me.group
@@ -31,7 +34,7 @@ def test_matmuls_that_overlap(me, rows):
 
     lefts, rights = small_integers(me, me.size * rows, 8), small_integers(me, 8, 2048)
     a, b = me.mine(lefts), me.mine(rights)
-    assert "scatter_behind" in uc.explain("matmul_reduce_scatter", a, b, group=me.group)
+    assert "scatter_behind: " in uc.explain("matmul_reduce_scatter", a, b, group=me.group)
     total = sum(left @ right for left, right in zip(lefts, rights, strict=True))
     for _ in range(2):
         y = uc.matmul_reduce_scatter(a, b, group=me.group)
@@ -39,10 +42,21 @@ def test_matmuls_that_overlap(me, rows):
 
 
 @pytest.mark.sizes(2)
+def test_fp8_is_multiplied_as_it_is_on_hopper(me):
+    import torch
+
+    if torch.cuda.get_device_capability() != (9, 0):
+        return
+    with mock.patch("torch._scaled_mm", side_effect=torch._scaled_mm) as gemm:
+        cases.fp8.matmuls_that_fit_an_fp8_gemm(me, 100, 512)
+    assert gemm.call_count == 2
+
+
+@pytest.mark.sizes(2, 3)
 def test_overlapping_matmuls_replay_in_a_graph(me):
     import torch
 
-    x, w = torch.zeros(300, 2, 2048, device="cuda"), torch.eye(2048, device="cuda")
+    x, w = torch.zeros(600, 2, 2048, device="cuda"), torch.eye(2048, device="cuda")
 
     def layer():
         hidden = uc.all_gather_matmul(x, w, group=me.group)
@@ -55,7 +69,7 @@ def test_overlapping_matmuls_replay_in_a_graph(me):
     for _ in range(3):
         x.random_(100)
         graph.replay()
-        assert torch.equal(y, 2 * x)
+        assert torch.equal(y, me.size * x)
 
 
 @pytest.mark.sizes(3)
@@ -128,7 +142,7 @@ def every_kernel(me):
     x = [me.random([len(table), 72]) for table in ids]
     for layout in ("expert", "rank"):
         check_layer(me, x, ids, weights, 3 * me.size, layout)
-    test_matmuls_that_overlap(me, 520)
+    test_matmuls_that_overlap(me, 1030)
 
 
 def test_five_to_eight_ranks():

@@ -50,6 +50,10 @@ CALLS = """
         note(name, "all_gather", q)
         note(name, "all_gather_matmul", q, pairs["mxfp8"], trans_b=True)
     note("as b", "matmul_reduce_scatter", x, pairs["fp8"], trans_b=True)
+    for op in ("all_gather_matmul", "matmul_reduce_scatter"):
+        note("trans_a", op, x[None], x, trans_a=True)
+        note("trans_a", op, pairs["mxfp8"], x, trans_a=True)
+        note("trans_a", op, x, pairs["mxfp8"], trans_a=True)
     report(uc.init().rank, seen)
 """
 
@@ -62,6 +66,9 @@ def test_a_plugin_for_api_1_gets_no_newer_call_or_step(jobs, apis):
         # The product is plain, so its step is one that the plugin knows.
         reason = "its plugin has UNICOMM_API = 1, and FP8 needs 2"
         assert seen.pop("as b") == [[["reduce_scatter"], reason]]
+        for built, reason in seen.pop("trans_a"):
+            assert built in (["all_gather"], ["reduce_scatter"])
+            assert reason.endswith("trans_a on a 3-D or quantised operand needs 2")
         assert "quant='mxfp8_ceil' needs 2" in seen["mxfp8_ceil"][0][1]
         for calls in seen.values():
             assert all(not built and "UNICOMM_API = 1" in reason for built, reason in calls)

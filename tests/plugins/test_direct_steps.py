@@ -61,6 +61,9 @@ def test_matmuls(direct_pool, framework):
         "matmul.empty_operands[2-3-0]": {"gather_ahead"},
         "matmul.bias_counts_once": {"scatter_behind"},
         "matmul.return_gathered": {"gather_ahead"},
+        "matmul.weight_gradient[quantised a]": {"scatter_behind"},
+        "matmul.weight_gradient[quantised]": {"scatter_behind"},
+        "matmul.weight_gradient[no tokens]": {"scatter_behind"},
         "mxfp8.matmuls[a]": {"scatter_behind"},
         "mxfp8.matmuls[ab]": {"scatter_behind"},
     }

@@ -148,6 +148,25 @@ def matmul(me: Rank, dtype: str, scatter: bool, transposed: bool = False, rows: 
     )
 
 
+def weight_gradient(me: Rank, scatter: bool, quant: str | None = None) -> Layer:
+    """`trans_a` on 3-D operands. With `quant`, `a` is quantised, and must be frozen."""
+    a, b = me.each([3, 2, 2 * me.size]), me.each([3, 2, 5])
+    quantized = me.quantized(a[me.rank], quant) if quant else None
+
+    def model(r: int, a: Parts, b: Parts) -> Any:
+        if scatter:
+            terms = (np.tensordot(a[p], b[p], ([0, 1], [0, 1])) for p in range(me.size))
+            return sum(term[2 * r : 2 * r + 2] for term in terms)
+        return np.tensordot(np.concatenate(a, -1), b[r], ([0, 1], [0, 1]))
+
+    op: Any = uc.matmul_reduce_scatter if scatter else uc.all_gather_matmul
+    return Layer(
+        [[dense.through(quant, part) for part in a] if quant else a, b],
+        lambda a, b: op(quantized or a, b, trans_a=True, out_dtype="float32", group=me.group),
+        model,
+    )
+
+
 def moe(
     me: Rank,
     dtype: str,

@@ -129,6 +129,14 @@ class Framework(ABC):
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
         """Writes `a @ b + bias` to the dense `out`, which may have another float type."""
 
+    def fp8_gemm(self, b: Spec) -> Callable[..., None] | None:
+        """A GEMM that takes FP8 as it is, if there is one for the data `b` of `[N, K]`.
+
+        `gemm(a, a_scales, b, b_scales, out)` writes `a @ b.T` to a dense bfloat16 `out`.
+        The operands are matrices of any strides, and `a` has any number of rows above 0.
+        """
+        return None
+
     @abstractmethod
     def add_to(self, target: Tensor, addend: Tensor) -> None:
         """`target += addend`, with broadcasting, for any two float types."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .._contracts.backend import PointerRunner, Runner
+from .._contracts.framework import Framework
 from .._contracts.op import Op, Site, Tensors
 from .._contracts.spec import CPU, Spec, Tensor
 from .._groups.group import Group
@@ -45,20 +46,27 @@ class Plan:
             self.output_bytes = [spec.nbytes for spec in outputs]
             self.out_keys, self._expected = [None] * len(outputs), outputs
 
-    def add_fast_path(self, runner: PointerRunner, args: tuple[Any, ...], out: Any) -> None:
+    def add_fast_path(self, runner: Runner, args: tuple[Any, ...], out: Any) -> None:
         """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
         op, call, framework = self.op, self.call, self.framework
+        run: Callable[..., None] = runner
+        needs_python: Callable[[Tensors], bool] = framework.needs_grad
+        if op._repeats_any_runner:
+            needs_python = functools.partial(_needs_grad_or_cast, framework)
+        elif isinstance(runner, PointerRunner):
+            run = runner.function
         entry = (
             self.fingerprint,
             self.text,
             op.in_place,
-            runner.function,
-            framework.needs_grad,
+            run,
+            needs_python,
             self.allocators,
             functools.partial(op.result, call),
             framework.mark_written,
             *framework.profiler_flag,
             tuple(framework.idle_probes),
+            op._repeats_any_runner,
         )
         if call.outputs:
             self.group._owner.fast_path.add(op, args, out, len(call.inputs), entry)
@@ -78,3 +86,7 @@ class Plan:
             outputs = [allocate() for allocate in self.allocators]
         self.runner(inputs, outputs)  # type: ignore[misc]
         return outputs
+
+
+def _needs_grad_or_cast(framework: Framework, tensors: Tensors) -> bool:
+    return framework.needs_grad(tensors) or framework.autocast(tensors) is not tensors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -77,9 +78,21 @@ def _check_and_run(op: Op, group: Group, args: tuple[Any, ...], out: Any, state:
     if isinstance(call, _Watched):
         return _run_watched(op, group, call, out, state)
     plan = call.plan
-    if call.is_repeat and owner.fast_path.lacks_entry and type(plan.runner) is PointerRunner:
+    if op._repeats_any_runner:
+        _offer_to_fast_path(call, args, out)
+    elif call.is_repeat and owner.fast_path.lacks_entry and type(plan.runner) is PointerRunner:
         plan.add_fast_path(plan.runner, args, out)
     return _enter_and_run(call, _execute, out)
+
+
+def _offer_to_fast_path(call: _Admitted, args: tuple[Any, ...], out: Any) -> None:
+    plan, fast_path = call.plan, call.plan.group._owner.fast_path
+    if not call.is_repeat:
+        for tensor in call.tensors:  # a weight often has a type of its own
+            fast_path.add_type_of(tensor)
+    # After a cast, the plan is not that of the arguments.
+    elif fast_path.lacks_entry and plan.runner and all(map(operator.is_, call.tensors, args)):
+        plan.add_fast_path(plan.runner, args, out)
 
 
 def _enter_and_run(call: _Admitted, execute: Callable[[_Admitted, Any], T], out: Any) -> T:

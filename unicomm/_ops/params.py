@@ -31,13 +31,13 @@ def a_rank(name: str, default: Any = MISSING) -> Param:
     return Param(default, check)
 
 
-def a_count(name: str, least: int) -> Param:
+def a_count(name: str, least: int, default: Any = MISSING) -> Param:
     def check(value: Any, step: Call) -> int:
         if (count := integer(name, value)) < least:
             raise ValueError(f"{name} must be {least} or more, not {count}")
         return count
 
-    return Param(check=check)
+    return Param(default, check)
 
 
 def quant_beyond_mxfp8(call: Call) -> str | None:

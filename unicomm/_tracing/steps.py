@@ -42,7 +42,7 @@ class BoundOp(Op):
     ) -> None:
         self.op, self.group, self.values, self.framework = op, group, values, framework
         self.name, self.takes_strides = op.name, op.takes_strides
-        self.operators = operators
+        self.operators, self._repeats_any_runner = operators, op._repeats_any_runner
 
     def call(self, inputs: Sequence[Spec]) -> Call:
         group = self.group

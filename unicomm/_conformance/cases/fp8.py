@@ -14,6 +14,7 @@ from ..dense import Parts, wide
 from ..quantized import blocks_then_a_tail, check_all_reduce, check_reduce_scatter
 from ..rank import Rank
 from ..tensors import FLOATS, LAYOUTS
+from .matmul import products
 
 
 @case(sizes=[1])
@@ -85,6 +86,26 @@ def matmuls(me: Rank) -> None:
     y, gathered = uc.all_gather_matmul(a, b, return_gathered=True, **options)
     me.assert_close(y, product, "bfloat16")
     me.assert_same(uc.fp8_dequantize(gathered), np.concatenate(lefts).astype(np.float32))
+
+
+@case([(16, 128), (3, 384)], sizes=[2], any_size=True)
+def matmuls_that_fit_an_fp8_gemm(me: Rank, rows: int, inner: int) -> None:
+    """Scales differ widely, so that one in the wrong place shows."""
+
+    def operand(*shape: int) -> tuple[uc.FP8, Parts]:
+        blocks = (*shape, inner // 128)
+        parts = [
+            part * 2 ** me.rng.uniform(-2, 2, blocks).astype(np.float32).repeat(128, -1)
+            for part in me.each([*shape, inner])
+        ]
+        pair = dense.quantize_fp8(parts[me.rank])
+        given = uc.FP8(*(me.tensor(part, ["offset", "transposed"][me.rank % 2]) for part in pair))
+        return given, [dense.through("fp8", part) for part in parts]
+
+    (a, lefts), (b, rights), bias = operand(me.size, rows), operand(48), 50 * me.random([48])
+    for op, expected in products(me, lefts, [right.T for right in rights], bias):
+        found = op(a, b, bias=me.tensor(bias), trans_b=True, group=me.group)
+        me.assert_close(found, expected, "bfloat16")
 
 
 @case([("fp8", "bfloat16", "avg"), ("fp8_pow2", "float32", "sum")])

@@ -13,7 +13,7 @@ from ..._contracts.spec import Tensor
 from .. import dense
 from ..case import WITH_AUTOGRAD, case
 from ..dense import Parts
-from ..layers import LAYERS, Layer, check, matmul, moe
+from ..layers import LAYERS, Layer, check, matmul, moe, weight_gradient
 from ..moe_layer import Placed, routing_without_repeats
 from ..rank import Rank
 from .moe import PLACEMENTS
@@ -58,6 +58,13 @@ def ranks_may_use_different_outputs(me: Rank, name: str) -> None:
 def matmuls_of_no_tokens(me: Rank, scatter: bool) -> None:
     check(me, matmul(me, "float32", scatter, rows=0))
     check(me, matmul(me, "float32", scatter, transposed=True, rows=0))
+
+
+@differentiable(scatter=[False, True], sizes=[2])
+def trans_a_on_3d_operands(me: Rank, scatter: bool) -> None:
+    check(me, weight_gradient(me, scatter))
+    check(me, weight_gradient(me, scatter), frozen=[0])
+    check(me, weight_gradient(me, scatter, "fp8"), frozen=[0])
 
 
 @differentiable(op=[uc.all_reduce, uc.reduce_scatter], sizes=[2])

@@ -61,6 +61,39 @@ def transposed_and_strided_operands(me: Rank, layout: str) -> None:
     check_transposed(me, me.each([2 * me.size, 5]), me.each([5, 4]), me.random([4]), layout)
 
 
+@case(
+    {
+        "plain": (None, None, [3, 2], [3, 2]),
+        "3-D a": (None, None, [3, 2], [6]),
+        "quantised a": ("fp8", None, [6], [3, 2]),
+        "quantised b": (None, "mxfp8", [6], [6]),
+        "quantised": ("mxfp8", "fp8", [3, 2], [3, 2]),
+        "no tokens": ("fp8", "fp8", [0, 2], [0, 2]),
+    },
+    sizes=[3],
+    any_size=True,
+)
+def weight_gradient(
+    me: Rank, quant_a: str | None, quant_b: str | None, tokens_a: list[int], tokens_b: list[int]
+) -> None:
+    """A rank's share of `a`'s columns ends inside a block."""
+
+    def operand(quant: str | None, tokens: list[int], width: int) -> tuple[Any, Parts]:
+        parts = me.each([*tokens, width])
+        values = [dense.through(quant, part) for part in parts] if quant else parts
+        given = me.quantized(parts[me.rank], quant) if quant else me.mine(parts, me.layout)
+        return given, [part.reshape(-1, width) for part in values]
+
+    (a, lefts), (b, rights) = (
+        operand(quant_a, tokens_a, 70 * me.size),
+        operand(quant_b, tokens_b, 5),
+    )
+    bias = me.random([5])
+    for op, expected in products(me, [left.T for left in lefts], rights, bias):
+        found = op(a, b, bias=me.tensor(bias), trans_a=True, out_dtype="float32", group=me.group)
+        me.assert_close(found, expected)
+
+
 @case(sizes=[2])
 def a_may_be_strided_in_three_dims(me: Rank) -> None:
     a, b = me.each([4, 3, 5], "bfloat16"), me.each([5, 4], "bfloat16")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._contracts.backend import Call
 from ..._contracts.params import Param
 from ..._contracts.spec import BFLOAT16, FLOAT32, FLOATS, DType, Spec, widened
 from ..._registry.steps import added_in_api
-from ..formats import Format, mxfp8
+from ..formats import Format, fp8, mxfp8
 from ..params import spec_at
 
 
@@ -42,9 +42,13 @@ class Operands(NamedTuple):
         return inputs[:first_b], inputs[first_b : first_b + 1 + self.quantized_b], bias
 
 
+def _plain_dtypes(form: Operands, inputs: Sequence[Spec]) -> list[DType]:
+    return [parts[0].dtype for parts in form.split(inputs)[:2] if len(parts) == 1]
+
+
 def compute_dtype(form: Operands, inputs: Sequence[Spec]) -> DType:
-    """The type that the GEMM takes."""
-    plain: list[DType] = [parts[0].dtype for parts in form.split(inputs)[:2] if len(parts) == 1]
+    """The type that the GEMM takes, unless it takes FP8 itself."""
+    plain = _plain_dtypes(form, inputs)
     if len(plain) == 2:
         return plain[0]
     if plain and plain != [BFLOAT16]:  # quantised values can overflow float16
@@ -52,18 +56,32 @@ def compute_dtype(form: Operands, inputs: Sequence[Spec]) -> DType:
     return BFLOAT16 if all(format.fits_bfloat16 for format in form.formats) else FLOAT32
 
 
-def formats_beyond_mxfp8(form: Operands) -> str:
-    """Their names, or nothing."""
-    return " and ".join(sorted({f.name for f in form.formats if f is not mxfp8.FORMAT}))
+def is_token_major(form: Operands, inputs: Sequence[Spec]) -> bool:
+    """Whether `trans_a` sums over an operand's tokens, where that is more than a transposition."""
+    a, b, _ = form.split(inputs)
+    blocked_across_k = form.quantized_a or (form.quantized_b and not form.trans_b)
+    return form.trans_a and (blocked_across_k or len(a[0].shape) > 2 or len(b[0].shape) > 2)
+
+
+def beyond_api_1(params: Mapping[str, Any]) -> str:
+    """What the call uses that a plugin for API 1 would misread, or nothing."""
+    used = sorted({f.name for f in params["form"].formats if f is not mxfp8.FORMAT})
+    if params["token_major"]:
+        used.append("trans_a on a 3-D or quantised operand")
+    return " and ".join(used)
 
 
 @added_in_api(2, "all_gather_matmul", "matmul_reduce_scatter")
-def _multiplies_beyond_mxfp8(call: Call) -> str | None:
-    return formats_beyond_mxfp8(call.params["form"]) or None
+def _multiplies_beyond_api_1(call: Call) -> str | None:
+    return beyond_api_1(call.params) or None
 
 
-def partial_spec(product: Spec, compute: DType) -> Spec:
+def partial_spec(product: Spec, inputs: Sequence[Spec], params: Mapping[str, Any]) -> Spec:
     """One rank's term of a sum. Rounding to a narrower result waits until after the sum."""
+    form, compute = params["form"], params["compute_dtype"]
+    # FP8 is widened only to be multiplied. In float32 its terms would double the bytes sent.
+    if fp8.FORMAT in form.formats and _plain_dtypes(form, inputs) in ([], [BFLOAT16]):
+        compute = BFLOAT16
     return product.like(dtype=max(product.dtype, compute, key=lambda dtype: dtype.itemsize))
 
 
@@ -90,7 +108,7 @@ def _check_partial(partial: Any, step: Call) -> Spec:
     share = spec_at(step.outputs, 0, "outputs")
     product = share.resized(0, share.shape[0] * step.size)
     if partial is None:
-        return partial_spec(product, step.params["compute_dtype"])
+        return partial_spec(product, step.inputs, step.params)
     if not isinstance(partial, Spec) or partial.shape != product.shape:
         raise ValueError(f"partial must be a Spec of shape {list(product.shape)}, not {partial}")
     return partial
@@ -99,5 +117,6 @@ def _check_partial(partial: Any, step: Call) -> Spec:
 GATHER_PARAMS = {
     "form": Param(None, _check_form),
     "compute_dtype": Param(None, _check_compute_dtype),
+    "token_major": Param(None, lambda _, step: is_token_major(step.params["form"], step.inputs)),
 }
 SCATTER_PARAMS = {**GATHER_PARAMS, "partial": Param(None, _check_partial)}

@@ -14,10 +14,11 @@ from ..._engine.node import Node
 from ..._engine.run import run
 from ..._registry.frameworks import framework_of
 from ..collectives import reduce_scatter
-from ..formats import Format, format_of
+from ..formats import format_of
 from ..formats.format import operand_names
-from .operands import Operands, compute_dtype, formats_beyond_mxfp8, partial_spec
-from .runners import as_matrix, operand_values
+from . import runners  # noqa: F401  (declares the portable forms)
+from .operands import Operands, beyond_api_1, compute_dtype, is_token_major, partial_spec
+from .values import as_matrix, gathered_values, operand_values
 
 
 def all_gather_matmul(
@@ -33,8 +34,9 @@ def all_gather_matmul(
 ) -> Any:
     """`all_gather(a) @ b + bias`, for `a` of `[S, ..., K]`, `b` of `[K, N]` and `bias` of `[N]`.
 
-    `trans_a` and `trans_b` transpose a 2-D operand first. With `return_gathered` the result is
-    `(product, all_gather(a))`. Either operand may be MXFP8 or FP8, blocked along K.
+    `trans_a` and `trans_b` transpose an operand first. With `trans_a`, as for a weight gradient,
+    all dims but the last of `a` and `b` count as K. With `return_gathered` the result is
+    `(product, all_gather(a))`. Either operand may be MXFP8 or FP8.
     """
     return run(_GATHER, group, (a, b, bias, trans_a, trans_b, out_dtype, return_gathered))
 
@@ -62,6 +64,7 @@ _operands = functools.cache(Operands)
 class _Matmul(Op):
     takes_strides = True  # a GEMM reads a transposed weight where it lies
     twice_differentiable = True
+    _repeats_any_runner = True
 
     def bind(
         self, a: Any, b: Any, bias: Any, trans_a: Any, trans_b: Any, out_dtype: Any, gathered: Any
@@ -88,22 +91,7 @@ class _Matmul(Op):
 
     def check(self, site: Site, inputs: Sequence[Spec], form: Operands, out_dtype: Any) -> Checked:
         a_parts, b_parts, bias = form.split(inputs)
-        a = _operand("a", a_parts, form.format_a, form.trans_a)
-        b = _operand("b", b_parts, form.format_b, form.trans_b)
-        if form.format_a and form.trans_a:
-            raise ValueError(
-                f"an {form.format_a.name} a is blocked along K, so it cannot take trans_a=True"
-            )
-        if form.format_b and not form.trans_b:
-            raise ValueError(
-                f"an {form.format_b.name} b is blocked along K, so it is [N, K] with trans_b=True"
-            )
-        require_shape("a", a, len(a.shape) >= 2, "[S, ..., K]")
-        require_shape("b", b, len(b.shape) == 2, "[K, N]")
-        if a.shape[-1] != b.shape[0]:
-            raise ValueError(
-                f"a {a_parts[0]} has K={a.shape[-1]}, but b {b_parts[0]} has K={b.shape[0]}"
-            )
+        a, b = _factors(form, a_parts, b_parts)
         plain = [spec.dtype for spec, parts in ((a, a_parts), (b, b_parts)) if len(parts) == 1]
         if len(set(plain)) > 1:
             raise TypeError(f"a is {a.dtype}, but b is {b.dtype}")
@@ -113,14 +101,21 @@ class _Matmul(Op):
         result = a.dtype if len(plain) == 2 else BFLOAT16
         if out_dtype is not None:
             result = float_dtype("out_dtype", out_dtype, site.framework)
-        params = {"form": form, "compute_dtype": compute_dtype(form, inputs)}
-        checked = self.check_product(site, a, a.like((*a.shape[:-1], b.shape[1]), result), params)
+        params = {
+            "form": form,
+            "compute_dtype": compute_dtype(form, inputs),
+            "token_major": is_token_major(form, inputs),
+        }
+        product = a.like((*a.shape[:-1], b.shape[1]), result)
+        checked = self.check_product(site, inputs, a, product, params)
         # These rule out older plugins, so ranks must agree on them even where they do not travel.
-        if newer := formats_beyond_mxfp8(form):
+        if newer := beyond_api_1(params):
             return checked._replace(text=f"{checked.text}, with {newer}")
         return checked
 
-    def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
+    def check_product(
+        self, site: Site, inputs: Sequence[Spec], a: Spec, product: Spec, params: dict[str, Any]
+    ) -> Checked:
         raise NotImplementedError
 
     def gradients(self, node: Node, grad_a: Any, a: Tensor, grad: Tensor, own: Tensor) -> Gradients:
@@ -128,18 +123,19 @@ class _Matmul(Op):
         call, framework = node.call, node.call.framework
         form, compute = call.params["form"], call.params["compute_dtype"]
         needs_a, needs_b, needs_bias = form.split(node.needs)
+        a_specs, b_specs, _ = form.split(call.inputs)
         grad_b = grad_bias = None
-        if grad_a is not None and form.trans_a:
-            grad_a = framework.dense(framework.transpose(grad_a))
+        if needs_a[0] and form.trans_a:
+            flat = framework.dense(framework.transpose(grad_a))
+            grad_a = framework.reshape(flat, a_specs[0].shape)
         if needs_b[0]:
             factors = [as_matrix(call, a), as_matrix(call, framework.cast(grad, compute))]
             left, right = factors[::-1] if form.trans_b else factors
-            grad_b = framework.empty(form.split(call.inputs)[1][0])
-            framework.matmul(framework.transpose(left), right, grad_b)
+            grad_b = framework.empty(b_specs[0])
+            framework.matmul(framework.transpose(left), right, as_matrix(call, grad_b))
         if needs_bias:
             wide = framework.cast(own, widened(call.outputs[0].dtype))
             grad_bias = framework.namespace.sum(as_matrix(call, wide), 0)
-        a_specs, b_specs, _ = form.split(call.inputs)
         grads = []
         for gradient, specs, needs in ((grad_a, a_specs, needs_a), (grad_b, b_specs, needs_b)):
             if len(specs) == 1:
@@ -152,9 +148,19 @@ class _Matmul(Op):
 class _AllGatherMatmul(_Matmul):
     name = "all_gather_matmul"
 
-    def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
+    def check_product(
+        self, site: Site, inputs: Sequence[Spec], a: Spec, product: Spec, params: dict[str, Any]
+    ) -> Checked:
         product, gathered = (s.resized(0, site.size * a.shape[0]) for s in (product, a))
-        if format := params["form"].format_a:
+        form = params["form"]
+        if format := form.format_a:
+            if form.trans_a:  # its blocks cannot be transposed, so it travels as it is stored
+                if form.return_gathered:
+                    raise ValueError(
+                        f"return_gathered cannot give an {format.name} a with trans_a=True, "
+                        "as its blocks would not be along its last dim"
+                    )
+                gathered = inputs[0].resized(0, site.size * inputs[0].shape[0])
             return Checked([product, *format.specs(gathered)], params, f"a={format.name} {a}")
         return Checked([product, gathered], params, f"a={a}")
 
@@ -181,19 +187,21 @@ class _AllGatherMatmul(_Matmul):
         gathered, b, _ = form._replace(has_bias=False).split(saved)
         grad, grad_a = framework.cast(grads[0], call.params["compute_dtype"]), None
         if node.needs[0]:
-            weight = operand_values(call, b)
+            weight = as_matrix(call, operand_values(call, b))
             grad_a = matmul_reduce_scatter(grad, weight, trans_b=not form.trans_b, group=node.group)
             if grads[1] is not None:
                 framework.add_to(grad_a, reduce_scatter(grads[1], group=node.group))
-        return self.gradients(node, grad_a, operand_values(call, gathered), grad, grads[0])
+        return self.gradients(node, grad_a, gathered_values(call, gathered), grad, grads[0])
 
 
 class _MatmulReduceScatter(_Matmul):
     name = "matmul_reduce_scatter"
 
-    def check_product(self, site: Site, a: Spec, product: Spec, params: dict[str, Any]) -> Checked:
+    def check_product(
+        self, site: Site, inputs: Sequence[Spec], a: Spec, product: Spec, params: dict[str, Any]
+    ) -> Checked:
         share = product.resized(0, split("a", a, 0, site.size)[0])
-        partial = partial_spec(product, params["compute_dtype"])
+        partial = partial_spec(product, inputs, params)
         return Checked([share], {**params, "partial": partial}, f"a @ b={partial}")
 
     def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -208,7 +216,7 @@ class _MatmulReduceScatter(_Matmul):
         if needs_a[0] or needs_b[0]:
             grad_a, grad = all_gather_matmul(
                 grad,
-                operand_values(call, b),
+                as_matrix(call, operand_values(call, b)),
                 trans_b=not form.trans_b,
                 return_gathered=True,
                 group=node.group,
@@ -216,16 +224,36 @@ class _MatmulReduceScatter(_Matmul):
         return self.gradients(node, grad_a, operand_values(call, a, form.trans_a), grad, grads[0])
 
 
-def _operand(name: str, parts: Sequence[Spec], format: Format | None, transposed: bool) -> Spec:
-    """An operand's spec as it enters the product."""
-    spec = parts[0]
-    if format:
-        format.require(name, *parts)
-    else:
-        require_dtype(name, spec)
-    if transposed and len(spec.shape) != 2:
-        raise ValueError(f"trans_{name} needs a 2-D {name}, not {spec}")
-    return spec.like(spec.shape[::-1]) if transposed else spec
+def _factors(form: Operands, a_parts: Sequence[Spec], b_parts: Sequence[Spec]) -> tuple[Spec, Spec]:
+    """The operands as they enter the product: `[S, ..., K]` and `[K, N]`."""
+    for name, parts, format in (("a", a_parts, form.format_a), ("b", b_parts, form.format_b)):
+        if format:
+            format.require(name, *parts)
+        else:
+            require_dtype(name, parts[0])
+    a, b = a_parts[0], b_parts[0]
+    require_shape("a", a, len(a.shape) >= 2, "[K, ..., M]" if form.trans_a else "[S, ..., K]")
+    if form.trans_b:
+        if len(b.shape) != 2:
+            raise ValueError(f"trans_b needs a 2-D b, not {b}")
+        b = b.like(b.shape[::-1])
+    elif form.format_b and not form.trans_a:
+        raise ValueError(
+            f"an {form.format_b.name} b is blocked along K, so it is [N, K] with trans_b=True"
+        )
+    elif form.trans_a and len(b.shape) > 2:
+        if len(a.shape) > 2 and a.shape[:-1] != b.shape[:-1]:
+            raise ValueError(f"with trans_a, a {a} and b {b} must agree in all dims but the last")
+        b = b.like(b.matrix)
+    require_shape("b", b, len(b.shape) == 2, "[K, N]")
+    if form.trans_a:
+        a = a.like(a.matrix[::-1])
+    if a.shape[-1] != b.shape[0]:
+        raise ValueError(
+            f"{'with trans_a, ' * form.trans_a}a {a_parts[0]} has K={a.shape[-1]}, "
+            f"but b {b_parts[0]} has K={b.shape[0]}"
+        )
+    return a, b
 
 
 _GATHER, _SCATTER = _AllGatherMatmul(), _MatmulReduceScatter()
