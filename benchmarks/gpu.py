@@ -11,6 +11,7 @@ import sys
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 import decode_ops
+import matmuls
 import moe
 import moe_decode
 import overlap
@@ -22,6 +23,8 @@ PARTS = {
     "helix": decode_ops.helix,
     "swap": decode_ops.swap,
     "host": decode_ops.host_time,
+    "matmul_host": matmuls.host_time,
+    "matmul_fp8": matmuls.fp8,
     "moe": moe.main,
     "overlap": overlap.main,
     "moe_decode": moe_decode.main,

@@ -3,7 +3,7 @@
 One GPU cannot hold a slow link or spare SMs for other ranks. So rank 0 runs the cuda backend's own
 schedule against three absent peers, whose staging areas are pinned host memory. Its barriers are
 real launches that have nobody to wait for. With the areas on the GPU instead, the transfer
-is nearly free, which shows what cutting the GEMM into pieces costs.
+is nearly free, and the gather leaves its GEMM in one piece.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from unicomm._registry.frameworks import framework_of
 from unicomm._tools.one_gpu import OneGpu
 from unicomm_cuda import _overlap
 from unicomm_cuda._layout import STAGE_AT, STAGE_TOTAL
+from unicomm_cuda._topology import Topology
 
 RANKS, ROWS, HIDDEN, INNER = 4, 2048, 8192, 28672
 
@@ -31,16 +32,17 @@ def main() -> None:
         planner = alone.groups[0]._owner.planner
         arena = copy.copy(planner.connections["cuda"][0])
 
-        def step(build: Callable[..., Any], source: Any, target: Any) -> Any:
+        def step(build: Callable[..., Any], source: Any, target: Any, **params: int) -> Any:
             framework = framework_of(source)
             specs = [framework.spec(source)], [framework.spec(target)]
-            return build(replace(planner.call("", *specs, {}, framework), size=RANKS), arena)
+            return build(replace(planner.call("", *specs, params, framework), size=RANKS), arena)
 
         for link in ("PCIe", "the same GPU"):
             print(f"peers across {link}")
             stages = [_random(STAGE_TOTAL // 2 // HIDDEN, HIDDEN) for _ in range(RANKS - 1)]
             stages = [stage.cpu().pin_memory() if link == "PCIe" else stage for stage in stages]
             arena.arenas = [arena.address, *(stage.data_ptr() - STAGE_AT for stage in stages)]
+            arena.topology = Topology(True, link) if link == "PCIe" else Topology(False)
             _gather(alone, step, stages)
             _scatter(alone, step, arena, stages)
 
@@ -49,7 +51,8 @@ def _gather(alone: OneGpu, step: Any, stages: list[Any]) -> None:
     shard, weight = _random(ROWS, HIDDEN), _random(HIDDEN, 2 * INNER // RANKS)
     whole = torch.cat([shard, *(stage.cuda() for stage in stages)])
     gathered, expected = torch.empty_like(whole), whole @ weight
-    product, gather = torch.empty_like(expected), step(_overlap.gather_ahead, shard, gathered)
+    product = torch.empty_like(expected)
+    gather = step(_overlap.gather_ahead, shard, gathered, columns=weight.shape[1])
 
     def transfer(rank: int) -> Any:
         gather([shard, lambda rows: None], [gathered])

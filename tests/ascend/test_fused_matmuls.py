@@ -90,6 +90,15 @@ def test_what_the_mxfp8_ops_decline(me):
                 me.assert_close(op(*operands, trans_b=True, group=me.group), expected, "bfloat16")
 
 
+def test_trans_a_on_3d_operands_is_left_to_the_portable_form(me):
+    a, b = me.each([256, 2], "bfloat16"), me.each([256, 8], "bfloat16")
+    operands = [me.mine(parts).reshape([128, 2, -1]) for parts in (a, b)]
+    for op, expected in products(me, [part.T for part in a], b):
+        assert "trans_a on a 3-D" in declined(op, *operands, trans_a=True, group=me.group)
+        with fused_ops():
+            me.assert_close(op(*operands, trans_a=True, group=me.group), expected, "bfloat16")
+
+
 @pytest.mark.chip("950DT")
 def test_fp8_does_not_pass_for_mxfp8(me):
     a, b = (me.each([rows, 256]) for rows in (2, 8))

@@ -56,6 +56,12 @@ def test_every_op(me, build):
 
 
 @pytest.mark.sizes(2)
+def test_trans_a_on_3d_operands(me):
+    for scatter in (False, True):
+        check_curvature(me, layers.weight_gradient(me, scatter))
+
+
+@pytest.mark.sizes(2)
 def test_through_the_gathered_operand_that_the_caller_does_not_get(me):
     def product(a, b):
         return uc.all_gather_matmul(a, b, group=me.group)
