@@ -45,11 +45,9 @@ def test_matmuls_that_overlap(me, rows):
 def test_fp8_is_multiplied_as_it_is_on_hopper(me):
     import torch
 
-    if torch.cuda.get_device_capability() != (9, 0):
-        return
     with mock.patch("torch._scaled_mm", side_effect=torch._scaled_mm) as gemm:
         cases.fp8.matmuls_that_fit_an_fp8_gemm(me, 100, 512)
-    assert gemm.call_count == 2
+    assert gemm.call_count == (2 if torch.cuda.get_device_capability() == (9, 0) else 0)
 
 
 @pytest.mark.sizes(2, 3)
@@ -128,6 +126,9 @@ def test_routing_of_many_slots_and_experts(me, layout, top_k, experts, limit):
 
 
 def every_kernel(me):
+    from _unicomm_gpu.driver import gpu
+
+    gpu(0).uuid = f"{me.rank:032x}"  # so that each rank gets the blocks of a GPU of its own
     for elements in (100, 50_000, 700_001):
         parts = me.each([me.size, elements // me.size])
         me.assert_same(uc.all_reduce(me.mine(parts), group=me.exact), dense.reduce(parts))
@@ -142,10 +143,11 @@ def every_kernel(me):
     x = [me.random([len(table), 72]) for table in ids]
     for layout in ("expert", "rank"):
         check_layer(me, x, ids, weights, 3 * me.size, layout)
-    test_matmuls_that_overlap(me, 1030)
+    test_matmuls_that_overlap(me, 520)
+    assert me.group._owner.planner.connections["cuda"][0].blocks == 64
 
 
-def test_five_to_eight_ranks():
+def test_three_to_eight_ranks():
     with Pool("cuda", size=8, env={"UNICOMM_BACKENDS": "cuda"}) as pool:
-        for size in (5, 6, 7, 8):
+        for size in range(3, 9):
             pool.run(every_kernel, Team("torch", size))
