@@ -82,7 +82,7 @@ class Turn {
  private:
   struct Call {
     nb::handle op;
-    bool in_flight;  // peers may depend on it
+    bool in_flight;   // peers may depend on it
     PyObject* frame;  // the one that made the call
   };
 
