@@ -1,4 +1,4 @@
-"""SGLang's custom all-reduce, built from its package and the headers of apache-tvm-ffi."""
+"""SGLang's custom all-reduce, built from its package and apache-tvm-ffi."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _SLOTS_AT = 64 << 10
 
 
 def build(library: Path, architecture: str) -> None:
-    jit = folder_of("sglang", "sglang/kernels/jit")
-    folders = jit / "include", jit / "csrc", folder_of("apache-tvm-ffi", "tvm_ffi/include")
+    jit, ffi = folder_of("sglang", "sglang/kernels/jit"), folder_of("apache-tvm-ffi", "tvm_ffi")
+    folders = jit / "include", jit / "csrc", ffi / "include"
     options = "-std=c++20", f"-DSGL_CUDA_ARCH={architecture.removeprefix('sm_')}0"
     source = Path(__file__).with_suffix(".cu")
     nvcc(library, architecture, *options, *(f"-I{folder}" for folder in folders), source)
@@ -25,6 +25,7 @@ def build(library: Path, architecture: str) -> None:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    ctypes.CDLL(str(folder_of("apache-tvm-ffi", "tvm_ffi/lib/libtvm_ffi.so")), ctypes.RTLD_GLOBAL)
     return load("all-reduce-sglang", build)
 
 

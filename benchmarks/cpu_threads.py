@@ -81,9 +81,9 @@ def _batch(
 
     pattern = (torch.arange(nbytes // 2, dtype=torch.int32) % 7).bfloat16() * _FIRST_SCALE
     x, seconds = pattern * (world.rank % 2 + 1), 0.0
-    calls = _CALLS if nbytes <= 1 << 20 else _CALLS // 5
-    world.barrier()
-    for _ in range(calls):
+    calls = _CALLS if nbytes <= 1 << 20 else _CALLS // 4
+    call(x)  # ranks leave a call closer together than they leave a barrier
+    for _ in range(calls - 1):
         if before:
             before()
             x.neg_().neg_()  # a model's tensor has just been written
@@ -93,7 +93,7 @@ def _batch(
         seconds += time.perf_counter() - start
     if not torch.equal(x, pattern * (1.5 * world.size**calls)):
         raise SystemExit(f"a wrong result of {nbytes} bytes from {call}")
-    return float(uc.all_reduce(torch.tensor(seconds / calls * 1e6), op="max"))
+    return float(uc.all_reduce(torch.tensor(seconds / (calls - 1) * 1e6), op="max"))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def load(name: str, build: Builder) -> ctypes.CDLL:
     if not library.exists():
         cache.mkdir(parents=True, exist_ok=True)
         build(library, architecture)
-    return ctypes.CDLL(str(library), os.RTLD_LAZY)
+    return ctypes.CDLL(str(library))
 
 
 def folder_of(package: str, path: str) -> Path:

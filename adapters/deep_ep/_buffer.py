@@ -128,5 +128,5 @@ def _as_ue8m0(scales: Tensor) -> Tensor:
     words = (blocks + missing) // SCALES_PER_WORD
     packed = scales.new_empty((experts, words, rows, SCALES_PER_WORD), dtype=torch.uint8)
     bits = scales.view(torch.int32).view(experts, words, SCALES_PER_WORD, rows).transpose(2, 3)
-    torch.bitwise_right_shift(bits, _FLOAT32_MANTISSA_BITS, out=packed)
+    packed.copy_(bits >> _FLOAT32_MANTISSA_BITS)  # with `out=`, CUDA would narrow before it shifts
     return packed.view(torch.int32).squeeze(-1)

@@ -10,8 +10,7 @@ from ._kernels import REDUCE_OPS
 from ._launch import PeerLaunch
 from ._layout import MAX_RANKS, THREADS, VECTOR_BYTES, ceil_div
 
-_MIN_THREADS = {"two_shot_push": 32}
-_USUAL_MIN_THREADS = 128
+_MIN_THREADS = 128
 _STREAMING_BYTES = 8 << 20
 # Words of Args.
 _REGISTERED = 2
@@ -31,7 +30,7 @@ class AllReduce:
         vectors_of_a_warp = 32 * (arena.peers.size if algorithm == "two_shot_push" else 1)
         warps = max(ceil_div(vectors, vectors_of_a_warp), 1)
         most = arena.bulk_blocks if self._pulls else arena.blocks
-        blocks = min(most, ceil_div(warps * 32, _MIN_THREADS.get(algorithm, _USUAL_MIN_THREADS)))
+        blocks = min(most, ceil_div(warps * 32, _MIN_THREADS))
         threads = min(THREADS, ceil_div(warps, blocks) * 32)
         block_vectors = ceil_div(vectors, 8 * blocks) * 8  # whole cache lines
         words = [0, 0, 0, *padded([]), *padded([]), elements, REDUCE_OPS.index(op), block_vectors]

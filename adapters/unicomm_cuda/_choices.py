@@ -19,8 +19,8 @@ KIB = 1024
 #: Without tuning, the largest message for each all-reduce algorithm, in the order they are tried:
 #: for up to 2, 4 and 8 ranks. Two-shot takes the rest.
 ALL_REDUCE_LIMITS = {
-    "push": (512 * KIB, 256 * KIB, 64 * KIB),
-    "two_shot_push": (0, 0, 128 * KIB),
+    "push": (1024 * KIB, 128 * KIB, 64 * KIB),
+    "two_shot_push": (0, 512 * KIB, 128 * KIB),
     "one_shot": (2048 * KIB, 512 * KIB, 256 * KIB),
 }
 

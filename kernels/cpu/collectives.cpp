@@ -4,6 +4,8 @@
 
 #include <random>
 
+#include "seat.h"
+
 namespace unicomm {
 namespace {
 
@@ -117,19 +119,19 @@ void Collectives::all_reduce_two_shot(const Threads& threads, const char* x, cha
     });
   };
 
-  const size_t peers_bytes = (size_ - 1) * share;
-  threads.split(share, kLine, peers_bytes,
-                [&](size_t first, size_t last) { stage(0, first, last); });
-  for (size_t chunk = 0; chunk <= chunks; ++chunk) {
+  auto pass_on = [&] {
     publish();
     path.during([&] { await_peers(); });
-    const size_t touched = chunk < chunks ? size_ * share : peers_bytes;
-    threads.split(share, kLine, touched, [&](size_t first, size_t last) {
-      if (chunk < chunks) reduce(chunk, first, last);
-      if (chunk > 0) collect(chunk - 1, first, last);
-      if (chunk + 1 < chunks) stage(chunk + 1, first, last);
-    });
-  }
+  };
+  threads.split_with_meetings(
+      share, kLine, size_ * share, [&](size_t first, size_t last, Seat& seat) {
+        stage(0, first, last);
+        for (size_t chunk = 0; chunk <= chunks && seat.meet(pass_on); ++chunk) {
+          if (chunk < chunks) reduce(chunk, first, last);
+          if (chunk > 0) collect(chunk - 1, first, last);
+          if (chunk + 1 < chunks) stage(chunk + 1, first, last);
+        }
+      });
   path.finish();
 }
 

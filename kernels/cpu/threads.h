@@ -10,6 +10,8 @@
 
 namespace unicomm {
 
+class Seat;
+
 class Threads {
  public:
   // GOMP_parallel and the omp_get_* functions, which GNU's, Intel's and LLVM's runtimes all have.
@@ -31,14 +33,23 @@ class Threads {
   template <class Body>
   [[gnu::always_inline]] void split(size_t count, size_t unit, size_t bytes, Body body) const {
     if (most_ < 2 || bytes < kMinBytes) return body(size_t{0}, count);
-    const Range erased = [](void* body, size_t first, size_t last) {
+    const Range erased = [](void* body, size_t first, size_t last, Seat&) {
       (*static_cast<Body*>(body))(first, last);
     };
     share(count, unit, bytes, erased, &body);
   }
 
+  // Like `split`, for body(first, last, seat). A meeting costs less than ending and starting again.
+  template <class Body>
+  void split_with_meetings(size_t count, size_t unit, size_t bytes, Body body) const {
+    const Range erased = [](void* body, size_t first, size_t last, Seat& seat) {
+      (*static_cast<Body*>(body))(first, last, seat);
+    };
+    share(count, unit, bytes, erased, &body);
+  }
+
  private:
-  using Range = void (*)(void* body, size_t first, size_t last);
+  using Range = void (*)(void* body, size_t first, size_t last, Seat& seat);
   // Less takes one thread no longer than starting the others.
   static constexpr size_t kMinBytes = 32 << 10, kThreadBytes = 8 << 10;
 

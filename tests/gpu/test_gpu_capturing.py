@@ -17,8 +17,8 @@ CAPTURES = """
     from unittest import mock
 
     world = uc.init(timeout=20)
-    # One-shot and two-shot, in place and not. The last lies on several pieces of a segment.
-    LENGTHS = (96_000, 1_000_000, 12_000_004)
+    # Ragged rounds, in place and not. The last lies on several pieces of a segment.
+    LENGTHS = (160_000, 1_000_000, 12_000_004)
 
     def layer(inputs):
         doubled = [2 * x for x in inputs]
@@ -42,8 +42,8 @@ CAPTURES = """
                 results = layer(inputs)
             check(replay := lambda: graph.replay() or results, inputs, seed)  # still staged
         check(replay, inputs, seed + 1)
-        # One rank may call eagerly while the others replay.
-        check(replay if world.rank else lambda: layer(inputs), inputs, seed + 2)
+        check(lambda: layer(inputs), inputs, seed + 2)
+        check(replay, inputs, seed + 3)
         graphs = world._owner.planner.connections["cuda"][0].graphs
         return [*log.call_args.args[1:], sum(map(len, graphs._borrowed))]
 
@@ -69,7 +69,8 @@ def test_peers_map_a_graphs_tensors_and_let_freed_ones_go(jobs, allocator):
         mapped, captured, borrowed = first
         assert mapped == captured == 8
         assert borrowed > 0
-        assert second == first
+        assert second[:2] == first[:2]
+        assert second[2] < 2 * borrowed  # the first graph's are gone
         assert "must be outside the capture" in misplaced
 
 

@@ -261,7 +261,7 @@ def test_calls_go_to_nccl_on_a_described_topology(me):
     from _unicomm_gpu.driver import gpu
     from unicomm_cuda import _connect, _topology
 
-    peers = me.group._owner.planner.peers
+    peers, _ = me.group._owner.planner.peers, me.tensor(np.ones(1))  # which starts CUDA
     # The real NVML knows this GPU, whatever it says of a link from it to itself.
     assert "cannot tell" not in str(_topology._missing_link(peers, [gpu(0).uuid] * me.size))
     for missing_link, expected in ((None, ["cuda", "nccl"]), ("there is none", ["nccl", "nccl"])):

@@ -26,10 +26,14 @@ std::atomic<int> teams_started = 0;
 constexpr Threads::OpenMp kPlainThreads{
     [](void (*run)(void*), void* data, unsigned threads, unsigned) {
       ++teams_started;
-      on_ranks(threads, [&](int member) {
+      auto work = [&](int member) {
         team_size = threads, team_member = member;
         run(data);
-      });
+      };
+      std::vector<std::thread> others;
+      for (unsigned member = 1; member < threads; ++member) others.emplace_back(work, member);
+      work(0);  // as in OpenMP, the caller is the first member
+      for (std::thread& other : others) other.join();
     },
     [] { return 3; }, [] { return team_size; }, [] { return team_member; }};
 

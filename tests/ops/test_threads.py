@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
+from jobs import KILL, blame
 from unicomm._conformance import dense
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.one_host]
@@ -54,6 +55,20 @@ def test_threads_is_checked_kept_and_inherited(me):
             assert [each._owner.planner.peers.threads for each in (group, child)] == [3, 3]
         with pytest.raises(uc.MismatchError, match="threads"):
             group.configure(threads=1 + me.rank)
+
+
+def test_a_lost_peer_ends_every_thread_of_a_call(jobs):
+    body = f"""
+        world, x = uc.init(), np.ones(1 << 20, np.float32)
+        world.configure(threads=3)
+        uc.all_reduce(x)
+        if world.rank == 1:
+            wait_for("waiting")
+            {KILL}
+        once_waiting(world, lambda: report("waiting"))
+        report(0, caught(uc.all_reduce, x))
+    """
+    assert blame(jobs.ranks(2, body, killed=[1])[0]) == ("PeerLostError", [1])
 
 
 # With a passive pool, a thread is switched in exactly when it is given work.
