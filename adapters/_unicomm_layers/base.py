@@ -15,6 +15,10 @@ from .shares import Cut
 from .toolkit import Toolkit
 
 
+def group_of(group: Any) -> uc.Group:
+    return uc.init() if group is None else uc.adopt(group)
+
+
 class Layer:
     """Comes before the framework's module class among a layer's bases."""
 
@@ -34,12 +38,17 @@ class Layer:
         """The parameters that no other rank has a part of, by their names in the layer."""
         return {}
 
+    def _divided_parameters(self) -> list[Tensor]:
+        """Those of both kinds that differ from another rank's."""
+        slices = [tensor for name in self._cuts() if (tensor := getattr(self, name)) is not None]
+        return [*slices, *self._expert_parameters().values()] if self.group.size > 1 else []
+
     def _samples(self) -> verifying.Samples:
         raise NotImplementedError
 
     def _join(self, group: Any, sequence_parallel: bool) -> None:
         super().__init__()
-        self.group = uc.init() if group is None else uc.adopt(group)
+        self.group = group_of(group)
         self.sequence_parallel = bool(sequence_parallel)
 
     def _vouch(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import unicomm as uc
@@ -15,7 +15,7 @@ from .moe import MoE
 from .toolkit import Toolkit
 
 #: The groups that divide a parameter. A parallel layer inside an expert has two.
-_Groups = tuple[uc.Group, ...]
+Groups = tuple[uc.Group, ...]
 
 
 def clip_grad_norm(kit: Toolkit, module: Any, max_norm: float) -> Tensor:
@@ -28,21 +28,15 @@ def clip_grad_norm(kit: Toolkit, module: Any, max_norm: float) -> Tensor:
     if not parameters:
         return xp.zeros([])
     dividers = dict(_dividers(kit, module, ()))
-    dtype = xp.float64 if any(p.dtype == xp.float64 for p in parameters) else xp.float32
     # Every rank sums over each group, also if it has no gradient there.
-    grads: dict[_Groups, list[Tensor]] = {groups: [] for groups in [(), *dividers.values()]}
+    grads: dict[Groups, list[Tensor]] = {groups: [] for groups in [(), *dividers.values()]}
     for parameter in parameters:
         if (grad := kit.gradient_to_clip(parameter)) is not None:
             grads[dividers.get(id(parameter), ())].append(grad)
 
     with xp.no_grad():
-        total = zero = xp.zeros([], dtype=dtype, device=parameters[0].device)
-        for groups, alike in grads.items():
-            squares = kit.sum_of_squares(alike, dtype).to(zero.device) if alike else zero
-            for group in groups:
-                squares = uc.all_reduce(squares, group=group)
-            total = total + squares
-        norm = total.sqrt()
+        norm = dense_norm(kit, grads, parameters)
+        zero = xp.zeros_like(norm)
         factor = xp.where(norm > max_norm, max_norm / (norm + 1e-6), zero + 1)
         # An overflow on one rank reaches all, so that their loss scalers skip the same steps.
         factor = xp.where(norm.isfinite(), factor, zero + math.nan)
@@ -52,7 +46,22 @@ def clip_grad_norm(kit: Toolkit, module: Any, max_norm: float) -> Tensor:
     return norm
 
 
-def _dividers(kit: Toolkit, module: Any, outer: _Groups) -> Iterator[tuple[int, _Groups]]:
+def dense_norm(
+    kit: Toolkit, grads: dict[Groups, list[Tensor]], parameters: Sequence[Tensor]
+) -> Tensor:
+    """Collective. Of gradients by the groups that divide them, on the first parameter's device."""
+    xp = kit.namespace
+    dtype = xp.float64 if any(p.dtype == xp.float64 for p in parameters) else xp.float32
+    total = zero = xp.zeros([], dtype=dtype, device=parameters[0].device)
+    for groups, alike in grads.items():
+        squares = kit.sum_of_squares(alike, dtype).to(zero.device) if alike else zero
+        for group in groups:
+            squares = uc.all_reduce(squares, group=group)
+        total = total + squares
+    return total.sqrt()
+
+
+def _dividers(kit: Toolkit, module: Any, outer: Groups) -> Iterator[tuple[int, Groups]]:
     """The id of each divided tensor, with its groups."""
     cuts = module._cuts() if isinstance(module, Layer) else {}
     for name, tensor in kit.own_tensors(module).items():

@@ -9,7 +9,7 @@ import unicomm as uc
 from unicomm.plugin import Tensor, refuse
 
 from . import replicas
-from .base import Sliced
+from .base import Sliced, group_of
 from .toolkit import Toolkit
 
 #: Options of the frameworks' Embedding that depend on rows of other ranks, or change the gradient.
@@ -101,7 +101,7 @@ class Embedding(Sliced):
 def cross_entropy(
     kit: Toolkit, logits: Tensor, target: Tensor, ignore_index: int, group: Any
 ) -> Tensor:
-    xp, group = kit.namespace, group if isinstance(group, uc.Group) else _resolve(group)
+    xp, group = kit.namespace, group if isinstance(group, uc.Group) else group_of(group)
     name = "vocab_parallel_cross_entropy"
     if not logits.ndim or not logits.shape[-1] or [*target.shape] != [*logits.shape[:-1]]:
         shapes = f"{list(logits.shape)} and {list(target.shape)}"
@@ -126,10 +126,6 @@ def cross_entropy(
     picked = xp.where(is_mine, kit.pick(shifted, index), xp.zeros_like(peak))
     sums = replicas.sum_parts(kit, group, xp.stack([shifted.exp().sum(-1), picked]))
     return xp.where(counts, sums[0].log() - sums[1], xp.zeros_like(peak))
-
-
-def _resolve(group: Any) -> uc.Group:
-    return uc.init() if group is None else uc.adopt(group)
 
 
 def _stray_id(kit: Toolkit, name: str, ids: Tensor, total: Any) -> str | None:

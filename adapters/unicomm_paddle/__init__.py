@@ -11,7 +11,7 @@ UNICOMM_API = 2
 
 
 def install(*, any_version: bool = False) -> None:
-    """Puts paddle.distributed and Fleet on unicomm. It comes before they are initialised.
+    """Puts paddle.distributed, Fleet and Paddle's deep_ep on unicomm, before they are initialised.
 
     It replaces private parts of Paddle, so it raises UnsupportedError for a version that it does
     not know. With `any_version` it only checks that those parts exist. See docs/paddle.md.

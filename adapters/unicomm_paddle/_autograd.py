@@ -134,4 +134,4 @@ class _Last(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:
-        raise RuntimeError("unicomm's ops and layers have no second derivatives")
+        raise RuntimeError("in Paddle, unicomm's ops and layers have no second derivatives")

@@ -8,11 +8,11 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from . import _deep_ep_module
+
 
 def provide() -> None:
     """It replaces Paddle's own module, for whatever imports it from now on."""
-    from . import _deep_ep_module
-
     _attach(importlib.import_module("paddle.distributed.communication"), _deep_ep_module)
     fleet_ops = _fleet_ops()
     vars(fleet_ops)["is_deep_ep_available"] = lambda: True
@@ -26,6 +26,8 @@ def _attach(package: ModuleType, deep_ep: ModuleType) -> None:
 def _fleet_ops() -> ModuleType:
     """PaddleFormers takes `deep_ep` from this package, which exists only for GPUs."""
     name = "paddlefleet_ops"
-    if name not in sys.modules and importlib.util.find_spec(name) is None:
+    try:
+        return importlib.import_module(name)
+    except ImportError:  # also if it is installed, and finds no GPU's libraries
         sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
-    return importlib.import_module(name)
+        return sys.modules[name]

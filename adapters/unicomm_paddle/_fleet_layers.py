@@ -15,6 +15,8 @@ import unicomm as uc
 from _unicomm_layers import base, wrappers
 from _unicomm_layers.shares import is_under_own_key
 
+from . import _private
+
 
 def mark(layer: Any) -> None:
     """Sets what Fleet's wrappers and its clipping read."""
@@ -27,12 +29,15 @@ def mark(layer: Any) -> None:
     if is_divided:
         for parameter in layer._expert_parameters().values():
             parameter.is_distributed = parameter.no_sync = True
+    for parameter in layer._divided_parameters():  # a parallel layer in an expert has two groups
+        inner = getattr(parameter, "_unicomm_groups", ())
+        parameter._unicomm_groups = tuple(dict.fromkeys((*inner, layer.group)))
 
 
 def _refuse_plain_checkpoint(rank: int) -> bool:
     """A slice's `is_dist`, which is the one thing that `save_state_dict` asks of a tensor."""
     caller = sys._getframe(1)
-    if caller.f_code.co_name == "extract_tensor_metadata" and caller.f_back:
+    if caller.f_code.co_name == _private.describe_for_checkpoint.name and caller.f_back:
         key = caller.f_back.f_locals.get("key", "")
         if not is_under_own_key(key, rank):
             raise ValueError(
@@ -71,7 +76,7 @@ class FleetLayer(base.Layer, paddle.nn.Layer):  # type: ignore[misc]
         destination = OrderedDict() if destination is None else destination
         own = super()._obtain_parameters_buffers(None, *args, **kwargs)
         self._unverified = True
-        syncing = _frame_of("sync_params_buffers")
+        syncing = _frame_of(_private.sync_parameters.name)
         if syncing and syncing.f_back and self.group.size > 1:
             wrapper = syncing.f_back.f_locals.get("self")
             if isinstance(wrapper, paddle.DataParallel):

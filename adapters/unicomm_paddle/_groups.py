@@ -7,11 +7,12 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle.distributed.communication.group import Group, _GroupManager
+from paddle.distributed.communication.group import Group
 
 from unicomm.plugin import NativeGroup
 
 from ._gloo import launched
+from ._private import groups_by_id
 
 
 @dataclass
@@ -42,14 +43,14 @@ def describe(native: Any) -> NativeGroup | None:
 
 
 def _on_destroy(group: Any, callback: Callable[[], None]) -> None:
-    if group in _GroupManager.group_map_by_id.values():
+    if group in groups_by_id.current.values():
         when_destroyed(group.id, callback)
 
 
 def when_destroyed(group_id: int, callback: Callable[[], None]) -> None:
-    if not isinstance(_GroupManager.group_map_by_id, _WatchedGroups):
-        _GroupManager.group_map_by_id = _WatchedGroups(_GroupManager.group_map_by_id)
-    _GroupManager.group_map_by_id.callbacks.setdefault(group_id, []).append(callback)
+    if not isinstance(groups_by_id.current, _WatchedGroups):
+        groups_by_id.replace(_WatchedGroups(groups_by_id.current))
+    groups_by_id.current.callbacks.setdefault(group_id, []).append(callback)
 
 
 class _WatchedGroups(dict[int, Any]):

@@ -1,4 +1,4 @@
-"""The private names of Paddle on which `install` and the support for `to_static` lean."""
+"""The private names of Paddle that unicomm replaces or watches. `install` checks them all."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ class Name:
     def __init__(self, module: str, path: str, parameters: str = "", exists: bool = True) -> None:
         """`parameters` are a function's first. Without `exists`, only some builds have the name."""
         self._module, self._path = f"paddle.{module}", path
+        self.name = path.rpartition(".")[2]
         self._parameters, self._exists = parameters.split(), exists
         _NAMES.append(self)
 
@@ -29,6 +30,10 @@ class Name:
     def original(self) -> Any:
         """Paddle's own value, even after `replace`."""
         return getattr(*self._home()) if self._exists else getattr(*self._home(), None)
+
+    @property
+    def current(self) -> Any:
+        return getattr(*self._home())
 
     def replace(self, value: Any) -> None:
         self.original  # noqa: B018
@@ -73,6 +78,7 @@ def check(any_version: bool) -> None:
 _FACTORY = "backend store rank world_size group_name pg_options group_id"
 new_process_group = Name("distributed.collective", "_new_process_group_impl", _FACTORY)
 new_world_process_group = Name("distributed.parallel", "_new_process_group_impl", _FACTORY)
+groups_by_id = Name("distributed.communication.group", "_GroupManager.group_map_by_id")
 reduce_ops = Name("base.core", "ReduceOp")
 
 # What Paddle asks before it averages, or builds a pipeline. A CPU build has no answer.
@@ -87,6 +93,10 @@ broadcast_inputs = Name(
 broadcast_nested = Name(
     "distributed.fleet.utils.hybrid_parallel_util", "_broadcast_nested_data", "hcg dev place data"
 )
+
+# The loader of distributed checkpoints moves what it reads to a GPU.
+CHECKPOINT_MODULES = "paddle.distributed.flex_checkpoint."
+to_gpu = Name("base.core", "eager.Tensor.cuda")
 
 # Tensors.
 share_storage = Name("base.core", "DenseTensor._share_data_with")
@@ -121,6 +131,16 @@ device_only_ops = {
         "partial_allgather_": 1,
     }.items()
 }
+
+# Where the layers meet Paddle's tools. They know the first two by their frames.
+sync_parameters = Name(
+    "distributed.parallel", "sync_params_buffers", "model comm_group src_rank is_model_parallel"
+)
+describe_for_checkpoint = Name("distributed.flex_checkpoint.dcp.utils", "extract_tensor_metadata")
+clip_by_global_norm = Name("nn.clip", "ClipGradByGlobalNorm._dygraph_clip", "self params_grads")
+# They override these.
+Name("nn", "Layer._obtain_parameters_buffers", "self destination")
+Name("nn", "Layer._state_dict_impl", "self destination include_sublayers structured_name_prefix")
 
 # What puts a collective in a static graph.
 static_collectives = [

@@ -19,6 +19,11 @@ class _Counts(list[int]):
     def tolist(self) -> list[int]:
         return [*self]
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(paddle.to_tensor([*self], "int64", paddle.CPUPlace()), name)
+
 
 def fused_dispatch(
     x: Tensor,

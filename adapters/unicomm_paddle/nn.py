@@ -9,6 +9,7 @@ from _unicomm_layers import clipping, dense_state, linear, moe, vocabulary
 from _unicomm_layers.toolkit import Array, Toolkit
 from unicomm.plugin import Tensor
 
+from ._clipping import follow_global_norm
 from ._fleet_layers import FleetLayer
 from ._toolkit import PaddleToolkit
 
@@ -24,6 +25,7 @@ __all__ = [
 ]
 
 _KIT = PaddleToolkit()
+follow_global_norm(_KIT)
 
 
 class _Layer(FleetLayer):

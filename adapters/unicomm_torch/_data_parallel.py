@@ -30,8 +30,7 @@ def _prepare(wrapper: Any, model: Any, layers: Iterable[Any]) -> None:
     layer_of = {
         id(tensor): layer
         for layer in layers
-        if layer.group.size > 1
-        for tensor in _divided(layer)
+        for tensor in layer._divided_parameters()
         if id(tensor) in names and names[id(tensor)] not in wrapper.parameters_to_ignore
     }
     held = dict.fromkeys(layer_of[key] for key in names if key in layer_of)  # in the model's order
@@ -42,10 +41,6 @@ def _prepare(wrapper: Any, model: Any, layers: Iterable[Any]) -> None:
         if not wrappers.are_replicas(places[layer.group]):
             wrappers.share_batch(layer, "DistributedDataParallel", places[layer.group])
             _ignore(wrapper, model, layer.experts)
-
-
-def _divided(layer: Any) -> list[Any]:
-    return [*(getattr(layer, name) for name in layer._cuts()), *layer._expert_parameters().values()]
 
 
 def _gather(wrapper: Any, values: list[int]) -> list[list[int]]:

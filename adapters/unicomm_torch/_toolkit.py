@@ -14,12 +14,14 @@ from _unicomm_layers.toolkit import Array, Step, Toolkit
 from unicomm.plugin import Tensor
 
 from ._checkpoints import follow_optimizers
+from ._clipping import follow_clipping
 from ._data_parallel import follow_wrappers
 
 #: The name under which each of torch's wrappers holds its model.
 _WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
 
 _layers: weakref.WeakSet[Layer] = weakref.WeakSet()
+follow_clipping(_layers)
 follow_optimizers(_layers)
 follow_wrappers(_layers)
 

@@ -11,9 +11,9 @@ WHEELS = "paddlenlp==3.0.0b4", "paddleformers==1.2.0", "colorlog==6.9.0"
 SCRIPT = """
     import importlib, types
     import paddle, paddle.distributed as dist
-    from unicomm_paddle._deep_ep import provide
+    import unicomm_paddle
 
-    provide()
+    unicomm_paddle.install()
     dist.init_parallel_env()
     group, rank, rng = dist.new_group([0, 1]), dist.get_rank(), np.random.default_rng(0)
     LOCAL, TOP_K, HIDDEN = 3, 2, 128
@@ -90,5 +90,5 @@ def test_token_dispatchers_and_asynchronous_fp8_nodes(jobs):
     install = "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", "site"
     jobs.run(sys.executable, *install, *WHEELS)
     launch = "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", "2"
-    jobs.run(sys.executable, *launch, jobs.script(SCRIPT), PADDLE_DISTRI_BACKEND="gloo")
+    jobs.run(sys.executable, *launch, jobs.script(SCRIPT))
     assert jobs.read(0) == jobs.read(1) == "unicomm_paddle._deep_ep_module"

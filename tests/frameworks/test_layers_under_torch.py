@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -189,3 +190,17 @@ def test_the_state_dict_is_plain_to_everything_else(me):
     same(torch.load(io.BytesIO(file.getvalue()), weights_only=True), state)
     model.load_state_dict(state, assign=True)
     assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+
+
+@pytest.mark.sizes(2)
+def test_torchs_own_clipping_warns_if_it_would_clip_slices(me):
+    clip, (dense, model) = me.kit.module.nn.utils.clip_grad_norm_, modules.mlp(me, False)
+    for each in (dense, model):
+        each(me.tensor(me.random([4, HIDDEN]))).sum().backward()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        clip(dense.parameters(), 1.0)
+        clip(model.parameters(), np.inf)
+    with pytest.warns(UserWarning, match=r"unicomm_torch\.nn\.clip_grad_norm_") as caught:
+        clip(model.parameters(), 1.0)
+    assert caught[0].filename == __file__

@@ -66,3 +66,22 @@ def test_to_static_around_the_layers(me):
     experts = ExpertParallelMoE(4, 4, 2, lambda: paddle.nn.Linear(4, 4), group=me.group)
     eager = experts(x).numpy()
     me.assert_close(to_static(experts)(x), eager)
+
+
+def test_a_second_derivative_raises_whichever_way_it_is_asked_for(me):
+    import paddle
+
+    from unicomm_paddle.nn import ColumnParallelLinear
+
+    xs, ws = me.each((2, 3)), me.each((3, 4))
+    column = ColumnParallelLinear(3, 4, group=me.group)
+    for model in (
+        lambda x, w: uc.all_gather_matmul(x, w, group=me.group),  # w is saved, and no more
+        lambda x, w: uc.all_reduce(x @ w, group=me.group).square(),
+        lambda x, w: column(x * w.sum()).square() * w.sum(),
+    ):
+        for differentiate in (lambda loss, w: loss.backward(), paddle.grad):
+            x, w = me.mine(xs, grad=True), me.mine(ws, grad=True)
+            (slope,) = paddle.grad(model(x, w * 2).sum(), x, create_graph=True)
+            with pytest.raises(OSError, match="no second derivatives"):
+                differentiate(slope.square().sum() + w.sum(), w)

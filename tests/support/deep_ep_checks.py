@@ -16,9 +16,9 @@ def module_for(me):
     if me.framework == "torch":
         import deep_ep
     else:
-        from unicomm_paddle._deep_ep import provide
+        import unicomm_paddle
 
-        provide()
+        unicomm_paddle.install()
         from paddle.distributed.communication import deep_ep
     return deep_ep
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from .. import _private, _to_static
+from .. import _deep_ep, _private, _to_static
 from . import cpu_builds, refusals, ring_ops
 from .joining import join
 from .process_group import ProcessGroup
@@ -39,6 +39,7 @@ def _replace_parts() -> None:
     ring_ops.replace()
     refusals.add()
     cpu_builds.complete()
+    _deep_ep.provide()
     _to_static.eager_modules.update(_COMMUNICATING)
     has_accelerator = paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu()
     if not has_accelerator and os.environ.get("PADDLE_DISTRI_BACKEND", "auto") == "auto":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import paddle
@@ -17,6 +18,8 @@ def complete() -> None:
     _private.can_average.replace(lambda: True)
     _private.device_id.supply(0)
     _private.broadcast_inputs.replace(_broadcast_inputs)
+    if paddle.get_device() == "cpu":
+        _private.to_gpu.replace(_to_gpu)
 
 
 def _broadcast_inputs(topology: Any, *inputs: Any, **named: Any) -> Any:
@@ -26,3 +29,10 @@ def _broadcast_inputs(topology: Any, *inputs: Any, **named: Any) -> Any:
     return tuple(
         _private.broadcast_nested(topology, "cpu", place, data) for data in (inputs, named)
     )
+
+
+def _to_gpu(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    if caller.startswith(_private.CHECKPOINT_MODULES) and paddle.get_device() == "cpu":
+        return tensor
+    return _private.to_gpu(tensor, *args, **kwargs)

@@ -1,0 +1,36 @@
+"""Warns when torch's `clip_grad_norm_` takes one rank's slices for the whole model.
+
+It cannot take the dense norm instead: a program may call it on one rank, or sum its results.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from torch.nn.utils import clip_grad
+
+from _unicomm_layers.base import Layer
+
+
+def follow_clipping(layers: Iterable[Layer]) -> None:
+    # Only `clip_grad_norm_` looks it up by this name. The public one takes the program's own norm.
+    scale = getattr(clip_grad, "_clip_grads_with_norm_", None)
+    if scale is None:
+        return
+
+    @functools.wraps(scale)
+    def checked(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        divided = {id(tensor) for layer in layers for tensor in layer._divided_parameters()}
+        if divided and math.isfinite(max_norm) and not divided.isdisjoint(map(id, parameters)):
+            warnings.warn(
+                "torch's clip_grad_norm_ sees only this rank's part of a unicomm layer, so the "
+                "ranks clip differently. Use unicomm_torch.nn.clip_grad_norm_(model, max_norm)",
+                stacklevel=4,
+            )
+        return scale(parameters, max_norm, *args, **kwargs)
+
+    clip_grad._clip_grads_with_norm_ = checked
