@@ -4,13 +4,15 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import paddle
 
 from unicomm.plugin import GradientNode, Tensor
 
 from ._to_static import keep_translator_out, refuse_static_graph
+
+_NO_SECOND_DERIVATIVES = "in Paddle, unicomm's ops and layers have no second derivatives"
 
 
 class _Saving(threading.local):
@@ -64,8 +66,23 @@ class _OneArgument(paddle.autograd.PyLayer):  # type: ignore[misc]
 def differentiate(node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     contexts: list[Any] = []
     outputs = Bridge.apply(node, contexts.append, *inputs)
-    contexts.pop().mark_non_differentiable()  # lets go of the outputs
+    ctx = contexts.pop()
+    ctx.mark_non_differentiable()  # lets go of the outputs
+    # What it has saved is detached, so `paddle.grad` would see no second derivative through that.
+    ctx.origins = [_Origin.apply(*inputs)] if ctx.versions else []
     return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+class _Origin(Function):
+    """A scalar that depends on the inputs in Paddle's graph, and keeps none of their memory."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        return _anchor(stop_gradient=True).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+        raise RuntimeError(_NO_SECOND_DERIVATIVES)
 
 
 def _on(place: Any, grad: Tensor | None) -> Tensor | None:
@@ -111,7 +128,8 @@ class Bridge(Function):
                 )
         grads = tuple(map(_on, ctx.places, grads))
         with paddle.amp.auto_cast(enable=False):
-            return last_derivative(lambda: ctx.node.backward(saved, grads, ctx.needs), *grads)
+            compute = functools.partial(ctx.node.backward, saved, grads, ctx.needs)
+            return last_derivative(compute, *grads, *ctx.origins)
 
 
 def last_derivative(
@@ -122,8 +140,7 @@ def last_derivative(
         grads = tuple(compute())
     if not paddle.is_grad_enabled():  # it is only under `create_graph`
         return grads
-    anchor = _anchor(stop_gradient=False)  # stands for the saved tensors
-    links = [anchor, *(t for t in sources if t is not None)]
+    links = [_anchor(stop_gradient=False), *(t for t in sources if t is not None)]
     return tuple(None if g is None else _Last.apply(g.clone, *links) for g in grads)
 
 
@@ -134,4 +151,4 @@ class _Last(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:
-        raise RuntimeError("in Paddle, unicomm's ops and layers have no second derivatives")
+        raise RuntimeError(_NO_SECOND_DERIVATIVES)

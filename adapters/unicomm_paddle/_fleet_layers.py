@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -74,19 +75,19 @@ class FleetLayer(base.Layer, paddle.nn.Layer):  # type: ignore[misc]
     def _obtain_parameters_buffers(self, destination: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Every wrapper asks so for what it will broadcast. Only its frame shows the group."""
         destination = OrderedDict() if destination is None else destination
-        own = super()._obtain_parameters_buffers(None, *args, **kwargs)
+        own = functools.partial(super()._obtain_parameters_buffers, None, *args, **kwargs)
         self._unverified = True
-        syncing = _frame_of(_private.sync_parameters.name)
-        if syncing and syncing.f_back and self.group.size > 1:
-            wrapper = syncing.f_back.f_locals.get("self")
-            if isinstance(wrapper, paddle.DataParallel):
-                self._meet_data_parallel(wrapper.group, own.values())
+        syncing = _caller(_private.sync_parameters.name) if self.group.size > 1 else None
+        if syncing is not None:
+            wrapper = (_caller("__init__") or {}).get("self")
+            if isinstance(wrapper, paddle.DataParallel) and syncing["comm_group"] is None:
+                self._meet_data_parallel(wrapper.group, own)
                 return destination
-            self._meet_fleet(syncing.f_locals["comm_group"], syncing.f_locals["is_model_parallel"])
-        destination.update(own)
+            self._meet_fleet(syncing["comm_group"], syncing["is_model_parallel"])
+        destination.update(own())
         return destination
 
-    def _meet_data_parallel(self, group: Any, tensors: Any) -> None:
+    def _meet_data_parallel(self, group: Any, own: Callable[[], dict[str, Any]]) -> None:
         """It would broadcast over the whole job, whatever its group."""
         places = _places(self.group, group)
         are_replicas = wrappers.are_replicas(places)
@@ -94,9 +95,9 @@ class FleetLayer(base.Layer, paddle.nn.Layer):  # type: ignore[misc]
             wrappers.share_batch(self, "DataParallel", places)
         for parameter in self._expert_parameters().values():
             parameter.no_sync = not are_replicas
-        if len(places) > 1:
-            router = [] if are_replicas else self.router.parameters()
-            for tensor in tensors if are_replicas else router:
+        tensors = own().values()  # a parallel layer in an expert now comes here, and sees the marks
+        for tensor in tensors if are_replicas else self.router.parameters():
+            if len(places) > 1 and not getattr(tensor, "no_sync", False):
                 dist.broadcast(tensor.detach(), group.ranks[0], group)
 
     def _meet_fleet(self, group: Any, is_model_parallel: bool) -> None:
@@ -117,11 +118,12 @@ class FleetLayer(base.Layer, paddle.nn.Layer):  # type: ignore[misc]
         mark(self)  # a copied parameter keeps only some of its attributes
 
 
-def _frame_of(function: str) -> FrameType | None:
+def _caller(function: str) -> Mapping[str, Any] | None:
+    """The variables of the innermost running function with this name."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != function:
         frame = frame.f_back
-    return frame
+    return frame.f_locals if frame else None
 
 
 @functools.lru_cache(64)  # ranks may hold different numbers of layers, within their experts

@@ -102,6 +102,21 @@ def test_data_parallelism_over_the_experts_own_ranks(me, by_fleet):
     assert_same_model(me, model, dense)
 
 
+def test_data_parallelism_over_experts_that_are_themselves_divided(me):
+    paddle, _ = start(me)
+    topology, nn = start_fleet(me, dp=2, mp=2), layers(me)
+    mp, dp = topology.get_model_parallel_group(), topology.get_data_parallel_group()
+    dense, x = modules.moe(me, 3, 2), me.tensor(me.random([2, 4, HIDDEN]))
+    inner = copy.deepcopy(dense)
+    for expert in inner.experts:
+        expert[0] = nn.ColumnParallelLinear.from_dense(expert[0], group=mp)
+        expert[2] = nn.RowParallelLinear.from_dense(expert[2], group=mp)
+    model = paddle.DataParallel(nn.ExpertParallelMoE.from_dense(inner, group=dp), group=dp)
+    train(model, x[me.rank // 2], clipped(paddle, model))
+    train(dense, x, clipped(paddle, dense))
+    assert_same_model(me, model, dense)
+
+
 def test_wrappers_over_replicas_and_over_the_wrong_ranks(me):
     paddle, dist = start(me)
     topology = start_fleet(me, dp=2, mp=2)
@@ -144,12 +159,14 @@ def test_a_checkpoint_with_its_optimizer_loads_at_another_size(me, tmp_path):
 
 
 def test_a_plain_state_dict_needs_a_key_for_each_shard(me, tmp_path):
-    _, dist = start(me)
-    dense = dense_model(me)
+    def apart(model):
+        return model.state_dict(structured_name_prefix=f"shard{me.rank}.")
+
+    (_, dist), dense = start(me), dense_model(me)
     saved, loaded = (divided(me, each, me.group) for each in (dense, dense_model(me)))
     with pytest.raises(ValueError, match=r"sharded_state_dict\(\)"):
         dist.save_state_dict(saved.state_dict(), str(tmp_path / "one key"))
-    dist.save_state_dict({f"shard{me.rank}": saved.state_dict()}, str(tmp_path / "apart"))
+    dist.save_state_dict(apart(saved), str(tmp_path / "apart"))
     dist.barrier()
-    dist.load_state_dict({f"shard{me.rank}": loaded.state_dict()}, str(tmp_path / "apart"))
+    dist.load_state_dict(apart(loaded), str(tmp_path / "apart"))
     assert_same_model(me, loaded, dense)

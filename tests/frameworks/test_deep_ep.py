@@ -28,7 +28,8 @@ def dispatch(me, x, ids, probs, experts):
         x, probs, states = hooks(me).fused_dispatch(x, ids, probs, experts, me.group)
         counts = states["tokens_per_expert"]
         assert isinstance(counts, list)
-        assert counts.tolist() == counts
+        assert counts.tolist() == counts.numpy().tolist() == counts
+        assert counts.sum().item() == sum(counts)
         return x, states["dispatched_indices"], probs, counts, states["handle"]
     hooks(me).set_deepep_num_sms(20)
     x, ids, probs, counts, handle = hooks(me).fused_dispatch(

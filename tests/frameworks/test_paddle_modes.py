@@ -34,9 +34,9 @@ def test_grad_takes_any_subset_of_the_inputs(me):
 
 
 def test_to_static_compiles_what_lies_between_the_ops(me):
-    group, xs, ws = me.group, me.each((2, 3)), me.each((3, 4))
+    xs, ws = me.each((2, 3)), me.each((3, 4))
 
-    def step(x, w):
+    def step(x, w, group):  # Paddle would run a closure eagerly
         hidden = uc.all_gather_matmul(x * 2, w, group=group)
         work = uc.start(uc.all_reduce, hidden + 1, group=group)
         return work.wait() * group.size
@@ -44,10 +44,10 @@ def test_to_static_compiles_what_lies_between_the_ops(me):
     translated = to_static(step)
     for scale in (1, 2, 3):  # the third call takes the fast path
         x, w = me.tensor(xs[me.rank] * scale, grad=True), me.mine(ws)
-        (y := translated(x, w)).sum().backward()
+        (y := translated(x, w, me.group)).sum().backward()
         me.assert_close(y, (2 * scale * np.concatenate(xs) @ sum(ws) + 2) * 2)
         me.assert_close(x.grad, np.tile(8 * sum(ws).sum(1), (2, 1)))
-    assert "program" in y.grad_fn.name().lower()
+    assert y.grad_fn.name() == "Dy2StGradNode"
 
 
 def test_to_static_around_the_layers(me):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import paddle
+
 import unicomm as uc
 from _unicomm_process_group import Batch, Collectives, Communicator, Handle
 from unicomm.plugin import Tensor
@@ -14,6 +16,8 @@ from .. import _private
 from .toolkit import TOOLKIT, alias
 
 Tensors = Tensor | Sequence[Tensor]
+
+_FLOATS = frozenset({paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64})
 
 
 class Task:
@@ -73,7 +77,14 @@ class ProcessGroup:
         return self._communicator.size
 
     def all_reduce(self, tensor: Tensor, op: Any = None, sync_op: bool = False) -> Task:
-        return self._run(sync_op, Collectives.all_reduce, tensor, [], self._op(op))
+        """A dense float tensor takes a short way, as it makes most calls and the smallest."""
+        if not (sync_op and _is_dense_float(tensor)):
+            return self._run(sync_op, Collectives.all_reduce, tensor, [], self._op(op))
+        group = self._communicator.order(TOOLKIT.framework.device(tensor).type != "cpu").group
+        with TOOLKIT.unrecorded():
+            flat = TOOLKIT.flat(alias(tensor))
+            uc.all_reduce(flat, op=self._op(op), out=flat, group=group)
+        return _FINISHED
 
     def reduce(self, tensor: Tensor, dst: int, op: Any = None, sync_op: bool = False) -> Task:
         return self._run(sync_op, Collectives.reduce, tensor, [], self._op(op), dst)
@@ -236,6 +247,11 @@ class ProcessGroup:
 
     def _op(self, op: Any) -> str:
         return "sum" if op is None else self._op_names[op]
+
+
+def _is_dense_float(x: Any) -> bool:
+    is_plain = isinstance(x, paddle.Tensor) and x.is_dense() and not x.is_dist()
+    return bool(is_plain and x.dtype in _FLOATS and x.is_contiguous())
 
 
 def _aliases(tensors: Tensors) -> list[Tensor]:
