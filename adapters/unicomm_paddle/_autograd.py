@@ -41,6 +41,11 @@ class Function:
     def apply(cls, *args: Any) -> Any:
         refuse_static_graph()
         tensors = [arg for arg in args if isinstance(arg, paddle.Tensor)]
+        if any(map(paddle.Tensor.is_dist, tensors)):  # Paddle would turn the anchor into one too
+            raise TypeError(
+                "auto-parallel's distributed tensors cannot pass through tensor-parallel layers on "
+                "unicomm. Leave the layers out of shard_layer, and use fleet.distributed_model"
+            )
         anchor = _anchor(stop_gradient=all(tensor.stop_gradient for tensor in tensors))
         return _OneArgument.apply(cls, lambda ctx: cls.forward(ctx, *args), [anchor, *tensors])
 

@@ -26,13 +26,17 @@ def mark(layer: Any) -> None:
         if (parameter := layer._parameters.get(name)) is not None:
             parameter.is_distributed, parameter.split_axis = is_divided, cut.axis
             if is_divided:
-                parameter.is_dist = functools.partial(_refuse_plain_checkpoint, layer.group.rank)
+                keep_from_plain_checkpoints(parameter, layer.group)
     if is_divided:
         for parameter in layer._expert_parameters().values():
             parameter.is_distributed = parameter.no_sync = True
     for parameter in layer._divided_parameters():  # a parallel layer in an expert has two groups
         inner = getattr(parameter, "_unicomm_groups", ())
         parameter._unicomm_groups = tuple(dict.fromkeys((*inner, layer.group)))
+
+
+def keep_from_plain_checkpoints(tensor: Any, group: uc.Group) -> None:
+    tensor.is_dist = functools.partial(_refuse_plain_checkpoint, group.rank)
 
 
 def _refuse_plain_checkpoint(rank: int) -> bool:
@@ -42,8 +46,8 @@ def _refuse_plain_checkpoint(rank: int) -> bool:
         key = caller.f_back.f_locals.get("key", "")
         if not is_under_own_key(key, rank):
             raise ValueError(
-                f"{key} is one rank's slice of a unicomm layer, and save_state_dict would keep "
-                "only one. Give it model.sharded_state_dict()"
+                f"{key} differs between the ranks of a unicomm layer, and save_state_dict would "
+                "keep only one. Give it the model's and the optimizer's sharded_state_dict()"
             )
     return False
 

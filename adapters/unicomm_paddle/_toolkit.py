@@ -18,6 +18,7 @@ from unicomm.plugin import Tensor
 
 from ._autograd import Function, last_derivative
 from ._fleet_layers import mark
+from ._to_static import refuse_static_graph
 
 _core = paddle.base.core
 _OPTIMIZER_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
@@ -135,6 +136,7 @@ class PaddleToolkit(Toolkit):
         return bool(tensor.place.is_cpu_place())
 
     def verify(self, layer: Layer) -> None:
+        refuse_static_graph()
         if layer._unverified:
             with paddle.no_grad():
                 layer._verify()

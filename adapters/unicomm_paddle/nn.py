@@ -9,8 +9,8 @@ from _unicomm_layers import clipping, dense_state, linear, moe, vocabulary
 from _unicomm_layers.toolkit import Array, Toolkit
 from unicomm.plugin import Tensor
 
-from ._clipping import follow_global_norm
 from ._fleet_layers import FleetLayer
+from ._optimizers import follow_optimizers
 from ._toolkit import PaddleToolkit
 
 __all__ = [
@@ -25,7 +25,7 @@ __all__ = [
 ]
 
 _KIT = PaddleToolkit()
-follow_global_norm(_KIT)
+follow_optimizers(_KIT)
 
 
 class _Layer(FleetLayer):

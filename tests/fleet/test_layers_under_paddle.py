@@ -5,6 +5,7 @@ import copy
 import pytest
 
 import dense_modules as modules
+import unicomm as uc
 from dense_modules import HIDDEN, layers
 from paddle_world import close, start, start_fleet
 
@@ -162,11 +163,25 @@ def test_a_plain_state_dict_needs_a_key_for_each_shard(me, tmp_path):
     def apart(model):
         return model.state_dict(structured_name_prefix=f"shard{me.rank}.")
 
-    (_, dist), dense = start(me), dense_model(me)
+    (paddle, dist), dense = start(me), dense_model(me)
     saved, loaded = (divided(me, each, me.group) for each in (dense, dense_model(me)))
-    with pytest.raises(ValueError, match=r"sharded_state_dict\(\)"):
-        dist.save_state_dict(saved.state_dict(), str(tmp_path / "one key"))
+    train(loaded, me.tensor(me.random([4, HIDDEN])), optimizer := clipped(paddle, loaded))
+    for each in (saved, optimizer):
+        with pytest.raises(ValueError, match=r"sharded_state_dict\(\)"):
+            dist.save_state_dict(each.state_dict(), str(tmp_path / "one key"))
     dist.save_state_dict(apart(saved), str(tmp_path / "apart"))
     dist.barrier()
     dist.load_state_dict(apart(loaded), str(tmp_path / "apart"))
     assert_same_model(me, loaded, dense)
+
+
+def test_auto_parallel_and_static_graphs_are_refused_and_spoil_nothing(me):
+    paddle, dist = start(me)
+    dense, x = dense_model(me), me.tensor(me.random([4, HIDDEN]))
+    mesh = dist.ProcessMesh([0, 1, 2, 3], dim_names=["x"])
+    with pytest.raises(TypeError, match="out of shard_layer"):
+        dist.shard_layer(divided(me, dense, me.group), mesh)(x.clone())
+    for index in (0, 4):
+        with pytest.raises(uc.UnsupportedError, match="static graphs"):
+            paddle.jit.to_static(divided(me, dense, me.group)[index], full_graph=True)(x)
+    close(divided(me, dense, me.group)(x), dense(x))

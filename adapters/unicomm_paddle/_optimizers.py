@@ -1,7 +1,8 @@
-"""Makes `ClipGradByGlobalNorm` take the dense model's norm, where Fleet has not replaced it."""
+"""Makes Paddle's optimizers see which parameters are divided, also without Fleet."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import paddle
@@ -11,12 +12,13 @@ from _unicomm_layers.toolkit import Toolkit
 from unicomm.plugin import Tensor
 
 from . import _private
+from ._fleet_layers import keep_from_plain_checkpoints
 
 #: Parameters with their gradients.
 _Pairs = list[tuple[Tensor, Tensor]]
 
 
-def follow_global_norm(kit: Toolkit) -> None:
+def follow_optimizers(kit: Toolkit) -> None:
     def clip(settings: Any, pairs: _Pairs) -> Any:
         divided = [pair for pair in pairs if _is_divided(*pair)]
         if not divided:
@@ -26,8 +28,22 @@ def follow_global_norm(kit: Toolkit) -> None:
             clipped = {id(pair[0]): pair for pair in _clip(kit, settings, whole, divided)}
         return [clipped[id(parameter)] for parameter, _ in pairs if id(parameter) in clipped]
 
-    if not _private.clip_by_global_norm.problem():
-        _private.clip_by_global_norm.replace(clip)
+    for name, new in (_private.clip_by_global_norm, clip), (_private.optimizer_state, _state_dict):
+        if not name.problem():
+            name.replace(functools.wraps(name.original)(new))
+
+
+def _state_dict(optimizer: Any) -> Any:
+    groups = {
+        parameter.name: getattr(parameter, "_unicomm_groups", ())
+        for entry in optimizer._parameter_list or ()
+        for parameter in (entry["params"] if isinstance(entry, dict) else [entry])
+    }
+    for by_name in optimizer._accumulators.values():
+        for name, tensor in by_name.items():
+            if dividers := groups.get(name.partition("_fp32_master")[0]):
+                keep_from_plain_checkpoints(tensor, dividers[0])
+    return _private.optimizer_state(optimizer)
 
 
 def _is_divided(parameter: Tensor, grad: Tensor | None) -> bool:
@@ -35,7 +51,7 @@ def _is_divided(parameter: Tensor, grad: Tensor | None) -> bool:
 
 
 def _clip(kit: Toolkit, settings: Any, whole: _Pairs, divided: _Pairs) -> _Pairs:
-    """One number stands for the divided gradients, so Paddle finds the same norm on every rank."""
+    """Paddle clips the whole gradients beside one number, which stands for all the divided ones."""
     grads: dict[clipping.Groups, list[Tensor]] = {}
     for parameter, grad in divided:
         grads.setdefault(parameter._unicomm_groups, []).append(grad)
