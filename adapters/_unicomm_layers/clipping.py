@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -59,6 +60,19 @@ def dense_norm(
             squares = uc.all_reduce(squares, group=group)
         total = total + squares
     return total.sqrt()
+
+
+def warn_of_slices(framework: str, max_norm: float, stacklevel: int) -> None:
+    """For the framework's own `clip_grad_norm_`, when it is given a divided parameter.
+
+    That cannot take the dense norm instead: a program may call it on one rank, or sum its results.
+    """
+    if math.isfinite(max_norm):
+        warnings.warn(
+            f"{framework}'s clip_grad_norm_ sees only this rank's part of a unicomm layer, so the "
+            f"ranks clip differently. Use unicomm_{framework}.nn.clip_grad_norm_(model, max_norm)",
+            stacklevel=stacklevel + 1,
+        )
 
 
 def _dividers(kit: Toolkit, module: Any, outer: Groups) -> Iterator[tuple[int, Groups]]:

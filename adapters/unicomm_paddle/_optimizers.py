@@ -28,9 +28,20 @@ def follow_optimizers(kit: Toolkit) -> None:
             clipped = {id(pair[0]): pair for pair in _clip(kit, settings, whole, divided)}
         return [clipped[id(parameter)] for parameter, _ in pairs if id(parameter) in clipped]
 
-    for name, new in (_private.clip_by_global_norm, clip), (_private.optimizer_state, _state_dict):
+    for name, new in (
+        (_private.clip_by_global_norm, clip),
+        (_private.clip_function, _clip_function),
+        (_private.optimizer_state, _state_dict),
+    ):
         if not name.problem():
             name.replace(functools.wraps(name.original)(new))
+
+
+def _clip_function(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+    parameters = [parameters] if paddle.is_tensor(parameters) else [*parameters]
+    if any(hasattr(parameter, "_unicomm_groups") for parameter in parameters):
+        clipping.warn_of_slices("paddle", max_norm, stacklevel=2)
+    return _private.clip_function(parameters, max_norm, *args, **kwargs)
 
 
 def _state_dict(optimizer: Any) -> Any:

@@ -138,6 +138,7 @@ sync_parameters = Name(
 )
 describe_for_checkpoint = Name("distributed.flex_checkpoint.dcp.utils", "extract_tensor_metadata")
 clip_by_global_norm = Name("nn.clip", "ClipGradByGlobalNorm._dygraph_clip", "self params_grads")
+clip_function = Name("nn.utils", "clip_grad_norm_", "parameters max_norm")
 optimizer_state = Name("optimizer", "Optimizer.state_dict")
 # They override these.
 Name("nn", "Layer._obtain_parameters_buffers", "self destination")

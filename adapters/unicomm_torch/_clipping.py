@@ -1,19 +1,15 @@
-"""Warns when torch's `clip_grad_norm_` takes one rank's slices for the whole model.
-
-It cannot take the dense norm instead: a program may call it on one rank, or sum its results.
-"""
+"""Warns when torch's `clip_grad_norm_` takes one rank's slices for the whole model."""
 
 from __future__ import annotations
 
 import functools
-import math
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from torch.nn.utils import clip_grad
 
 from _unicomm_layers.base import Layer
+from _unicomm_layers.clipping import warn_of_slices
 
 
 def follow_clipping(layers: Iterable[Layer]) -> None:
@@ -25,12 +21,8 @@ def follow_clipping(layers: Iterable[Layer]) -> None:
     @functools.wraps(scale)
     def checked(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
         divided = {id(tensor) for layer in layers for tensor in layer._divided_parameters()}
-        if divided and math.isfinite(max_norm) and not divided.isdisjoint(map(id, parameters)):
-            warnings.warn(
-                "torch's clip_grad_norm_ sees only this rank's part of a unicomm layer, so the "
-                "ranks clip differently. Use unicomm_torch.nn.clip_grad_norm_(model, max_norm)",
-                stacklevel=4,
-            )
+        if divided and not divided.isdisjoint(map(id, parameters)):
+            warn_of_slices("torch", max_norm, stacklevel=4)
         return scale(parameters, max_norm, *args, **kwargs)
 
     clip_grad._clip_grads_with_norm_ = checked

@@ -6,7 +6,7 @@ import pytest
 
 import dense_modules as modules
 import unicomm as uc
-from dense_modules import HIDDEN, layers
+from dense_modules import HIDDEN, assert_same_model, divided, layers
 from paddle_world import close, start, start_fleet
 
 pytestmark = [pytest.mark.frameworks("paddle"), pytest.mark.sizes(4), pytest.mark.cpu_only]
@@ -16,14 +16,6 @@ def dense_model(me):
     """No size that is divided is a multiple of the ranks."""
     ends = modules.linear(me, HIDDEN, 7), modules.linear(me, 7, HIDDEN), modules.moe(me, 5, 2)
     return modules.sequence(me, *ends, modules.linear(me, HIDDEN, HIDDEN))
-
-
-def divided(me, dense, group):
-    nn, model = layers(me), copy.deepcopy(dense)
-    kinds = nn.ColumnParallelLinear, nn.RowParallelLinear, nn.ExpertParallelMoE
-    for index, kind in zip((0, 2, 4), kinds, strict=True):
-        model[index] = kind.from_dense(dense[index], sequence_parallel=False, group=group)
-    return copy.deepcopy(model)  # a copy must keep what Fleet reads
 
 
 def clipped(paddle, model, kind="Momentum", rate=0.5, **options):
@@ -37,13 +29,6 @@ def train(model, x, optimizer):
         model(x).square().mean().backward()
         optimizer.step()
         optimizer.clear_grad()
-
-
-def assert_same_model(me, model, dense):
-    found = layers(me).full_state_dict(model)
-    for name, tensor in dense.state_dict().items():
-        close(found.pop(name.replace("gate", "router")).T, tensor, 2e-5)
-    assert not found
 
 
 @pytest.mark.parametrize("other", ["dp", "sharding"])

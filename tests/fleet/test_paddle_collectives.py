@@ -191,6 +191,9 @@ def test_unicomm_ops_take_its_groups(me):
     with warnings.catch_warnings(record=True):  # Paddle's, for a rank outside the group
         dist.all_reduce(x := paddle.ones([1]), group=pairs[0])
     assert x.item() == (2 if me.rank in (0, 3) else 1)
+    dist.destroy_process_group(mine := pairs[me.rank in (1, 2)])
+    with pytest.raises(uc.CommError, match="has been destroyed"):
+        mine.process_group.all_reduce_on_calc_stream(x)
 
 
 def test_bad_calls_are_named(me):

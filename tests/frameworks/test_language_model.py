@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import sys
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -284,3 +286,18 @@ def test_the_ends_compile_and_have_second_derivatives(me):
         slope.square().sum().backward()
     whole = me.numpy(dense.weight.grad)
     me.assert_close(layer.weight.grad, part(me, whole, 0), scale=10 * np.abs(whole).max())
+
+
+@pytest.mark.frameworks("torch", "paddle")
+@pytest.mark.sizes(2)
+def test_the_frameworks_own_clipping_warns_if_it_would_clip_slices(me):
+    clip, (dense, model) = me.kit.module.nn.utils.clip_grad_norm_, modules.mlp(me, False)
+    for each in (dense, model):
+        each(me.tensor(me.random([4, HIDDEN]))).sum().backward()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        clip(dense.parameters(), 1.0)
+        clip(model.parameters(), np.inf)
+    with pytest.warns(UserWarning, match=f"unicomm_{me.framework}.nn.clip_grad_norm_") as caught:
+        clip(model.parameters(), 1.0)
+    assert caught[0].filename == sys._getframe().f_code.co_filename

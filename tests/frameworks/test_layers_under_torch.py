@@ -3,14 +3,12 @@
 import copy
 import io
 import pickle
-import warnings
 from multiprocessing.reduction import ForkingPickler
 
-import numpy as np
 import pytest
 
 import dense_modules as modules
-from dense_modules import HIDDEN, layers
+from dense_modules import HIDDEN, assert_same_model, divided, layers
 from process_groups import initialized, same
 
 pytestmark = pytest.mark.frameworks("torch")
@@ -21,28 +19,12 @@ def dense_model(me):
     return modules.sequence(me, up, down, modules.moe(me, 5, 2))
 
 
-def divided(me, dense, group):
-    nn, model = layers(me), copy.deepcopy(dense)
-    kinds = nn.ColumnParallelLinear, nn.RowParallelLinear, nn.ExpertParallelMoE
-    for index, kind in zip((0, 2, 4), kinds, strict=True):
-        model[index] = kind.from_dense(dense[index], sequence_parallel=False, group=group)
-    return model
-
-
 def train(me, model, x, optimizer=None):
     optimizer = optimizer or me.kit.module.optim.SGD(model.parameters(), 0.5)
     for _ in range(2):
         model(x).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-
-
-def assert_same_model(me, model, dense):
-    found = layers(me).full_state_dict(model)
-    for name, tensor in dense.state_dict().items():
-        array = found.pop(name.replace("gate", "router"))
-        np.testing.assert_allclose(array, me.numpy(tensor), atol=2e-5, err_msg=name)
-    assert not found
 
 
 def mesh_of(me):
@@ -190,17 +172,3 @@ def test_the_state_dict_is_plain_to_everything_else(me):
     same(torch.load(io.BytesIO(file.getvalue()), weights_only=True), state)
     model.load_state_dict(state, assign=True)
     assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
-
-
-@pytest.mark.sizes(2)
-def test_torchs_own_clipping_warns_if_it_would_clip_slices(me):
-    clip, (dense, model) = me.kit.module.nn.utils.clip_grad_norm_, modules.mlp(me, False)
-    for each in (dense, model):
-        each(me.tensor(me.random([4, HIDDEN]))).sum().backward()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        clip(dense.parameters(), 1.0)
-        clip(model.parameters(), np.inf)
-    with pytest.warns(UserWarning, match=r"unicomm_torch\.nn\.clip_grad_norm_") as caught:
-        clip(model.parameters(), 1.0)
-    assert caught[0].filename == __file__

@@ -1,5 +1,6 @@
 """One-process modules in a rank's framework, with weights from `me.rng`, on which ranks agree."""
 
+import copy
 import functools
 import importlib
 
@@ -117,3 +118,22 @@ def new_layers(me, group, **options):
         nn.RowParallelLinear(400, HIDDEN, sequence_parallel=True, **options),
         nn.ExpertParallelMoE(HIDDEN, 4, 2, lambda: fw.nn.Linear(HIDDEN, HIDDEN), **options),
     )
+
+
+def divided(me, dense, group):
+    """The parallel form of a `sequence` that starts with two Linears and a MoE."""
+    nn, model = layers(me), copy.deepcopy(dense)
+    kinds = nn.ColumnParallelLinear, nn.RowParallelLinear, nn.ExpertParallelMoE
+    for index, kind in zip((0, 2, 4), kinds, strict=True):
+        model[index] = kind.from_dense(dense[index], sequence_parallel=False, group=group)
+    return copy.deepcopy(model)  # a copy must keep what the frameworks' tools read
+
+
+def assert_same_model(me, model, dense):
+    """For models whose matrices are all weights of Linears."""
+    found = layers(me).full_state_dict(model)
+    for name, tensor in dense.state_dict().items():
+        array = found.pop(name.replace("gate", "router"))
+        array = array.T if me.framework == "paddle" else array
+        np.testing.assert_allclose(array, me.numpy(tensor), atol=2e-5, err_msg=name)
+    assert not found
