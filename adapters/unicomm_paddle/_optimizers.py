@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -28,13 +29,14 @@ def follow_optimizers(kit: Toolkit) -> None:
             clipped = {id(pair[0]): pair for pair in _clip(kit, settings, whole, divided)}
         return [clipped[id(parameter)] for parameter, _ in pairs if id(parameter) in clipped]
 
-    for name, new in (
-        (_private.clip_by_global_norm, clip),
-        (_private.clip_function, _clip_function),
-        (_private.optimizer_state, _state_dict),
-    ):
-        if not name.problem():
-            name.replace(functools.wraps(name.original)(new))
+    _wrap(_private.clip_by_global_norm, clip)
+    _wrap(_private.clip_function, _clip_function)
+    _wrap(_private.optimizer_state, _state_dict)
+
+
+def _wrap(name: _private.Name, wrapper: Callable[..., Any]) -> None:
+    if not name.problem():  # the layers, unlike `install`, take any version of Paddle
+        name.replace(functools.wraps(name.original)(wrapper))
 
 
 def _clip_function(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:

@@ -291,7 +291,7 @@ def test_the_ends_compile_and_have_second_derivatives(me):
 @pytest.mark.frameworks("torch", "paddle")
 @pytest.mark.sizes(2)
 def test_the_frameworks_own_clipping_warns_if_it_would_clip_slices(me):
-    clip, (dense, model) = me.kit.module.nn.utils.clip_grad_norm_, modules.mlp(me, False)
+    (dense, model), clip = modules.mlp(me, False), me.kit.module.nn.utils.clip_grad_norm_
     for each in (dense, model):
         each(me.tensor(me.random([4, HIDDEN]))).sum().backward()
     with warnings.catch_warnings():
