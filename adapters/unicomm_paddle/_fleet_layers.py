@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -15,6 +16,8 @@ import unicomm as uc
 from _unicomm_layers import base, wrappers
 from _unicomm_layers.shares import is_under_own_key
 
+from . import _private
+
 
 def mark(layer: Any) -> None:
     """Sets what Fleet's wrappers and its clipping read."""
@@ -23,21 +26,28 @@ def mark(layer: Any) -> None:
         if (parameter := layer._parameters.get(name)) is not None:
             parameter.is_distributed, parameter.split_axis = is_divided, cut.axis
             if is_divided:
-                parameter.is_dist = functools.partial(_refuse_plain_checkpoint, layer.group.rank)
+                keep_from_plain_checkpoints(parameter, layer.group)
     if is_divided:
         for parameter in layer._expert_parameters().values():
             parameter.is_distributed = parameter.no_sync = True
+    for parameter in layer._divided_parameters():  # a parallel layer in an expert has two groups
+        inner = getattr(parameter, "_unicomm_groups", ())
+        parameter._unicomm_groups = tuple(dict.fromkeys((*inner, layer.group)))
+
+
+def keep_from_plain_checkpoints(tensor: Any, group: uc.Group) -> None:
+    tensor.is_dist = functools.partial(_refuse_plain_checkpoint, group.rank)
 
 
 def _refuse_plain_checkpoint(rank: int) -> bool:
     """A slice's `is_dist`, which is the one thing that `save_state_dict` asks of a tensor."""
     caller = sys._getframe(1)
-    if caller.f_code.co_name == "extract_tensor_metadata" and caller.f_back:
+    if caller.f_code.co_name == _private.describe_for_checkpoint.name and caller.f_back:
         key = caller.f_back.f_locals.get("key", "")
         if not is_under_own_key(key, rank):
             raise ValueError(
-                f"{key} is one rank's slice of a unicomm layer, and save_state_dict would keep "
-                "only one. Give it model.sharded_state_dict()"
+                f"{key} differs between the ranks of a unicomm layer, and save_state_dict would "
+                "keep only one. Give it the model's and the optimizer's sharded_state_dict()"
             )
     return False
 
@@ -69,19 +79,19 @@ class FleetLayer(base.Layer, paddle.nn.Layer):  # type: ignore[misc]
     def _obtain_parameters_buffers(self, destination: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Every wrapper asks so for what it will broadcast. Only its frame shows the group."""
         destination = OrderedDict() if destination is None else destination
-        own = super()._obtain_parameters_buffers(None, *args, **kwargs)
+        own = functools.partial(super()._obtain_parameters_buffers, None, *args, **kwargs)
         self._unverified = True
-        syncing = _frame_of("sync_params_buffers")
-        if syncing and syncing.f_back and self.group.size > 1:
-            wrapper = syncing.f_back.f_locals.get("self")
-            if isinstance(wrapper, paddle.DataParallel):
-                self._meet_data_parallel(wrapper.group, own.values())
+        syncing = _caller(_private.sync_parameters.name) if self.group.size > 1 else None
+        if syncing is not None:
+            wrapper = (_caller("__init__") or {}).get("self")
+            if isinstance(wrapper, paddle.DataParallel) and syncing["comm_group"] is None:
+                self._meet_data_parallel(wrapper.group, own)
                 return destination
-            self._meet_fleet(syncing.f_locals["comm_group"], syncing.f_locals["is_model_parallel"])
-        destination.update(own)
+            self._meet_fleet(syncing["comm_group"], syncing["is_model_parallel"])
+        destination.update(own())
         return destination
 
-    def _meet_data_parallel(self, group: Any, tensors: Any) -> None:
+    def _meet_data_parallel(self, group: Any, own: Callable[[], dict[str, Any]]) -> None:
         """It would broadcast over the whole job, whatever its group."""
         places = _places(self.group, group)
         are_replicas = wrappers.are_replicas(places)
@@ -89,9 +99,9 @@ class FleetLayer(base.Layer, paddle.nn.Layer):  # type: ignore[misc]
             wrappers.share_batch(self, "DataParallel", places)
         for parameter in self._expert_parameters().values():
             parameter.no_sync = not are_replicas
-        if len(places) > 1:
-            router = [] if are_replicas else self.router.parameters()
-            for tensor in tensors if are_replicas else router:
+        tensors = own().values()  # a parallel layer in an expert now comes here, and sees the marks
+        for tensor in tensors if are_replicas else self.router.parameters():
+            if len(places) > 1 and not getattr(tensor, "no_sync", False):
                 dist.broadcast(tensor.detach(), group.ranks[0], group)
 
     def _meet_fleet(self, group: Any, is_model_parallel: bool) -> None:
@@ -112,11 +122,12 @@ class FleetLayer(base.Layer, paddle.nn.Layer):  # type: ignore[misc]
         mark(self)  # a copied parameter keeps only some of its attributes
 
 
-def _frame_of(function: str) -> FrameType | None:
+def _caller(function: str) -> Mapping[str, Any] | None:
+    """The variables of the innermost running function with this name."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != function:
         frame = frame.f_back
-    return frame
+    return frame.f_locals if frame else None
 
 
 @functools.lru_cache(64)  # ranks may hold different numbers of layers, within their experts

@@ -10,6 +10,7 @@ from _unicomm_layers.toolkit import Array, Toolkit
 from unicomm.plugin import Tensor
 
 from ._fleet_layers import FleetLayer
+from ._optimizers import follow_optimizers
 from ._toolkit import PaddleToolkit
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
 ]
 
 _KIT = PaddleToolkit()
+follow_optimizers(_KIT)
 
 
 class _Layer(FleetLayer):
