@@ -17,8 +17,10 @@ from unicomm.plugin import Call, Peers, reraise_interrupt
 
 #: Two-shot sends a ring's bytes, but NCCL can add inside the switch, and keeps more in flight.
 _LARGE_BYTES = 8 << 20
-#: Our root sends a copy to each peer, where NCCL relays one. Up to here, the hops cost more.
-_SMALL_BROADCAST_BYTES = 256 << 10
+#: Our root's link carries a copy for each peer, where NCCL relays one. Up to here, hops cost more.
+_SMALL_ROOTED_BYTES = 256 << 10
+#: NVLink moves this in about the time of one more launch and barrier.
+_LATENCY_BOUND_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -43,22 +45,34 @@ class Topology:
         # Our kernels use all pairs at once. A ring crosses the slow links between sockets less.
         if self.missing_link and call.size > 2:
             return f"above 2 ranks it needs NVLink between all pairs, and {self.missing_link}"
-        if call.deterministic or not _is_plain_nccl_call(call):
+        # Above 4 ranks, the whole input from each peer is more than an all-reduce in float32.
+        is_wide_norm = call.op == "all_reduce_rmsnorm" and call.size > 4
+        if is_wide_norm and (call.size - 1) * call.inputs[0].nbytes > _LATENCY_BOUND_BYTES:
+            return f"one launch would bring more than {_LATENCY_BOUND_BYTES} bytes over a link"
+        if call.deterministic or call.params.get("op", "sum") not in ("sum", "avg"):
             return None
-        is_relayed = call.op == "broadcast" and call.size > 2
-        limit = _SMALL_BROADCAST_BYTES if is_relayed else _LARGE_BYTES
+        if _has_a_root(call) and call.size > 2:
+            limit = _SMALL_ROOTED_BYTES
+        elif _has_a_root(call) or _has_even_runs(call):
+            limit = _LARGE_BYTES
+        else:
+            return None
         if max(call.inputs[0].nbytes, call.outputs[0].nbytes) > limit:
             return f"between GPUs, NCCL is expected to be faster above {limit} bytes"
         return None
 
 
-def _is_plain_nccl_call(call: Call) -> bool:
-    if call.op not in ("all_reduce", "reduce_scatter", "all_gather", "broadcast"):
+def _has_a_root(call: Call) -> bool:
+    is_reduce = call.op == "reduce_scatter" and sum(map(bool, call.params["sizes"])) == 1
+    return is_reduce or call.op == "broadcast"
+
+
+def _has_even_runs(call: Call) -> bool:
+    """Whether NCCL can take the tensors as they are."""
+    if call.op not in ("all_reduce", "reduce_scatter", "all_gather"):
         return False
-    params = call.params
-    leading = call.inputs[0].shape[: params.get("dim", 0)]
-    is_even = len(set(params.get("sizes", ()))) <= 1 and all(length == 1 for length in leading)
-    return is_even and params.get("op", "sum") in ("sum", "avg")
+    leading = call.inputs[0].shape[: call.params.get("dim", 0)]
+    return len(set(call.params.get("sizes", ()))) <= 1 and all(length == 1 for length in leading)
 
 
 def agree_on_topology(peers: Peers, own_uuid: str) -> Topology:

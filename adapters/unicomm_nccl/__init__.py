@@ -68,13 +68,28 @@ def _declines_slices(call: Call) -> str | None:
     return "the tensor is quantised" if len(call.inputs) > 1 else None
 
 
+def _declines_packing(call: Call) -> str | None:
+    if not _declines_slices(call):
+        return "there is nothing to pack"
+    if call.size <= 2:
+        return "between two ranks, plain sends carry no more"
+    if len(set(call.params["sizes"])) > 1 or not call.inputs[0].numel:
+        return "the slices are uneven or empty"
+    return _declines_reduction(call) if call.op == "reduce_scatter" else None
+
+
+def _declines_rooted(call: Call) -> str | None:
+    if sum(map(bool, call.params["sizes"])) != 1:
+        return "not exactly one rank gets a slice"
+    return _declines_reduction(call)
+
+
 def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:
     return Implementation(op, "nccl", op, late(f"{__package__}.{module}", op), declines, 50)
 
 
-def _in_pieces(op: str) -> Implementation:
-    build = late(f"{__package__}._pieces", op)
-    return Implementation(op, "nccl", "pieces", build, declines_pieces, 40)
+def _second_choice(op: str, name: str, declines: Callable[[Call], str | None]) -> Implementation:
+    return Implementation(op, "nccl", name, late(f"{__package__}._{name}", op), declines, 40)
 
 
 @hookimpl
@@ -89,12 +104,16 @@ def unicomm_implementations() -> list[Implementation]:
         "all_gather": _declines_slices,
         "reduce_scatter": lambda call: _declines_slices(call) or _declines_reduction(call),
     }
+    rooted = late(f"{__package__}._calls", "reduce")
     plain = ("broadcast", "exchange_bytes", "send", "recv")
     return [
         *(_implementation(op, "_calls", test) for op, test in declines.items()),
         *(_implementation(op, "_calls", lambda call: None) for op in plain),
         _implementation("gather_ahead", "_overlap", declines_direct_sends),
         _implementation("scatter_behind", "_overlap", declines_direct_sends),
-        _in_pieces("gather_ahead"),
-        _in_pieces("scatter_behind"),
+        _second_choice("gather_ahead", "pieces", declines_pieces),
+        _second_choice("scatter_behind", "pieces", declines_pieces),
+        _second_choice("all_gather", "packed", _declines_packing),
+        _second_choice("reduce_scatter", "packed", _declines_packing),
+        Implementation("reduce_scatter", "nccl", "reduce", rooted, _declines_rooted, 40),
     ]

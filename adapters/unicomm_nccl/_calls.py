@@ -26,6 +26,13 @@ def reduce_scatter(call: Call, communicator: Communicator) -> Runner:
     return _reduction(nccl.reduce_scatter, call, communicator)
 
 
+def reduce(call: Call, communicator: Communicator) -> Runner:
+    """A reduce-scatter in which one rank gets everything."""
+    sizes, (x,) = call.params["sizes"], call.inputs
+    root = sizes.index(max(sizes))
+    return _collective(nccl.reduce, call, communicator, x.numel, *_summing(call), root)
+
+
 def all_gather(call: Call, communicator: Communicator) -> Runner:
     return _collective(nccl.all_gather, call, communicator, call.inputs[0].nbytes, _BYTE)
 
@@ -36,12 +43,12 @@ def broadcast(call: Call, communicator: Communicator) -> Runner:
 
 
 def _reduction(function: Callable[..., None], call: Call, communicator: Communicator) -> Runner:
-    (out,) = call.outputs
-    dtype, op = (
-        nccl.DataType[out.dtype.name.capitalize()],
-        nccl.RedOp[call.params["op"].capitalize()],
-    )
-    return _collective(function, call, communicator, out.numel, int(dtype), int(op))
+    return _collective(function, call, communicator, call.outputs[0].numel, *_summing(call))
+
+
+def _summing(call: Call) -> tuple[int, int]:
+    dtype = nccl.DataType[call.inputs[0].dtype.name.capitalize()]
+    return int(dtype), int(nccl.RedOp[call.params["op"].capitalize()])
 
 
 def _collective(

@@ -84,8 +84,8 @@ def test_above_two_ranks_every_pair_needs_nvlink(me):
 def test_large_plain_collectives_go_to_nccl(me):
     topology = topology_on(me, "NVSwitch")
 
-    def goes(op, kib, **params):
-        return reason(topology, me.size, op, kib, **params) is not None
+    def goes(op, kib, sizes=(1, 1), **params):
+        return reason(topology, me.size, op, kib, sizes=sizes, **params) is not None
 
     for op in ("all_reduce", "reduce_scatter", "all_gather", "broadcast"):
         assert goes(op, 8193)
@@ -93,6 +93,7 @@ def test_large_plain_collectives_go_to_nccl(me):
         assert not goes(op, 8193, deterministic=True)
     assert not goes("all_reduce", 8192)
     assert goes("broadcast", 257) == (me.size > 2)
+    assert goes("reduce_scatter", 257, sizes=[0, 9]) == (me.size > 2)
     assert not goes("all_gather", 8193, sizes=[1, 2], dim=0)
     assert not goes("exchange", 8193)
 
