@@ -113,7 +113,7 @@ def test_bytes_on_each_link(machine):
 @pytest.mark.sizes(3)
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_packed_slices_keep_their_values(me, dim):
-    def run(op, x, expected, **params):
+    def run(op, x, expected, /, **params):
         framework, planner = framework_of(x), me.group._owner.planner
         out = framework.empty(framework.spec(me.tensor(expected)))
         specs = [framework.spec(x)], [framework.spec(out)]
