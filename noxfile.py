@@ -23,8 +23,11 @@ EXTRAS = PROJECT["project"]["optional-dependencies"]
 #: What the `test` extra holds only for one framework's sake, by the start of its name.
 FRAMEWORK_PACKAGES = {"torch": ("torch", "transformers", "accelerate"), "paddle": ("paddle",)}
 QUICK_PACKAGES = ("torch", "cloudpickle", "gfloat", "hypothesis", "pytest")
+DEEP_EP, VLLM_PLUGIN = ROOT / "adapters" / "deep_ep", ROOT / "adapters" / "vllm"
+#: What of `tests/frameworks` depends on torch's version: the backend, and then torch's tools.
+BACKEND_TESTS, TOOL_TESTS = "c10d", "compile or torch_tools or layers or parallel_styles"
 #: The longest first, as two run at a time.
-MATRIX = ("numpy", "torch", "both", "paddle", "ascend", "vendor", "lint")
+MATRIX = ("numpy", "torch", "both", "paddle", "engines", "ascend", "vendor", "lint")
 
 nox.options.sessions = ["matrix"]
 nox.options.default_venv_backend = "virtualenv"
@@ -39,11 +42,15 @@ def wheel(session: nox.Session) -> str:
     return str(next(WHEELS.glob("unicomm-*.whl")))
 
 
-def install(session: nox.Session, *frameworks: str) -> None:
-    """The wheel and the test tools, with exactly these frameworks."""
+def install(session: nox.Session, *frameworks: str, torch: str | None = None) -> None:
+    """The wheel and the test tools, with exactly these frameworks. `torch` replaces its pin."""
     absent = [name for name in FRAMEWORK_PACKAGES if name not in frameworks]
     unwanted = tuple(start for name in absent for start in FRAMEWORK_PACKAGES[name])
     packages = [package for package in EXTRAS["test"] if not package.startswith(unwanted)]
+    if torch:
+        packages = [torch if package.startswith("torch==") else package for package in packages]
+    if "torch" in frameworks:
+        packages.append(DEEP_EP)
     session.install("--no-compile", wheel(session), *packages)
     # Hundreds of processes import the same few modules, so the first to do so caches them.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
@@ -119,6 +126,19 @@ def both(session: nox.Session) -> None:
 
 
 @nox.session
+def engines(session: nox.Session) -> None:
+    """torch 2.14, where the backend is a c10d Backend, and the classes of vLLM and SGLang."""
+    install(session, "torch", torch="torch==2.14.1")
+    requirements = ROOT / "tests" / "engines" / "requirements.txt"
+    session.install("--no-compile", "--requirement", requirements)
+    session.install("--no-compile", "--no-deps", "vllm==0.35.0", "sglang==1.0.1", VLLM_PLUGIN)
+    session.run("python", "-c", "import unicomm_vllm")  # without it, its tests are not collected
+    chosen = f"{BACKEND_TESTS} or ({TOOL_TESTS}) and not (W1 or W3 or W4)"
+    pytest(session, "--frameworks=torch", "-k", chosen, path="tests/frameworks")
+    pytest(session, "--frameworks=torch", path="tests/engines")
+
+
+@nox.session
 def ascend(session: nox.Session) -> None:
     """The real torch_npu on a stand-in runtime."""
     install(session, "torch", "paddle")
@@ -147,8 +167,9 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
 def gpu(session: nox.Session) -> None:
-    """On a machine with a CUDA build of torch."""
-    session.install(f"{wheel(session)}[cuda]", "cloudpickle", "gfloat", "hypothesis", "pytest")
+    """On a machine with a CUDA build of torch, and Python 3.12 or later for Megatron-Core."""
+    tools = "cloudpickle", "gfloat", "hypothesis", "megatron-core==0.21.0", "pytest"
+    session.install(f"{wheel(session)}[cuda]", DEEP_EP, *tools)
     session.run(ROOT / ".ci" / "gpu", external=True)
 
 

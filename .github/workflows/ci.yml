@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [numpy, torch, paddle, both, ascend, vendor, lint]
+        job: [numpy, torch, paddle, both, engines, ascend, vendor, lint]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -93,13 +93,6 @@ report("finished")
 """
 
 
-def test_both_communicators_under_vllms_coordinator(jobs):
-    settings = {
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_PLUGINS": "unicomm",
-        "VLLM_DISABLE_PYNCCL": 1,
-        "VLLM_NO_USAGE_STATS": 1,
-        "VLLM_HOST_IP": "127.0.0.1",
-    }
-    jobs.run(sys.executable, jobs.script(JOB), **settings)
+def test_both_communicators_under_vllms_coordinator(jobs, on_cpu):
+    jobs.run(sys.executable, jobs.script(JOB), **on_cpu)
     assert jobs.read("finished")
