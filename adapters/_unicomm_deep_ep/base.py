@@ -62,6 +62,11 @@ class BaseBuffer(ABC):
     def _probe() -> Tensor:
         """A tensor of no elements on the current device."""
 
+    @staticmethod
+    def _version(tensor: Tensor) -> int | None:
+        """It changes when the tensor is written to, if the framework keeps count."""
+        return None
+
     @property
     def _queue(self) -> Queue:
         if self._open_queue is None:

@@ -108,7 +108,7 @@ class LowLatencyBuffer(BaseBuffer):
         if quant:
             data = framework.tensor_ops(tokens.device).view(rows, _E4M3)
             rows = data, framework.namespace.moveaxis(made[1], 1, 2)
-        return rows, made[-1], handle, *self._ways_to_wait(event, finish)
+        return rows, made[-1], handle, *self._ways_to_wait(op, event, finish, x, ids)
 
     def _low_latency_combine(
         self,
@@ -137,10 +137,24 @@ class LowLatencyBuffer(BaseBuffer):
         made, event = self._queue.run(
             op, combine, operands, finish.schedule, lambda: [total] if out is None else []
         )
-        return made[0] if out is None else out, *self._ways_to_wait(event, finish)
+        ways = self._ways_to_wait(op, event, finish, x, ids, weights)
+        return made[0] if out is None else out, *ways
 
     def _ways_to_wait(
-        self, event: Event | None, finish: Finish
+        self, op: str, event: Event | None, finish: Finish, *inputs: Tensor
     ) -> tuple[EventOverlap, Hook | None]:
-        hook = event.current_stream_wait if event and finish.by_hook else None
+        hook = self._hook(op, event, inputs) if event and finish.by_hook else None
         return self._overlap(event if finish.by_event else None), hook
+
+    def _hook(self, op: str, event: Event, inputs: Sequence[Tensor]) -> Hook:
+        """DeepEP has read the inputs by the time it hands out a hook. We read them until it ends."""
+        unchecked = [(tensor, self._version(tensor)) for tensor in inputs]
+
+        def hook() -> None:
+            event.current_stream_wait()
+            has_changed = any(self._version(tensor) != version for tensor, version in unchecked)
+            unchecked.clear()
+            if has_changed:
+                raise RuntimeError(f"{op}: an input was changed in place before the hook's call")
+
+        return hook

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -148,11 +147,6 @@ class NormalBuffer(BaseBuffer):
         if topk_weights is not None:
             self._require_weights(topk_weights, (handle._rows, handle._ids.shape[1]))
         return self._combine(x, handle, topk_weights, bias, schedule, uc.moe_combine)
-
-    @staticmethod
-    @abstractmethod
-    def _version(tensor: Tensor) -> int | None:
-        """It changes when the tensor is written to, if the framework keeps count."""
 
     def _routing_ids(
         self, ids: Tensor | None, in_rank: Tensor, per_expert: Tensor, schedule: Schedule

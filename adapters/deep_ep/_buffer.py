@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import unicomm as uc
-from _unicomm_deep_ep.events import EventOverlap
+from _unicomm_deep_ep.events import Event, EventOverlap
 from _unicomm_deep_ep.low_latency import SCALES_PER_WORD, Finish, Hook, LowLatencyBuffer
 from _unicomm_deep_ep.normal import NormalBuffer
 from unicomm.plugin import Tensor
@@ -114,6 +115,10 @@ class Buffer(NormalBuffer, LowLatencyBuffer):
         )
         finish = Finish(async_finish, return_recv_hook)
         return self._low_latency_combine(x, topk_idx, topk_weights, handle, zero_copy, out, finish)
+
+    def _hook(self, op: str, event: Event, inputs: Sequence[Tensor]) -> Hook:
+        # A view's version also counts writes to the other parts of its workspace.
+        return super()._hook(op, event, [tensor for tensor in inputs if tensor._base is None])
 
     @staticmethod
     def _version(tensor: Tensor) -> int | None:

@@ -92,13 +92,14 @@ def test_asynchronous_calls_return_before_a_peer_has_come(me, tmp_path):
     x, ids, weights = map(me.mine, (batch.x, batch.ids, batch.weights))
     layout = layout_keywords(buffer, ids, batch.experts)
     rows, *_, handle, _ = buffer.dispatch(x, topk_idx=ids, **layout)
+    padded = low_latency_dispatch(me, buffer, x, ids, batch.experts, use_fp8=False)[0]
     if me.rank == 1:
         wait_until((tmp_path / "returned").exists)
     given = x.clone()
     again, *_, first = buffer.dispatch(given, handle=handle, async_finish=True)
     given.set_() if me.framework == "torch" else given._clear_to_zero_allocation()
     total, _, second = buffer.combine(again, handle, previous_event=first, async_finish=True)
-    padded, _, handle, *_ = low_latency_dispatch(
+    _, _, handle, *_ = low_latency_dispatch(
         me, buffer, x, ids, batch.experts, use_fp8=False, return_recv_hook=True
     )
     weighted, _, hook = buffer.low_latency_combine(
@@ -112,6 +113,21 @@ def test_asynchronous_calls_return_before_a_peer_has_come(me, tmp_path):
     me.assert_close(total, batch.own(batch.visits[me.rank].sum(1)), "bfloat16")
     hook()
     me.assert_close(weighted, batch.own(batch.used_weights().sum(1)), "bfloat16")
+
+
+@pytest.mark.sizes(1)
+def test_a_hook_notices_that_an_input_has_changed(me):
+    buffer, batch = module_for(me).Buffer(me.group), Batch(me, routing=routing_without_repeats)
+    x, ids, weights = (me.mine(each).clone() for each in (batch.x, batch.ids, batch.weights))
+    options = {"use_fp8": False, "return_recv_hook": True}
+    rows, _, handle, _, hook = low_latency_dispatch(me, buffer, x, ids, batch.experts, **options)
+    x[0] = 0
+    with pytest.raises(RuntimeError, match="low_latency_dispatch: an input was changed in place"):
+        hook()
+    *_, hook = buffer.low_latency_combine(rows, ids, weights, handle, return_recv_hook=True)
+    weights[0] = 0
+    with pytest.raises(RuntimeError, match="low_latency_combine: an input was changed in place"):
+        hook()
 
 
 @pytest.mark.sizes(2)
