@@ -147,7 +147,7 @@ class LowLatencyBuffer(BaseBuffer):
         return self._overlap(event if finish.by_event else None), hook
 
     def _hook(self, op: str, event: Event, inputs: Sequence[Tensor]) -> Hook:
-        """DeepEP has read the inputs by the time it hands out a hook. We read them until it ends."""
+        """DeepEP has read the inputs when it hands out a hook. We read them until the call ends."""
         unchecked = [(tensor, self._version(tensor)) for tensor in inputs]
 
         def hook() -> None:
