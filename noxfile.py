@@ -24,8 +24,8 @@ EXTRAS = PROJECT["project"]["optional-dependencies"]
 FRAMEWORK_PACKAGES = {"torch": ("torch", "transformers", "accelerate"), "paddle": ("paddle",)}
 QUICK_PACKAGES = ("torch", "cloudpickle", "gfloat", "hypothesis", "pytest")
 DEEP_EP, VLLM_PLUGIN = ROOT / "adapters" / "deep_ep", ROOT / "adapters" / "vllm"
-#: What of `tests/frameworks` depends on torch's version: the backend, and then torch's tools.
-BACKEND_TESTS, TOOL_TESTS = "c10d", "compile or torch_tools or layers or parallel_styles"
+#: The files of `tests/frameworks` that depend most on torch's version.
+TORCH_INTERNALS = "test_c10d or test_compile or test_torch_tools or test_layers or parallel_styles"
 #: The longest first, as two run at a time.
 MATRIX = ("numpy", "torch", "both", "paddle", "engines", "ascend", "vendor", "lint")
 
@@ -133,8 +133,7 @@ def engines(session: nox.Session) -> None:
     session.install("--no-compile", "--requirement", requirements)
     session.install("--no-compile", "--no-deps", "vllm==0.35.0", "sglang==1.0.1", VLLM_PLUGIN)
     session.run("python", "-c", "import unicomm_vllm")  # without it, its tests are not collected
-    chosen = f"{BACKEND_TESTS} or ({TOOL_TESTS}) and not (W1 or W3 or W4)"
-    pytest(session, "--frameworks=torch", "-k", chosen, path="tests/frameworks")
+    pytest(session, "--frameworks=torch", "-k", TORCH_INTERNALS, path="tests/frameworks")
     pytest(session, "--frameworks=torch", path="tests/engines")
 
 
