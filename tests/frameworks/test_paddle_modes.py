@@ -34,9 +34,9 @@ def test_grad_takes_any_subset_of_the_inputs(me):
 
 
 def test_to_static_compiles_what_lies_between_the_ops(me):
-    group, xs, ws = me.group, me.each((2, 3)), me.each((3, 4))
+    xs, ws = me.each((2, 3)), me.each((3, 4))
 
-    def step(x, w):
+    def step(x, w, group):  # Paddle would run a closure eagerly
         hidden = uc.all_gather_matmul(x * 2, w, group=group)
         work = uc.start(uc.all_reduce, hidden + 1, group=group)
         return work.wait() * group.size
@@ -44,10 +44,10 @@ def test_to_static_compiles_what_lies_between_the_ops(me):
     translated = to_static(step)
     for scale in (1, 2, 3):  # the third call takes the fast path
         x, w = me.tensor(xs[me.rank] * scale, grad=True), me.mine(ws)
-        (y := translated(x, w)).sum().backward()
+        (y := translated(x, w, me.group)).sum().backward()
         me.assert_close(y, (2 * scale * np.concatenate(xs) @ sum(ws) + 2) * 2)
         me.assert_close(x.grad, np.tile(8 * sum(ws).sum(1), (2, 1)))
-    assert "program" in y.grad_fn.name().lower()
+    assert y.grad_fn.name() == "Dy2StGradNode"
 
 
 def test_to_static_around_the_layers(me):
@@ -66,3 +66,22 @@ def test_to_static_around_the_layers(me):
     experts = ExpertParallelMoE(4, 4, 2, lambda: paddle.nn.Linear(4, 4), group=me.group)
     eager = experts(x).numpy()
     me.assert_close(to_static(experts)(x), eager)
+
+
+def test_a_second_derivative_raises_whichever_way_it_is_asked_for(me):
+    import paddle
+
+    from unicomm_paddle.nn import ColumnParallelLinear
+
+    xs, ws = me.each((2, 3)), me.each((3, 4))
+    column = ColumnParallelLinear(3, 4, group=me.group)
+    for model in (
+        lambda x, w: uc.all_gather_matmul(x, w, group=me.group),  # w is saved, and no more
+        lambda x, w: uc.all_reduce(x @ w, group=me.group).square(),
+        lambda x, w: column(x * w.sum()).square() * w.sum(),
+    ):
+        for differentiate in (lambda loss, w: loss.backward(), paddle.grad):
+            x, w = me.mine(xs, grad=True), me.mine(ws, grad=True)
+            (slope,) = paddle.grad(model(x, w * 2).sum(), x, create_graph=True)
+            with pytest.raises(OSError, match="no second derivatives"):
+                differentiate(slope.square().sum() + w.sum(), w)
