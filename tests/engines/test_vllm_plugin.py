@@ -61,6 +61,7 @@ def check_capture(tp):
     with mock.patch("torch.cuda.current_stream"), mock.patch("torch.cuda.stream"):
         with tp.graph_capture(parallel_state.GraphCaptureContext(mock.Mock())):
             assert tp.all_reduce(torch.ones(1)).item() == SIZE
+            assert tp.device_communicator.group._owner.planner.peers.notes_graphs
 
 def check_group(expected_base, *checks):
     tp = parallel_state.init_model_parallel_group([[*range(SIZE)]], 0, "gloo", group_name="tp")

@@ -27,7 +27,7 @@ def test_a_captured_decode_step_follows_its_input(me):
     with torch.inference_mode():
         step()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with me.group.capturing(), torch.cuda.graph(graph):
             result = step()
     for _ in range(3):
         parts = me.each([4, 64])
