@@ -64,7 +64,7 @@ class GraphTensors:
             with self._gpu.private_stream() as stream:
                 target = self._table + first * GRAPH_ENTRY_BYTES
                 checked(cu.cuMemcpyHtoDAsync(target, words.ctypes.data, words.nbytes, stream))
-        in_place = np.count_nonzero(words[:, 0])
+        in_place = sum(span in seen_at for span in spans)
         _log.info("peers have mapped %d of %d captured tensors", in_place, len(tensors))
 
     def close(self) -> None:
