@@ -56,6 +56,12 @@ def _declines_moe(call: Call) -> str | None:
     return None
 
 
+def _declines_batches(call: Call) -> str | None:
+    if (call.params["quant"] or "").startswith("mx"):
+        return "it transposes only float32 scales"
+    return _declines_moe(call)
+
+
 def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:
     def test(call: Call) -> str | None:
         return too_many_ranks(call) or declines(call)
@@ -68,8 +74,10 @@ IMPLEMENTATIONS = [
     _implementation("helix_merge", "_fused", _declines_merge),
     _implementation("count_rows", "_moe_dispatch", _declines_moe),
     _implementation("dispatch_rows", "_moe_dispatch", _declines_moe),
+    _implementation("dispatch_batches", "_moe_dispatch", _declines_batches),
     _implementation("spread_rows", "_moe_dispatch", _declines_moe),
     _implementation("collect_rows", "_moe_combine", _declines_moe),
+    _implementation("collect_slots", "_moe_combine", _declines_moe),
     _implementation("gather_ahead", "_overlap", _declines_staged_overlap),
     _implementation("scatter_behind", "_overlap", _declines_staged_overlap),
 ]

@@ -1,8 +1,10 @@
-"""Launches kernels/cuda/moe_combine.cu, for the step collect_rows."""
+"""Launches kernels/cuda/moe_combine.cu, for the steps collect_rows and collect_slots."""
 
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
+from dataclasses import replace
 
 from unicomm.plugin import Call, PointerRunner, Runner
 
@@ -14,12 +16,23 @@ from ._moe_layout import longest_window, routing_words
 _NOTE_BYTES = ROUND_SLOTS * VECTOR_BYTES
 #: What a block stages in a round, or twice that where the other rows leave room in L2.
 _ROUND_BYTES = 256 << 10
-#: y, the route, weights, bias and out; then where each rank can read y, and whether all can.
+#: y, the route, weights, bias or ids, out; then where each rank can read y, and whether all can.
 _ADDRESSES = 5 + MAX_RANKS + 1
 _write_addresses = struct.Struct(f"{_ADDRESSES}Q").pack_into
 
 
 def collect_rows(call: Call, arena: Arena) -> Runner:
+    return PointerRunner(call.framework, _collector(call, arena))
+
+
+def collect_slots(call: Call, arena: Arena) -> Runner:
+    plain = replace(call, params={**call.params, "weighted": False, "biased": False})
+    slot_id = "i64" if call.inputs[2].dtype.itemsize == 8 else "int"
+    return PointerRunner(call.framework, _collector(plain, arena, SLOT_ID=slot_id))
+
+
+def _collector(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
+    """It takes the addresses of the step's inputs and output."""
     y, width, params = call.inputs[0], call.outputs[0].shape[1], call.params
     stream = arena.stream_getter(call)
     itemsize, y_bytes, rank = y.dtype.itemsize, y.nbytes, call.rank
@@ -33,7 +46,7 @@ def collect_rows(call: Call, arena: Arena) -> Runner:
         first: _shape(call, arena, min(widest, width - first)) for first in range(0, width, widest)
     }
     macros = _moe_layout.macros_for(call, arena, [*shapes.values()], width * itemsize)
-    function = arena.function("moe_combine", y.dtype, "combine", **macros)
+    function = arena.function("moe_combine", y.dtype, "combine", **macros, **by_slot)
     words = [*[0] * _ADDRESSES, call.outputs[0].shape[0], params["room"]]
     launches = [
         (first, _moe_layout.launch(arena, words + shape)) for first, shape in shapes.items()
@@ -41,19 +54,19 @@ def collect_rows(call: Call, arena: Arena) -> Runner:
     unshared = padded([])
 
     def run(rows: int, route: int, *others: int) -> None:
-        weights = others[0] if is_weighted else 0
+        ids, weights = others[:2] if by_slot else (0, others[0] if is_weighted else 0)
         for first, launch in launches:
             source, out = rows + first * itemsize, others[-1] + first * itemsize
-            bias = others[-2] + first * bias_itemsize if is_biased else 0
+            extra = others[-2] + first * bias_itemsize if is_biased else ids
             y_at, is_shared = unshared.copy(), False
             if not (is_ragged or source % VECTOR_BYTES):
                 if arena.segments:
                     y_at = arena.seen_at(source, y_bytes - first * itemsize)
                 is_shared, y_at[rank] = y_at[rank] != 0, source
-            _write_addresses(launch.words, 0, source, route, weights, bias, out, *y_at, is_shared)
+            _write_addresses(launch.words, 0, source, route, weights, extra, out, *y_at, is_shared)
             launch(function, stream())
 
-    return PointerRunner(call.framework, run)
+    return run
 
 
 def _shape(call: Call, arena: Arena, columns: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Launches kernels/cuda/moe_dispatch.cu, for count_rows, dispatch_rows and spread_rows."""
+"""Launches kernels/cuda/moe_dispatch.cu, for the steps that count, dispatch and spread rows."""
 
 from __future__ import annotations
 
@@ -56,6 +56,9 @@ def dispatch_rows(call: Call, arena: Arena) -> Runner:
     return PointerRunner(call.framework, _mover(call, arena, ids, payloads, len(rows), count))
 
 
+dispatch_batches = dispatch_rows
+
+
 def spread_rows(call: Call, arena: Arena) -> Runner:
     """The kernel routes again by the ids in `route`, which costs less than reading the places."""
     (route, *payloads), params = call.inputs, call.params
@@ -73,15 +76,18 @@ def _mover(
 ) -> Callable[..., None]:
     """It takes the addresses of `dispatch_rows`' inputs and outputs."""
     stream, sources = arena.stream_getter(call), len(payloads)
+    is_batched = call.op == "dispatch_batches"
+    forms = {"BATCHED": "1"} if is_batched else {}
     if quant := call.params.get("quant"):
-        dtype, format_macro = payloads[0].dtype, {"FORMAT": FORMATS[quant][0]}
-        batches = [_quantized_pieces(payloads[0], call.outputs[1])]
+        dtype, forms["FORMAT"], scales = payloads[0].dtype, FORMATS[quant][0], call.outputs[1]
+        scale_bytes = scales.shape[1 if is_batched else -1] * scales.dtype.itemsize
+        batches = [_quantized_pieces(payloads[0], scale_bytes)]
     else:
-        dtype, format_macro = BYTES, {}
+        dtype = BYTES
         batches = [*_batches([_row_bytes(spec) for spec in payloads], stage_bytes(arena.blocks))]
     shapes = [_shape(call, arena, ids, pieces) for pieces in batches]
     macros = _moe_layout.macros_for(call, arena, shapes, _row_bytes(payloads[0]))
-    function = arena.function("moe_dispatch", dtype, "dispatch", **macros, **format_macro)
+    function = arena.function("moe_dispatch", dtype, "dispatch", **macros, **forms)
     launches = [
         _moe_layout.launch(arena, _words(call, ids, call.params["room"], rows, shape))
         for shape in shapes
@@ -116,8 +122,7 @@ def _row_bytes(spec: Spec) -> int:
     return math.prod(spec.shape[1:]) * spec.dtype.itemsize
 
 
-def _quantized_pieces(x: Spec, scales: Spec) -> list[_Piece]:
-    scale_bytes = scales.shape[-1] * scales.dtype.itemsize
+def _quantized_pieces(x: Spec, scale_bytes: int) -> list[_Piece]:
     return [
         _Piece(0, 0, x.shape[1], _row_bytes(x), x.shape[1]),
         _Piece(1, 0, scale_bytes, 0, scale_bytes, _CUT_SCALE_BYTES),

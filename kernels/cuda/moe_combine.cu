@@ -3,9 +3,19 @@
 // one of its own, or one in shared memory. A note then says where it is.
 //
 // Windows are small, so that the staged rows stay in L2.
+//
+// With SLOT_ID, the type of its ids, this is the step collect_slots: the token's rank has the
+// weights.
 
 #include "moe.cuh"
 #include "rows.cuh"
+
+#ifdef SLOT_ID
+constexpr bool kBySlot = true;
+#else
+constexpr bool kBySlot = false;
+#define SLOT_ID int
+#endif
 
 struct Shape {
   u64 top_k, local, layout, width, pitch, weighted, biased, wide_bias;
@@ -16,7 +26,10 @@ struct Args {
   const char* y;
   int* route;
   const float* weights;
-  const void* bias;
+  union {
+    const void* bias;
+    const SLOT_ID* ids;
+  };
   Stored* out;
   u64 y_at[8];  // where each rank can read y, or 0
   u64 shared;   // all can
@@ -133,6 +146,11 @@ class Combine {
     const u32 token = share.first + done + slot_.token;
     place_ = is_real ? route_.place(slot_.rank, token, slot_.k) : -1;
     id_ = is_real && slot_.rank == rank() ? route_.own_ids()[token * top_k() + slot_.k] : -1;
+    if (!kBySlot) return;
+    const bool is_own = is_real && slot_.rank == rank();
+    const i64 given = is_own ? args_.ids[token * top_k() + slot_.k] : -1;
+    given_id_ = given == int(given) ? int(given) : -1;
+    given_weight_ = is_own ? args_.weights[token * top_k() + slot_.k] : 0.0f;
   }
 
   // In the "rank" layout a token's slots with one owner share a row, and the first stands for it.
@@ -158,20 +176,25 @@ class Combine {
     const u32 lane = threadIdx.x % 32, first_lane = lane - slot_.k;
     const u32 terms = __ballot_sync(~0u, is_term) & token_lanes(top_k());
     u32 order = 0;
+    float slot_weight = kBySlot ? 0.0f : 1.0f;
     for (u32 k = 0; k < top_k(); ++k) {
       const int other = __shfl_sync(~0u, id_, first_lane + k);
       order += (terms >> (first_lane + k) & 1) && (other < id_ || (other == id_ && k < slot_.k));
+      if (!kBySlot) continue;
+      const float given = __shfl_sync(~0u, given_weight_, first_lane + k);
+      if (__shfl_sync(~0u, given_id_, first_lane + k) == id_) slot_weight += given;
     }
     if (slot_.k == 0) tables_.term_counts[slot_.token] = __popc(terms);
     if (!is_term) return -1;
     const u32 index = slot_.index - slot_.k + order;
     if (owner() == rank() && args_.y_at[rank()]) {
       // A slot has no place only after a repeated id has failed the group.
-      tables_.terms[index] = place_ < 0 ? Term{staged(rank()), 0.0f, false}
-                                        : Term{args_.y + row_offset(), weight(), false};
+      tables_.terms[index] =
+          place_ < 0 ? Term{staged(rank()), 0.0f, false}
+                     : Term{args_.y + row_offset(), kBySlot ? slot_weight : weight(), false};
       return -1;
     }
-    tables_.terms[index] = {staged(rank()), 1.0f, true};
+    tables_.terms[index] = {staged(rank()), slot_weight, true};
     return index | owner() << 16;
   }
 
@@ -194,7 +217,7 @@ class Combine {
       if (is_shared || shape().weighted) {
         const Vec words = load_shared(note(rank()));
         Term& entry = tables_.terms[term & 0xFFFF];
-        entry.weight = __uint_as_float(words.high);
+        if (!kBySlot) entry.weight = __uint_as_float(words.high);
         if (is_shared) entry = {reinterpret_cast<const char*>(words.low), entry.weight, false};
       }
     }
@@ -253,6 +276,8 @@ class Combine {
   const Slot slot_;
   const Route route_;
   int place_, id_;  // of this thread's slot in this round; the id only for this rank's own
+  int given_id_;
+  float given_weight_;
 };
 
 PEER_KERNEL(combine, Args) {

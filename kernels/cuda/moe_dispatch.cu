@@ -12,6 +12,13 @@
 #include "formats.cuh"
 #include "moe.cuh"
 
+// With BATCHED, the results have the forms of the step dispatch_batches.
+#ifdef BATCHED
+using Count = int;
+#else
+using Count = i64;
+#endif
+
 struct Payload {
   u64 bytes, from_pitch, to_pitch;
   u64 staged_at, cut;  // its offset in a staged token, and the multiples at which blocks cut it
@@ -30,7 +37,7 @@ struct Args {
   char* to[MAX_PAYLOADS];
   void* out_ids;
   float* out_weights;
-  i64* counts;
+  Count* counts;
   int* route;
   i64* sizes;  // if given, the launch only finds each rank's tokens and the rows here
   volatile i64* stray;
@@ -400,6 +407,21 @@ class Dispatch {
   }
 #endif
 
+  // A warp writes some of a token's float32 scales to each lane's row of `[experts, blocks, rows]`.
+  INLINE void transpose_scales(const char* from, Columns columns, int row) const {
+    const u32 blocks = shape().payloads[1].bytes / 4, rows = RANKS * u32(args_.room);
+    const u32 lanes = __ballot_sync(~0u, row >= 0), end = columns.end / 4;
+    const u64 first = u64(u32(row) / rows) * blocks * rows + u32(row) % rows;
+    for (u32 base = columns.begin / 4; base < end; base += 32) {
+      const u32 block = base + threadIdx.x % 32;
+      const u32 scale = block < end ? __ldcg(reinterpret_cast<const u32*>(from) + block) : 0;
+      for (u32 rest = lanes; rest != 0; rest &= rest - 1) {
+        const u64 at = __shfl_sync(~0u, first, __ffs(rest) - 1) + u64(block) * rows;
+        if (block < end) reinterpret_cast<u32*>(args_.to[1])[at] = scale;
+      }
+    }
+  }
+
   INLINE void copy_arrivals() const {
     const u32 lane = threadIdx.x % 32, shift = log2_up(top_k());
     for_chunks(tables_.arrival_count, tables_.fewest_parts_log2, shape().payload_count, kChunkBytes,
@@ -412,6 +434,9 @@ class Dispatch {
                  const Payload& payload = shape().payloads[p];
                  const auto [begin, end] =
                      chunk_of(tables_.shares[source], payload, chunk, kChunkBytes);
+#if defined(BATCHED) && defined(FORMAT)
+                 if (p == 1) return transpose_scales(staged(source, token, p), {begin, end}, row);
+#endif
                  copy_bytes<Cache::kKeep, kTensorCache>(
                      staged(source, token, p) + begin, end - begin, args_.to[p] + begin,
                      payload.to_pitch, row, __ballot_sync(~0u, row >= 0));

@@ -65,7 +65,7 @@ def test_on_a_backend_that_moves_rows_directly(jobs, only_required):
 @pytest.mark.frameworks("torch")
 @pytest.mark.sizes(2)
 def test_rounded_scales_and_statistics_in_inference_mode(me):
-    for hidden, words in ((1024, 2), (600, 2)):
+    for hidden, words in ((1024, 2), (600, 2), (7168, 14)):
         batch = Batch(me, hidden, routing_without_repeats)
         placed = batch.placed(layout="padded", max_tokens=MOST)
         data, scales = quantize_fp8(np.concatenate(batch.x), power_of_two=True)

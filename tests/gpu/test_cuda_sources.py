@@ -18,9 +18,10 @@ FLOAT_MODULES = [
     ("helix", {}, b"helix_merge"),
     ("moe_combine", {}, b"combine"),
     ("moe_combine", {"SHAPE": "8,32,1,7168,7168,1,0,0,2,8,14336"}, b"combine"),
+    ("moe_combine", {"SLOT_ID": "i64"}, b"combine"),
 ]
 QUANTIZING_MODULES = [
-    ("moe_dispatch", {"FORMAT": "fp8"}, b"dispatch"),
+    ("moe_dispatch", {"FORMAT": "fp8", "BATCHED": 1}, b"dispatch"),
     ("moe_dispatch", {"FORMAT": "mxfp8"}, b"dispatch"),
 ]
 HALF_MODULES = [("rmsnorm", {"VECTORS": 2, "FORMAT": "fp8"}, b"push")]
