@@ -4,6 +4,7 @@
 #include <paddle/phi/backends/context_pool.h>
 #include <paddle/phi/backends/device_ext.h>
 #include <paddle/phi/common/int_array.h>
+#include <paddle/phi/common/scalar.h>
 #include <paddle/phi/core/dense_tensor.h>
 #include <paddle/phi/core/kernel_factory.h>
 
@@ -110,6 +111,7 @@ void borrow_kernels() {
   using Sizes = const std::vector<int64_t>&;
   borrow_copy<0, Out>("contiguous");
   borrow_copy<1, Sizes, Sizes, int64_t, Out>("strided_copy");
+  borrow_copy<2, const phi::Scalar&, Out>("fill");  // for the gradient of a slice
 }
 
 }  // namespace
