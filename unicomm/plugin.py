@@ -22,6 +22,7 @@ from ._contracts.spec import Device, DType, Spec, Tensor
 from ._contracts.tensor_ops import TensorOps
 from ._engine.node import Node
 from ._engine.run import run
+from ._engine.watching import must_run_at_once
 from ._groups.group import enqueue, refuse, sibling, together
 from ._groups.work import Work
 from ._ops.exchange import slices
@@ -93,6 +94,7 @@ __all__ = [
     "moe_return_weights",
     "moe_sent_ids",
     "moe_tokens_by_source",
+    "must_run_at_once",
     "refuse",
     "reraise_interrupt",
     "run",

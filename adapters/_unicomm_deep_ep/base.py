@@ -86,7 +86,11 @@ class BaseBuffer(ABC):
     def _describe(self, op: str, name: str, tensor: Any, dims: int = 0) -> tuple[Framework, Spec]:
         if (framework := framework_of(tensor)) is None:
             self._refuse(op, f"{name} must be a tensor, not {type(tensor).__name__}")
-        spec = framework.spec(tensor)
+        try:
+            spec = framework.spec(tensor)
+        except TypeError as error:  # such as a fake or a sparse tensor
+            reraise_interrupt(error)
+            self._refuse(op, f"{name} {error}")
         if dims and len(spec.shape) != dims:
             self._refuse(op, f"{name} is {spec}, but must have {dims} dimensions")
         return framework, spec

@@ -14,7 +14,17 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import unicomm as uc
-from unicomm.plugin import Framework, Spec, Streams, Tensor, Work, enqueue, framework_of, together
+from unicomm.plugin import (
+    Framework,
+    Spec,
+    Streams,
+    Tensor,
+    Work,
+    enqueue,
+    framework_of,
+    must_run_at_once,
+    together,
+)
 
 from .events import Event, streams_of
 
@@ -65,17 +75,19 @@ class Queue:
         framework = framework_of(operands[0])
         assert framework is not None
         tensors = [each for each in operands if isinstance(each, framework.tensor_type)]
-        on_cpu = framework.device(operands[0]).type == "cpu"
+        device = framework.device(operands[0])
+        on_cpu = device.type == "cpu"
+        is_async = schedule.is_async and not must_run_at_once(framework, device, tensors)
         # DeepEP has no gradients. And before another thread reads a tensor, its owner may empty it.
-        if framework.needs_grad(tensors) or (on_cpu and schedule.is_async):
+        if framework.needs_grad(tensors) or (on_cpu and is_async):
             operands = [_alias(framework, each) for each in operands]
         call = partial(together, self.group, name, partial(step, *operands), schedule.max_sms)
 
-        if schedule.is_async and (streams := streams_of(operands[0])):
+        if is_async and (streams := streams_of(operands[0])):
             return self._on_stream(framework, streams, call, operands, schedule.after)
-        if schedule.after and not (schedule.is_async and schedule.after.source is self):
+        if schedule.after and not (is_async and schedule.after.source is self):
             schedule.after.current_stream_wait()
-        if schedule.is_async and on_cpu and results:
+        if is_async and on_cpu and results:
             return self._on_thread(framework, name, call, [*map(framework.empty, results())])
         self.note_use_in_place()
         return call(), Event() if schedule.is_async else None

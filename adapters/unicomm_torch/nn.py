@@ -30,7 +30,6 @@ _KIT = TorchToolkit()
 
 class _Module(base.Layer, torch.nn.Module):  # type: ignore[misc]
     _kit: ClassVar[Toolkit] = _KIT
-    _is_under_fsdp = False
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -45,14 +44,12 @@ class _Module(base.Layer, torch.nn.Module):  # type: ignore[misc]
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
         self._unverified = True
 
-    @property
-    def _is_fsdp_managed_module(self) -> bool:
-        return self._is_under_fsdp
-
-    @_is_fsdp_managed_module.setter
-    def _is_fsdp_managed_module(self, value: bool) -> None:
-        """It is all that either FSDP tells a module that it wraps."""
-        self._is_under_fsdp, self._unverified = value, True
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # It is all that either FSDP tells a module that it wraps. A property will not do: from
+        # torch 2.14 on, dynamo would take the property object for a true value.
+        if name == "_is_fsdp_managed_module":
+            self._unverified = True
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         problem = "DataParallel's threads cannot share a rank: use DistributedDataParallel"

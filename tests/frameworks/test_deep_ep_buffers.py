@@ -130,6 +130,32 @@ def test_a_hook_notices_that_an_input_has_changed(me):
         hook()
 
 
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_a_tracer_keeps_asynchronous_calls_or_is_refused(me):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    deep_ep, traced, batch = module_for(me), Batch(me), Batch(me)
+    elastic, when = deep_ep.ElasticBuffer(me.group, None, 0, MOST), {"async_with_compute_stream": 1}
+
+    def layer(x, ids):
+        sent = elastic.dispatch(x, ids, num_experts=batch.experts, do_cpu_sync=False, **when)
+        rows, _, _, handle = checks.waited(sent, True)
+        return checks.waited(elastic.combine(2 * rows, handle, **when), True)[0]
+
+    def low_latency(x, ids):
+        buffer = deep_ep.Buffer(me.group)
+        return low_latency_dispatch(me, buffer, x, ids, batch.experts, async_finish=True)[1]
+
+    examples = me.mine(traced.x), me.mine(traced.ids)
+    total = make_fx(layer)(*examples)(me.mine(batch.x), me.mine(batch.ids))
+    me.assert_close(total, batch.own(2 * batch.visits[me.rank].sum(1)), "bfloat16")
+    with pytest.raises(uc.UnsupportedError, match="cannot be traced"):
+        make_fx(low_latency)(*examples)
+    with pytest.raises(ValueError, match="dispatch: x is a FakeTensor"):
+        make_fx(layer, tracing_mode="fake")(*examples)
+
+
 @pytest.mark.sizes(2)
 def test_sm_counts_bound_the_call_and_no_other(me):
     deep_ep, batch, seen = module_for(me), Batch(me), []
