@@ -133,7 +133,8 @@ def engines(session: nox.Session) -> None:
     session.install("--no-compile", "--requirement", requirements)
     session.install("--no-compile", "--no-deps", "vllm==0.35.0", "sglang==1.0.1", VLLM_PLUGIN)
     session.run("python", "-c", "import unicomm_vllm")  # without it, its tests are not collected
-    pytest(session, "--frameworks=torch", "-k", TORCH_INTERNALS, path="tests/frameworks")
+    chosen = f"({TORCH_INTERNALS}) and not smollm2"  # the slowest, and the torch job has it
+    pytest(session, "--frameworks=torch", "-k", chosen, path="tests/frameworks")
     pytest(session, "--frameworks=torch", path="tests/engines")
 
 
