@@ -71,6 +71,26 @@ def test_a_lost_peer_ends_every_thread_of_a_call(jobs):
     assert blame(jobs.ranks(2, body, killed=[1])[0]) == ("PeerLostError", [1])
 
 
+def test_a_forked_rank_does_not_wait_for_its_parents_threads(jobs):
+    body = """
+        import signal
+
+        def total():
+            with uc.connect(f"local://{os.urandom(8).hex()}", 0, 1) as group:
+                group.configure(threads=2)
+                return float(uc.all_reduce(np.ones(1 << 20, np.float32), group=group).sum())
+
+        total()
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            report("child", total())
+            os._exit(0)
+        report(0, os.waitpid(child, 0)[1])
+    """
+    assert jobs.ranks(1, body) == [0]
+    assert jobs.read("child") == 1 << 20
+
+
 # With a passive pool, a thread is switched in exactly when it is given work.
 POOL = """
     import time, torch
