@@ -29,6 +29,8 @@ from ._ops.exchange import slices
 from ._ops.moe.batched import moe_combine_batched, moe_dispatch_batched
 from ._ops.moe.ids import REPEATED_ID
 from ._ops.moe.lookups import moe_return_weights, moe_sent_ids, moe_tokens_by_source
+from ._ops.moe.routes_deferred import DeferredRoutes
+from ._registry.fallback_kernels import FrameworkKernels
 from ._registry.frameworks import framework_of
 from ._system.clock import awake_seconds
 from ._system.interrupts import reraise_interrupt
@@ -51,8 +53,10 @@ __all__ = [
     "Compiler",
     "Connection",
     "DType",
+    "DeferredRoutes",
     "Device",
     "Framework",
+    "FrameworkKernels",
     "FrameworkLoader",
     "GradientNode",
     "Implementation",

@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
-from unicomm.plugin import Backend, Connection, Device, Implementation, Peers, hookimpl
+from unicomm.plugin import (
+    Backend,
+    Connection,
+    Device,
+    Framework,
+    FrameworkKernels,
+    Implementation,
+    Kernels,
+    KernelsLoader,
+    Peers,
+    hookimpl,
+)
 
 from . import _calls, _cann, _matmul, _memory, _moe
 from ._communicator import Communicator
@@ -19,6 +30,19 @@ class Hccl(Backend):
 
     def connect(self, peers: Peers, device: Device) -> Connection:
         return Communicator(peers, device)
+
+
+def _load_kernels(framework: Framework, device: Device) -> Kernels:
+    if framework.name != "torch":
+        return FrameworkKernels(framework, device)
+    from ._kernels import TorchNpuKernels
+
+    return TorchNpuKernels(framework, device)
+
+
+@hookimpl
+def unicomm_kernels() -> list[KernelsLoader]:
+    return [KernelsLoader("npu", _load_kernels)]
 
 
 @hookimpl

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from unicomm.plugin import Call, Implementation, Runner
+from unicomm.plugin import Call, DType, Implementation, Runner, Spec
 
 from . import _cann
 from ._cann import BYTE, Item
 from ._communicator import Communicator
+from ._linking import size_class
 from ._memory import address
+
+_BATCH = "HcclBatchSendRecv"
 
 
 def _reduction(function: str) -> Callable[[Call, Communicator], Runner]:
@@ -29,17 +32,20 @@ def _all_gather(call: Call, communicator: Communicator) -> Runner:
 def _collective(
     function: str, call: Call, communicator: Communicator, count: int, *more: int
 ) -> Runner:
+    kind = function, *more, size_class(call.inputs[0].nbytes)
+
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         if count:
             x, out = address(call, inputs[0]), address(call, outputs[0])
             with communicator.queueing(call) as place:
-                _cann.call(function, x, out, count, *more, *place)
+                communicator.launch(kind, function, x, out, count, *more, *place)
 
     return run
 
 
 def _broadcast(call: Call, communicator: Communicator) -> Runner:
     nbytes, src = call.inputs[0].nbytes, call.params["src"]
+    kind = "HcclBroadcast", src, size_class(nbytes)
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         if nbytes:
@@ -47,7 +53,7 @@ def _broadcast(call: Call, communicator: Communicator) -> Runner:
             with communicator.queueing(call) as (comm, stream):
                 if call.rank == src:
                     _copy(out, x, nbytes, stream)
-                _cann.call("HcclBroadcast", out, nbytes, BYTE, src, comm, stream)
+                communicator.launch(kind, "HcclBroadcast", out, nbytes, BYTE, src, comm, stream)
 
     return run
 
@@ -59,6 +65,8 @@ def _exchange_bytes(call: Call, communicator: Communicator) -> Runner:
     """
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+        if not communicator.is_linked(_BATCH):
+            _link_every_pair(call, communicator)
         for route in call.params["routes"]:
             source = address(call, inputs[route.source])
             target = address(call, outputs[route.target])
@@ -73,9 +81,22 @@ def _exchange_bytes(call: Call, communicator: Communicator) -> Runner:
                 _copy(target + received.offset, source + sent.offset, sent.nbytes, stream)
                 if items:
                     batch = (Item * len(items))(*items)
-                    _cann.call("HcclBatchSendRecv", batch, len(items), comm, stream)
+                    _cann.call(_BATCH, batch, len(items), comm, stream)
 
     return run
+
+
+def _link_every_pair(call: Call, communicator: Communicator) -> None:
+    """A byte each way. No rank knows when its peers will first have something for each other."""
+    scratch = call.framework.empty(Spec((2, call.size), DType("uint8", 1), call.device))
+    items = [
+        Item(kind, address(call, scratch) + kind * call.size + peer, 1, BYTE, peer)
+        for peer in range(call.size)
+        for kind in _cann.SEND_RECV
+        if peer != call.rank
+    ]
+    with communicator.queueing(call) as place:
+        communicator.launch(_BATCH, _BATCH, (Item * len(items))(*items), len(items), *place)
 
 
 def _message(call: Call, communicator: Communicator) -> Runner:

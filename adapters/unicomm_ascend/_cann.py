@@ -29,6 +29,8 @@ REDUCE_OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3}
 SEND_RECV = 0, 1
 DEVICE_TO_DEVICE = 3
 EVENT_SYNC = 1
+_VERSION_BYTES = 128
+_NOT_SET = 0xFFFFFFFF
 
 # "Ascend910B" without a digit is a first-generation part.
 _GENERATIONS = {
@@ -51,11 +53,43 @@ class Item(ctypes.Structure):
     )
 
 
+class Config(ctypes.Structure):
+    """HcclCommConfig, at version 10. An older HCCL reads the part that it knows."""
+
+    _fields_ = (
+        ("size", c_size_t),
+        ("magic", c_uint32),
+        ("version", c_uint32),
+        ("reserved", c_uint64),
+        ("buffer_megabytes", c_uint32),
+        ("deterministic", c_uint32),
+        ("names", ctypes.c_char * 256),
+        ("expansion_mode", c_uint32),
+        ("traffic_class", c_uint32),
+        ("service_level", c_uint32),
+        ("world_rank", c_uint32),
+        ("job", c_uint64),
+        ("graph_zero_copy", ctypes.c_uint8),
+        ("timeout", c_uint32),
+        ("texts", ctypes.c_char * 1906),
+        ("quality_of_service", c_uint32),
+        ("window_gigabytes", c_uint64),
+    )
+
+    def __init__(self, buffer_megabytes: int) -> None:
+        """The vendor's initialiser is inline, so no library has it."""
+        super().__init__(ctypes.sizeof(self), 0xF0F0F0F0, 10, 0, buffer_megabytes)
+        self.deterministic = self.traffic_class = self.service_level = _NOT_SET
+        self.timeout = self.quality_of_service = _NOT_SET
+        self.window_gigabytes = 16
+
+
 _HANDLE, _INT = POINTER(c_void_p), POINTER(c_int)
 _QUEUED = (c_void_p, c_void_p)  # the communicator and the stream
 _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "HcclGetRootInfo": (c_void_p,),
     "HcclCommInitRootInfo": (c_uint32, c_void_p, c_uint32, _HANDLE),
+    "HcclCommInitRootInfoConfig": (c_uint32, c_void_p, c_uint32, POINTER(Config), _HANDLE),
     "HcclGetCommName": (c_void_p, c_void_p),
     "HcclGetCommAsyncError": (c_void_p, _INT),
     "HcclGetErrorString": (c_int,),
@@ -70,6 +104,10 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "aclrtSetDevice": (c_int,),
     "aclrtGetCurrentContext": (_HANDLE,),
     "aclrtSetCurrentContext": (c_void_p,),
+    "aclrtMalloc": (_HANDLE, c_size_t, c_int),
+    "aclrtFree": (c_void_p,),
+    "aclrtCreateStream": (_HANDLE,),
+    "aclrtDestroyStream": (c_void_p,),
     "aclrtMemcpyAsync": (c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_void_p),
     "aclrtCreateEventExWithFlag": (_HANDLE, c_uint32),
     "aclrtDestroyEvent": (c_void_p,),
@@ -78,6 +116,12 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "aclrtQueryEventStatus": (c_void_p, _INT),
     "aclrtStreamQuery": (c_void_p, _INT),
     "aclrtSynchronizeStream": (c_void_p,),
+}
+#: An older CANN lacks these, and then also what they are needed for.
+_NEWER: dict[str, tuple[Any, ...]] = {
+    "aclmdlRICaptureGetInfo": (c_void_p, _INT, _HANDLE),
+    "aclrtGetDevicesTopo": (c_uint32, c_uint32, POINTER(c_uint64)),
+    "aclsysGetVersionStr": (c_char_p, c_void_p),
 }
 
 
@@ -114,6 +158,23 @@ def generation() -> str | None:
     return None
 
 
+def version() -> tuple[int, int] | None:
+    text = ctypes.create_string_buffer(_VERSION_BYTES)
+    with contextlib.suppress(CannError):
+        call("aclsysGetVersionStr", b"runtime", text)
+    found = re.match(rb"(\d+)\.(\d+)", text.value)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether the stream's work goes into a graph."""
+    status = c_int()
+    if _has("aclmdlRICaptureGetInfo"):
+        with contextlib.suppress(CannError):  # as from a thread that has no context
+            call("aclmdlRICaptureGetInfo", stream, ctypes.byref(status), ctypes.byref(c_void_p()))
+    return bool(status.value)
+
+
 def problem() -> str | None:
     try:
         for name in _ARGUMENTS:
@@ -140,6 +201,13 @@ def current(context: int) -> Iterator[None]:
 
 
 @functools.cache
+def _has(name: str) -> bool:
+    with contextlib.suppress(CannError):
+        return bool(_function(name))
+    return False
+
+
+@functools.cache
 def _function(name: str, result: Any = c_int) -> Any:
     # Newer releases have moved part of HCCL into a second library.
     files = ("libhccl.so", "libhcomm.so") if name.startswith("Hccl") else ("libascendcl.so",)
@@ -151,6 +219,6 @@ def _function(name: str, result: Any = c_int) -> Any:
             reraise_interrupt(error)
             problems.append(error)
         else:
-            function.restype, function.argtypes = result, _ARGUMENTS.get(name, ())
+            function.restype, function.argtypes = result, (_ARGUMENTS | _NEWER).get(name, ())
             return function
     raise CannError(f"{problems[0]}; install CANN and source its set_env.sh")

@@ -7,13 +7,14 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from unicomm import CommError, UnsupportedError
 from unicomm.plugin import Call, Connection, Device, Peers, awake_seconds
 
-from . import _cann
+from . import _cann, _linking, _topology
+from ._agreement import Agreements
 from ._cann import CannError
 from ._joining import join
 
@@ -30,6 +31,11 @@ class Communicator(Connection):
         self.open_dispatch: Any = None
         #: Whether the communicator for those ops could not be made.
         self.lacks_experts = False
+        #: Their constants, by number of experts and K.
+        self.lookups: dict[tuple[int, int], Any] = {}
+        self.agreements = Agreements(peers)
+        #: The kinds of call that have been made.
+        self._linked: set[Hashable] = set()
         self._error: CommError | None = None
         #: When the latest message was queued, until it is known to have arrived.
         self._message_since: float | None = None
@@ -38,7 +44,7 @@ class Communicator(Connection):
         #: How many calls of `fault` are using the handles.
         self._readers = 0
         self._process = os.getpid()
-        self._event = self._last = 0
+        self._order_event = self._message_event = self._last = 0
         self._current_stream: Callable[[], int] = lambda: 0
 
         generations, chips = zip(*peers.gather([_cann.generation(), _cann.chip()]), strict=True)
@@ -48,6 +54,9 @@ class Communicator(Connection):
             )
         comm, self._context = join(peers, self._ordinal)
         self._handles = {"main": comm}
+        needs_mesh = generations[0] == "A2" and not peers.only_messages
+        #: Why the fused matmuls cannot run on these NPUs.
+        self.gap_in_mesh = _topology.gap_in_mesh(peers, self._ordinal) if needs_mesh else None
         # Handlers run last to first, so this one runs before the framework shuts the runtime down.
         atexit.register(self._finish)
 
@@ -75,32 +84,41 @@ class Communicator(Connection):
             stream = self._read_stream()
             with _cann.current(self._context):
                 if self._last not in (0, stream):
-                    self._record()
-                    _cann.call("aclrtStreamWaitEvent", stream, self._event)
+                    self._follow_last(stream)
                 self._last = stream
                 yield self._handles["main"], stream
 
+    def launch(self, kind: Hashable, function: str, *arguments: Any) -> None:
+        """While `queueing`, on all ranks. Calls of one `kind` use the same links."""
+        launch = functools.partial(_cann.call, function, *arguments)
+        if self.is_linked(kind):
+            launch()
+        else:
+            _linking.first_call(self.peers, self._context, launch)
+            self._linked.add(kind)
+
+    def is_linked(self, kind: Hashable) -> bool:
+        return kind in self._linked or self.peers.size == 1
+
     def watch_message(self) -> None:
         """While `queueing`. A message is none of the group's calls, so only `fault` can time it."""
+        if _cann.is_capturing(self._last):
+            return
         with self._lock:
-            self._record()
+            self._message_event = self._record(self._message_event)
             self._message_since = time.monotonic()
 
     def synchronize(self) -> None:
         if self.closed or not self._last:
             return
-        busy, pause = ctypes.c_int(), 1e-5
         with self._reporting():
-            self._read_stream()  # a fused op may still be in the task queue
+            # This launches a fused op that is still in the task queue. And a replayed graph is on
+            # the current stream, not on the one that captured it.
+            current = self._read_stream()
             with _cann.current(self._context):
-                while True:
-                    _cann.call("aclrtStreamQuery", self._last, ctypes.byref(busy))
-                    if not busy.value:
-                        break
-                    self.peers.check()
-                    time.sleep(pause := min(2 * pause, 1e-3))
-                # To the query, work that has failed is complete.
-                _cann.call("aclrtSynchronizeStream", self._last)
+                for stream in {self._last, current}:
+                    if not _cann.is_capturing(stream):
+                        self._drain(stream)
 
     def fault(self) -> CommError | None:
         with self._lock:
@@ -122,14 +140,14 @@ class Communicator(Connection):
             handles, self._handles = self._handles, {}
             # A reader here is a `fault` of this thread, which will go on after a signal handler.
             is_busy = self._failed or self._readers > 0
-        self.closed, self.open_dispatch = True, None
+        self.closed, self.open_dispatch, self.lookups = True, None, {}
         if is_busy or not handles:  # destroying a busy communicator could block or crash
             return
         with contextlib.suppress(CannError), _cann.current(self._context):
             for comm in handles.values():
                 _cann.call("HcclCommDestroy", comm)
-            if self._event:
-                _cann.call("aclrtDestroyEvent", self._event)
+            for event in filter(None, (self._order_event, self._message_event)):
+                _cann.call("aclrtDestroyEvent", event)
 
     def _finish(self) -> None:
         if os.getpid() != self._process:  # a forked child inherits the handlers
@@ -140,9 +158,27 @@ class Communicator(Connection):
             self.abort()
         self.close()
 
-    def _record(self) -> None:
-        self._event = self._event or _cann.handle("aclrtCreateEventExWithFlag", _cann.EVENT_SYNC)
-        _cann.call("aclrtRecordEvent", self._event, self._last)
+    def _drain(self, stream: int) -> None:
+        busy, pause = ctypes.c_int(), 1e-5
+        while True:
+            _cann.call("aclrtStreamQuery", stream, ctypes.byref(busy))
+            if not busy.value:
+                break
+            self.peers.check()
+            time.sleep(pause := min(2 * pause, 1e-3))
+        _cann.call("aclrtSynchronizeStream", stream)  # to the query, failed work is complete
+
+    def _follow_last(self, stream: int) -> None:
+        """An event cannot cross into or out of a capture. There the caller orders the work."""
+        if _cann.is_capturing(self._last) == _cann.is_capturing(stream):
+            self._order_event = self._record(self._order_event)
+            _cann.call("aclrtStreamWaitEvent", stream, self._order_event)
+
+    def _record(self, event: int) -> int:
+        """Marks the end of the latest stream, with a new event if given 0."""
+        event = event or _cann.handle("aclrtCreateEventExWithFlag", _cann.EVENT_SYNC)
+        _cann.call("aclrtRecordEvent", event, self._last)
+        return event
 
     def _error_code(self) -> int:
         code = ctypes.c_int()
@@ -159,7 +195,7 @@ class Communicator(Connection):
             return False
         try:
             with _cann.current(self._context):
-                _cann.call("aclrtQueryEventStatus", self._event, ctypes.byref(done))
+                _cann.call("aclrtQueryEventStatus", self._message_event, ctypes.byref(done))
         except CannError as error:
             self._error = self._failure(error)
         if done.value:

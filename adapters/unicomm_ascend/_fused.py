@@ -1,12 +1,9 @@
-"""How ranks agree to use a fused op of the vendor.
-
-Whether one fits depends also on what ranks do not share: their frameworks, a matmul's inner
-dimension, the ids of a dispatch. So a call that passes the shared checks starts with a vote among
-the hosts, and runs the portable form unless all ranks agree. No vote waits for a device.
-"""
+"""What the vendor's fused ops have in common: their offers, and the conditions of them all."""
 
 from __future__ import annotations
 
+import functools
+import logging
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -18,34 +15,45 @@ from ._communicator import Communicator
 
 Check = Callable[[Call], str | None]
 
+_LEAST_CANN = 8, 5
+
 _owners: weakref.WeakValueDictionary[str, Communicator] = weakref.WeakValueDictionary()
 
 
-def voted(
-    op: str,
-    name: str,
-    build: Callable[[Call, Communicator, bool], Runner],
-    shared: Check,
-    own: Check,
+def offers(
+    op: str, build: Callable[[Call, Communicator], Runner], shared: Check, own: Check
 ) -> tuple[Implementation, Implementation]:
     """The fused op, and the form for a rank that only its `own` facts make decline.
 
-    Either takes part in the vote, so ranks may differ in which they choose. `build` learns whether
-    this rank is willing.
+    Both have one runner, which agrees with the peers'. So ranks may differ in which they choose.
     """
 
-    def objection(call: Call) -> str | None:
-        if not env_flag("UNICOMM_ASCEND_FUSED", default=True):
-            return "UNICOMM_ASCEND_FUSED=0 leaves it out"
-        return own(call)
-
-    def runner(call: Call, communicator: Communicator) -> Runner:
-        return build(call, communicator, objection(call) is None)
+    def declines(call: Call) -> str | None:
+        return shared(call) or declines_process() or own(call)
 
     return (
-        Implementation(op, "hccl", name, runner, lambda call: shared(call) or objection(call), 60),
-        Implementation(op, "hccl", "unfused", runner, shared, 50),
+        Implementation(op, "hccl", "fused", build, declines, 60),
+        Implementation(op, "hccl", "unfused", build, shared, 50),
     )
+
+
+def declines_process() -> str | None:
+    if not env_flag("UNICOMM_ASCEND_FUSED", default=True):
+        return "UNICOMM_ASCEND_FUSED=0 leaves it out"
+    return declines_version(_LEAST_CANN)
+
+
+def declines_version(least: tuple[int, int]) -> str | None:
+    if (found := _cann.version()) and found >= least:
+        return None
+    older = "{}.{}".format(*found) if found else "one that does not tell its version"
+    return f"it needs CANN {least[0]}.{least[1]} or later, not {older}"
+
+
+@functools.cache
+def note_fallback(op: str, reason: str) -> None:
+    """Logs, once, a reason that `explain` cannot see."""
+    logging.getLogger("unicomm").info("%s is not fused: %s", op, reason)
 
 
 def declines_hardware(call: Call, sizes: dict[str, Collection[int]]) -> str | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable
-from threading import Thread
 
-from unicomm.plugin import Outcome, Peers, awake_seconds
+from unicomm.plugin import Peers, awake_seconds
 
 from . import _cann
+from ._linking import TICK_SECONDS, in_thread, link_pair
 
-_TICK_SECONDS = 0.02
 _MIN_JOIN_SECONDS = 120.0  # HCCL's own minimum
+_MESSAGE_BUFFER_MEGABYTES = 20  # as in torch_npu
 
 
 def join(peers: Peers, ordinal: int) -> tuple[int, int]:
@@ -28,7 +28,13 @@ def join(peers: Peers, ordinal: int) -> tuple[int, int]:
 
     def connect() -> None:
         _cann.call("aclrtSetCurrentContext", context)
-        _cann.call("HcclCommInitRootInfo", peers.size, root, peers.rank, ctypes.byref(comm))
+        place = peers.size, root, peers.rank
+        if peers.only_messages:
+            config = ctypes.byref(_cann.Config(_MESSAGE_BUFFER_MEGABYTES))
+            _cann.call("HcclCommInitRootInfoConfig", *place, config, ctypes.byref(comm))
+            link_pair(comm.value or 0, peers.rank)
+        else:
+            _cann.call("HcclCommInitRootInfo", *place, ctypes.byref(comm))
 
     _together(peers, prepare)
     root.raw = bytes.fromhex(peers.gather(root.raw.hex() if peers.rank == 0 else None)[0])
@@ -38,21 +44,12 @@ def join(peers: Peers, ordinal: int) -> tuple[int, int]:
 
 def _together(peers: Peers, work: Callable[[], None]) -> None:
     """The work runs in a thread, as HCCL would wait minutes for a rank that has died or failed."""
-    outcome: Outcome[str | None] = Outcome()
-
-    def run() -> None:
-        try:
-            work()
-            outcome.set_result(None)
-        except _cann.CannError as error:
-            outcome.set_result(f"HCCL could not connect: {error}")
-
-    Thread(target=run, name="unicomm-hccl", daemon=True).start()
-    start = time.monotonic()
+    outcome, start = in_thread(work), time.monotonic()
     while True:
-        done = outcome.wait(_TICK_SECONDS)
+        done = outcome.wait(TICK_SECONDS)
         peers.check()
-        peers.agree(outcome.result() if done else None)
+        error = outcome.result() if done else None
+        peers.agree(f"HCCL could not connect: {error}" if error else None)
         busy = [rank for rank, has_ended in enumerate(peers.gather(done)) if not has_ended]
         if not busy:
             return

@@ -7,10 +7,11 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from unicomm.plugin import MXFP8_BLOCK, Call, Runner, Spec, Tensor, reraise_interrupt
+from unicomm.plugin import MXFP8_BLOCK, Call, Spec, Tensor, reraise_interrupt
 
 from . import _cann, _fused
 from ._communicator import Communicator
+from ._memory import tiled_format
 
 _GATHER, _SCATTER = "all_gather_matmul", "matmul_reduce_scatter"
 _HALVES = ("float16", "bfloat16")
@@ -91,40 +92,62 @@ def _dimensions(call: Call) -> tuple[int, int, int]:
     return math.prod(shape[:-1]), shape[-1], call.outputs[0].shape[-1]
 
 
-def _build(call: Call, communicator: Communicator, willing: bool) -> Runner:
-    framework, form, portable = call.framework, call.params["form"], call.portable()
-    m, k, _ = dimensions = _dimensions(call)
-    ballot = [framework.name, *dimensions, call.inputs[0].dtype.name, call.outputs[0].dtype.name]
-    exclusive = _cann.generation() == "A2"
-    multiply = _in_paddle if framework.name != "torch" else _mxfp8 if form.quantized_a else _base
-    gather_scales = None
-    if len(call.outputs) == 3:  # the op returns the gathered bytes without their scales
-        sizes = call.inputs[1].shape[:1] * call.size
-        gather_scales = call.step(
-            "all_gather", call.inputs[1:2], call.outputs[2:], dim=0, sizes=sizes
-        )
+class _Matmul:
+    #: Given no outputs, it appends the vendor's results. That saves a copy of each.
+    allocates_outputs = True
 
-    def run(inputs: Sequence[Tensor], outputs: list[Tensor]) -> None:
-        able = willing and (not exclusive or _fused.is_free("matmul", communicator))
-        votes = communicator.peers.gather(ballot if able else None)
-        if any(vote != ballot for vote in votes):
-            portable(inputs, outputs)
-            return
+    def __init__(self, call: Call, communicator: Communicator) -> None:
+        self._call, self._communicator, self._portable = call, communicator, call.portable()
+        name, form, (_, k, n) = call.framework.name, call.params["form"], _dimensions(call)
+        self._subject = f"{call.op} with " + (f"K={k}" if call.op == _GATHER else f"N={n}")
+        self._ballot = None
+        if not (_fused.declines_process() or _declines_own(call)):
+            dtypes = f"{call.inputs[0].dtype} to {call.outputs[0].dtype}"
+            self._ballot = f"fused in {name} for K={k}, N={n}, {dtypes}"
+        self._is_exclusive = _cann.generation() == "A2"
+        self._multiply = _in_paddle if name != "torch" else _mxfp8 if form.quantized_a else _base
+        self._gather_scales = None
+        if len(call.outputs) == 3:  # the op returns the gathered bytes without their scales
+            sizes = call.inputs[1].shape[:1] * call.size
+            self._gather_scales = call.step(
+                "all_gather", call.inputs[1:2], call.outputs[2:], dim=0, sizes=sizes
+            )
+
+    def __call__(self, inputs: Sequence[Tensor], outputs: list[Tensor]) -> None:
+        call, communicator, framework = self._call, self._communicator, self._call.framework
+        if not self._is_agreed(inputs):
+            outputs += map(framework.empty, call.outputs[len(outputs) :])
+            return self._portable(inputs, outputs)
         _fused.claim("matmul", communicator)
+        form = call.params["form"]
         a, b, bias = form.split(inputs)
         # CANN takes `a` only as a contiguous matrix.
         left = framework.dense(framework.transpose(a[0]) if form.trans_a else a[0])
-        a = [framework.reshape(left, (m, k)), *map(framework.dense, a[1:])]
+        a = [framework.reshape(left, _dimensions(call)[:2]), *map(framework.dense, a[1:])]
         with communicator.queueing(call):
-            results = multiply(call, a, b, communicator.name())
-        for output, result in zip(outputs, results, strict=False):
-            framework.copy(output, framework.reshape(result, tuple(output.shape)))
-        if gather_scales:
-            gather_scales(a[1:], outputs[2:])
+            results = self._multiply(call, a, b, communicator.name())
+        for index, (result, spec) in enumerate(zip(results, call.outputs, strict=False)):
+            shaped = framework.reshape(result, spec.shape)
+            if index < len(outputs):
+                framework.copy(outputs[index], shaped)
+            else:  # autograd would refuse to let a view be changed in place
+                outputs.append(shaped.detach())
+        if self._gather_scales:
+            outputs += map(framework.empty, call.outputs[len(outputs) :])
+            self._gather_scales(a[1:], outputs[2:])
         if bias is not None:  # the ops ignore a bias, or add it once for each rank
             framework.add_to(outputs[0], bias)
 
-    return run
+    def _is_agreed(self, inputs: Sequence[Tensor]) -> bool:
+        call, communicator, ballot = self._call, self._communicator, self._ballot
+        if gap := communicator.gap_in_mesh:  # all ranks know of it
+            _fused.note_fallback(call.op, gap)
+            return False
+        if ballot and any(tiled_format(call, tensor) for tensor in inputs):
+            _fused.note_fallback(call.op, "an operand has a tiled format, such as FRACTAL_NZ")
+            ballot = None
+        is_free = not self._is_exclusive or _fused.is_free("matmul", communicator)
+        return communicator.agreements.is_fused(self._subject, ballot, is_free)
 
 
 def _weight(call: Call, b: Tensor) -> Tensor:
@@ -184,6 +207,6 @@ def _paddle_op(call: Call) -> Any:
 
 
 IMPLEMENTATIONS = (
-    *_fused.voted(_GATHER, "fused", _build, _declines_shared, _declines_own),
-    *_fused.voted(_SCATTER, "fused", _build, _declines_shared, _declines_own),
+    *_fused.offers(_GATHER, _Matmul, _declines_shared, _declines_own),
+    *_fused.offers(_SCATTER, _Matmul, _declines_shared, _declines_own),
 )

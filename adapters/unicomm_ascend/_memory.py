@@ -11,14 +11,19 @@ _PLAIN_FORMATS = (0, 1, 2, 30)
 _PADDLE_TILES = "FLAGS_npu_storage_format"
 
 
+def tiled_format(call: Call, tensor: Tensor) -> int | None:
+    if call.framework.name != "torch":
+        return None
+    found: int = sys.modules["torch_npu"].get_npu_format(tensor)
+    return None if found in _PLAIN_FORMATS else found
+
+
 def address(call: Call, tensor: Tensor) -> int:
-    if call.framework.name == "torch":
-        found = sys.modules["torch_npu"].get_npu_format(tensor)
-        if found not in _PLAIN_FORMATS:
-            raise TypeError(
-                f"{call.op}: a tensor has torch_npu's private format {found}; "
-                "convert it with torch_npu.npu_format_cast(x, 2)"
-            )
+    if found := tiled_format(call, tensor):
+        raise TypeError(
+            f"{call.op}: a tensor has torch_npu's private format {found}; "
+            "convert it with torch_npu.npu_format_cast(x, 2)"
+        )
     return call.framework.pointer(tensor)
 
 

@@ -1,20 +1,20 @@
-"""torch_npu's MoE dispatch and combine v2, for the calls in which they keep unicomm's contract.
-
-They move only the rows. The portable dispatch of rows of width 0 gives the ids, weights and counts,
-and leaves routes in the handle for gradients and for any combine that v2 cannot take.
-"""
+"""Which MoE calls use torch_npu's dispatch and combine v2. _moe_rows.py has how they do."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unicomm import UnsupportedError
-from unicomm.plugin import Call, DType, Implementation, Runner, Spec, Tensor
+from unicomm.plugin import Call, DeferredRoutes, DType, Runner, Spec, Tensor
 
 from . import _cann, _fused
 from ._communicator import Communicator
+
+if TYPE_CHECKING:
+    from ._moe_rows import Exchange
 
 _SIZES: dict[str, Collection[int]] = {
     "A2": (*range(2, 9), 16, 32, 64, 128, 256),
@@ -23,33 +23,17 @@ _SIZES: dict[str, Collection[int]] = {
 _WIDTHS = {"A2": range(32, 7168 + 1, 32), "A3": range(1024, 8192 + 1)}
 _MOST_TOKENS = {"A2": 256, "A3": 512}
 _MOST_SLOTS, _MOST_EXPERTS = 16, 1024
-_FLOAT32 = DType("float32", 4)
+#: Before this CANN, v2 is narrower.
+_WIDER_CANN, _FEWEST_A2_RANKS_BEFORE, _MOST_EXPERTS_BEFORE = (9, 0), 16, 512
+_FLOAT32, _INT32 = DType("float32", 4), DType("int32", 4)
 
 
-class _Dispatch(NamedTuple):
-    """A v2 dispatch that has not had its combine. The vendor wants the two in pairs."""
+class _Open(NamedTuple):
+    """A v2 dispatch that has not had its combine."""
 
     handle: object
-    #: Of the padded rows.
-    rows: Spec
-    #: Each token's experts in rising order, which is unicomm's order of summation.
-    ids: Tensor
-    #: The slot from which each of `ids` came.
-    slots: Tensor
-    info: Tensor
-    counts: Tensor
-    group: tuple[str, int, int, int]
-    options: dict[str, Any]
-
-    def combine(self, padded: Tensor, weights: Tensor | None) -> Tensor:
-        import torch
-        import torch_npu
-
-        ones = torch.ones_like(self.ids, dtype=torch.float32)
-        scales = ones if weights is None else weights.gather(1, self.slots)
-        return torch_npu.npu_moe_distribute_combine_v2(
-            padded, self.ids, self.info, self.counts, scales, *self.group, **self.options
-        )
+    exchange: Exchange
+    is_captured: bool
 
 
 def _declines_rows(call: Call) -> str | None:
@@ -60,6 +44,8 @@ def _declines_rows(call: Call) -> str | None:
         return f"it takes float16 or bfloat16, not {rows.dtype}"
     if rows.shape[1] not in widths:
         return f"H={rows.shape[1]} is not {_fused.listed(widths)} in steps of {widths.step}"
+    if call.deterministic:
+        return "the group is deterministic, and CANN does not promise its order of summation"
     return None
 
 
@@ -73,97 +59,109 @@ def _declines_dispatch(call: Call) -> str | None:
         return "it takes only one matrix of tokens"
     if params["align"] != 1:
         return "it does not align the experts' rows"
-    if not params["zero_fill"]:
-        return "it has no zero_fill=False"
-    if params["max_tokens"] is not None:
-        return "it forbids repeated ids, and max_tokens forbids waiting for a look at them"
     if not 0 < top_k <= _MOST_SLOTS:
         return f"K={top_k} is outside 1 to {_MOST_SLOTS}"
-    if params["num_experts"] > _MOST_EXPERTS:
-        return f"it takes up to {_MOST_EXPERTS} experts"
+    if call.size * top_k > _MOST_EXPERTS:
+        return f"K={top_k} times {call.size} ranks is above {_MOST_EXPERTS}"
     return _declines_rows(call)
 
 
+def _declines_process(call: Call) -> str | None:
+    """What holds for any number of tokens."""
+    if call.framework.name != "torch":
+        return "only torch_npu has it"
+    is_few = _cann.generation() == "A2" and call.size < _FEWEST_A2_RANKS_BEFORE
+    is_many = call.size * call.inputs[1].shape[1] > _MOST_EXPERTS_BEFORE
+    return _fused.declines_version(_WIDER_CANN) if is_few or is_many else None
+
+
 def _declines_own(call: Call) -> str | None:
-    if reason := _declines_framework(call):
-        return reason
-    tokens, most = call.inputs[0].shape[0], _MOST_TOKENS[str(_cann.generation())]
-    if not 0 < tokens <= most:
-        return f"T={tokens} is outside 1 to {most}"
-    # The need grows with the largest T, whose rank therefore speaks for all.
-    needed, setting = -(-_buffer_bytes(call) >> 20), os.environ.get("HCCL_BUFFSIZE", "200")
+    room = call.params["max_tokens"] or max(call.inputs[0].shape[0], 1)
+    return _declines_process(call) or _declines_room(call, room, _buffer_setting())
+
+
+def _declines_room(call: Call, tokens: int, setting: str) -> str | None:
+    if not 0 < tokens <= (most := _MOST_TOKENS[str(_cann.generation())]):
+        return f"{tokens} tokens are outside 1 to {most}"
+    needed = -(-_buffer_bytes(call, tokens) >> 20)
     if not setting.isdigit() or needed > int(setting):
         return f"it needs HCCL_BUFFSIZE={needed} or more"
     return None
 
 
-def _declines_framework(call: Call) -> str | None:
-    return None if call.framework.name == "torch" else "only torch_npu has it"
-
-
 def _declines_combine(call: Call) -> str | None:
-    """Ranks that differ in framework have had no v2 dispatch, so all run the portable form."""
-    if call.deterministic:
-        return "the group is deterministic, and CANN does not promise its order of summation"
     if call.params["biased"]:
         return "it adds no bias"
     if len(call.inputs[0].shape) != 2:
         return 'it has only the "expert" layout'
-    return _declines_rows(call) or _declines_framework(call)
+    is_torch = call.framework.name == "torch"
+    return _declines_rows(call) or (None if is_torch else "only torch_npu has it")
 
 
-def _buffer_bytes(call: Call) -> int:
-    (tokens, width), top_k = call.inputs[0].shape, call.inputs[1].shape[1]
-    local, row = int(call.params["num_experts"]) // call.size, 2 * width
+def _buffer_setting() -> str:
+    return os.environ.get("HCCL_BUFFSIZE", "200")
+
+
+def _buffer_bytes(call: Call, tokens: int) -> int:
+    """The vendor's formulas, for K experts on each rank."""
+    row, top_k = 2 * call.inputs[0].shape[1], call.inputs[1].shape[1]
     if _cann.generation() == "A2":
-        return 2 * (tokens * call.size * min(local, top_k) * row + (2 << 20))
+        return 2 * (tokens * call.size * top_k * row + (2 << 20))
 
     def up(nbytes: int, unit: int) -> int:
         return -(-nbytes // unit) * unit
 
     # The ops count one shared expert by default.
-    return 2 * tokens * (local * call.size * up(up(row, 32) + 64, 512) + (top_k + 1) * up(row, 512))
+    return 2 * tokens * (top_k * call.size * up(up(row, 32) + 64, 512) + (top_k + 1) * up(row, 512))
 
 
-def _dispatch(call: Call, communicator: Communicator, willing: bool) -> Runner:
-    framework, portable, x = call.framework, call.portable(), call.inputs[0]
-    no_rows = x.resized(1, 0)
-    route = call.step("moe_dispatch", [no_rows, *call.inputs[1:]], [], **call.params)
+class _Dispatch:
+    def __init__(self, call: Call, communicator: Communicator) -> None:
+        self._call, self._communicator, self._portable = call, communicator, call.portable()
+        self._generation, self._setting = str(_cann.generation()), _buffer_setting()
+        self._subject = f"moe_dispatch with K={call.inputs[1].shape[1]}"
+        self._objection = _fused.declines_process() or _declines_process(call)
+        self._declines_room = functools.cache(lambda n: _declines_room(call, n, self._setting))
+        self._gather = functools.cache(self._plan_gather)
 
-    def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
-        able = willing and _fused.is_free("experts", communicator)
-        if able:
-            ids, slots = inputs[1].int().sort(1)
-            # v2 takes no unused slot, and no expert twice in a row.
-            able = not bool((ids[:, 0] < 0).any() | (ids[:, 1:] == ids[:, :-1]).any())
-        tokens = communicator.peers.gather(x.shape[0] if able else 0)
-        name = _expert_communicator(communicator) if all(tokens) else None
-        if name is None:
-            portable(inputs, outputs)
-            return
-        import torch
-        import torch_npu
+    def __call__(self, inputs: Sequence[Any], outputs: list[Tensor]) -> None:
+        call, communicator = self._call, self._communicator
+        if not (room := self._agreed_room()) or not (name := _expert_communicator(communicator)):
+            return self._portable(inputs, outputs)
+        is_captured = _cann.is_capturing(call.framework.stream(call.device))
+        if not _end_pair(call, communicator, is_captured):
+            return self._portable(inputs, outputs)
+        from ._moe_rows import Exchange, Lookups
 
-        route([framework.empty(no_rows), *inputs[1:]], outputs)
-        group = name, call.size, call.rank, call.params["num_experts"]
-        options: dict[str, Any] = {"global_bs": max(tokens) * call.size}
-        scales, on_a2 = None, _cann.generation() == "A2"
-        if on_a2:
-            options["comm_alg"], scales = "fullmesh", torch.ones_like(ids, dtype=torch.float32)
+        x, ids, weights, handle = inputs
+        kind = call.params["num_experts"], ids.shape[1]
+        if kind not in communicator.lookups:
+            communicator.lookups[kind] = Lookups(call, _MOST_TOKENS[self._generation])
+        exchange = Exchange(call, communicator.lookups[kind], room, name, self._generation == "A2")
+        routes = DeferredRoutes(call, ids, handle)
+        exchange.route(routes.sent_ids(), weights, self._gather(room))
         with communicator.queueing(call):
-            if earlier := communicator.open_dispatch:
-                earlier.combine(framework.zeros(earlier.rows), None)
-            rows, _, info, _, counts, _, arrived_scales = torch_npu.npu_moe_distribute_dispatch_v2(
-                inputs[0], ids, *group, expert_scales=scales, **options
-            )
-        if on_a2:
-            options["expand_scales"] = arrived_scales
-        communicator.open_dispatch = _Dispatch(
-            inputs[-1], framework.spec(rows), ids, slots, info, counts, group, options
-        )
-        outputs[0] = rows[: len(outputs[0])].clone()  # a view would keep the padding alive
+            outputs += exchange.dispatch(x, communicator.synchronize)
+        routes.complete(exchange.rows, exchange.arrived_slots)
+        communicator.open_dispatch = _Open(handle, exchange, is_captured)
 
-    return run
+    def _agreed_room(self) -> int | None:
+        """Collective: the most tokens on any rank, if all ranks are to use v2."""
+        call, communicator = self._call, self._communicator
+        ballot = None if self._objection else f"HCCL_BUFFSIZE={self._setting}"
+        is_free = _fused.is_free("experts", communicator)
+        if not communicator.agreements.is_fused(self._subject, ballot, is_free):
+            return None
+        if (room := call.params["max_tokens"]) is None:  # this form waits for its peers anyway
+            room = max(communicator.peers.gather(call.inputs[0].shape[0]))
+        return None if self._declines_room(room) else room
+
+    def _plan_gather(self, room: int) -> Runner:
+        from ._moe_rows import PLANES
+
+        call = self._call
+        table = Spec((len(PLANES), room, call.inputs[1].shape[1]), _INT32, call.device)
+        return call.step("all_gather", [table], [table.resized(0, call.size * len(PLANES))])
 
 
 def _expert_communicator(communicator: Communicator) -> str | None:
@@ -172,38 +170,63 @@ def _expert_communicator(communicator: Communicator) -> str | None:
         return None
     try:
         name = communicator.name("experts")
-    except UnsupportedError:
+    except UnsupportedError as error:
         communicator.lacks_experts = True
+        _fused.note_fallback("moe_dispatch", str(error))
         return None
     _fused.claim("experts", communicator)
     return name
 
 
-def _combine(call: Call, communicator: Communicator) -> Runner:
-    framework, portable, spec = call.framework, call.portable(), call.inputs[0]
-    weight_specs = [weights.like(dtype=_FLOAT32) for weights in call.inputs[1:]]
-    # v2 weighs rows where their token lives, so weights go back there as their gradients would.
-    send_back = call.step("moe_dispatch.backward", weight_specs, []) if weight_specs else None
+def _end_pair(call: Call, communicator: Communicator, is_captured: bool) -> bool:
+    """Gives an open dispatch its combine, and tells whether another may now begin.
 
-    def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
-        y, handle, dispatch = inputs[0], inputs[-1], communicator.open_dispatch
-        is_pair = dispatch is not None and dispatch.handle is handle
-        if not is_pair or dispatch.rows.resized(0, len(y)) != spec:
-            portable(inputs, outputs)
-            return
-        communicator.open_dispatch = None
-        weights: list[Tensor] = []
-        if send_back:
-            send_back([framework.cast(inputs[1], _FLOAT32), handle], weights)
-        padded = framework.empty(dispatch.rows)
-        framework.copy(padded[: len(y)], y)
+    No pair crosses into a graph, whose replays would repeat only one half.
+    """
+    if (earlier := communicator.open_dispatch) and is_captured and not earlier.is_captured:
+        return False
+    communicator.open_dispatch = None
+    if earlier and earlier.is_captured == is_captured:
         with communicator.queueing(call):
-            outputs.append(dispatch.combine(padded, weights[0] if weights else None))
+            earlier.exchange.end()
+    return True
 
-    return run
+
+class _Combine:
+    """It serves the calls that v2 declines too, as their dispatch may need its pair ended."""
+
+    def __init__(self, call: Call, communicator: Communicator) -> None:
+        self._call, self._communicator, self._portable = call, communicator, call.portable()
+        self._is_declined = _declines_combine(call) is not None
+        self._scatter = functools.cache(self._plan_scatter)
+
+    def __call__(self, inputs: Sequence[Any], outputs: list[Tensor]) -> None:
+        call, communicator = self._call, self._communicator
+        y, *weights, handle = inputs
+        if not (dispatch := communicator.open_dispatch) or dispatch.handle is not handle:
+            return self._portable(inputs, outputs)
+        exchange = dispatch.exchange
+        is_captured = _cann.is_capturing(call.framework.stream(call.device))
+        is_alike = exchange.call.inputs[0].resized(0, len(y)) == call.inputs[0]
+        if self._is_declined or not is_alike or dispatch.is_captured != is_captured:
+            _end_pair(call, communicator, is_captured)
+            return self._portable(inputs, outputs)
+        communicator.open_dispatch = None
+        scatter = self._scatter(exchange.room, exchange.call.inputs[1].shape[1])
+        with communicator.queueing(call):
+            outputs.append(exchange.combine(y, weights[0] if weights else None, scatter))
+
+    def _plan_scatter(self, room: int, top_k: int) -> Runner:
+        call, share = self._call, Spec((room, top_k), _FLOAT32, self._call.device)
+        return call.step("reduce_scatter", [share.resized(0, call.size * room)], [share])
 
 
 IMPLEMENTATIONS = (
-    *_fused.voted("moe_dispatch", "fused", _dispatch, _declines_dispatch, _declines_own),
-    Implementation("moe_combine", "hccl", "fused", _combine, _declines_combine, 60),
+    *_fused.offers("moe_dispatch", _Dispatch, _declines_dispatch, _declines_own),
+    *_fused.offers(
+        "moe_combine",
+        _Combine,
+        lambda call: _fused.declines_hardware(call, _SIZES),
+        _declines_combine,
+    ),
 )

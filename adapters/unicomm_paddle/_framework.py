@@ -130,8 +130,16 @@ class Paddle(Framework):
             return
         if _device(target.place) == _CPU:  # NumPy is faster here, and takes every dtype and stride
             np.copyto(self._raw(target), self._raw(source))
+        elif target.place.is_custom_place():  # Ascend's strided copy queues a task for each element
+            target.detach().copy_(source.detach().contiguous(), False)
         else:
             target.detach().copy_(source.detach(), False)
+
+    def join_columns(self, matrix: Tensor, blocks: Sequence[Tensor]) -> None:
+        if matrix.place.is_custom_place():  # as in `copy`
+            self.copy(matrix, self.tensor_ops(_device(matrix.place)).concatenate(blocks, 1))
+        else:
+            super().join_columns(matrix, blocks)
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         if 0 in shape:  # to Paddle, a 0 means "keep that dimension"

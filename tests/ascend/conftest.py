@@ -14,10 +14,9 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session")
-def machine(tmp_path_factory):
+def machine():
     """Gives the environment variables for a generation."""
-    folder = tmp_path_factory.mktemp("cann")
-    build.build(folder)
+    folder = build.built()
     return lambda generation="A2": build.variables(folder, generation)
 
 

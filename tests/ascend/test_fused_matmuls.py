@@ -1,8 +1,12 @@
 """The vendor's fused matmuls: which calls reach them, and that the results are the usual ones."""
 
+import logging
+import time
+from unittest import mock
+
 import numpy as np
 import pytest
-from stand_in.counting import fused_ops, variables
+from stand_in.counting import fused_ops, host_meetings, torch_ops, variables
 
 import unicomm as uc
 from unicomm._conformance import dense
@@ -25,6 +29,13 @@ def fused(me, gathers, scatters):
 
 def declined(op, *operands, **options):
     return uc.explain(op.__name__, *operands, **options).declined["hccl.fused"]
+
+
+def logged_reasons():
+    from unicomm_ascend import _fused
+
+    _fused.note_fallback.cache_clear()
+    return mock.patch.object(logging.getLogger("unicomm"), "info")
 
 
 def check_plain(me, group=None, k=256, dtype="bfloat16"):
@@ -172,6 +183,92 @@ def test_ranks_that_differ_in_the_local_dimension_all_fall_back(me, other):
         total = sum(dense.wide(left) @ dense.wide(right) for left, right in zip(a, b, strict=True))
         found = uc.matmul_reduce_scatter(me.mine(a), me.mine(b), group=me.group)
         me.assert_close(found, total[me.rank, None], "bfloat16")
+
+
+@pytest.mark.parametrize("setting", ["1", "0"])
+def test_a_repeated_call_waits_for_no_peer_and_copies_nothing(me, setting):
+    with variables(UNICOMM_ASCEND_FUSED=setting):
+        for _ in range(2):
+            check_plain(me)
+        a, b = me.each([4, 3, 256], "bfloat16"), me.each([256, 8], "bfloat16")
+        operands = me.mine(a), me.mine(b)
+        for op, expected in products(me, a, b):
+            with host_meetings() as meetings, torch_ops() as counts:
+                found = op(*operands, group=me.group)
+            assert (meetings.call_count, counts["ops"]) == (0, 1)
+            me.assert_close(found, expected, "bfloat16")
+
+
+def test_a_result_can_be_changed_in_place(me):
+    a, b = (me.mine(me.each(shape, "bfloat16"), grad=True) for shape in ([2, 3, 256], [256, 8]))
+    with fused(me, 1, 0):
+        uc.all_gather_matmul(a, b, group=me.group).mul_(0).sum().backward()
+    assert not b.grad.any()
+
+
+def test_ranks_that_differ_only_after_they_have_agreed_are_told(me):
+    for _ in range(2):
+        check_plain(me)
+    a, b = (me.tensor(me.random(shape, "bfloat16")) for shape in ([2, 256], [256, 8 + me.rank]))
+    told = pytest.raises(uc.MismatchError, match="need UNICOMM_ASCEND_FUSED=0")
+    if me.rank == 0:  # the later of the two finds it before it launches anything
+        while me.group._owner.monitor.history.calls(1) < me.group._owner.monitor.calls + 2:
+            time.sleep(0.001)
+    with fused_ops(), told:
+        uc.all_gather_matmul(a, b, group=me.group)
+
+
+def test_ranks_that_have_differed_once_go_on_voting(me):
+    a = me.each([2, 256], "bfloat16")
+    with fused(me, 3, 0):
+        for widths in ((8, 9), (8, 8), (8, 8), (8, 8), (8, 9)):
+            b = [me.random([256, n], "bfloat16") for n in widths]
+            expected = dense.wide(np.concatenate(a)) @ dense.wide(b[me.rank])
+            found = uc.all_gather_matmul(me.mine(a), me.mine(b), group=me.group)
+            me.assert_close(found, expected, "bfloat16")
+
+
+def test_a_tiled_weight_falls_back(me):
+    import torch_npu
+
+    a, b = me.each([2, 256], "float16"), me.each([256, 16], "float16")
+    torch_npu.npu.config.allow_internal_format = True
+    weight = torch_npu.empty_with_format(
+        (256, 16), dtype=me.kit.dtype("half"), device="npu", acl_format=29
+    )
+    torch_npu.npu.config.allow_internal_format = False
+    weight.copy_(me.mine(b))
+    with logged_reasons() as log, fused_ops():
+        for op, expected in products(me, a, b):
+            me.assert_close(op(me.mine(a), weight, group=me.group), expected, "float16")
+    assert "FRACTAL_NZ" in str(log.call_args)
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ({}, None),
+        ({"STAND_IN_LINKS": "2"}, "no HCCS link joins NPUs 0 and 1"),
+        ({"ASCEND_RT_VISIBLE_DEVICES": "0,1"}, "differ in ASCEND_RT_VISIBLE_DEVICES"),
+    ],
+)
+def test_a2_needs_a_full_mesh(me, setting, reason):
+    a, b = me.each([2, 256], "bfloat16"), me.each([256, 8], "bfloat16")
+    operands = [me.mine(parts).to(f"npu:{me.rank}") for parts in (a, b)]
+    (op, expected), _ = products(me, a, b)
+    settings, device = variables(**{} if me.rank else setting), me.kit.module.npu.device(me.rank)
+    with settings, device, logged_reasons() as log, fused(me, reason is None, 0):
+        found = op(*operands, group=me.group).cpu()
+    me.assert_close(found.to("npu:0"), expected, "bfloat16")
+    assert reason is None or reason in str(log.call_args)
+
+
+def test_an_old_cann_falls_back(me):
+    a, b = (me.tensor(me.random(shape, "float16")) for shape in ([2, 256], [256, 2]))
+    with variables(STAND_IN_CANN="8.3.RC1"), fused_ops():
+        reason = declined(uc.all_gather_matmul, a, b, group=me.group)
+        assert reason == "it needs CANN 8.5 or later, not 8.3"
+        check_plain(me)
 
 
 @pytest.mark.frameworks("mixed")

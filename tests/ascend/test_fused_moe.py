@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from stand_in.counting import fused_ops, variables
+from stand_in.counting import fused_ops, host_meetings, torch_ops, variables
 
 import unicomm as uc
 from unicomm._conformance.cases import model_shapes
 from unicomm._conformance.cases.model_shapes import distinct_routing
-from unicomm._conformance.moe_layer import check_layer
+from unicomm._conformance.moe_layer import Placed, check_layer, random_routing
+from unicomm.plugin import moe_sent_ids, moe_tokens_by_source
 
 # One group of a process has these ops, so each test closes its groups.
 pytestmark = [pytest.mark.fails_group, pytest.mark.sizes(2), pytest.mark.frameworks("torch")]
@@ -71,14 +72,12 @@ def test_a_rank_that_gets_no_rows(me):
     [
         ({}, {"layout": "rank"}, '"expert" layout'),
         ({}, {"quant": "mxfp8"}, "MXFP8"),
-        ({}, {"max_tokens": 4}, "max_tokens"),
+        ({}, {"max_tokens": 257}, "257 tokens"),
         ({"dtype": "float32"}, {}, "not float32"),
         ({"width": 40}, {}, "H=40 is not 32 to 7168 in steps of 32"),
         ({"width": 7200}, {}, "H=7200"),
         ({"top_k": 17, "experts": 32}, {}, "K=17"),
-        ({"experts": 1026}, {}, "1024 experts"),
-        ({"tokens": (3, 0)}, {}, "T=0"),
-        ({"tokens": (3, 257)}, {}, "T=257"),
+        ({"tokens": (3, 257)}, {}, "257 tokens"),
     ],
 )
 def test_a_declined_call_has_a_reason_and_the_usual_result(me, change, options, reason):
@@ -97,7 +96,6 @@ def test_what_v2_lacks_is_declined(me):
     for tokens, options, reason in (
         ((x, x), {}, "one matrix"),
         (x, {"align": 2}, "align"),
-        (x, {"zero_fill": False}, "zero_fill"),
     ):
         found = uc.explain("moe_dispatch", tokens, *routing, **options, group=me.group)
         assert reason in found.declined["hccl.fused"]
@@ -105,13 +103,74 @@ def test_what_v2_lacks_is_declined(me):
     assert "bias" in uc.explain("moe_combine", d.x, d.handle, bias=x).declined["hccl.fused"]
 
 
-@pytest.mark.parametrize("row", [[2, -1], [3, 3]])
-def test_one_unused_slot_or_repeat_makes_all_ranks_fall_back(me, row):
+@pytest.mark.sizes(2, 3)
+@pytest.mark.parametrize("max_tokens", [None, 7])
+def test_unused_slots_repeats_many_experts_and_a_rank_without_tokens(me, max_tokens):
+    with fused(3, 3):
+        for counts, local, dtype in (
+            ([7, 5], 1, "int32"),
+            ([4, 0], 3, "int64"),
+            ([7], 600, "int32"),
+        ):
+            tokens, experts = me.by_rank(counts), local * me.size
+            x = [me.random([count, 32], "bfloat16") for count in tokens]
+            routing = random_routing(me, tokens, 3, experts, dtype)
+            check_layer(me, x, *routing, experts, "expert", max_tokens=max_tokens)
+
+
+@pytest.mark.parametrize("zero_fill", [True, False])
+def test_the_handle_serves_every_later_call(me, zero_fill):
+    x, other = ([me.random([count, 32], "bfloat16") for count in (3, 2)] for _ in range(2))
+    ids, weights = random_routing(me, (3, 2), 2, 4)
+    options = {"max_tokens": 4, "zero_fill": zero_fill}
+    with fused(1, 0):
+        d = uc.moe_dispatch(*map(me.mine, (x, ids, weights)), 4, **options, group=me.group)
+    placed = Placed(me, ids, weights, 4, **options)
+    placed.assert_routing(d)
+    placed.assert_tokens(d.x, x)
+    placed.assert_tokens(uc.moe_redispatch(me.mine(other), d.handle), other)
+    me.assert_same(moe_sent_ids(d.handle), ids[me.rank].astype(np.int32))
+    came = [(table // 2 == me.rank).any(1).sum() for table in ids]
+    me.assert_same(moe_tokens_by_source(d.handle), np.int32(came))
+
+
+@pytest.mark.parametrize("max_tokens", [None, 4])
+def test_a_dispatch_and_combine_are_cheap(me, max_tokens):
+    *arrays, experts = layer(me, **PLAIN)
+    inputs = [*map(me.mine, arrays)]
+    for _ in range(3):
+        with fused(1, 1), host_meetings() as meetings, torch_ops() as counts:
+            d = uc.moe_dispatch(*inputs, experts, max_tokens=max_tokens, group=me.group)
+            uc.moe_combine(d.x, d.handle, weights=d.topk_weights)
+    assert counts["ops"] <= 40
+    assert not counts["integer sorts"]
+    assert counts["host reads"] == meetings.call_count == (0 if max_tokens else 1)
+
+
+@pytest.mark.parametrize("stray", [4, -2, 2**40])
+def test_an_id_out_of_range(me, stray):
     x, ids, weights, experts = layer(me, **PLAIN)
-    with fused(1, 1):
-        check_layer(me, x, ids, weights, experts, "expert")
-        ids[1][-1] = row
-        check_layer(me, x, ids, weights, experts, "expert")
+    good = [*map(me.mine, (x, ids, weights))]
+    bad = me.mine(ids)
+    bad[1, 0] = stray
+    with pytest.raises(ValueError, match=f"holds {stray},"):
+        uc.moe_dispatch(good[0], bad, good[2], experts, group=me.group)
+    uc.moe_dispatch(*good, experts, max_tokens=3, group=me.group)
+
+    def dispatch_and_check():
+        uc.moe_dispatch(good[0], bad, good[2], experts, max_tokens=3, group=me.group)
+        me.group.check()
+
+    with pytest.raises(uc.CommError, match=f"held {stray}, which is no expert"):
+        dispatch_and_check()
+
+
+def test_few_a2_ranks_need_a_newer_cann(me):
+    *arrays, experts = layer(me, **PLAIN)
+    with variables(STAND_IN_CANN="8.5.0"), fused(0, 0):
+        found = uc.explain("moe_dispatch", *map(me.mine, arrays), experts, group=me.group)
+        assert found.declined["hccl.fused"] == "it needs CANN 9.0 or later, not 8.5"
+        check_layer(me, *arrays, experts, "expert")
 
 
 @pytest.mark.parametrize("megabytes", [5, pytest.param(2, marks=pytest.mark.chip("A3"))])
@@ -129,7 +188,7 @@ def test_handles_are_reusable_and_in_any_order(me):
 
 
 def test_a_combine_of_another_dtype_or_width_is_portable(me):
-    with fused(1, 0):
+    with fused(1, 1):  # the first ends the pair with zeros
         x, ids, weights, experts = layer(me, **PLAIN | {"width": 64})
         ones = me.tensor(np.ones_like(x[me.rank]))
         d = uc.moe_dispatch(ones, me.mine(ids), me.mine(weights), experts, group=me.group)
@@ -139,7 +198,7 @@ def test_a_combine_of_another_dtype_or_width_is_portable(me):
 
 
 def test_a_deterministic_group_keeps_its_own_sum(me):
-    with fused(1, 0):
+    with fused(0, 0):
         assert_combines(me, dispatch(me, me.exact))
 
 

@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+from stand_in import cann
 from stand_in.counting import communicators, hccl_calls, variables
 
 import unicomm as uc
@@ -167,10 +168,12 @@ def test_a_call_from_a_thread_that_has_no_device(me):
 @pytest.mark.sizes(2)
 def test_close_destroys_the_communicators(me):
     x, before = me.tensor(np.ones(3, np.float32)), communicators()
+    megabytes = cann().StandInMegabytes()
     with me.group.split(0) as group:
         uc.recv(x, 0, group=group) if me.rank else uc.send(x, 1, group=group)
         uc.all_reduce(x, group=group)
         assert communicators() == before + 2
+        assert cann().StandInMegabytes() == megabytes + 400 + 40
     assert communicators() == before
 
 

@@ -1,6 +1,7 @@
 """Work that fails or never ends on the device, and communicators that cannot be made."""
 
 import os
+import time
 from unittest import mock
 
 import numpy as np
@@ -53,6 +54,41 @@ def test_a_send_that_is_never_received_times_out_and_names_its_receiver(me):
         cann().StandInCut(name)
         assert list(caught.value.ranks) == [2]
     me.exact.barrier()
+
+
+@pytest.mark.sizes(3)
+def test_a_rank_may_be_later_than_hccls_own_timeout_for_links(me):
+    """Each call here is the first of its op, algorithm or direction."""
+    x, large, group = ones(me), me.tensor(np.ones(150_000, np.float32)), me.group
+    uc.all_reduce(x, group=group)
+    if me.rank:
+        uc.send(x, 2, group=group) if me.rank == 1 else uc.recv(x, 1, group=group)
+    calls = (
+        lambda: uc.all_reduce(large, group=group).sum() == 3 * len(large),
+        lambda: uc.all_gather(x, group=group).sum() == 9,
+        lambda: uc.all_reduce(x, op="avg", group=group).sum() == 3,
+        lambda: me.rank != 1 or uc.recv(x * 0, 2, group=group).sum() == 3,
+    )
+    with variables(HCCL_CONNECT_TIMEOUT="1"):
+        for call in calls:
+            if me.rank == 2:
+                time.sleep(1.2)
+            assert call()
+        if me.rank == 2:
+            uc.send(x, 1, group=group)
+    group.check()
+
+
+def test_a_rank_that_goes_while_links_are_made_does_not_hold_the_host(me):
+    uc.all_reduce(ones(me), group=me.group)
+    gone = mock.patch("unicomm_ascend._linking.in_thread", side_effect=ZeroDivisionError)
+    if me.rank:
+        with gone, pytest.raises(ZeroDivisionError):
+            uc.all_gather(ones(me), group=me.group)
+    else:
+        with pytest.raises(uc.CommError) as caught:
+            uc.all_gather(ones(me), group=me.group)
+        assert list(caught.value.ranks) == [1]
 
 
 def test_all_ranks_learn_at_once_that_one_cannot_join(me):

@@ -33,7 +33,9 @@ def start(me):
     _framework.Paddle.streams = streams
     paddle, dist = paddle_world.start(me)
     for reduce in (dist.all_reduce, lambda x: uc.all_reduce(x, group=me.group)):
-        reduce(paddle.ones([1]))  # a first call connects, which waits for the peer
+        reduce(paddle.ones([1]))  # the first call of an op makes links, which waits for the peer
+    uc.all_gather(paddle.ones([1]), group=me.group)
+    dist.all_gather([], paddle.ones([1]))
     return paddle, dist
 
 

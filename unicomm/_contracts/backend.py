@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .._transport.peers import Peers
 
 #: Takes the dense input tensors and the output tensors to fill. An op whose output shapes depend
-#: on data gets an empty list to append them to.
+#: on data gets an empty list to append them to. So may a runner with `allocates_outputs = True`.
 Runner = Callable[[Sequence[Any], list[Any]], None]
 
 

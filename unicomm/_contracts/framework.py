@@ -106,6 +106,13 @@ class Framework(ABC):
         self.copy(copy, tensor)
         return copy
 
+    def join_columns(self, matrix: Tensor, blocks: Sequence[Tensor]) -> None:
+        """Fills a dense matrix from dense ones, side by side."""
+        first = 0
+        for block in blocks:
+            self.copy(matrix[:, first : first + block.shape[1]], block)
+            first += block.shape[1]
+
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         """A view, if the tensor is dense."""
         return tensor.reshape(shape)

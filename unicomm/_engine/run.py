@@ -108,6 +108,8 @@ def _enter_and_run(call: _Admitted, execute: Callable[[_Admitted, Any], T], out:
             except UnsupportedError:
                 owner.settle()  # every rank finds it so, before any has sent anything
                 raise
+            if getattr(plan.runner, "allocates_outputs", False):
+                plan.allocators = ()
         return execute(call, out)
     finally:
         if end_span:

@@ -181,7 +181,7 @@ class CallOwner:
         with self._pairing:
             if peer not in self._pairs:
                 peers, capabilities = self._pair_peers(peer), self.planner.capabilities
-                peers.max_sms = self.max_sms
+                peers.max_sms, peers.only_messages = self.max_sms, True
                 self._pairs[peer] = Planner(peers, self.monitor, capabilities, False)
             return self._pairs[peer]
 

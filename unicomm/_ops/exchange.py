@@ -119,8 +119,7 @@ def _through_contiguous_bytes(call: Call) -> Runner:
         move([pack(inputs) for pack in packers], landed)
         for route, flat in zip(scattered, landed, strict=True):
             if route:
-                for strided, packed in _views(framework, outputs[route.target], flat, route.recv):
-                    framework.copy(strided, packed)
+                _unpack(framework, outputs[route.target], flat, route.recv)
 
     return run
 
@@ -151,6 +150,18 @@ def _packing(
         return flat
 
     return spec, regions, pack
+
+
+def _unpack(framework: Framework, tensor: Tensor, flat: Tensor, regions: Sequence[Region]) -> None:
+    views, used = [*_views(framework, tensor, flat, regions)], [r for r in regions if r.nbytes]
+    *starts, end = accumulate((region.row_bytes for region in used), initial=0)
+    is_tiled = [region.offset for region in used] == starts and len({r.rows for r in used}) == 1
+    if is_tiled and used[0].rows * end == framework.spec(tensor).nbytes:
+        matrix = framework.reshape(tensor, (used[0].rows, -1))
+        framework.join_columns(matrix, [packed for _, packed in views])
+    else:
+        for strided, packed in views:
+            framework.copy(strided, packed)
 
 
 def _is_strided(regions: Sequence[Region]) -> bool:

@@ -23,6 +23,8 @@ class _Mirror(ctypes.c_int64):
 
 
 class FrameworkKernels(FormatKernels):
+    """A plugin may replace some steps. The `host` of a cell has the tensors of `_Mirror`."""
+
     @plain
     def cell(self) -> Cell:
         word = self._ops.host_word()

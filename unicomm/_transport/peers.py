@@ -9,6 +9,7 @@ from typing import Any
 from .._contracts.errors import CommError, UnsupportedError
 from .._discovery.host_sockets import HostSockets
 from .._discovery.placement import first_alike
+from .._health.history import signature
 from .._health.monitor import Monitor
 from .._system.descriptors import fill_standard_streams
 from .wire import Wire
@@ -39,6 +40,8 @@ class Peers:
         self.max_sms: int | None = None
         #: The most CPU threads for a call, if the user has set it. A change drops all plans.
         self.threads: int | None = None
+        #: Whether these are two ranks that only `send` and `recv`.
+        self.only_messages = False
         #: Whether this rank is inside `Group.capturing`.
         self.notes_graphs = False
         self._sockets, self._monitor = sockets, monitor
@@ -70,6 +73,14 @@ class Peers:
         for name, reason in zip(self.names, self.gather(objection), strict=True):
             if reason is not None:
                 raise UnsupportedError(f"{reason} (rank {name})", [name])
+
+    def compare(self, text: str) -> None:
+        """Fails the group if another rank gives another text. It waits for none.
+
+        It counts as a call, so every rank of the whole group must make it.
+        """
+        if not self._monitor.call_log.enter(*signature(text), 0):
+            raise self._monitor.rejection()
 
     def share_memory(self, nbytes: int) -> mmap.mmap:
         """Collective: zeroed memory that all ranks map and that outlives none of them."""

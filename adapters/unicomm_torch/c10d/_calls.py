@@ -158,6 +158,16 @@ class Calls:
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Finished:
         return self.recv(tensors, None, tag)
 
+    def batch_isend_irecv(self, ops: Sequence[str], tensors: Any, peers: Sequence[int]) -> Finished:
+        """torch_npu's own `dist.batch_isend_irecv` calls this."""
+        self.start_coalescing()
+        try:
+            for op, tensor, peer in zip(ops, tensors, peers, strict=True):
+                (self.send if op == "isend" else self.recv)([tensor], peer)
+        finally:
+            work = self.end_coalescing()
+        return work
+
     def start_coalescing(self, device: Any = None) -> None:
         self._coalesced = []
         self._communicator.begin_batch()

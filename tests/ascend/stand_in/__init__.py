@@ -12,6 +12,7 @@ def cann():
     size, pointer = ctypes.c_size_t, ctypes.c_void_p
     library.StandInGather.argtypes = ctypes.c_char_p, size, pointer, pointer, size
     library.StandInDelay.argtypes = (pointer,)
+    library.StandInQueue.argtypes = pointer, pointer
     return library
 
 

@@ -1,5 +1,7 @@
 """Fetches the torch_npu wheel, and compiles the stand-in against the headers in it."""
 
+import hashlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -13,6 +15,8 @@ from pathlib import Path
 
 VERSION = "2.13.0"
 CHIPS = {"A2": "Ascend910B1", "A3": "Ascend910_9391", "950DT": "Ascend950DT_9591"}
+#: Paddle's kernel_factory.cc. With a GLOG_vmodule of over 15 bytes, Paddle crashes at exit.
+LOGGING_FILE = "kernel_fac*"
 
 _SOURCES = Path(__file__).parent
 _ALIASES = ("acl_op_compiler", "opapi", "ge_runner", "graph", "acl_tdt_channel")
@@ -20,30 +24,45 @@ _ALIASES = ("acl_op_compiler", "opapi", "ge_runner", "graph", "acl_tdt_channel")
 _LOOKED_UP = """
     aclrtSetDeviceSatMode aclrtSetOpExecuteTimeOut aclrtSetOpWaitTimeout aclrtSetStreamFailureMode
     aclrtSetStreamOverflowSwitch aclrtDestroyStreamForce aclSetCompileopt aclrtGetSysParamOpt
-    aclrtSetSysParamOpt aclrtCtxSetSysParamOpt
+    aclrtSetSysParamOpt aclrtCtxSetSysParamOpt aclmdlRIDestroy
 """
 _FUSED = """
     AllGatherMatmul AllGatherMatmulV2 MatmulReduceScatter MatmulReduceScatterV2
-    MoeDistributeDispatchV2 MoeDistributeCombineV2
+    MoeDistributeDispatchV2 MoeDistributeCombineV2 DynamicMxQuant DynamicMxQuantV2
 """
 
 
 def unpacked_wheel():
     """It is never installed: without CANN it would break `import torch`."""
+    return _cached(f"torch_npu-{VERSION}-{sys.implementation.cache_tag}", _unpack)
+
+
+def built():
+    """The folder of the stand-in's libraries."""
+    sources = Path(__file__), *sorted(_SOURCES.glob("*.cpp")), _SOURCES / "runtime.h"
+    inputs = [_SOURCES, importlib.metadata.version("paddlepaddle"), *map(Path.read_bytes, sources)]
+    return _cached(f"stand-in-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}", _build)
+
+
+def _cached(name, fill):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unicomm-tests"
-    folder = cache / f"torch_npu-{VERSION}-{sys.implementation.cache_tag}"
-    if not folder.exists():
+    if not (cache / name).exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            download = "download", "--no-deps", "--dest", scratch, f"torch-npu=={VERSION}"
-            _run(sys.executable, "-m", "pip", *download)
-            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                wheel.extractall(f"{scratch}/unpacked")
-            shutil.move(f"{scratch}/unpacked", folder)
-    return folder
+            (folder := Path(scratch) / name).mkdir()
+            fill(folder)
+            shutil.move(folder, cache / name)
+    return cache / name
 
 
-def build(folder):
+def _unpack(folder):
+    download = "download", "--no-deps", "--dest", folder.parent, f"torch-npu=={VERSION}"
+    _run(sys.executable, "-m", "pip", *download)
+    with zipfile.ZipFile(next(folder.parent.glob("*.whl"))) as wheel:
+        wheel.extractall(folder)
+
+
+def _build(folder):
     package = unpacked_wheel() / "torch_npu"
     paddle = Path(importlib.util.find_spec("paddle").origin).parent
     includes = package / "include", package / "include/third_party/acl/inc", paddle / "include"
@@ -86,6 +105,7 @@ def variables(folder, generation):
         "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", folder),
         "PYTHONPATH": _before("PYTHONPATH", unpacked_wheel(), folder),
         "PYTHONDONTWRITEBYTECODE": "",  # or each rank would compile torch_npu anew
+        "GLOG_vmodule": f"{LOGGING_FILE}=0",  # or its level could not be raised later
         "CUSTOM_DEVICE_ROOT": str(folder / "paddle_plugins"),
     }
 

@@ -5,6 +5,8 @@ import contextlib
 import os
 from unittest import mock
 
+from unicomm.plugin import Peers
+
 from . import cann, kernels
 
 _HCCL = ("AllReduce", "ReduceScatter", "AllGather", "Broadcast", "BatchSendRecv", "Send", "Recv")
@@ -30,6 +32,21 @@ def fused_ops(**counts):
     before = kernels.calls.copy()
     yield
     assert kernels.calls - before == +collections.Counter(counts), kernels.calls - before
+
+
+@contextlib.contextmanager
+def torch_ops():
+    """Gives a Counter, which afterwards holds the block's "ops" and what `aten.costly` counts."""
+    from .aten import costly, launched
+
+    found, before, ops = collections.Counter(), costly.copy(), launched.total()
+    yield found
+    found.update(costly - before, ops=launched.total() - ops)
+
+
+def host_meetings():
+    """Gives a mock, which counts the times that this rank's host waits for all its peers."""
+    return mock.patch.object(Peers, "gather", autospec=True, side_effect=Peers.gather)
 
 
 def communicators():

@@ -7,9 +7,10 @@ import torch
 import torch_npu
 
 from . import cann, kernels
-from .aten import alias, wait
+from .aten import alias, launched, queue
 
 _ACL_E4M3, _ACL_E8M0 = "36", "37"
+_FRACTAL_NZ = 29
 
 
 def install():
@@ -20,17 +21,22 @@ def install():
         ("npu_quant_mm_reduce_scatter", _scatter_mxfp8),
         ("npu_moe_distribute_dispatch_v2", _dispatch),
         ("npu_moe_distribute_combine_v2", _combine),
+        ("npu_dynamic_mx_quant", _quantize),
     ):
         setattr(torch_npu, name, functools.partial(_run, name, getattr(torch_npu, name), fill))
 
 
 def _run(name, op, fill, *args, **kwargs):
     cann().StandInTensorTypes()
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    assert all(torch_npu.get_npu_format(x) != _FRACTAL_NZ for x in tensors), "only aiv takes NZ"
     results = op(*args, **kwargs)
-    wait()
     kernels.calls[name] += 1
+    launched[name] += 1
     outputs = results if isinstance(results, tuple) else [results]
-    fill([*map(_array, outputs)], *map(_array, args), **{k: _array(v) for k, v in kwargs.items()})
+    with torch.profiler.record_function("stand-in"):
+        arrays = [*map(_array, outputs)], *map(_array, args)
+        queue(functools.partial(fill, *arrays, **{k: _array(v) for k, v in kwargs.items()}))
     return results
 
 
@@ -85,6 +91,13 @@ def _gather_mxfp8(outputs, x1, x2, name, size, **options):
 
 def _scatter_mxfp8(outputs, *operands, **options):
     outputs[0][...] = kernels.matmul_scatter(*_dequantized(*operands, **options))
+
+
+def _quantize(outputs, x, dst_type, scale_alg):
+    assert kernels.is_chip("Ascend950")
+    assert dst_type == torch.float8_e4m3fn, "the default is FP4"
+    codes, scales = kernels.mx_quantize(x, scale_alg)
+    outputs[0].view(np.uint8)[...], outputs[1][...] = codes, scales
 
 
 def _dispatch(outputs, x, ids, name, size, rank, experts, expert_scales, global_bs, comm_alg=""):

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -24,6 +25,8 @@ struct Comm {
   std::string name;
   uint32_t rank;
   std::vector<int> sockets;
+  uint32_t megabytes;
+  std::set<std::string> links;
   std::atomic<HcclResult> error = HCCL_SUCCESS;
   std::atomic<int> queued = 0, calls = 0;
   size_t size() const { return sockets.size(); }
@@ -149,6 +152,51 @@ void swap(Comm& comm, void* source, size_t step, void* target, size_t count, Hcc
   transfer(comm, items);
 }
 
+// The first call of an op and algorithm makes its links. That holds the host until the peers have
+// made the same call, or for HCCL_CONNECT_TIMEOUT, whatever has become of them.
+HcclResult link(Comm& comm, const std::string& tag, const std::set<uint32_t>& peers) {
+  using Clock = std::chrono::steady_clock;
+  const char* seconds = std::getenv("HCCL_CONNECT_TIMEOUT");
+  auto deadline = Clock::now() + std::chrono::seconds(seconds ? std::atoi(seconds) : 120);
+  auto place = [&](uint32_t own, uint32_t peer) {
+    return address(comm.name + "/" + tag + "/" + std::to_string(own), peer);
+  };
+  for (uint32_t peer : peers) {
+    if (peer == comm.rank || !comm.links.insert(tag + "/" + std::to_string(peer)).second) continue;
+    int channel = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), other = -1;
+    auto meeting = place(std::min(peer, comm.rank), std::max(peer, comm.rank));
+    auto* at = reinterpret_cast<sockaddr*>(&meeting);
+    bool listens = comm.rank < peer, met = false;
+    if (listens && (bind(channel, at, sizeof meeting) || listen(channel, 1)))
+      return HCCL_E_TCP_CONNECT;
+    while (Clock::now() < deadline) {
+      met = listens ? (other = accept(channel, nullptr, nullptr)) >= 0
+                    : !connect(channel, at, sizeof meeting);
+      if (met) break;
+      usleep(1000);
+    }
+    close(other), close(channel);
+    if (!met) return HCCL_E_TIMEOUT;
+  }
+  return HCCL_SUCCESS;
+}
+
+HcclResult link_for(const std::string& function, Comm& comm, const Items& buffers) {
+  std::set<uint32_t> peers;
+  auto& first = buffers.front();
+  if (function == "HcclSend" || function == "HcclRecv") {
+    auto sender = first.sendRecvType == HCCL_SEND ? comm.rank : first.remoteRank;
+    return link(comm, "from" + std::to_string(sender), {first.remoteRank});
+  }
+  if (function == "HcclBatchSendRecv") {
+    for (auto& item : buffers) peers.insert(item.remoteRank);
+    return link(comm, function, peers);
+  }
+  for (uint32_t peer = 0; peer < comm.size(); ++peer) peers.insert(peer);
+  bool is_small = first.count * itemsize(first.dataType) <= 512 << 10;
+  return link(comm, function + (is_small ? "Small" : "Large"), peers);
+}
+
 // The first thing that is wrong with a call's buffers, or else the result of queueing its work.
 HcclResult launch(const char* function, HcclComm handle, aclrtStream stream, const Items& buffers,
                   std::function<void(Comm&)> work) {
@@ -162,13 +210,15 @@ HcclResult launch(const char* function, HcclComm handle, aclrtStream stream, con
     if (uintptr_t(item.buf) % size || item.remoteRank >= comm->size() || !item.count)
       return HCCL_E_PARA;
   }
+  if (auto problem = link_for(function, *comm, buffers)) return problem;
+  int queued = !is_capturing(stream);
   std::unique_lock lock(mutex);
-  ++counts[function], ++comm->calls, ++comm->queued;
+  ++counts[function], ++comm->calls, comm->queued += queued;
   lock.unlock();
   enqueue(stream, [=] {
     work(*comm);
     if (comm->error) note_failure(stream);
-    --comm->queued;
+    comm->queued -= queued;
   });
   return HCCL_SUCCESS;
 }
@@ -222,7 +272,7 @@ HcclResult HcclCommInitRootInfo(uint32_t size, const HcclRootInfo* info, uint32_
     std::lock_guard lock(mutex);
     return ++counts["failed init"], HCCL_E_OOM;
   }
-  auto* comm = new Comm{name, rank, std::vector<int>(size, -1)};
+  auto* comm = new Comm{name, rank, std::vector<int>(size, -1), HCCL_COMM_DEFAULT_BUFFSIZE};
   int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   auto own = address(name, rank);
   if (bind(listener, reinterpret_cast<sockaddr*>(&own), sizeof own) || listen(listener, size))
@@ -241,6 +291,18 @@ HcclResult HcclCommInitRootInfo(uint32_t size, const HcclRootInfo* info, uint32_
   close(listener);
   std::lock_guard lock(mutex);
   return *out = comms[name] = comm, HCCL_SUCCESS;
+}
+
+// Only the buffer's size may differ from what the vendor's initialiser gives.
+HcclResult HcclCommInitRootInfoConfig(uint32_t size, const HcclRootInfo* info, uint32_t rank,
+                                      const HcclCommConfig* config, HcclComm* out) {
+  HcclCommConfig usual;
+  std::memset(&usual, 0, sizeof usual);
+  HcclCommConfigInit(&usual);
+  usual.hcclBufferSize = config->hcclBufferSize;
+  if (std::memcmp(&usual, config, sizeof usual) || !usual.hcclBufferSize) return HCCL_E_PARA;
+  if (auto problem = HcclCommInitRootInfo(size, info, rank, out)) return problem;
+  return static_cast<Comm*>(*out)->megabytes = config->hcclBufferSize, HCCL_SUCCESS;
 }
 
 HcclResult HcclCommDestroy(HcclComm handle) {
@@ -320,6 +382,14 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* first, uint32_t number, HcclComm 
 int StandInCount(const char* function) {
   std::lock_guard lock(mutex);
   return function ? counts[function] : comms.size();
+}
+
+// Each communicator takes twice its buffer's size.
+int StandInMegabytes() {
+  std::lock_guard lock(mutex);
+  int total = 0;
+  for (auto& [name, comm] : comms) total += 2 * comm->megabytes;
+  return total;
 }
 
 int StandInCallsOn(const char* name) {

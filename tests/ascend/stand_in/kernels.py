@@ -3,7 +3,7 @@
 import collections
 import os
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
+import ml_dtypes
 import numpy as np
 
 from . import cann
@@ -38,6 +38,7 @@ def check_matmul(x1, x2, name, size, bias):
     assert x1.size
     assert x2.size
     assert size in (2, 4, 8)
+    assert not is_chip("Ascend910B") or "STAND_IN_LINKS" not in os.environ, "A2 needs a full mesh"
     shapes, _ = gather(name, size, np.array([*x1.shape, *x2.shape]))
     assert (shapes == shapes[0]).all(), f"ranks differ in their shapes: {shapes}"
 
@@ -56,6 +57,19 @@ def matmul_scatter(x1, x2, name, size):
     return np.split(parts[::-1].sum(0), size)[rank]
 
 
+def mx_quantize(x, scale_alg):
+    """The codes, and the scales in pairs. A block that is not finite gets arbitrary codes."""
+    blocks = x.astype(np.float64).reshape(len(x), -1, 32)
+    finite = np.isfinite(blocks).all(-1)
+    blocks = np.where(finite[..., None], blocks, 1)
+    largest = np.abs(blocks).max(-1).clip(2.0**-200)
+    powers = np.ceil(np.log2(largest / 448)) if scale_alg else np.floor(np.log2(largest)) - 8
+    powers = powers.clip(-127, 127)
+    codes = (blocks / 2 ** powers[..., None]).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+    scales = np.pad(np.where(finite, powers + 127, 255), ((0, 0), (0, finite.shape[1] % 2)))
+    return codes.view(np.uint8).reshape(x.shape), scales.reshape(len(x), -1, 2)
+
+
 def _check_moe(rows, ids, name, size, experts, global_bs, comm_alg):
     (tokens, top_k), width, local = ids.shape, rows.shape[1], experts // size
     most = global_bs // size or tokens
@@ -66,6 +80,7 @@ def _check_moe(rows, ids, name, size, experts, global_bs, comm_alg):
     assert 0 < top_k <= 16
     assert ids.max(initial=0) < experts <= 1024
     if is_chip("Ascend910B"):
+        assert size >= 16 or os.environ.get("STAND_IN_CANN", "9") >= "9", "too few ranks"
         assert (comm_alg, width % 32) == ("fullmesh", 0)
         assert 0 < tokens <= most <= 256
         assert 0 < width <= 7168

@@ -8,6 +8,7 @@
 #include <paddle/phi/core/dense_tensor.h>
 #include <paddle/phi/core/kernel_factory.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 
@@ -62,32 +63,43 @@ void move_result(const phi::DeviceContext& npu, DenseTensor* result) {
   if (host.numel()) std::memcpy(memory, host.data(), host.numel() * phi::SizeOf(host.dtype()));
 }
 
+const phi::Kernel& cpu_kernel(const char* name) {
+  auto& kernels = phi::KernelFactory::Instance().kernels()[name];
+  return kernels.at({phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, phi::DataType::FLOAT32});
+}
+
+void add_kernel(const char* name, phi::DataType dtype, void* function) {
+  phi::Kernel kernel([](phi::KernelContext*) { std::abort(); }, function);
+  *kernel.mutable_args_def() = cpu_kernel(name).args_def();
+  for (auto& input : kernel.mutable_args_def()->input_defs()) input.SetBackend(npu_backend());
+  auto& kernels = phi::KernelFactory::Instance().kernels()[name];
+  kernels[{npu_backend(), phi::DataLayout::ALL_LAYOUT, dtype}] = kernel;
+}
+
 // Gives the NPU a float32 kernel that calls the CPU's. Each `kId` has its own `on_cpu`.
 template <int kId, class... Arguments>
 void wrap_kernel(const char* name) {
   using Function = void (*)(const phi::DeviceContext&, Arguments...);
-  auto layout = phi::DataLayout::ALL_LAYOUT;
-  auto& kernels = phi::KernelFactory::Instance().kernels()[name];
-  const phi::Kernel& original = kernels.at({phi::Backend::CPU, layout, phi::DataType::FLOAT32});
-  static Function on_cpu = original.GetVariadicKernelFn<Function>();
+  static Function on_cpu = cpu_kernel(name).GetVariadicKernelFn<Function>();
   Function on_npu = [](const phi::DeviceContext& npu, Arguments... arguments) {
     npu.Wait();
     on_cpu(cpu(), with_memory(arguments)...);
     (move_result(npu, arguments), ...);
   };
-  phi::Kernel kernel([](phi::KernelContext*) { std::abort(); }, reinterpret_cast<void*>(on_npu));
-  *kernel.mutable_args_def() = original.args_def();
-  for (auto& input : kernel.mutable_args_def()->input_defs()) input.SetBackend(npu_backend());
-  kernels[{npu_backend(), layout, phi::DataType::FLOAT32}] = kernel;
+  add_kernel(name, phi::DataType::FLOAT32, reinterpret_cast<void*>(on_npu));
 }
 
+// The vendor's strided_copy queues one memcpy for each element.
+std::atomic<int64_t> single_copies = 0;
+
 // Gives the NPU the CPU's kernels of a copy, in every dtype, for which Paddle has no fallback.
-template <int kId, class... Arguments>
+template <bool kCopiesSingly, class... Arguments>
 void borrow_copy(const char* name) {
   using Function = void (*)(const phi::DeviceContext&, const DenseTensor&, Arguments...);
   static std::map<phi::DataType, Function> on_cpu;
   Function on_npu = [](const phi::DeviceContext& npu, const DenseTensor& x, Arguments... rest) {
     npu.Wait();
+    if constexpr (kCopiesSingly) single_copies += x.numel();
     on_cpu.at(x.dtype())(npu, x, rest...);
   };
   auto& kernels = phi::KernelFactory::Instance().kernels()[name];
@@ -100,6 +112,17 @@ void borrow_copy(const char* name) {
   }
 }
 
+// The vendor's plugin has this kernel, which the CPU lacks. This one takes only whole rows.
+void gather_halves(const phi::DeviceContext& npu, const DenseTensor& x, const DenseTensor& index,
+                   const phi::Scalar&, DenseTensor* out) {
+  npu.Wait();
+  auto* target = static_cast<char*>(npu.Alloc(out, x.dtype()));
+  size_t row = x.numel() / x.dims()[0] * 2;
+  for (int64_t i = 0; i < index.numel(); ++i)
+    std::memcpy(target + i * row, static_cast<const char*>(x.data()) + index.data<int>()[i] * row,
+                row);
+}
+
 // Paddle's CPU kernels can reach the stand-in's memory.
 void borrow_kernels() {
   using In = const DenseTensor&;
@@ -108,13 +131,16 @@ void borrow_kernels() {
   wrap_kernel<1, In, In, Out>("divide");
   wrap_kernel<2, In, In, In, int, Out, Out>("multiply_grad");
   wrap_kernel<3, In, const phi::IntArray&, phi::DataType, bool, Out>("sum");
+  add_kernel("gather", phi::DataType::FLOAT16, reinterpret_cast<void*>(gather_halves));
   using Sizes = const std::vector<int64_t>&;
-  borrow_copy<0, Out>("contiguous");
-  borrow_copy<1, Sizes, Sizes, int64_t, Out>("strided_copy");
-  borrow_copy<2, const phi::Scalar&, Out>("fill");  // for the gradient of a slice
+  borrow_copy<false, Out>("contiguous");
+  borrow_copy<true, Sizes, Sizes, int64_t, Out>("strided_copy");
+  borrow_copy<false, const phi::Scalar&, Out>("fill");  // for the gradient of a slice
 }
 
 }  // namespace
+
+extern "C" int64_t StandInSingleCopies() { return single_copies; }
 
 void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);

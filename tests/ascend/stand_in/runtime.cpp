@@ -25,9 +25,17 @@ char contexts[2];
 thread_local char* context = nullptr;
 std::atomic<bool> finalized = false;
 
+// The work of all its streams, in the order in which it was captured.
+struct Graph {
+  std::mutex mutex;
+  std::vector<std::function<void()>> work;
+  bool ended = false;
+};
+
 class Stream {
  public:
   std::atomic<bool> failed = false;
+  std::atomic<Graph*> capture = nullptr;
 
   void push(std::function<void()> work) {
     std::lock_guard lock(mutex_);
@@ -68,7 +76,18 @@ class Stream {
 std::mutex streams_mutex;
 auto& streams = *new std::vector<Stream*>;
 
-using Event = std::shared_future<void>;
+struct Event {
+  std::shared_future<void> reached;
+  // The capture in which it was last recorded.
+  Graph* graph = nullptr;
+};
+
+Graph* capture_of(aclrtStream stream) { return static_cast<Stream*>(stream)->capture; }
+
+int setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : otherwise;
+}
 
 struct Tensor {
   int64_t count;
@@ -81,8 +100,13 @@ void dawdle() { std::this_thread::sleep_for(std::chrono::milliseconds(150)); }
 }  // namespace
 
 void enqueue(aclrtStream stream, std::function<void()> work) {
-  static_cast<Stream*>(stream)->push(std::move(work));
+  Graph* graph = capture_of(stream);
+  if (!graph) return static_cast<Stream*>(stream)->push(std::move(work));
+  std::lock_guard lock(graph->mutex);
+  graph->work.push_back(std::move(work));
 }
+
+bool is_capturing(aclrtStream stream) { return capture_of(stream); }
 
 void note_failure(aclrtStream stream) { static_cast<Stream*>(stream)->failed = true; }
 
@@ -103,6 +127,14 @@ const char* aclGetRecentErrMsg() { return ""; }
 aclError aclFinalize() { return finalized = true, 0; }
 
 aclError aclrtGetDeviceCount(uint32_t* count) { return *count = sizeof contexts, 0; }
+aclError aclrtGetDevicesTopo(uint32_t, uint32_t, uint64_t* links) {
+  return *links = setting("STAND_IN_LINKS", ACL_RT_DEVS_TOPOLOGY_HCCS), 0;
+}
+aclError aclsysGetVersionStr(char* package, char* version) {
+  const char* chosen = std::getenv("STAND_IN_CANN");
+  if (std::string(package) != "runtime") return kBadArgument;
+  return std::strcpy(version, chosen ? chosen : "9.0.0"), 0;
+}
 aclError aclrtSetDevice(int32_t device) { return context = contexts + device, 0; }
 aclError aclrtGetDevice(int32_t* device) {
   return context ? (*device = context - contexts, 0) : kNoContext;
@@ -141,10 +173,12 @@ aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t, uint32_t) {
   return aclrtCreateStream(stream);
 }
 aclError aclrtSynchronizeStream(aclrtStream stream) {
+  if (capture_of(stream)) return ACL_ERROR_RT_STREAM_CAPTURED;
   auto* queue = static_cast<Stream*>(stream);
   return queue->wait(), queue->failed.exchange(false) ? kTaskFailed : 0;
 }
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t) {
+  if (capture_of(stream)) return ACL_ERROR_RT_STREAM_CAPTURED;
   return static_cast<Stream*>(stream)->wait(), 0;  // torch_npu's, which would end the rank
 }
 aclError aclrtSynchronizeDevice() {
@@ -156,6 +190,7 @@ aclError aclrtSynchronizeDevice() {
 }
 aclError aclrtSynchronizeDeviceWithTimeout(int32_t) { return aclrtSynchronizeDevice(); }
 aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
+  if (capture_of(stream)) return ACL_ERROR_RT_STREAM_CAPTURED;
   bool idle = static_cast<Stream*>(stream)->idle();
   *status = idle ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
   return has_context() ? 0 : kNoContext;
@@ -163,25 +198,60 @@ aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
 
 aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t) { return *event = new Event, 0; }
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t) { return *event = new Event, 0; }
-aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
+aclError aclrtRecordEvent(aclrtEvent handle, aclrtStream stream) {
+  auto& event = *static_cast<Event*>(handle);
+  if ((event.graph = capture_of(stream))) return 0;
   auto reached = std::make_shared<std::promise<void>>();
-  *static_cast<Event*>(event) = reached->get_future();
+  event.reached = reached->get_future();
   return enqueue(stream, [reached] { reached->set_value(); }), 0;
 }
-aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
-  if (auto recorded = *static_cast<Event*>(event); recorded.valid())
-    enqueue(stream, [recorded] { recorded.wait(); });
+// No event crosses into or out of a capture. A stream joins one by waiting for one of its events.
+aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent handle) {
+  auto event = *static_cast<Event*>(handle);
+  if (event.graph && event.graph->ended) return ACL_ERROR_RT_EVENT_CAPTURED;
+  if (capture_of(stream) && capture_of(stream) != event.graph)
+    return ACL_ERROR_RT_CAPTURE_DEPENDENCY;
+  if (event.graph)
+    static_cast<Stream*>(stream)->capture = event.graph;
+  else if (event.reached.valid())
+    enqueue(stream, [event] { event.reached.wait(); });
   return 0;
 }
-aclError aclrtSynchronizeEvent(aclrtEvent event) {
-  if (auto recorded = *static_cast<Event*>(event); recorded.valid()) recorded.wait();
+aclError aclrtSynchronizeEvent(aclrtEvent handle) {
+  auto event = *static_cast<Event*>(handle);
+  if (event.graph) return ACL_ERROR_RT_EVENT_CAPTURED;
+  if (event.reached.valid()) event.reached.wait();
   return 0;
 }
-aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
-  auto recorded = *static_cast<Event*>(event);
+aclError aclrtQueryEventStatus(aclrtEvent handle, aclrtEventRecordedStatus* status) {
+  auto [reached, graph] = *static_cast<Event*>(handle);
+  if (graph) return ACL_ERROR_RT_EVENT_CAPTURED;
   bool done =
-      !recorded.valid() || recorded.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+      !reached.valid() || reached.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   *status = done ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
+  return 0;
+}
+
+aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode) {
+  if (capture_of(stream)) return ACL_ERROR_RT_STREAM_CAPTURED;
+  return static_cast<Stream*>(stream)->capture = new Graph, 0;
+}
+aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status,
+                                aclmdlRI* graph) {
+  *graph = capture_of(stream);
+  return *status = *graph ? ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE : ACL_MODEL_RI_CAPTURE_STATUS_NONE,
+         0;
+}
+aclError aclmdlRICaptureEnd(aclrtStream origin, aclmdlRI* out) {
+  Graph* graph = capture_of(origin);
+  if (!graph) return ACL_ERROR_RT_STREAM_NOT_CAPTURED;
+  std::lock_guard lock(streams_mutex);
+  for (auto* stream : streams)
+    if (stream->capture == graph) stream->capture = nullptr;
+  return graph->ended = true, *out = graph, 0;
+}
+aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream) {
+  for (auto& work : static_cast<Graph*>(graph)->work) enqueue(stream, work);
   return 0;
 }
 
@@ -204,6 +274,9 @@ const char* StandInTensorTypes() {
 
 // Holds the stream up for a while, so that work which fails to wait for it gets there first.
 void StandInDelay(aclrtStream stream) { enqueue(stream, dawdle); }
+
+// For an op that Python computes: it runs in its place in the stream, or in a graph.
+void StandInQueue(aclrtStream stream, void (*work)()) { enqueue(stream, work); }
 
 // The one op that computes by way of torch_npu's task queue, on contiguous float32. It is slow to
 // launch and slow to run, so that work which fails to wait for it gets there first.

@@ -7,6 +7,8 @@
 
 // Work on a stream runs in order, after the call that queued it has returned.
 void enqueue(aclrtStream stream, std::function<void()> work);
+// Whether the stream's work goes into a graph, to run at each replay instead of now.
+bool is_capturing(aclrtStream stream);
 // For work that has failed. As in CANN, the stream goes on and only a synchronisation tells.
 void note_failure(aclrtStream stream);
 // Whether this thread may call the runtime. After aclFinalize it aborts the process.

@@ -1,0 +1,84 @@
+"""`init_process_group("unicomm")` with NPU tensors, under the functions that torch_npu replaces."""
+
+import pytest
+from stand_in.counting import hccl_calls
+
+from process_groups import each, initialized, same
+
+pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(2)]
+
+
+def late_ones(torch):
+    """It holds zeros until the current stream gets to it."""
+    return torch.zeros(4, device="npu").cosh_()
+
+
+def test_calls_follow_a_side_stream_and_it_follows_them(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist), torch.npu.stream(torch.npu.Stream()):
+        for async_op in (True, True, False):  # the first also connects, which takes its time
+            with hccl_calls("AllReduce"):
+                work = dist.all_reduce(x := late_ones(torch), async_op=async_op)
+            if async_op:
+                work.wait()
+            assert x.tolist() == [2] * 4
+        future = dist.all_reduce(late_ones(torch), async_op=True).get_future()
+        assert future.then(lambda done: done.value()[0] * 3).wait().tolist() == [6] * 4
+
+
+def test_an_asynchronous_call_holds_up_neither_the_host_nor_its_stream(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+        x, y = torch.ones(2, 4, device="npu")
+        dist.all_reduce(x)
+        if me.rank == 1:
+            me.exact.barrier()
+        work = dist.all_reduce(x, async_op=True)
+        if me.rank == 0:
+            assert (y + y).tolist() == [2] * 4
+            assert not work.is_completed()
+            me.exact.barrier()
+        work.wait()
+        assert x.tolist() == [4] * 4
+
+
+def test_messages_go_through_hccl(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist), torch.npu.stream(torch.npu.Stream()):
+        peer, out = 1 - me.rank, torch.zeros(4, device="npu")
+        for _ in range(2):  # other threads queue the first messages
+            x = torch.full([4], float(me.rank), device="npu").cosh_()
+            ops = dist.P2POp(dist.isend, x, peer), dist.P2POp(dist.irecv, out.zero_(), peer)
+            with hccl_calls("Send", "Recv"):
+                for work in dist.batch_isend_irecv([*ops]):
+                    work.wait()
+            torch.testing.assert_close(out.cpu(), torch.full([4], float(peer)).cosh())
+        with hccl_calls("Recv" if me.rank else "Send"):
+            dist.recv(out, 0) if me.rank else dist.send(late_ones(torch), 1)
+        assert me.rank == 0 or out.tolist() == [1] * 4
+
+
+@pytest.mark.filterwarnings("ignore:HCCL doesn't support gather")
+def test_the_collectives(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+        xs = each(me, [2, 3])
+        x, everyone, total = xs[me.rank], torch.cat(xs), xs[0] + xs[1]
+        dist.all_gather_into_tensor(out := torch.empty_like(everyone), x, async_op=True).wait()
+        same(out.cpu(), everyone.cpu())
+        dist.reduce_scatter_tensor(out := torch.empty_like(x[:1]), x, op=dist.ReduceOp.AVG)
+        same(out.cpu(), total[me.rank, None].cpu() / 2)
+        dist.all_to_all_single(out := torch.empty_like(x), x)
+        same(out.cpu(), everyone[me.rank :: 2].cpu())
+        dist.broadcast(out := x.clone(), 1)
+        same(out.cpu(), xs[1].cpu())
+        dist.gather(x, parts := [torch.empty_like(x) for _ in xs] if me.rank else None, dst=1)
+        assert me.rank == 0 or torch.cat(parts).tolist() == everyone.tolist()
+        dist.gather_object(me.rank, objects := [None] * 2 if me.rank else None, dst=1)
+        assert me.rank == 0 or objects == [0, 1]
+
+
+def test_distributed_data_parallel(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, _):
+        xs, layer = each(me, [2, 3]), torch.nn.Linear(3, 1, bias=False).npu()
+        model = torch.nn.parallel.DistributedDataParallel(layer)
+        for _ in range(2):
+            model.zero_grad()
+            model(xs[me.rank]).sum().backward()
+            same(layer.weight.grad.cpu(), torch.cat(xs).cpu().sum(0, keepdim=True) / 2)
