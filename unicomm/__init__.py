@@ -29,7 +29,7 @@ from ._ops.start import start
 from ._tracing import redirects as _redirects  # noqa: F401
 from ._tracing.to_static import mark as _mark_for_to_static
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FP8",

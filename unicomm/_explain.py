@@ -34,7 +34,27 @@ class Explanation(str):
 
 
 def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explanation:
-    """Explains the call `unicomm.<op>(*args, group=group, **kwargs)`. It is not collective."""
+    """Says which implementation would run a call, and why the others would not.
+
+    It communicates nothing, so one rank may call it alone.
+
+    Args:
+        op: The op's name, such as "all_reduce".
+        *args: The op's arguments.
+        group: The group of the call. By default, `init()`.
+        **kwargs: The op's other keywords.
+
+    Returns:
+        Text to print, with the same facts as attributes.
+
+    Raises:
+        ValueError: There is no such op, or it refuses an argument.
+        TypeError: An argument has the wrong type.
+
+    Examples:
+        >>> uc.explain("all_reduce", np.ones(8)).backends
+        ['shm']
+    """
     package, added = sys.modules[__name__.partition(".")[0]], registry().ops
     built_in = [name for name in package.__all__ if name in (*PORTABLE, "send", "recv")]
     require_choice("explain: op", op, [*built_in, *added])

@@ -61,7 +61,11 @@ class Route(NamedTuple):
 
 @dataclass
 class Call:
-    """A checked call, or a step of one, without its data."""
+    """A checked call, or a step of one, without its data. Implementations are built from it.
+
+    `params` holds every parameter that docs/plugins.md lists for the step. `rank` and `size` count
+    within the connection, which may be among only some ranks of the group.
+    """
 
     op: str
     inputs: Sequence[Spec]
@@ -78,6 +82,7 @@ class Call:
 
     @property
     def kernels(self) -> Kernels:
+        """The local steps on the call's device."""
         return self._planner.kernels(self)
 
     def portable(self) -> Runner:
@@ -117,20 +122,26 @@ class Call:
 
 
 class Connection:
-    """A backend's resources for one group on one device."""
+    """A backend's resources for one group on one device. Each `Implementation.build` gets it.
+
+    If work goes on after a runner returns, set `asynchronous`, and implement `synchronize`, `fault`
+    and `abort`.
+    """
 
     #: Work continues after a runner returns, so a background thread must watch for failures.
     asynchronous = False
 
     def defers_call(self, call: Call) -> str | None:
-        """Like `Implementation.defers`, for what only connecting has shown, such as the topology.
+        """Why it leaves a call to another backend, for a reason that only connecting has shown.
 
-        All ranks must give the same answer. It counts only if another backend can carry the bytes.
+        The topology is such a reason. All ranks must give the same answer. Like
+        `Implementation.defers` it is about speed, so it counts only if another backend can carry
+        the bytes.
         """
         return None
 
     def register_graphs(self) -> None:
-        """Collective, as `Group.capturing` ends. Until then `Peers.notes_graphs` was true."""
+        """Collective, as `Group.capturing` ends: the time to map the tensors noted inside it."""
 
     def synchronize(self) -> None:
         """Waits for queued work."""
@@ -151,9 +162,15 @@ class Connection:
 
 
 class Backend(ABC):
-    """A way to move bytes between the ranks of a group."""
+    """A way to move bytes between the ranks of a group. Offer it from `unicomm_backends`.
 
+    Set `name` and `device_type`, and implement `connect`. With an `Implementation` of each of
+    `exchange_bytes`, `send` and `recv`, the backend gets every op and gradient.
+    """
+
+    #: What `UNICOMM_BACKENDS` and an `Implementation` call it.
     name: str
+    #: The `Device.type` of the tensors that it moves.
     device_type: str
 
     def unavailable(self) -> str | None:
@@ -179,7 +196,15 @@ def _accept(call: Call) -> None:
 
 @dataclass(frozen=True)
 class Implementation:
-    """One way to run an op. Of those that accept a call, the highest priority runs."""
+    """One way to run an op on a backend. Of those that accept a call, the highest priority runs.
+
+    `build(call, connection)` runs once for each kind of call, and returns a `Runner`. The built-in
+    priorities are 10 for `gloo` and `mpi`, 50 for `nccl`, and about 100 for the rest.
+
+    `declines` and `defers` may use only facts that all ranks share, or ranks would choose
+    differently. If you add in another order than the ranks', decline a float sum when
+    `call.deterministic` is set.
+    """
 
     op: str
     backend: str
@@ -194,4 +219,5 @@ class Implementation:
 
     @property
     def label(self) -> str:
+        """Its name in `unicomm.explain`, the log and the tuning file."""
         return f"{self.backend}.{self.name}"

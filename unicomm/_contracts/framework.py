@@ -39,7 +39,10 @@ class GradientNode(Protocol):
 class Framework(ABC):
     """Tensor operations of one framework. A dense tensor is row-major with no gaps.
 
-    Results are written through reshapes and slices of dense tensors, so those must be views.
+    Ops write their results through reshapes and slices of dense tensors, so those must be writable
+    views. unicomm tries them on the device of the first tensor that it meets. If one is a copy or
+    read-only, every call with the framework's tensors raises `UnsupportedError`, and `unicomm info`
+    says why. If an operation raises instead, only the ops that need it fail.
     """
 
     name: str
@@ -81,14 +84,16 @@ class Framework(ABC):
         """In bytes."""
 
     @abstractmethod
-    def is_dense(self, tensor: Tensor) -> bool: ...
+    def is_dense(self, tensor: Tensor) -> bool:
+        """Whether it is row-major with no gaps."""
 
     def is_writable(self, tensor: Tensor) -> bool:
         """Must follow from `key`."""
         return True
 
     @abstractmethod
-    def empty(self, spec: Spec) -> Tensor: ...
+    def empty(self, spec: Spec) -> Tensor:
+        """A new dense tensor, uninitialised."""
 
     def allocator(self, spec: Spec) -> Callable[[], Tensor]:
         """`empty` for one spec, with as much as possible worked out in advance."""
@@ -122,7 +127,8 @@ class Framework(ABC):
         """The tensor itself if it has that type."""
 
     @abstractmethod
-    def zeros(self, spec: Spec) -> Tensor: ...
+    def zeros(self, spec: Spec) -> Tensor:
+        """A new dense tensor of zeros."""
 
     @abstractmethod
     def from_ints(self, values: Sequence[int], device: Device) -> Tensor:
@@ -157,7 +163,10 @@ class Framework(ABC):
         return None
 
     def thread_state(self, inputs: Sequence[Tensor]) -> ThreadState:
-        """This thread's modes, for an op on these CPU tensors that another thread may run."""
+        """This thread's modes, such as grad mode, for a CPU op that another thread may run.
+
+        By default the op has the modes of whichever thread runs it.
+        """
         return ThreadState()
 
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
@@ -176,6 +185,7 @@ class Framework(ABC):
         return lambda: None
 
     def needs_grad(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether autograd would record a call on these. If so, it goes through `differentiate`."""
         return False
 
     def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -197,7 +207,7 @@ class Framework(ABC):
         return tensors, None
 
     def unwatched(self, call: Callable[[], T]) -> T:
-        """Makes the call out of the sight of such tools."""
+        """Makes the call out of the sight of dispatch modes and tracers."""
         return call()
 
     def compiler(self) -> Compiler:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .op import Op
 
 hookspec = pluggy.HookspecMarker("unicomm")
+#: Marks a function of a plugin's module as the hook of the same name.
 hookimpl = pluggy.HookimplMarker("unicomm")
 
 #: Rises when the plugin API gains something. A plugin names the one it needs as `UNICOMM_API`.

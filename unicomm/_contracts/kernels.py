@@ -11,7 +11,9 @@ from typing import NamedTuple
 from .framework import Framework
 from .spec import Device, Spec, Tensor
 
+#: The elements that share a scale in MXFP8.
 MXFP8_BLOCK = 32
+#: The elements that share a scale in FP8.
 FP8_BLOCK = 128
 
 

@@ -19,7 +19,7 @@ Gradients = Sequence[Tensor | None]
 
 
 class Site(NamedTuple):
-    """Where a call is made."""
+    """Where a call is made, as `Op.check` sees it."""
 
     rank: int
     size: int
@@ -27,6 +27,9 @@ class Site(NamedTuple):
 
 
 class Checked(NamedTuple):
+    """What `Op.check` has worked out about a call."""
+
+    #: The tensors that the runner fills.
     outputs: Sequence[Spec]
     #: The arguments as implementations see them.
     params: dict[str, Any]
@@ -35,6 +38,13 @@ class Checked(NamedTuple):
 
 
 class Op:
+    """An op's definition, for every framework and backend: its checks, result and gradient.
+
+    Set `name`, and `operands` to the names of the leading tensor arguments. Implement `check`, and
+    `backward` unless `differentiable` is false. Offer one instance in a `NewOp`, and pass it to
+    `run` from the function that users call.
+    """
+
     name: str
     operands: tuple[str, ...] = ("x",)
     #: Implementations cope with an output that is the input.
@@ -59,6 +69,7 @@ class Op:
         return args[:count], args[count:]
 
     def operand_names(self, count: int, *values: Any) -> Sequence[str]:
+        """The tensors' names, for errors."""
         return self.operands
 
     def check(self, site: Site, inputs: Sequence[Spec], *values: Any) -> Checked:
@@ -79,9 +90,11 @@ class Op:
         return call.outputs
 
     def result(self, call: Call, outputs: Tensors) -> Any:
+        """What the user gets. By default, the first output."""
         return outputs[0]
 
     def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
+        """Whether autograd follows this output. By default its dtype decides."""
         return carries_gradient(output)
 
     def _is_saved_only(self, call: Call, index: int) -> bool:

@@ -33,7 +33,8 @@ class Streams(ABC):
         """A stream of high priority."""
 
     @abstractmethod
-    def current(self) -> Any: ...
+    def current(self) -> Any:
+        """The stream on which the framework now queues work."""
 
     @abstractmethod
     def call_on(self, stream: Any, current: Any, call: Callable[[], T]) -> T:
@@ -52,6 +53,7 @@ class Streams(ABC):
         self.hold(stream, self.mark(other))
 
     def is_reached(self, event: Any) -> bool:
+        """Whether the device has passed the event. It must not block."""
         return bool(event.query())
 
     def is_capturing(self) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+#: A tensor of any framework. Only its `Framework` may look inside it.
 Tensor = Any
 
 
@@ -33,6 +34,8 @@ def widened(dtype: DType) -> DType:
 
 
 class Device(NamedTuple):
+    """Where a tensor lives: a type such as "cpu", "cuda" or "npu", and the device's number."""
+
     type: str
     ordinal: int = 0
 
@@ -64,9 +67,11 @@ class Spec(NamedTuple):
         return math.prod(self.shape[:-1]), self.shape[-1]
 
     def like(self, shape: Iterable[int] | None = None, dtype: DType | None = None) -> Spec:
+        """This spec with another shape or dtype."""
         return Spec(self.shape if shape is None else tuple(shape), dtype or self.dtype, self.device)
 
     def resized(self, dim: int, length: int) -> Spec:
+        """This spec with another length along `dim`."""
         return self.like((*self.shape[:dim], length, *self.shape[dim + 1 :]))
 
     def text(self, *private_dims: int) -> str:

@@ -41,7 +41,8 @@ class TensorOps(ABC):
         """float32 as a 16-bit float, to the nearest value and ties to even, subnormals too."""
 
     @abstractmethod
-    def concatenate(self, tensors: Sequence[Tensor], dim: int) -> Tensor: ...
+    def concatenate(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
+        """Joins the tensors along `dim`."""
 
     @abstractmethod
     def take(self, rows: Tensor, index: Tensor) -> Tensor:

@@ -15,7 +15,11 @@ from .plan import Plan
 
 
 class Node:
-    """A differentiable call. It outlives the forward pass, so it holds no input or output."""
+    """A differentiable call, as `Op.backward` sees it.
+
+    `call` is the forward `Call`, `group` its group, and `state` what `run` was given. `needs` says
+    which inputs need a gradient. It outlives the forward pass, so it holds no input or output.
+    """
 
     #: Whether autograd records the backward pass, for a second derivative.
     is_recorded = False

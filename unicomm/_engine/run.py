@@ -34,7 +34,13 @@ class Intercepted(Exception):
 
 
 def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any = None) -> Any:
-    """Makes one collective call. Small messages pay for every line here."""
+    """Makes one collective call of an op, and returns what `op.result` makes of its outputs.
+
+    `group` and `out` are the user's, `args` go to `op.bind`, and `state` to `op.admit`. Let its
+    exceptions pass: `unicomm.explain` and `unicomm.start` may call an op's function an extra time,
+    and `run` ends that call with one.
+    """
+    # Small messages pay for every line here.
     if type(group) is not Group:
         if group is Intercepted:
             raise Intercepted(op, args, out, state)

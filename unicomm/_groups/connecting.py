@@ -39,11 +39,35 @@ def connect(
     timeout: float | None = None,
     deterministic: bool = False,
 ) -> Group:
-    """Collective: the group of the `size` processes that pass this address, each with its `rank`.
+    """Forms a group of processes that no common launcher started. Each of them calls it.
 
-    "local://NAME" is for one host and one user. "tcp://HOST:PORT" is a store that rank 0 opens:
-    torch's if it is installed, else Paddle's, or the one that "?store=paddle" names. The address
-    is free again when this returns. The group of `init` is left alone; the settings are the same.
+    They may arrive in any order. It works inside any launcher's job, and leaves the group of `init`
+    alone. The address is free again when the call returns, even while the group lives.
+
+    Args:
+        address: "local://NAME" for processes of one user on one host. "tcp://HOST:PORT" for any
+            hosts: rank 0 runs on HOST, and opens a store at PORT. That store is torch's if torch is
+            installed, and else Paddle's. End the address with "?store=paddle" to choose Paddle's.
+        rank: This process's rank, from 0 to `size - 1`.
+        size: The number of processes.
+        timeout: As in `init`.
+        deterministic: As in `init`.
+
+    Returns:
+        The new group.
+
+    Raises:
+        ValueError: The address is malformed, or `rank` is outside `size`.
+        TypeError: An argument has the wrong type.
+        MismatchError: Two processes claim one rank, or their sizes differ. A process that comes
+            after the group has formed waits for the next one instead.
+        CommError: On rank 0, if the port is taken.
+        CommTimeoutError: A rank never came. The error names it.
+
+    Examples:
+        >>> with uc.connect("local://weights", rank, size=2) as link:
+        ...     uc.broadcast(np.full(2, 7 - rank), group=link)
+        array([7, 7])
     """
     seconds = given_timeout("connect", timeout) or default_timeout("connect")
     try:

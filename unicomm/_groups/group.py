@@ -35,6 +35,7 @@ class Group:
     """Ranks that communicate. Get one from `init`, `adopt`, `connect`, `split` or `subgroup`.
 
     Every rank makes the same calls in the same order. Calls from several threads take turns.
+    A group stays open until `close`, the end of a `with group:` block, or the end of the process.
     """
 
     def __init__(
@@ -58,14 +59,31 @@ class Group:
 
     @property
     def rank(self) -> int:
+        """This process's number in the group, from 0."""
         return self._owner.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks, which the manual calls W."""
         return self._owner.size
 
     def split(self, color: int | None, key: int | None = None) -> Group | None:
-        """Collective: one new group for each color, ordered by `key` and then by rank."""
+        """Divides the ranks into new groups, one for each color. Every rank must call it.
+
+        Args:
+            color: An integer that the ranks of one new group share, or None to join no group.
+            key: An integer that orders a new group's ranks. Ties keep their present order.
+
+        Returns:
+            This rank's new group, with this group's settings. None if `color` is None.
+
+        Raises:
+            TypeError: `color` or `key` is not an integer.
+
+        Examples:
+            >>> uc.init().split(color=rank % 2)
+            <unicomm.Group rank 0 of 1>
+        """
         owner, wish = self._owner, list[Any]()
 
         def check() -> str:
@@ -90,9 +108,23 @@ class Group:
         return owner.collective("split", check, work)
 
     def subgroup(self, ranks: Iterable[int]) -> Group:
-        """The group of these ranks of this one, in this order. Only they call it. It is cached.
+        """Returns the group of some ranks of this one. Only those ranks call it.
 
-        It is no call of this group, and works among the survivors of a failure too.
+        It does not count as a call on this group, so it also works among a failure's survivors.
+        An op's `group=(0, 2)` is short for `group=init().subgroup((0, 2))`.
+
+        Args:
+            ranks: The members, in their new order. This rank must be one of them.
+
+        Returns:
+            A group with this group's settings. Later calls with these ranks return the same one.
+
+        Raises:
+            ValueError: A rank repeats or is out of range, or this rank is missing.
+
+        Examples:
+            >>> uc.init().subgroup([1, 0])
+            <unicomm.Group rank 1 of 2>
         """
         try:
             members = _members(ranks, self.rank, self.size)
@@ -121,28 +153,63 @@ class Group:
         max_sms: int | None = None,
         threads: int | None = None,
     ) -> None:
-        """Collective: changes settings of this group, and of those later made from it.
+        """Changes settings of this group, and of those later made from it. Every rank calls it.
 
-        `backends` takes the place of UNICOMM_BACKENDS: names, as a list or joined by commas. An
-        empty list allows all. `max_sms` bounds the SMs that the `cuda` backend's kernels hold
-        while they wait for peers. `threads` bounds a rank's CPU threads, which are otherwise the
-        framework's. None keeps a setting.
+        A setting that is None stays as it is.
+
+        Args:
+            backends: The only backends to use, in place of `UNICOMM_BACKENDS`: a list of names, or
+                one string with commas. An empty list allows all. It cannot add a network to a
+                one-host group that has none. For `gloo` or `mpi` there, set the variable first.
+            max_sms: The most SMs, from 1, that the `cuda` backend's kernels hold while they wait
+                for peers.
+            threads: The most CPU threads of a rank, which are otherwise the framework's.
+
+        Raises:
+            ValueError: A setting is out of range, or a message still awaits its `recv`.
+
+        Examples:
+            >>> with uc.init().split(0) as group:
+            ...     group.configure(backends=["shm"], max_sms=16)
         """
         configure(self._owner, backends, max_sms, threads)
 
     def capturing(self) -> AbstractContextManager[None]:
-        """Collective. Put it around the capture of CUDA graphs, to make their all-reduces faster.
+        """Put this around the capture of CUDA graphs, to make their all-reduces faster.
 
-        At its end the ranks map each other's tensors, so that replays use them where they lie.
-        Results are the same without it, and on other devices it is only a barrier.
+        Every rank must enter it. At its end the ranks map each other's tensors, so that replays
+        need no staging copy. Results are the same without it. On other devices it is a barrier.
+
+        Examples:
+            >>> with uc.init().capturing():  # and, on a GPU, torch.cuda.graph(graph)
+            ...     total = uc.all_reduce(np.ones(2))
         """
         return capturing(self._owner)
 
     def shrink(self) -> Group:
-        """Collective among the survivors of a failure: a new group of them, in their old order.
+        """Forms a new group of the survivors of a failure. Every survivor must call it.
 
-        It closes this group and takes its place. A rank that a CommTimeoutError has named is not
-        waited for, and one that does not call within the timeout is left out too.
+        It closes this group, and the new one takes its place. A rank that a `CommTimeoutError` has
+        named is not waited for. One that does not call within the timeout is left out too.
+
+        Returns:
+            The survivors, in their old order.
+
+        Raises:
+            UnsupportedError: The group spans several hosts.
+            CommTimeoutError: The others have gone on without this rank.
+
+        Examples:
+            >>> group = uc.init().split(0)
+            >>> if rank == 1:
+            ...     group.close()
+            ... else:
+            ...     try:
+            ...         group.barrier()
+            ...     except uc.PeerLostError:
+            ...         group = group.shrink()
+            >>> group
+            <unicomm.Group rank 0 of 1>
         """
         owner, monitor = self._owner, self._owner.monitor
 
@@ -161,19 +228,64 @@ class Group:
         return self._successor
 
     def barrier(self) -> None:
-        """Returns once every rank has called it. It does not wait for device work."""
+        """Returns once every rank has called it. It does not wait for device work.
+
+        Raises:
+            CommError: A rank is lost or late, or is making another call.
+
+        Examples:
+            >>> uc.init().barrier()
+        """
         self._owner.collective("barrier", str, self._owner.planner.peers._barrier)
 
     def check(self) -> None:
-        """Waits for the group's queued device work and raises its error, if any."""
+        """Waits for the group's started collectives and its device work.
+
+        On a GPU the host runs ahead of the ops, so call this before you trust their results.
+
+        Raises:
+            CommError: That work, or anything before it, has failed the group.
+
+        Examples:
+            >>> work = uc.start(uc.all_reduce, np.ones(2))
+            >>> uc.init().check()
+            >>> work.done()
+            True
+        """
         self._owner.check()
 
     def abort(self, reason: str = "aborted the group") -> None:
-        """Fails the group from any thread: every rank's waits end with PeerLostError."""
+        """Fails the group, so that every rank's waits on it end with `PeerLostError`.
+
+        One rank calls it, from any thread.
+
+        Args:
+            reason: What the errors say after this rank's name.
+
+        Examples:
+            >>> group = uc.init().split(0)
+            >>> uc.init().barrier()
+            >>> if rank == 1:
+            ...     group.abort("ran out of data")
+            >>> try:
+            ...     group.barrier()
+            ... except uc.PeerLostError as error:
+            ...     print(error)
+            rank 1 ran out of data
+        """
         self._owner.abort(reason)
 
     def close(self) -> None:
-        """Waits for queued work and frees the group. Ranks that need this one get an error."""
+        """Waits for started calls and device work, and frees the group.
+
+        Ranks that still need this one get a `PeerLostError`. It waits for other threads' calls too,
+        but ends a waiting `recv` with `CommError`. From a signal handler that has interrupted a
+        call, it acts as `abort`.
+
+        Examples:
+            >>> group = uc.init().split(0)
+            >>> group.close()
+        """
         self._owner.close()
 
     def __enter__(self) -> Group:

@@ -20,10 +20,26 @@ def resolve(group: object) -> Group:
 
 
 def adopt(native: object, *, timeout: float | None = None, deterministic: bool = False) -> Group:
-    """The group for a torch ProcessGroup or 1-D DeviceMesh, a Paddle Group or an mpi4py Comm.
+    """Returns the group that has the ranks of another library's group.
 
-    The first call for a native group is collective. The group has the native one's timeout unless
-    one is given, and closes when that is destroyed. Otherwise the settings are those of `init`.
+    All those ranks must make the first call. Later calls return the same group. An op adopts
+    whatever it gets as `group=`, so this is needed only for the settings and the methods.
+
+    Args:
+        native: A torch `ProcessGroup` or 1-D `DeviceMesh`, a Paddle `Group` or an mpi4py `Comm`.
+            It may also be a `Group` or a tuple of ranks, to change that group's settings.
+        timeout: As in `init`. By default the native group's, if it has one.
+        deterministic: As in `init`.
+
+    Returns:
+        A group that closes when the native one is destroyed.
+
+    Raises:
+        TypeError: No plugin knows `native` as a group.
+
+    Examples:
+        >>> uc.adopt((1, 0), timeout=60)  # or torch.distributed.group.WORLD
+        <unicomm.Group rank 1 of 2>
     """
     seconds = given_timeout("adopt", timeout)
     if not isinstance(native, Group | tuple):

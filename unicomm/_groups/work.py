@@ -14,14 +14,20 @@ T = TypeVar("T")
 
 
 class Work(Generic[T]):
-    """A call that has been started."""
+    """A call that has been started, as `unicomm.start` and `enqueue` return it.
+
+    You may drop it: the call still runs.
+    """
 
     def wait(self) -> T:
-        """The call's result, or its error. On a device the current stream waits, not the host."""
+        """Returns the call's result, or raises its error. It may be repeated.
+
+        On a device it makes the current stream wait, and not the host.
+        """
         return self._wait()
 
     def done(self) -> bool:
-        """Whether the call has ended, on its device too, with a result or an error."""
+        """Whether the call has ended, on its device too. It never blocks."""
         return self._done()
 
     @property

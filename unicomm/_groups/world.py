@@ -27,12 +27,27 @@ _last_asked = 0.0
 
 
 def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
-    """Joins the job that the launcher started, or else torch's or Paddle's initialised world.
+    """Returns the default group, which holds all ranks of this job. Every rank must call it.
 
-    With neither it is a group of one, until there is such a job or world. `timeout` bounds every
-    wait, in seconds; its default is `UNICOMM_TIMEOUT`, else 600. `deterministic` keeps unicomm's
-    order of summation on every backend. A second call returns the same group, with any setting
-    that it names applied.
+    The job is the one that a launcher started, or else torch's or Paddle's initialised world. With
+    neither, the group has one rank until there is such a job or world. A second call returns the
+    same group, and applies any setting that it names.
+
+    Args:
+        timeout: The longest that any wait may take, in seconds. Time for which the job was
+            suspended does not count. By default `UNICOMM_TIMEOUT`, else 600.
+        deterministic: Keeps unicomm's order of summation on every backend, NCCL included.
+
+    Returns:
+        The group that ops use when they get no `group`.
+
+    Raises:
+        UnsupportedError: The variables of several launchers disagree.
+        CommTimeoutError: A rank did not join in time.
+
+    Examples:
+        >>> uc.init()
+        <unicomm.Group rank 0 of 2>
     """
     global _world, _world_process, _is_alone
     seconds = given_timeout("init", timeout)

@@ -32,11 +32,37 @@ def all_to_all(
     out: Any = None,
     group: Any = None,
 ) -> Any:
-    """Sends slice p along `split_dim` to rank p, and joins what arrives along `concat_dim`.
+    """Cuts `x` into W slices, sends slice p to rank p, and joins the slices that arrive.
 
-    `send_sizes` are the slices' lengths along `split_dim`, and `recv_sizes` the arrivals' along
-    `concat_dim`. With `send_sizes` alone the ranks first tell each other, which makes a device wait
-    for the host. A tuple or list of tensors travels as one exchange and returns a tuple.
+    With `send_sizes` but no `recv_sizes`, the ranks first exchange their sizes, so on a GPU the
+    host waits for the device. `out` is checked before that, except for its length along
+    `concat_dim`.
+
+    Args:
+        x: A tensor of any dtype, or a tuple or list of up to 64 that travel as one exchange.
+        split_dim: The dimension to cut along.
+        concat_dim: The dimension along which the arrivals join, in rank order.
+        send_sizes: The W slices' lengths along `split_dim`. By default they are equal. If the two
+            dims differ, all ranks must pass the same list.
+        recv_sizes: The W arrivals' lengths along `concat_dim`.
+        out: Where to write the result.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        A tensor in the dtype of `x`, or a tuple if `x` is a tuple or list.
+
+    Gradient:
+        The same exchange in reverse.
+
+    Raises:
+        ValueError: W does not divide the length along `split_dim`, or the sizes do not match `x`.
+
+    Examples:
+        >>> x = np.arange(4) + 10 * rank
+        >>> uc.all_to_all(x)  # rank 1 gets [2, 3, 12, 13]
+        array([ 0,  1, 10, 11])
+        >>> uc.all_to_all(x, send_sizes=[1, 3])
+        array([ 0, 10])
     """
     args = (x, split_dim, concat_dim, send_sizes, recv_sizes)
     if send_sizes is None or recv_sizes is not None:

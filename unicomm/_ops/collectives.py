@@ -35,10 +35,33 @@ _REDUCTIONS = ("sum", "avg", "max", "min", "prod")
 def all_reduce(
     x: Tensor, *, op: str = "sum", quant: str | None = None, out: Any = None, group: Any = None
 ) -> Tensor:
-    """The reduction of every rank's `x`, on every rank.
+    """Reduces `x` over the ranks, and gives every rank the result.
 
-    `op` is "sum", "avg", "max", "min" or "prod". `quant` quantises on the wire: "mxfp8",
-    "mxfp8_ceil", "fp8" or "fp8_pow2".
+    Args:
+        x: Any shape, the same on every rank. float16, bfloat16, float32, float64 or an integer
+            type. Integers wrap when they overflow.
+        op: "sum", "avg" (floats only), "max", "min" or "prod".
+        quant: Quantises the values while they travel: "mxfp8", "mxfp8_ceil", "fp8" or "fp8_pow2".
+            It needs "sum" or "avg", and float16, bfloat16 or float32.
+        out: A tensor like `x` to write the result to. It may be `x`.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        A tensor of the shape and dtype of `x`.
+
+    Gradient:
+        The `all_reduce` of the result's gradient. "max", "min" and "prod" have none.
+
+    Raises:
+        TypeError: `op` or `quant` cannot take the dtype of `x`.
+        ValueError: `op` or `quant` is unknown, or they do not go together.
+
+    Examples:
+        >>> x = np.array([1.0, 2.0]) + 10 * rank
+        >>> uc.all_reduce(x)
+        array([12., 14.])
+        >>> uc.all_reduce(x, op="max", out=x)
+        array([11., 12.])
     """
     return run(_ALL_REDUCE, group, (x, op, quant), out)
 
@@ -46,9 +69,31 @@ def all_reduce(
 def all_gather(
     x: Any, *, dim: int = 0, sizes: Sequence[int] | None = None, out: Any = None, group: Any = None
 ) -> Any:
-    """The ranks' tensors, plain, MXFP8 or FP8, joined along `dim`.
+    """Joins the ranks' tensors along `dim`, in rank order, on every rank.
 
-    `sizes[p]` is rank p's length there, if the lengths differ.
+    Args:
+        x: A tensor of any dtype, an `MXFP8` or an `FP8`. Ranks have the same shape, except along
+            `dim` if `sizes` is given.
+        dim: The dimension to join along.
+        sizes: `sizes[p]` is rank p's length along `dim`. All ranks pass the same list.
+        out: Where to write the result.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        The same kind of value as `x`. Along `dim` it is W times as long, or `sum(sizes)`.
+
+    Gradient:
+        The `reduce_scatter` of the result's gradient. A quantised `x` has none.
+
+    Raises:
+        ValueError: `dim` is out of range, `sizes` does not match `x`, or a gather along the last
+            dimension would cut through a block of a quantised `x`.
+
+    Examples:
+        >>> uc.all_gather(np.array([rank, rank]))
+        array([0, 0, 1, 1])
+        >>> uc.all_gather(np.full(1 + rank, rank), sizes=[1, 2])
+        array([0, 1, 1])
     """
     return run(_ALL_GATHER, group, (x, dim, sizes), out)
 
@@ -63,12 +108,56 @@ def reduce_scatter(
     out: Any = None,
     group: Any = None,
 ) -> Tensor:
-    """This rank's slice, along `dim`, of the reduction: equal slices, or those of `sizes`."""
+    """Reduces `x` over the ranks, and gives rank r slice r of the result.
+
+    Args:
+        x: The same shape on every rank, in a dtype that `all_reduce` takes.
+        dim: The dimension to cut along.
+        sizes: The W slices' lengths, the same list on every rank. By default they are equal.
+        op: As in `all_reduce`.
+        quant: As in `all_reduce`.
+        out: Where to write the result.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        This rank's slice, in the dtype of `x`.
+
+    Gradient:
+        The `all_gather` of the result's gradient. "max", "min" and "prod" have none.
+
+    Raises:
+        TypeError: `op` or `quant` cannot take the dtype of `x`.
+        ValueError: W does not divide the length along `dim`, or `sizes` does not add up to it.
+
+    Examples:
+        >>> uc.reduce_scatter(np.array([1, 2, 3, 4]))  # rank 1 gets [6, 8]
+        array([2, 4])
+    """
     return run(_REDUCE_SCATTER, group, (x, dim, sizes, op, quant), out)
 
 
 def broadcast(x: Tensor, *, src: int = 0, out: Any = None, group: Any = None) -> Tensor:
-    """Rank `src`'s tensor. The other ranks' `x` gives only the shape and dtype."""
+    """Gives every rank the tensor of rank `src`.
+
+    Args:
+        x: Any shape and dtype, the same on every rank. Only the values on `src` are read.
+        src: The rank that sends.
+        out: A tensor like `x` to write the result to. It may be `x`.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        A tensor of the shape and dtype of `x`.
+
+    Gradient:
+        On `src`, the sum of all ranks' gradients of the result.
+
+    Raises:
+        ValueError: `src` is not a rank of the group.
+
+    Examples:
+        >>> uc.broadcast(np.full(3, rank), src=1)
+        array([1, 1, 1])
+    """
     return run(_BROADCAST, group, (x, src), out)
 
 

@@ -20,25 +20,90 @@ from .all_to_all import Transposing, cuts_param, even_cut, transpose_by_exchange
 
 
 def swap_batch_vocab(logits: Tensor, *, tokens_per_request: int = 1, group: Any = None) -> Tensor:
-    """Turns `[B*n, V/W]` logits of all B requests into `[B/W*n, V]` for this rank's requests."""
+    """Turns logits that are split by vocabulary into logits that are split by request.
+
+    Args:
+        logits: `[B * n, V / W]`, of any dtype: this rank's part of the vocabulary, for the n tokens
+            of each of the B requests.
+        tokens_per_request: n.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        `[B / W * n, V]`: the whole vocabulary, for the B / W requests from `r * B / W` on.
+
+    Gradient:
+        The same exchange in reverse.
+
+    Raises:
+        ValueError: `logits` is not a matrix, or `W * n` does not divide its rows.
+
+    Examples:
+        >>> logits = np.array([[0, 1], [10, 11]]) + 2 * rank
+        >>> uc.swap_batch_vocab(logits)  # rank 1 gets [[10, 11, 12, 13]]
+        array([[0, 1, 2, 3]])
+    """
     return run(_SWAP, group, (logits, tokens_per_request))
 
 
 def helix_all_to_all(partial_o: Tensor, stats: Tensor, *, group: Any = None) -> tuple[Any, Any]:
-    """Exchanges `[..., W, D]` outputs and float32 `[..., W, S]` statistics, S even.
+    """Exchanges partial attention outputs and their statistics, as Helix parallelism needs.
 
-    In both results, `[..., p, :]` is rank p's `[..., r, :]`, where r is this rank.
+    Each rank has attended to its own shard of the keys. Entry p of the W dimension is for rank p.
+    `helix_merge` does this exchange and the merge that follows it.
+
+    Args:
+        partial_o: `[..., W, D]`, of any dtype.
+        stats: float32 `[..., W, S]`, with S even.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        Both tensors, in their shapes. On rank r, `result[..., p, :]` is rank p's `[..., r, :]`.
+
+    Gradient:
+        The same exchange in reverse.
+
+    Raises:
+        TypeError: `stats` is not float32.
+        ValueError: A shape is not as above.
+
+    Examples:
+        >>> partial_o = np.array([[0.0], [1.0]]) + 10 * rank
+        >>> outputs, stats = uc.helix_all_to_all(partial_o, np.ones((2, 2), np.float32))
+        >>> outputs.tolist()
+        [[0.0], [10.0]]
     """
     result: tuple[Any, Any] = run(_HELIX_ALL_TO_ALL, group, (partial_o, stats))
     return result
 
 
 def helix_merge(partial_o: Tensor, stats: Tensor, *, group: Any = None) -> Tensor:
-    """`helix_all_to_all`, then the merge of the shards into attention over all keys: `[..., D]`.
+    """Does `helix_all_to_all`, and merges the W shards into attention over all the keys.
 
-    `stats[..., 0]` is m, a shard's largest scaled logit, and `stats[..., 1]` is l, its sum of
-    `exp(logit - m)`. A natural-log LSE is passed as `(lse, 1)`. A shard with l = 0 or m = -inf is
-    ignored; if all are, the result is 0.
+    A shard with l = 0 or m = -inf is empty, and is ignored whatever its output holds. If all
+    shards are empty, the result is 0.
+
+    Args:
+        partial_o: `[..., W, D]`, of a float type: attention over this rank's shard of the keys.
+            Entry p of the W dimension is for rank p.
+        stats: float32 `[..., W, 2]`, holding (m, l). m is the shard's largest scaled logit, and l
+            is its sum of `exp(logit - m)`. Pass a natural-log LSE as `(lse, 1)`.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        `[..., D]`, in the dtype of `partial_o`: the shards' mean, weighted by `l * exp(m)`.
+
+    Gradient:
+        It reaches `partial_o` and `stats`.
+
+    Raises:
+        TypeError: `partial_o` is not a float, or `stats` is not float32.
+        ValueError: A shape is not as above.
+
+    Examples:
+        >>> partial_o = np.full((2, 1), [4.0, 8.0][rank], np.float32)
+        >>> stats = np.array([[0, 1 + 2 * rank]] * 2, np.float32)  # l is 1 and 3
+        >>> uc.helix_merge(partial_o, stats)
+        array([7.], dtype=float32)
     """
     return run(_HELIX_MERGE, group, (partial_o, stats))
 

@@ -30,7 +30,7 @@ def whole(spec: Spec, size: int) -> tuple[Region, ...]:
 
 
 def slices(spec: Spec, dim: int, lengths: Sequence[int]) -> tuple[Region, ...]:
-    """Consecutive slices of a dense tensor along `dim`."""
+    """The regions of consecutive slices of a dense tensor along `dim`, for a `Route`."""
     rows, unit = prod(spec.shape[:dim]), prod(spec.shape[dim + 1 :]) * spec.dtype.itemsize
     pitch = spec.shape[dim] * unit
     return tuple(

@@ -30,10 +30,39 @@ def all_reduce_rmsnorm(
     quant: str | None = None,
     group: Any = None,
 ) -> tuple[Any, Any]:
-    """`(h / sqrt(mean(h**2, -1) + eps) * (weight + weight_offset), h)` in x's dtype.
+    """Sums `x` over the ranks, adds the residual, and applies RMSNorm to each row.
 
-    `h = all_reduce(x) + residual` is computed in float32 and rounded once. With `quant`, the first
-    result is the FP8 or MXFP8 form of what it would have been, and has no gradient.
+        h = all_reduce(x) + residual
+        normed = h / sqrt(mean(h**2, -1) + eps) * (weight + weight_offset)
+
+    16-bit floats are computed in float32, and each result is rounded once.
+
+    Args:
+        x: This rank's term, `[..., H]`, of a float type.
+        residual: The shape of `x`, of any float type. It is added once, and is not summed.
+        weight: `[H]`, of any float type.
+        eps: A finite number, 0 or more.
+        weight_offset: A finite number, for models that store the weight minus 1.
+        quant: "mxfp8", "mxfp8_ceil", "fp8" or "fp8_pow2". `normed` is then returned quantised, as
+            an `MXFP8` or `FP8`. The sum itself travels unquantised.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        `(normed, h)`, both in the shape and dtype of `x`.
+
+    Gradient:
+        It reaches `x`, `residual` and `weight`. With `quant`, only `h` has one. Each input must
+        need a gradient on all ranks or on none.
+
+    Raises:
+        TypeError: A tensor is not a float, or `x` is float64 with `quant`.
+        ValueError: A shape or a number is not as above.
+
+    Examples:
+        >>> x, residual = np.array([[1.0, -2.0]]), np.array([[2.0, 1.0]])
+        >>> normed, h = uc.all_reduce_rmsnorm(x, residual, np.ones(2))
+        >>> h, normed.round(2)
+        (array([[ 4., -3.]]), array([[ 1.13, -0.85]]))
     """
     result: tuple[Any, Any] = run(_RMSNORM, group, (x, residual, weight, eps, weight_offset, quant))
     return result

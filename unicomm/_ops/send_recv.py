@@ -30,12 +30,58 @@ _OPERAND = {"send": "x", "recv": "out"}
 
 
 def send(x: Tensor, dst: int, *, group: Any = None) -> None:
-    """Sends `x` to rank `dst`. Messages between two ranks arrive in order."""
+    """Sends `x` to rank `dst`, which calls `recv`. A pair's messages arrive in order.
+
+    On CPU it returns once the last byte is in the pair's buffer, which holds 512 KiB in a group of
+    up to 32 ranks. On a GPU it waits for its `recv`. So do not let two ranks, or a ring of ranks,
+    all send first. If a pair's latest message is still queued after the timeout, the group fails
+    and names the partner.
+
+    Args:
+        x: Any shape and dtype.
+        dst: Another rank of the group.
+        group: By default, `init()`. Its other ranks make no call.
+
+    Gradient:
+        None.
+
+    Raises:
+        ValueError: `dst` is this rank, or is not in the group.
+
+    Examples:
+        >>> if rank == 0:
+        ...     uc.send(np.arange(3), dst=1)
+        ... else:
+        ...     message = uc.recv(np.empty(3, np.int64), src=0)
+    """
     _transfer("send", "x", x, "dst", dst, group)
 
 
 def recv(out: Tensor, src: int, *, group: Any = None) -> Tensor:
-    """Fills `out` with the next message from rank `src`, and returns it."""
+    """Fills `out` with the next message from rank `src`.
+
+    Args:
+        out: A writable tensor with the shape and dtype of the one that was sent.
+        src: Another rank of the group.
+        group: By default, `init()`. Its other ranks make no call.
+
+    Returns:
+        `out`.
+
+    Gradient:
+        None.
+
+    Raises:
+        ValueError: `src` is this rank, or is not in the group.
+
+    Examples:
+        >>> inbox = np.zeros(3, np.int64)
+        >>> if rank == 0:
+        ...     uc.recv(inbox, src=1)
+        ... else:
+        ...     uc.send(np.arange(3), dst=0)
+        array([0, 1, 2])
+    """
     _transfer("recv", "out", out, "src", src, group)
     return out
 

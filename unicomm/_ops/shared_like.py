@@ -13,11 +13,30 @@ from .._registry.steps import portable
 
 
 def shared_like(x: Tensor, *, group: Any = None) -> Tensor:
-    """Collective: an uninitialised tensor like `x`, in memory that the group's ranks share.
+    """Allocates a tensor in memory that the group's ranks share. Every rank must call it.
 
-    The `cuda` backend all-reduces from and into it, or a dense view of it, without staging. Where
-    sharing would gain nothing it is an ordinary tensor. Allocate once and reuse: the memory is held
-    until the group closes.
+    The `cuda` backend can then all-reduce from and into the tensor, or a dense view of it, without
+    a staging copy. `moe_combine` reads one in the same way. Where sharing would gain nothing, it
+    is an ordinary tensor. Allocate once and reuse it: the memory is held until the group closes.
+
+    Args:
+        x: Gives the shape, dtype, device and framework. Its values are not read.
+        group: The ranks that share it. By default, `init()`.
+
+    Returns:
+        An uninitialised tensor like `x`.
+
+    Gradient:
+        None.
+
+    Raises:
+        TypeError: `x` is not a tensor.
+
+    Examples:
+        >>> buffer = uc.shared_like(np.empty(2))
+        >>> buffer[:] = rank + 1
+        >>> uc.all_reduce(buffer, out=buffer)
+        array([3., 3.])
     """
     return run(_SHARED_LIKE, group, (x,))
 

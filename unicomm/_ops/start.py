@@ -32,11 +32,32 @@ _NO_OPERANDS = frozenset({"group", "sizes", "send_sizes", "recv_sizes"})
 
 
 def start(op: Callable[..., T], /, *args: Any, **kwargs: Any) -> Work[T]:
-    """Starts `op(*args, **kwargs)`. `work.wait()` gives its result, and `work.done()` polls.
+    """Starts `op(*args, **kwargs)`, so that the caller can compute while it communicates.
 
     On a device the op runs on the group's own stream, and on CPU on the group's thread. It keeps
-    its place among the group's calls. Leave its inputs unchanged until `wait`. A bad argument
-    raises here, and a failure in `wait`.
+    its place among the group's calls. Leave its inputs unchanged, and its `out` unread, until
+    `wait`. docs/overlap.md has the details.
+
+    Args:
+        op: Any op that communicates, such as `unicomm.all_reduce`, or a plugin's op.
+        *args: The op's arguments.
+        **kwargs: The op's keywords, `group` among them.
+
+    Returns:
+        A work. `work.wait()` gives the op's result or raises its failure, and `work.done()` polls.
+
+    Gradient:
+        That of the op.
+
+    Raises:
+        TypeError: `op` is not an op, or an argument has the wrong type.
+        ValueError: The op refuses an argument.
+
+    Examples:
+        >>> work = uc.start(uc.all_reduce, np.ones(2))
+        >>> meanwhile = np.arange(2.0) ** 2
+        >>> work.wait() + meanwhile
+        array([2., 3.])
     """
     if not is_op(op):
         raise TypeError(f"start: op must be one of unicomm's ops or a plugin's, not {op!r}")

@@ -33,6 +33,7 @@ def load_framework(module: str) -> Framework:
 
 
 def framework_of(tensor: Tensor) -> Framework | None:
+    """The tensor's `Framework`, or None if it is no tensor of a known one."""
     kind = type(tensor)
     if kind not in FRAMEWORK_BY_TYPE:
         for module in registry().frameworks:

@@ -20,7 +20,7 @@ _gaps: deque[tuple[float, float]] = deque(maxlen=16)
 def awake_seconds(waited: float) -> float:
     """Of the last `waited` seconds, those in which this process was not suspended.
 
-    Call it on every tick of a wait, at least a few times a second.
+    Call it on every tick of a wait, at least a few times a second, and compare it with the timeout.
     """
     global _last_look
     previous, now = _last_look, time.monotonic()

@@ -28,6 +28,10 @@ def came_from_handler(error: BaseException) -> bool:
 
 
 def reraise_interrupt(error: BaseException) -> None:
+    """Raises a caught exception again if it came from Ctrl-C or a signal handler.
+
+    Call it in every `except` clause that carries on.
+    """
     if is_interrupt(error):
         raise error
 

@@ -17,7 +17,10 @@ def env_text(name: str) -> str:
 
 
 def env_flag(name: str, default: bool = False) -> bool:
-    """True for 1, true, yes or on; False for 0, false, no or off."""
+    """True for 1, true, yes or on; False for 0, false, no or off. Anything else is a ValueError.
+
+    Like all of unicomm's variables, it may have any case and spaces around it. Blank means unset.
+    """
     text = env_text(name)
     if not text:
         return default
@@ -27,7 +30,7 @@ def env_flag(name: str, default: bool = False) -> bool:
 
 
 def env_choice(name: str, choices: Sequence[str]) -> str | None:
-    """The one of `choices` that the variable names, or None if it is unset."""
+    """The one of `choices` that the variable names, or None if it is unset; else a ValueError."""
     text = env_text(name)
     if not text:
         return None

@@ -23,6 +23,7 @@ class Worker:
         thread.start()
 
     def submit(self, job: Callable[[], T]) -> Outcome[T]:
+        """Queues the job. The outcome gets its result or its exception."""
         outcome: Outcome[T] = Outcome()
         self._jobs.put((job, outcome))
         return outcome

@@ -16,7 +16,12 @@ from .wire import Wire
 
 
 class Peers:
-    """The ranks of a group, the means to set up a connection among them, and its health."""
+    """A group's ranks as a backend sees them: to set up a connection, and to watch its health.
+
+    They may be only some ranks of the group, as a device's messages get a connection for each
+    pair. Ranks count from 0 within them, so in an error of your own, call rank r `names[r]`.
+    Bound each wait with `watch`, which raises the error that names a lost or late rank.
+    """
 
     def __init__(
         self,
@@ -50,6 +55,7 @@ class Peers:
 
     @property
     def timeout(self) -> float:
+        """The group's timeout, in seconds."""
         return self._monitor.timeout
 
     def gather(self, value: Any) -> list[Any]:
@@ -102,6 +108,7 @@ class Peers:
         self._monitor.check_peers()
 
     def timeout_error(self, waiting_for: list[int]) -> CommError:
+        """The error to raise when a wait for these ranks has timed out."""
         return self._monitor.timeout_error([self.names[rank] for rank in waiting_for])
 
     def _on_one_host(self) -> HostSockets:

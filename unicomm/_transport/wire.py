@@ -43,7 +43,11 @@ def _nothing() -> None:
 
 
 class Wire:
-    """A group's connections to other hosts."""
+    """A group's connections to other hosts, found at `Peers.wire`.
+
+    It puts a checked header before each transfer, and its waits end when the group fails. Only the
+    backend that `engine` names may use it.
+    """
 
     def __init__(self, key: str, placement: Placement, monitor: Monitor) -> None:
         #: The backend that may use it.
@@ -87,6 +91,7 @@ class Wire:
         queue.append((self._workers["send", peer].submit(job), len(data) + _HEADER.size))
 
     def recv(self, peer: int, text: str, data: memoryview, owner: object) -> None:
+        """Fills `data` with the peer's next message. `owner` keeps that memory alive."""
         label = signature(text)[0], f"recv({text})"
         self._run(("recv", peer), _MESSAGES, label, {}, {peer: [data]}, owner)
 

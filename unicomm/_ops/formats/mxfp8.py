@@ -37,10 +37,30 @@ CEIL = Quantization("mxfp8_ceil", FORMAT, round_up=True)
 
 
 def mxfp8_quantize(x: Tensor, *, rounding: str = "floor") -> MXFP8:
-    """Quantises along the last dimension. A block that holds a NaN or an infinity becomes all NaN.
+    """Quantises blocks of 32 along the last dimension. It does not communicate.
 
-    With "floor", OCP's rule for the scale, a block's largest values may clip. With "ceil",
-    Transformer Engine's, none does.
+    The last block may be short. A block that holds a NaN or an infinity becomes all NaN.
+    docs/formats.md bounds the errors.
+
+    Args:
+        x: float16, bfloat16 or float32 `[..., K]`.
+        rounding: The rule for a block's scale. With "floor", OCP's rule, the block's largest values
+            may clip. With "ceil", Transformer Engine's, none does.
+
+    Returns:
+        uint8 `data` of `[..., K]`, and uint8 `scales` of `[..., ceil(K / 32)]`.
+
+    Gradient:
+        None.
+
+    Raises:
+        TypeError: `x` has another dtype.
+        ValueError: `x` has no dimension, or `rounding` is unknown.
+
+    Examples:
+        >>> q = uc.mxfp8_quantize(np.ones((4, 40), np.float32))
+        >>> q.data.shape, q.scales.shape
+        ((4, 40), (4, 2))
     """
     try:
         require_choice("rounding", rounding, ("floor", "ceil"))
@@ -51,5 +71,27 @@ def mxfp8_quantize(x: Tensor, *, rounding: str = "floor") -> MXFP8:
 
 
 def mxfp8_dequantize(q: MXFP8, dtype: Any = "float32") -> Tensor:
-    """The values of an MXFP8 tensor, rounded to `dtype`."""
+    """Gives the values of an MXFP8 tensor. It does not communicate.
+
+    Args:
+        q: What `mxfp8_quantize` returns, or an `MXFP8` made of such tensors.
+        dtype: The float type to round to, by name or as the framework's dtype.
+
+    Returns:
+        A tensor in the shape of `q.data`.
+
+    Gradient:
+        None.
+
+    Raises:
+        TypeError: `q` is not an `MXFP8`, or a dtype is wrong.
+        ValueError: The scales' shape does not match the data's.
+
+    Examples:
+        >>> x = np.array([500, 3], np.float32)
+        >>> uc.mxfp8_dequantize(uc.mxfp8_quantize(x))  # 500 has clipped
+        array([448.,   3.], dtype=float32)
+        >>> uc.mxfp8_dequantize(uc.mxfp8_quantize(x, rounding="ceil"))
+        array([512.,   3.], dtype=float32)
+    """
     return convert.dequantize("mxfp8_dequantize", FORMAT, q, dtype)

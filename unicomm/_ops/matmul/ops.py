@@ -32,11 +32,41 @@ def all_gather_matmul(
     return_gathered: bool = False,
     group: Any = None,
 ) -> Any:
-    """`all_gather(a) @ b + bias`, for `a` of `[S, ..., K]`, `b` of `[K, N]` and `bias` of `[N]`.
+    """Computes `all_gather(a) @ b + bias`. On a GPU, large operands travel while the GEMM runs.
 
-    `trans_a` and `trans_b` transpose an operand first. With `trans_a`, as for a weight gradient,
-    all dims but the last of `a` and `b` count as K. With `return_gathered` the result is
-    `(product, all_gather(a))`. Either operand may be MXFP8 or FP8.
+    It follows torch's autocast, but not Paddle's AMP. On a CPU without 16-bit arithmetic it
+    multiplies in float32 and rounds once.
+
+    Args:
+        a: This rank's rows, `[S, ..., K]`: a float tensor, an `MXFP8` or an `FP8`.
+        b: `[K, N]`. If both operands are plain, they have one dtype. A quantised `b` is `[N, K]`
+            with `trans_b`; docs/formats.md has the rules for such operands.
+        bias: `[N]`, of any float type.
+        trans_a: Transposes `a` first, as for a weight gradient. `a` is then `[K, ..., S]`, and all
+            its dims but the last count as K. `b` may have the same leading dims. If one rank has
+            several such dims, all must.
+        trans_b: Transposes `b` first. It needs a 2-D `b`.
+        out_dtype: The result's float type. By default that of `a`, or bfloat16 if an operand is
+            quantised.
+        return_gathered: Also returns `all_gather(a)`.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        `[W * S, ..., N]`, or with `return_gathered` the pair `(result, all_gather(a))`.
+
+    Gradient:
+        It reaches `a`, through `matmul_reduce_scatter`, and `b` and `bias`. A quantised operand has
+        none. Each input must need a gradient on all ranks or on none.
+
+    Raises:
+        TypeError: An operand is not a float, or two plain ones differ in dtype.
+        ValueError: The operands differ in K, or a shape is not as above.
+
+    Examples:
+        >>> a = np.full((1, 3), rank + 1.0)
+        >>> uc.all_gather_matmul(a, np.ones((3, 2)))
+        array([[3., 3.],
+               [6., 6.]])
     """
     return run(_GATHER, group, (a, b, bias, trans_a, trans_b, out_dtype, return_gathered))
 
@@ -51,9 +81,36 @@ def matmul_reduce_scatter(
     out_dtype: Any = None,
     group: Any = None,
 ) -> Tensor:
-    """`reduce_scatter(a @ b) + bias`, with operands as in `all_gather_matmul`.
+    """Computes `reduce_scatter(a @ b) + bias`. On a GPU, large sums travel while the GEMM runs.
 
-    The bias is added after the reduction, so it counts once.
+    Dtypes, quantised operands and autocast are as in `all_gather_matmul`.
+
+    Args:
+        a: `[W * S, ..., K]`.
+        b: `[K, N]`.
+        bias: `[N]`. It is added after the reduction, so it counts once.
+        trans_a: As in `all_gather_matmul`. For `dy` of `[S, B, M]` and `x` of `[S, B, N]`,
+            `matmul_reduce_scatter(dy, x, trans_a=True)` is a share of the `[M, N]` weight gradient.
+        trans_b: Transposes `b` first. It needs a 2-D `b`.
+        out_dtype: As in `all_gather_matmul`.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        `[S, ..., N]`: this rank's rows of the sum of all ranks' products.
+
+    Gradient:
+        It reaches `a`, through `all_gather_matmul`, and `b` and `bias`. A quantised operand has
+        none. Each input must need a gradient on all ranks or on none.
+
+    Raises:
+        TypeError: An operand is not a float, or two plain ones differ in dtype.
+        ValueError: W does not divide the product's rows, or the operands differ in K.
+
+    Examples:
+        >>> a = np.array([[1.0], [10.0]])
+        >>> b = np.full((1, 3), rank + 1.0)
+        >>> uc.matmul_reduce_scatter(a, b)  # rank 1 gets [[30, 30, 30]]
+        array([[3., 3., 3.]])
     """
     return run(_SCATTER, group, (a, b, bias, trans_a, trans_b, out_dtype, False))
 

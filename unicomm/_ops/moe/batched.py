@@ -32,7 +32,9 @@ def moe_dispatch_batched(
     max_tokens: int,
     group: Any,
 ) -> tuple[Tensors, Handle]:
-    """A dispatch in the "padded" layout, without `zero_fill`. `unused` stands for the weights.
+    """DeepEP's low-latency dispatch: the "padded" layout, without `zero_fill` or a gradient.
+
+    `unused` stands for the weights.
 
     It gives the rows, their scales as `[L, blocks, W * max_tokens]` if `quant` is an FP8, and int32
     counts.

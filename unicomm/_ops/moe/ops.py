@@ -15,14 +15,18 @@ from .redispatch import REDISPATCH
 class Dispatched(NamedTuple):
     """What `moe_dispatch` delivers to this rank's experts."""
 
-    #: `[rows, H]`, in the form of the given `x` or of `quant`.
+    #: The rows, in the form of the given `x` or of `quant`. `[rows, H]`, but
+    #: `[L, W * max_tokens, H]` in the "padded" layout.
     x: Any
-    #: Local expert numbers: `[rows, 1]`, or `[rows, K]` in the "rank" layout.
+    #: The rows' experts, counted from 0 on this rank, with -1 for none. `[rows, 1]`, but
+    #: `[L, W * max_tokens, 1]` in the "padded" layout and `[rows, K]` in the "rank" layout.
     topk_ids: Tensor
     #: float32, shaped like `topk_ids`.
     topk_weights: Tensor
-    #: int64 `[num_experts / W]`, counting slots.
+    #: int64 `[L]`: the used slots of each expert on this rank.
     tokens_per_expert: Tensor
+    #: The routes, for `moe_combine` and `moe_redispatch`. It may be reused until its group closes.
+    #: All ranks must use their handles in the same order.
     handle: Handle
 
 
@@ -39,18 +43,49 @@ def moe_dispatch(
     zero_fill: bool = True,
     group: Any = None,
 ) -> Dispatched:
-    """Sends each of the `[T, H]` tokens to the ranks that hold its `[T, K]` experts.
+    """Sends each token to the ranks that hold its experts. No token is dropped.
 
-    `x` may also be an FP8, an MXFP8 or a tuple of `[T, ...]` tensors. Expert e lives on rank
-    `e // (num_experts / W)`, and id -1 is an unused slot.
+    Each rank holds L = `num_experts / W` experts, so expert e is on rank `e // L`. A *slot* is one
+    of a token's K choices. docs/moe.md compares the layouts.
 
-    The "expert" layout has a row for each slot, sorted by local expert, source rank, token and
-    slot, and each expert's rows start at a multiple of `align`. The "padded" layout has the same
-    rows as `[num_experts / W, W * max_tokens, H]`. The "rank" layout has a row for each token with
-    an expert here, sorted by source rank and token.
+    Args:
+        x: `[T, H]`, of any dtype. T may differ between ranks, and may be 0. It may also be an
+            `FP8`, an `MXFP8` or a tuple of `[T, ...]` tensors, which travel together.
+        topk_ids: int32 or int64 `[T, K]`. Id -1 marks an unused slot. An id may repeat in a row,
+            except in the "padded" layout.
+        topk_weights: `[T, K]`, of a float type.
+        num_experts: The number on all ranks together, a multiple of W.
+        layout: How the rows that arrive are arranged. "expert" has a row for each used slot, sorted
+            by local expert, source rank, token and slot. "padded" has the same rows as
+            `[L, W * max_tokens, H]`, with each expert's used rows first. "rank" has a row for each
+            token that has an expert here, sorted by source rank and token.
+        quant: Quantises a plain `x` on the way: "mxfp8", "mxfp8_ceil", "fp8" or "fp8_pow2".
+        max_tokens: A bound on every rank's T. The result then has the shape of the worst case, with
+            unused rows. So the host never waits for the GPU, and CUDA graphs and `torch.compile`
+            can capture the call. The "padded" layout needs it.
+        align: In the "expert" layout, pads each expert's rows to a multiple of this.
+        zero_fill: Whether unused rows hold zeros. If false, they may hold anything.
+        group: The ranks that take part. By default, `init()`.
 
-    `max_tokens` fixes the shapes at their worst case, so that a device never waits for the host.
-    Unused rows have id -1 and weight 0. They hold zeros, or anything with `zero_fill=False`.
+    Returns:
+        The rows, their experts and weights, and a handle for `moe_combine`. Unused rows have id -1
+            and weight 0. They reach no result or gradient of the MoE ops, even if they hold NaN.
+
+    Gradient:
+        It reaches `topk_weights`, and each float tensor of a plain or tuple `x`. Quantised rows
+        have none.
+
+    Raises:
+        TypeError: A dtype is not as above.
+        ValueError: A shape or number is not as above, or an id is out of range or wrongly repeated.
+            On a GPU with `max_tokens` the host cannot see a bad id in time, so the group fails.
+
+    Examples:
+        >>> x = np.array([[1.0], [2.0]]) + 10 * rank
+        >>> ids = np.array([[1, 2], [0, -1]])  # rank 0 holds experts 0 and 1
+        >>> d = uc.moe_dispatch(x, ids, np.ones((2, 2)), num_experts=4)
+        >>> d.x.tolist(), d.tokens_per_expert
+        ([[2.0], [12.0], [1.0], [11.0]], array([2, 2]))
     """
     handle = Handle()
     args = (x, topk_ids, topk_weights, num_experts, layout, quant, max_tokens, align, zero_fill)
@@ -59,9 +94,30 @@ def moe_dispatch(
 
 
 def moe_redispatch(x: Any, handle: Handle, *, group: Any = None) -> Any:
-    """Sends other tokens along the routes of an earlier dispatch, and returns their rows.
+    """Sends other tokens along the routes of an earlier dispatch, without routing them again.
 
-    `x` takes the same forms as there. `group`, if given, must be that of the dispatch.
+    It keeps the dispatch's `zero_fill`, and does not quantise.
+
+    Args:
+        x: As many tokens as this rank dispatched, in any form that `moe_dispatch` takes.
+        handle: The dispatch's `d.handle`.
+        group: If given, it must be that of the dispatch.
+
+    Returns:
+        Their rows, arranged like the dispatch's `d.x`, in the form of this `x`.
+
+    Gradient:
+        It reaches each float tensor of a plain or tuple `x`.
+
+    Raises:
+        TypeError: `handle` is not a handle.
+        ValueError: `x` has another number of tokens, or `group` is another one.
+
+    Examples:
+        >>> ids = np.array([[1], [0]])
+        >>> d = uc.moe_dispatch(np.zeros((2, 4)), ids, np.ones((2, 1)), num_experts=2)
+        >>> uc.moe_redispatch(np.array([[1], [2]]) + 10 * rank, d.handle).tolist()
+        [[2], [12]]
     """
     return run(REDISPATCH, _group_for("moe_redispatch", handle, group), (x,), None, handle)
 
@@ -75,10 +131,38 @@ def moe_combine(
     out: Tensor | None = None,
     group: Any = None,
 ) -> Tensor:
-    """For each token of the dispatch, the float32 sum of its rows of `y`, as `[T, H']`.
+    """Returns the experts' outputs to their tokens' ranks, and sums each token's.
 
-    Each row is first multiplied by its entry of the `[rows, 1]` `weights`. The `[T, H']` `bias` is
-    added last, before the one rounding. `group`, if given, must be that of the dispatch.
+    A token's rows are multiplied by their weights, and added in float32 (float64 for that type) by
+    rising expert. The bias is added last, and the sum is rounded once. A token with no expert gets
+    0, or its bias.
+
+    Args:
+        y: Floats, with a row of H' values for each row of the dispatch's `d.x`: `[rows, H']`, or
+            `[L, W * max_tokens, H']` in the "padded" layout.
+        handle: The dispatch's `d.handle`.
+        weights: Floats in the shape of `y`, but with one column. `d.topk_weights` is that, except
+            in the "rank" layout, where the experts' rank applies the weights itself.
+        bias: Floats, `[T, H']`, such as a shared expert's output.
+        out: Where to write the result.
+        group: If given, it must be that of the dispatch.
+
+    Returns:
+        `[T, H']`, in the dtype of `y`.
+
+    Gradient:
+        It reaches `y`, `weights` and `bias`.
+
+    Raises:
+        TypeError: `handle` is not a handle, or a tensor is not a float.
+        ValueError: A shape does not match the dispatch, or `group` is another one.
+
+    Examples:
+        >>> x, ids = np.array([[1.0], [2.0]]), np.array([[0, 1], [1, -1]])
+        >>> d = uc.moe_dispatch(x, ids, np.full((2, 2), 0.5), num_experts=2)
+        >>> y = d.x * [10, 100][rank]  # this rank's one expert
+        >>> uc.moe_combine(y, d.handle, weights=d.topk_weights).tolist()
+        [[55.0], [100.0]]
     """
     return run(COMBINE, _group_for("moe_combine", handle, group), (y, weights, bias), out, handle)
 
