@@ -155,14 +155,15 @@ def vendor(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, the import rules, mypy on the source, and clang-format."""
-    session.install(f"{wheel(session)}[lint,plot]")
+    """ruff on all code, the import rules, mypy on the source, clang-format, and the site."""
+    session.install(f"{wheel(session)}[docs,lint,plot]")
     check_style(session)
     session.run("mypy")
     session.run("mypy", "examples/vendor_backend/unicomm_pipes.py")
     patterns = ("*.cpp", "*.h", "*.cu", "*.cuh")
     files = subprocess.check_output(["git", "ls-files", *patterns], text=True).splitlines()
     session.run("clang-format", "--dry-run", "--Werror", *files)
+    session.run("mkdocs", "build", "--strict", "--site-dir", session.create_tmp())
 
 
 @nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
