@@ -45,6 +45,19 @@ def test_a_short_soak_passes(jobs):
     assert 0 < times["median"] <= times["p99"] <= times["worst"]
 
 
+def test_an_interrupted_rank_ends_cleanly_and_is_named(jobs):
+    results, faults, _ = soak(jobs, "-n 3 --ops 500 --kills 0 --interrupts 5")
+    assert not faults
+    assert (results["kills"], results["interrupts"], results["detections"]) == (0, 5, 5 * 2)
+    assert results["ops_after_shrink"] == 5 * 20
+
+
+def test_a_started_op_with_a_wrong_result_is_named(jobs):
+    plugin = all_reduce_that("outputs[0].fill(3)")
+    results, _, _ = soak(jobs, "-n 1 --ops 300 --kills 0", plugin)
+    assert any("start(all_reduce, " in fault["text"] for fault in results["faults"])
+
+
 def test_a_wrong_result_is_named_and_can_be_repeated(jobs):
     plugin = all_reduce_that("outputs[0].fill(3)")
     results, faults, err = soak(jobs, "-n 2 --ops 50 --kills 0", plugin)
@@ -106,6 +119,7 @@ def test_no_rank_outlives_the_command(jobs, number, status):
         ("--kills -1", "--kills"),
         ("--seed -1", "--seed"),
         ("-n 1", "a kill needs a survivor"),
+        ("-n 1 --kills 0 --interrupts 1", "an interrupt needs a survivor"),
         ("--timeout nan", "above 0"),
         ("--json absent/soak.json", "cannot write absent/soak.json"),
     ],

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from .._tools.soak import driver
-from .._tools.soak.tally import Tally
+from .._tools.soak.tally import Goal, Tally
 from .options import Ranks, require_writable
 
 _MAX_OPS = 10**15
@@ -21,6 +21,9 @@ def soak(
         int, typer.Option(min=1, max=_MAX_OPS, help="Ops to verify, at least.")
     ] = 100_000,
     kills: Annotated[int, typer.Option(min=0, max=10**6, help="Times to kill a rank.")] = 20,
+    interrupts: Annotated[
+        int, typer.Option(min=0, max=10**6, help="Times to give one rank a Ctrl-C.")
+    ] = 0,
     seed: Annotated[
         int | None, typer.Option(min=0, help="Fixes each op's arguments. Default: a random one.")
     ] = None,
@@ -36,16 +39,19 @@ def soak(
 ) -> None:
     """Run random ops on CPU, verify every result, and kill ranks at random moments.
 
-    After a kill, every survivor must name the killed rank. The exit status is 1 after any wrong
-    result, hang, wrong blame or other error.
+    After a kill or an interrupt, every survivor must name the lost rank. The exit status is 1
+    after any wrong result, hang, wrong blame or other error.
     """
     if kills and ranks == 1:
         message = "a kill needs a survivor: pass --kills 0, or -n 2 or more"
         raise typer.BadParameter(message, param_hint="--kills")
+    if interrupts and ranks == 1:
+        message = "an interrupt needs a survivor: pass -n 2 or more"
+        raise typer.BadParameter(message, param_hint="--interrupts")
     if not 0 < timeout <= 1e6:
         message = f"it must be above 0 and at most 1e6 seconds, not {timeout:g}"
         raise typer.BadParameter(message, param_hint="--timeout")
     require_writable("--json", json_file)
 
     tally = Tally(secrets.randbits(32) if seed is None else seed, ranks, first)
-    raise typer.Exit(driver.run(tally, ops, kills, timeout, json_file))
+    raise typer.Exit(driver.run(tally, Goal(ops, kills, interrupts), timeout, json_file))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import enum
 import json
 import mmap
+import signal
 import tempfile
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+#: Stands for Ctrl-C on one rank. SIGINT would not do, as a terminal sends it to every rank.
+INTERRUPT = signal.SIGUSR1
 _NAME_BYTES = 32
 
 

@@ -12,10 +12,10 @@ from ... import __version__
 from ..._system.machine import cores, cpu_name
 from ..processes import thread_budget
 from ..terminal import note
-from .tally import Tally
+from .tally import Goal, Tally
 
 
-def run(tally: Tally, ops: int, kills: int, timeout: float, json_file: Path | None) -> int:
+def run(tally: Tally, goal: Goal, timeout: float, json_file: Path | None) -> int:
     """Returns the exit status."""
     note(f"soaking with seed {tally.seed}")
     start, terminal = time.monotonic(), sys.stderr.isatty()
@@ -23,14 +23,14 @@ def run(tally: Tally, ops: int, kills: int, timeout: float, json_file: Path | No
     # A progress bar's thread would make it unsafe to fork the ranks.
     def show(done: int) -> None:
         if terminal:
-            line = f"{done:,} of {ops:,} ops, {tally.kills} of {kills} kills"
+            line = f"{done:,} of {goal.ops:,} ops, {tally.kills} of {goal.kills} kills"
             sys.stderr.write(f"{line}, {tally.counts.total()} faults\r")
 
     os.environ.update(thread_budget(tally.ranks))  # NumPy reads it at import
     from . import supervisor
 
     try:
-        supervisor.soak(tally, ops, kills, timeout, show)
+        supervisor.soak(tally, goal, timeout, show)
     except KeyboardInterrupt:
         tally.interrupted = True
     if terminal:

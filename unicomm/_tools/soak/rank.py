@@ -16,7 +16,7 @@ import unicomm as uc
 from ..processes import die_with
 from ..terminal import explain
 from . import collectives, fused
-from .board import Board, Phase
+from .board import INTERRUPT, Board, Phase
 from .trial import Trial
 
 _SHARES: dict[Callable[[Trial], None], int] = {
@@ -48,11 +48,25 @@ class Rank:
         # The supervisor calls a hang long before unicomm's own timeout would end it.
         self.world = uc.init(timeout=2 * self.orders.timeout + 600)
         self.rank, self.members = self.world.rank, [*range(self.world.size)]
+        self._is_interrupted = False
+        signal.signal(INTERRUPT, self._interrupt)
 
     def soak(self) -> None:
+        try:
+            self._run_ops()
+        except KeyboardInterrupt:
+            self.world.close()
+
+    def _interrupt(self, number: int, frame: object) -> None:
+        self._is_interrupted = True
+        raise KeyboardInterrupt
+
+    def _run_ops(self) -> None:
         first, end, splits_from = self.orders.first, self.orders.end, self.orders.splits_from
         try:
             for number in itertools.count(first) if end is None else range(first, end):
+                if self._is_interrupted:  # Python drops an exception that lands in a finaliser
+                    raise KeyboardInterrupt
                 if splits_from is not None and number >= splits_from:
                     self._split(self._trial(number)).close()
                 if self._verify(number):

@@ -1,4 +1,4 @@
-"""Starts the ranks, kills one, judges what the others said, and starts them again."""
+"""Starts the ranks, kills or interrupts one, judges what the others said, and starts them again."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from ..._registry.plugins import registry
 from . import rank as ranks
-from .board import Board, Orders, Phase
-from .tally import Fault, Tally
+from .board import INTERRUPT, Board, Orders, Phase
+from .tally import Fault, Goal, Tally
 
 _TICK_SECONDS = 0.01
 _START_SECONDS = 60
@@ -27,20 +27,23 @@ class _Kill(NamedTuple):
     delay: float
     rank: int
     in_split: bool
+    #: The rank gets a KeyboardInterrupt, and must then end by itself.
+    by_interrupt: bool
 
 
-def soak(tally: Tally, ops: int, kills: int, timeout: float, show: Callable[[int], None]) -> None:
+def soak(tally: Tally, goal: Goal, timeout: float, show: Callable[[int], None]) -> None:
     """Fills the tally. It stops early at Ctrl-C, and if the job fails without a kill."""
     registry()  # the ranks inherit the loaded plugins
-    rng, end = Random(tally.seed), tally.first + ops
+    rng, end = Random(tally.seed), tally.first + goal.ops
     plan = sorted(
         _Kill(
             rng.randrange(tally.first, end),
             rng.uniform(0, 2 * _TICK_SECONDS),
             rng.randrange(tally.ranks),
             rng.random() < _SHARE_AIMED_AT_SPLITS,
+            by_interrupt=number >= goal.kills,
         )
-        for _ in range(kills)
+        for number in range(goal.kills + goal.interrupts)
     )
     for kill in (*plan, None):
         first = tally.first + tally.ops
@@ -118,7 +121,9 @@ class _Life:
             if kill and due and whole:
                 time.sleep(kill.delay)
                 self.killed_at = time.monotonic()
-                self.processes[kill.rank].kill()
+                victim = self.processes[kill.rank].pid
+                assert victim is not None
+                os.kill(victim, INTERRUPT if kill.by_interrupt else signal.SIGKILL)
 
     def _starting(self) -> list[int]:
         """If one of these has ended, the others would wait for it to join."""
@@ -132,9 +137,16 @@ class _Life:
             tally.add_wrong(op, f"on rank {event['rank']}, {event['text']}")
         context = ""
         if self.kill and self.killed_at is not None:
-            context = f"after kill {tally.kills + 1}, when {board.whereabouts(self.kill.rank)}: "
-            self.statuses[self.kill.rank] = None
-            self._judge_kill(self.kill.rank, self.killed_at, events, context)
+            victim = self.kill.rank
+            if self.kill.by_interrupt:
+                tally.interrupts += 1
+                cause = f"interrupt {tally.interrupts}"
+            else:
+                tally.landings[Phase(board.phases[victim])] += 1
+                cause = f"kill {tally.kills}"
+                self.statuses[victim] = None
+            context = f"after {cause}, when {board.whereabouts(victim)}: "
+            self._judge_survivors(victim, self.killed_at, events, context)
         else:
             for event in events["lost"]:
                 tally.add(Fault.OTHER, f"with no kill, {event['text']}")
@@ -148,11 +160,10 @@ class _Life:
             stuck = "; ".join(map(board.whereabouts, self.stuck))
             tally.add(Fault.HANG, f"{context}no progress for {self.orders.timeout:g} s: {stuck}")
 
-    def _judge_kill(
+    def _judge_survivors(
         self, victim: int, killed_at: float, events: dict[str, list[Any]], context: str
     ) -> None:
         board, tally = self.board, self.tally
-        tally.landings[Phase(board.phases[victim])] += 1
         survivors = [rank for rank in range(self.orders.size) if rank != victim]
         tally.ops_after_shrink += min(board.done_shrunk[rank] for rank in survivors)
         for rank in survivors:
@@ -165,4 +176,4 @@ class _Life:
         for event in events["shrunk"]:
             if event["members"] != survivors:
                 text = f"on rank {event['rank']}, it holds ranks {event['members']}"
-                tally.add_wrong(f"the shrink after kill {tally.kills}", text)
+                tally.add_wrong(f"{context}the shrink", text)

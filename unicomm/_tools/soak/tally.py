@@ -6,7 +6,7 @@ import enum
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..terminal import console, note, table
 from .board import Phase
@@ -32,6 +32,12 @@ _LANDINGS = {Phase.BETWEEN: "between ops", Phase.OP: "inside an op", Phase.SPLIT
 _QUANTILES = {"median": 0.5, "p99": 0.99, "worst": 1}
 
 
+class Goal(NamedTuple):
+    ops: int
+    kills: int
+    interrupts: int
+
+
 @dataclass
 class Tally:
     seed: int
@@ -41,10 +47,12 @@ class Tally:
     ops_after_shrink: int = 0
     #: Kills, by what the victim was doing.
     landings: Counter[Phase] = field(default_factory=Counter)
-    #: Seconds from a kill to a survivor's error.
+    interrupts: int = 0
+    #: Seconds from a kill or an interrupt to a survivor's error.
     detections: list[float] = field(default_factory=list)
     counts: Counter[Fault] = field(default_factory=Counter)
     faults: list[dict[str, str | None]] = field(default_factory=list)
+    #: The user ended the soak with Ctrl-C.
     interrupted: bool = False
     _wrong_ops: set[str] = field(default_factory=set)
 
@@ -74,6 +82,7 @@ class Tally:
             "ops_after_shrink": self.ops_after_shrink,
             "kills": self.kills,
             "kills_by_moment": {label: self.landings[p] for p, label in _LANDINGS.items()},
+            "interrupts": self.interrupts,
             **{fault.value: self.counts[fault] for fault in Fault},
             "detections": len(self.detections),
             "detection_seconds": self._detection_seconds(),
@@ -89,8 +98,9 @@ class Tally:
             "Ops verified after a shrink": self.ops_after_shrink,
             "Kills": self.kills,
             **{f"  {label}": self.landings[phase] for phase, label in _LANDINGS.items()},
+            "Interrupts": self.interrupts,
             **{label: self.counts[fault] for fault, label in _LABELS.items()},
-            "Survivors that named the killed rank": len(self.detections),
+            "Survivors that named the lost rank": len(self.detections),
         }
         for label, count in counts.items():
             summary.add_row(label, f"{count:,}")

@@ -12,7 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ... import Group
+from ... import Group, start
 from ..._conformance.dense import Array
 from ..._ops.moe.handle import Handle
 from .board import Board, Phase
@@ -29,6 +29,7 @@ MOVABLE = [*NUMBERS, np.dtype(np.complex64), np.dtype(ml_dtypes.float8_e4m3fn)]
 _PERIOD = 65_521
 _NEW_SIGNATURES = 0.05
 _SIGNATURES_PER_OP = 12
+_SHARE_STARTED = 0.05
 _OPS_BETWEEN_RENEWALS = 8192
 #: Shares of the ops, and their bytes as powers of 2. The last two exceed shm's buffers.
 _SIZE_SHARES = (0.92, 0.074, 0.0055, 0.0005)
@@ -144,8 +145,13 @@ class Trial:
         return result
 
     def run(self, op: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        """Each rank chooses for itself whether to call the op directly or to start it."""
         self.dawdle()
-        return self.call(op, *args, group=self.group, **options)
+        if self.own.random() >= _SHARE_STARTED:
+            return self.call(op, *args, group=self.group, **options)
+        work = self.call(start, op, *args, group=self.group, **options)
+        self.dawdle()
+        return self.call(work.wait)
 
     def collective(
         self, op: Callable[..., Any], mine: Array, expected: Array, /, **options: Any
@@ -225,4 +231,6 @@ def _show(value: Any) -> str:
         return f"{value.dtype}{list(value.shape)}{strides}{alignment}"
     if isinstance(value, tuple):
         return f"({', '.join(map(_show, value))})"
+    if callable(value):
+        return str(value.__name__)
     return "handle" if isinstance(value, Handle) else str(value)
