@@ -1,7 +1,9 @@
 """One API for collectives and the fused ops of large models, from PyTorch, Paddle and NumPy."""
 
+from pkgutil import extend_path as _extend_path
+
 # Run from a checkout, this folder hides the installed one, which alone has the compiled module.
-__path__ = __import__("pkgutil").extend_path(__path__, __name__)
+__path__ = _extend_path(__path__, __name__)
 
 from ._contracts.errors import (
     CommError,
