@@ -59,7 +59,7 @@ def test_counts_of_a_direct_step(me, counts, message):
 
     built = count_wrongly, [lambda: np.empty(3, np.int64)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DirectRoutes, "plan", _Dispatcher)
+        patch.setattr(DirectRoutes, "plan", lambda call: _Dispatcher(call, batched=False))
         patch.setattr(_Dispatcher, "_count", built)
         with pytest.raises(uc.CommError, match=message):
             dispatch(me)
