@@ -25,6 +25,19 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
+def capabilities() -> list[int]:
+    """Of each visible GPU, such as 90 for sm_90. It makes no context."""
+    ordinals = range(checked(cu.cuDeviceGetCount()))
+    return [_capability(checked(cu.cuDeviceGet(ordinal))) for ordinal in ordinals]
+
+
+def _capability(device: Any) -> int:
+    major = _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    minor = _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+    tens, ones = (int(checked(cu.cuDeviceGetAttribute(part, device))) for part in (major, minor))
+    return 10 * tens + ones
+
+
 class Gpu:
     """A device's primary context, which the frameworks use too. `with` makes it current."""
 
@@ -32,15 +45,9 @@ class Gpu:
         self.handle = checked(cu.cuDeviceGet(ordinal))
         self._context = checked(cu.cuDevicePrimaryCtxRetain(self.handle))
         self.uuid = bytes(checked(cu.cuDeviceGetUuid(self.handle)).bytes).hex()
-        self.processors, major, minor = (
-            checked(cu.cuDeviceGetAttribute(attribute, self.handle))
-            for attribute in (
-                _Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-                _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            )
-        )
-        self.capability: int = 10 * major + minor
+        count = _Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.processors = checked(cu.cuDeviceGetAttribute(count, self.handle))
+        self.capability = _capability(self.handle)
 
     def __enter__(self) -> None:
         checked(cu.cuCtxPushCurrent(self._context))

@@ -13,7 +13,8 @@ def late(module: str, function: str) -> Callable[[Call, Any], Runner]:
     """A builder whose module, which needs the optional packages, is imported when it is chosen."""
 
     def build(call: Call, connection: Any) -> Runner:
-        runner: Runner = getattr(importlib.import_module(module), function)(call, connection)
+        bare = getattr(importlib.import_module(module), function)(call, connection)
+        runner: Runner = connection.releasing_stream(bare)
         return runner
 
     return build

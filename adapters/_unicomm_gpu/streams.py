@@ -5,23 +5,32 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
 from unicomm import CommError
-from unicomm.plugin import Call, Connection, Device, Peers
+from unicomm.plugin import Call, Connection, Device, Peers, PointerRunner, Runner
 
 from .driver import Allocation, CudaError, checked, gpu
 
 
 class StreamConnection(Connection):
-    """Keeps a group's work in the order of its calls, whichever streams they use."""
+    """Keeps a group's work in the order of its calls, whichever streams they use.
+
+    When the stream changes, the new one waits for the end of the old one. A stream that is not
+    permanent may have been destroyed by then, so its end is marked at the end of every call.
+    """
 
     asynchronous = True
 
     def __init__(self, peers: Peers, device: Device) -> None:
         self.peers, self.gpu = peers, gpu(device.ordinal)
+        #: The latest call's stream, if it is permanent.
         self._last: int | None = None
+        #: Else that stream while the call runs, and afterwards where the call left it.
+        self._borrowed: int | None = None
+        self._left_at: _Place | None = None
         self._current: Callable[[], int] | None = None
 
     def stream_getter(self, call: Call) -> Callable[[], int]:
@@ -31,10 +40,28 @@ class StreamConnection(Connection):
         def stream() -> int:
             now = current()
             if now != self._last:
-                self._follow(now)
+                self._follow(now, call.framework.stream_is_permanent(call.device))
             return now
 
         return stream
+
+    def releasing_stream(self, runner: Runner) -> Runner:
+        """Every runner that uses `stream_getter` must go through this."""
+
+        def wrap(run: Callable[..., Any]) -> Callable[..., None]:
+            def run_and_release(*arguments: Any) -> None:
+                run(*arguments)
+                if self._borrowed is not None:
+                    stream, self._borrowed = self._borrowed, None
+                    with self.gpu:
+                        self._left_at = _Place(Mark(stream), capture_of(stream))
+
+            return run_and_release
+
+        if isinstance(runner, PointerRunner):
+            runner.function = wrap(runner.function)
+            return runner
+        return wrap(runner)
 
     @functools.cached_property
     def side_streams(self) -> list[int]:
@@ -53,18 +80,31 @@ class StreamConnection(Connection):
             raise CommError(f"device work failed: {error}") from None
 
     def drain(self, poll: Callable[[], None] = lambda: None) -> None:
-        if self._last is not None and self._current is not None:
-            # A replayed graph is on the current stream, and not on the one that captured it.
-            self.gpu.wait({self._last, self._current()}, poll)
-
-    def _follow(self, stream: int) -> None:
-        last, self._last = self._last, stream
-        if last is None:
+        if self._current is None or (self._last is None and self._left_at is None):
             return
+        # A replayed graph is on the current stream, and not on the one that captured it.
+        now = self._current()
+        if self._left_at is not None and self._left_at.capture is None:
+            with self.gpu:
+                self._left_at.mark.hold(now)
+        self.gpu.wait({now} if self._last is None else {now, self._last}, poll)
+
+    def _follow(self, stream: int, is_permanent: bool) -> None:
+        last, left_at = self._last, self._left_at
+        self._last, self._borrowed = (stream, None) if is_permanent else (None, stream)
+        self._left_at = None
         with self.gpu:
             # An event cannot cross into or out of a capture. There the caller orders the work.
-            if capture_of(last) == capture_of(stream):
+            capture = capture_of(stream)
+            if last is not None and capture_of(last) == capture:
                 Mark(last).hold(stream)
+            elif left_at is not None and left_at.capture == capture:
+                left_at.mark.hold(stream)
+
+
+class _Place(NamedTuple):
+    mark: Mark
+    capture: int | None
 
 
 class Mark:

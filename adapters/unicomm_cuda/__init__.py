@@ -9,6 +9,7 @@ from unicomm.plugin import (
     Connection,
     Device,
     Framework,
+    FrameworkKernels,
     Implementation,
     Kernels,
     KernelsLoader,
@@ -26,7 +27,7 @@ class Cuda(Backend):
     device_type = "cuda"
 
     def unavailable(self) -> str | None:
-        return cuda_problem()
+        return cuda_problem() or _no_gpu_has_kernels()
 
     def describe_hardware(self) -> dict[str, str]:
         from ._topology import describe_links
@@ -42,11 +43,26 @@ class Cuda(Backend):
         return connect(peers, device)
 
 
+def _no_gpu_has_kernels() -> str | None:
+    """If only some GPUs have none, a group on one of them finds that out as it connects."""
+    from _unicomm_gpu.driver import capabilities
+
+    from ._compile import compile_problem
+
+    problems = [compile_problem(f"sm_{capability}") for capability in capabilities()]
+    return problems[0] if problems and all(problems) else None
+
+
 def _load_kernels(framework: Framework, device: Device) -> Kernels:
     if problem := cuda_problem():
         raise UnsupportedError(f"CUDA kernels are unavailable: {problem}")
+    from _unicomm_gpu.driver import gpu
+
+    from ._compile import compile_problem
     from ._kernels import CudaKernels
 
+    if compile_problem(f"sm_{gpu(device.ordinal).capability}"):
+        return FrameworkKernels(framework, device)
     return CudaKernels(framework, device)
 
 

@@ -60,7 +60,8 @@ def _all_reduce(algorithm: str) -> Callable[[Call, Arena], Runner]:
 
         (x,), stream = call.inputs, arena.stream_getter(call)
         reduce = AllReduce(arena, algorithm, x.dtype, x.numel, call.params["op"])
-        return PointerRunner(call.framework, lambda x, out: reduce(x, out, stream()))
+        runner = PointerRunner(call.framework, lambda x, out: reduce(x, out, stream()))
+        return arena.releasing_stream(runner)
 
     return build
 

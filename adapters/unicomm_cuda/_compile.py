@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from importlib import resources
@@ -9,6 +10,7 @@ from importlib import resources
 from cuda.core import Program, ProgramOptions
 from cuda.core.utils import FileStreamProgramCache
 
+from _unicomm_gpu.driver import CudaError
 from unicomm.plugin import DType, reraise_interrupt
 
 
@@ -20,14 +22,31 @@ def element_macros(dtype: DType) -> dict[str, object]:
 def compile_module(name: str, macros: Mapping[str, object], architecture: str) -> bytes:
     """The cubin of `kernels/cuda/<name>.cu`."""
     defines = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
-    options = ProgramOptions(name=f"{name}.cu", arch=architecture, std="c++17", fma=False)
-    program = Program(defines + _source(f"{name}.cu", set()), "c++", options)
+    return _compile(f"{name}.cu", defines + _source(f"{name}.cu", set()), architecture)
+
+
+@functools.cache
+def compile_problem(architecture: str) -> str | None:
+    """Why NVRTC cannot compile anything for it, as when the GPU is newer than NVRTC."""
+    try:
+        _compile("empty.cu", "__global__ void empty() {}", architecture)
+    except CudaError as error:
+        return " ".join(str(error).split())
+    return None
+
+
+def _compile(file: str, source: str, architecture: str) -> bytes:
+    options = ProgramOptions(name=file, arch=architecture, std="c++17", fma=False)
     try:
         cache = FileStreamProgramCache()
     except OSError as error:  # a read-only home only costs the time to compile again
         reraise_interrupt(error)
         cache = None
-    return bytes(program.compile("cubin", cache=cache).code)
+    try:
+        return bytes(Program(source, "c++", options).compile("cubin", cache=cache).code)
+    except Exception as error:  # cuda.core 1.2 does not export the classes of its errors
+        reraise_interrupt(error)
+        raise CudaError(f"NVRTC cannot compile {file} for {architecture}: {error}") from error
 
 
 def _source(file: str, included: set[str]) -> str:

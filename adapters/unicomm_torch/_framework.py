@@ -181,6 +181,13 @@ class Torch(Framework):
             return int(torch.npu.current_stream(device.ordinal).npu_stream)
         return torch._C._cuda_getCurrentRawStream(device.ordinal)  # type: ignore[no-any-return]
 
+    def stream_is_permanent(self, device: Device) -> bool:
+        if device.type != "cuda":
+            return False
+        # torch destroys none of its own streams. The id of an ExternalStream is its handle.
+        identity = torch._C._cuda_getCurrentStream(device.ordinal)[0]
+        return bool(identity == 0 or identity != self.stream(device))
+
     def streams(self, device: Device) -> Streams | None:
         module = getattr(torch, device.type, None)
         return TorchStreams(module, device.ordinal) if hasattr(module, "set_stream") else None

@@ -49,6 +49,14 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
         assert b".text." + kernel in compile_module(module, {**macros, **more}, architecture)
 
 
+def test_an_architecture_that_nvrtc_does_not_know_is_a_reason(tmp_path, monkeypatch):
+    from unicomm_cuda._compile import compile_problem
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert compile_problem("sm_90") is None
+    assert "NVRTC cannot compile empty.cu for sm_990" in compile_problem("sm_990")
+
+
 def test_an_arena_stays_within_the_memory_budget():
     from unicomm_cuda import _layout
 

@@ -26,11 +26,11 @@ CONNECTED = """
 
 @pytest.fixture
 def start(tmp_path):
-    def start(size, body):
+    def start(size, body, before=""):
         # NCCL lets ranks share a GPU only if they seem to be hosts.
         return jobs, jobs.start_ranks(
             size,
-            CONNECTED + body,
+            before + CONNECTED + body,
             each=lambda rank: {"NCCL_HOSTID": f"{os.getpid()}-{rank}"},
             NCCL_SOCKET_IFNAME="lo",
             UNICOMM_BACKENDS=os.environ.get("UNICOMM_BACKENDS"),
@@ -63,6 +63,27 @@ def test_an_absent_rank_is_named_and_the_device_stays_usable(start, absence):
         assert (error["type"], error["ranks"]) == ("CommTimeoutError", [1]), error
         assert "all_reduce(float32[100000]" in error["text"]
         assert total == 100_000 * (rank + 1)
+
+
+@pytest.mark.skipif("nccl" in os.environ.get("UNICOMM_BACKENDS", ""), reason="it needs both")
+def test_a_gpu_that_is_newer_than_nvrtc_uses_nccl(start):
+    before = """
+    import _unicomm_gpu.driver
+    _unicomm_gpu.driver._capability = lambda device: 990
+    """
+    body = """
+    from unicomm_cuda import Cuda
+    rows = x.view(100, 1000)
+    normed, h = uc.all_reduce_rmsnorm(rows, torch.zeros_like(rows), torch.ones_like(rows[0]), eps=0)
+    values = [normed.mean().item(), h.unique().tolist()]
+    report(group.rank, [uc.explain("all_reduce", x).backends, Cuda().unavailable(), values])
+    """
+    jobs, processes = start(2, body, before)
+    for process in processes:
+        jobs.finish(process)
+    backends, reason, values = jobs.read(0)
+    assert (backends, values) == (["nccl"], [pytest.approx(1), [3]])
+    assert "NVRTC cannot compile empty.cu for sm_990" in reason
 
 
 @pytest.mark.parametrize(("op", "connected"), [("send", True), ("recv", True), ("recv", False)])

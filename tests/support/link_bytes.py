@@ -112,7 +112,7 @@ class CountingPlanner(Planner):
         if chosen is None:
             return registry().portable_form(call.op)(call)
         if (sent := traffic(chosen.label, call)) is None:
-            return chosen.build(call, None)
+            return chosen.build(call, SimpleNamespace(releasing_stream=lambda runner: runner))
         self.sent.update({pair: nbytes for pair, nbytes in sent.items() if pair[0] == call.rank})
         return None
 

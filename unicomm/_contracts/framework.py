@@ -158,6 +158,10 @@ class Framework(ABC):
         """The raw handle of the current stream."""
         return 0
 
+    def stream_is_permanent(self, device: Device) -> bool:
+        """Whether the current stream lasts as long as the process. That saves an event a call."""
+        return False
+
     def streams(self, device: Device) -> Streams | None:
         """For ops that are started on the device. With None they run on the current stream."""
         return None
