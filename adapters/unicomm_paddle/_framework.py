@@ -130,8 +130,11 @@ class Paddle(Framework):
             return
         if _device(target.place) == _CPU:  # NumPy is faster here, and takes every dtype and stride
             np.copyto(self._raw(target), self._raw(source))
-        elif target.place.is_custom_place():  # Ascend's strided copy queues a task for each element
-            target.detach().copy_(source.detach().contiguous(), False)
+        elif target.place.is_custom_place() and not source.is_contiguous():
+            # Ascend's strided copy queues a task for each element. `contiguous` does not, but it
+            # cuts its tensor from the base, even through `detach`. So it gets a view of its own.
+            view = paddle._C_ops.transpose(source.detach(), [*range(source.ndim)])
+            target.detach().copy_(view.contiguous(), False)
         else:
             target.detach().copy_(source.detach(), False)
 
