@@ -26,7 +26,7 @@ def rank_main() -> None:
     class FlatGloo:
         name = "Gloo"
 
-        def forms(self, op, x, out):
+        def variants(self, op, x, out):
             return [partial(dist.all_reduce, x)]
 
     dist.init_process_group("gloo")

@@ -29,7 +29,6 @@ _FLOAT_OPS = {
     key: name for key, name in _reductions.NAMES.items() if name not in ("band", "bor", "bxor")
 }
 _AllreduceOptions = c10d.AllreduceOptions
-_Unrecorded = torch._C._InferenceMode
 
 
 def _in_place(collective: Callable[..., None], kind: Any, *fields: str) -> _Method:
@@ -53,8 +52,12 @@ def _out_of_place(collective: Callable[..., None], kind: Any, *fields: str) -> _
 
 
 def _all_reduce_dense(x: Tensor, op: str, group: uc.Group) -> None:
+    """`x` is an alias that autograd does not know, so it needs no mode that hides the write."""
     flat = x if x.ndim == 1 else x.flatten()
-    with _Unrecorded(True):
+    if x.is_inference():
+        with torch.inference_mode():
+            uc.all_reduce(flat, op=op, out=flat, group=group)
+    else:
         uc.all_reduce(flat, op=op, out=flat, group=group)
 
 
