@@ -114,6 +114,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "aclrtRecordEvent": (c_void_p, c_void_p),
     "aclrtStreamWaitEvent": (c_void_p, c_void_p),
     "aclrtQueryEventStatus": (c_void_p, _INT),
+    "aclrtSynchronizeEvent": (c_void_p,),
     "aclrtStreamQuery": (c_void_p, _INT),
     "aclrtSynchronizeStream": (c_void_p,),
 }

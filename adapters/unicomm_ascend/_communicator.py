@@ -1,3 +1,5 @@
+"""A group's connection to HCCL: its handles, its faults and its end."""
+
 from __future__ import annotations
 
 import atexit
@@ -17,11 +19,10 @@ from . import _cann, _linking, _topology
 from ._agreement import Agreements
 from ._cann import CannError
 from ._joining import join
+from ._stream_order import StreamOrder, is_reached, record
 
 
 class Communicator(Connection):
-    """A group's HCCL communicators. It keeps work in the order of the calls, on any streams."""
-
     asynchronous = True
 
     def __init__(self, peers: Peers, device: Device) -> None:
@@ -44,7 +45,7 @@ class Communicator(Connection):
         #: How many calls of `fault` are using the handles.
         self._readers = 0
         self._process = os.getpid()
-        self._order_event = self._message_event = self._last = 0
+        self._order, self._message_event = StreamOrder(), 0
         self._current_stream: Callable[[], int] = lambda: 0
 
         generations, chips = zip(*peers.gather([_cann.generation(), _cann.chip()]), strict=True)
@@ -83,10 +84,9 @@ class Communicator(Connection):
         with self._reporting():
             stream = self._read_stream()
             with _cann.current(self._context):
-                if self._last not in (0, stream):
-                    self._follow_last(stream)
-                self._last = stream
+                self._order.enter(stream, lambda: call.framework.stream_is_permanent(call.device))
                 yield self._handles["main"], stream
+                self._order.leave(self._read_stream)
 
     def launch(self, kind: Hashable, function: str, *arguments: Any) -> None:
         """While `queueing`, on all ranks. Calls of one `kind` use the same links."""
@@ -102,23 +102,19 @@ class Communicator(Connection):
 
     def watch_message(self) -> None:
         """While `queueing`. A message is none of the group's calls, so only `fault` can time it."""
-        if _cann.is_capturing(self._last):
+        if _cann.is_capturing(self._order.last):
             return
         with self._lock:
-            self._message_event = self._record(self._message_event)
+            self._message_event = record(self._message_event, self._order.last)
             self._message_since = time.monotonic()
 
     def synchronize(self) -> None:
-        if self.closed or not self._last:
+        if self.closed or not self._order.last:
             return
         with self._reporting():
-            # This launches a fused op that is still in the task queue. And a replayed graph is on
-            # the current stream, not on the one that captured it.
-            current = self._read_stream()
+            current = self._read_stream()  # it launches a fused op that is in the task queue
             with _cann.current(self._context):
-                for stream in {self._last, current}:
-                    if not _cann.is_capturing(stream):
-                        self._drain(stream)
+                self._order.drain(current, self.peers.check)
 
     def fault(self) -> CommError | None:
         with self._lock:
@@ -146,8 +142,9 @@ class Communicator(Connection):
         with contextlib.suppress(CannError), _cann.current(self._context):
             for comm in handles.values():
                 _cann.call("HcclCommDestroy", comm)
-            for event in filter(None, (self._order_event, self._message_event)):
-                _cann.call("aclrtDestroyEvent", event)
+            self._order.close()
+            if self._message_event:
+                _cann.call("aclrtDestroyEvent", self._message_event)
 
     def _finish(self) -> None:
         if os.getpid() != self._process:  # a forked child inherits the handlers
@@ -157,28 +154,6 @@ class Communicator(Connection):
         except CommError:
             self.abort()
         self.close()
-
-    def _drain(self, stream: int) -> None:
-        busy, pause = ctypes.c_int(), 1e-5
-        while True:
-            _cann.call("aclrtStreamQuery", stream, ctypes.byref(busy))
-            if not busy.value:
-                break
-            self.peers.check()
-            time.sleep(pause := min(2 * pause, 1e-3))
-        _cann.call("aclrtSynchronizeStream", stream)  # to the query, failed work is complete
-
-    def _follow_last(self, stream: int) -> None:
-        """An event cannot cross into or out of a capture. There the caller orders the work."""
-        if _cann.is_capturing(self._last) == _cann.is_capturing(stream):
-            self._order_event = self._record(self._order_event)
-            _cann.call("aclrtStreamWaitEvent", stream, self._order_event)
-
-    def _record(self, event: int) -> int:
-        """Marks the end of the latest stream, with a new event if given 0."""
-        event = event or _cann.handle("aclrtCreateEventExWithFlag", _cann.EVENT_SYNC)
-        _cann.call("aclrtRecordEvent", event, self._last)
-        return event
 
     def _error_code(self) -> int:
         code = ctypes.c_int()
@@ -190,17 +165,17 @@ class Communicator(Connection):
         return code.value
 
     def _has_overdue_message(self) -> bool:
-        since, done = self._message_since, ctypes.c_int()
+        since, done = self._message_since, False
         if since is None or awake_seconds(time.monotonic() - since) < self.peers.timeout:
             return False
         try:
             with _cann.current(self._context):
-                _cann.call("aclrtQueryEventStatus", self._message_event, ctypes.byref(done))
+                done = is_reached(self._message_event)
         except CannError as error:
             self._error = self._failure(error)
-        if done.value:
+        if done:
             self._message_since = None
-        return not done.value
+        return not done
 
     def _read_stream(self) -> int:
         if stream := self._current_stream():

@@ -29,6 +29,8 @@ from ._tensor_ops import TorchOps
 
 T = TypeVar("T")
 
+#: torch_npu gives its own streams ids below this.
+_EXTERNAL_NPU_STREAMS = 1 << 30
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 #: While a call is traced, the types that stand in for plain tensors.
 STAND_INS: contextvars.ContextVar[tuple[type, ...]] = contextvars.ContextVar("types", default=())
@@ -182,11 +184,13 @@ class Torch(Framework):
         return torch._C._cuda_getCurrentRawStream(device.ordinal)  # type: ignore[no-any-return]
 
     def stream_is_permanent(self, device: Device) -> bool:
+        # torch destroys none of its own streams, and tells an ExternalStream only by its id.
+        if device.type == "npu":
+            return bool(torch.npu.current_stream(device.ordinal).stream_id < _EXTERNAL_NPU_STREAMS)
         if device.type != "cuda":
             return False
-        # torch destroys none of its own streams. The id of an ExternalStream is its handle.
         identity = torch._C._cuda_getCurrentStream(device.ordinal)[0]
-        return bool(identity == 0 or identity != self.stream(device))
+        return bool(identity == 0 or identity != self.stream(device))  # else it is the handle
 
     def streams(self, device: Device) -> Streams | None:
         module = getattr(torch, device.type, None)

@@ -146,6 +146,20 @@ def test_calls_keep_their_order_across_streams(me):
 
 @in_torch
 @pytest.mark.sizes(2)
+def test_an_external_stream_may_be_destroyed_after_a_call(me):
+    npu, x = me.kit.module.npu, me.tensor(np.ones(4, np.float32))
+    uc.all_reduce(x, out=x, group=me.group)
+    handle = ctypes.c_void_p()
+    cann().aclrtCreateStream(ctypes.byref(handle))
+    with npu.stream(npu.ExternalStream(handle.value)):
+        uc.all_reduce(x, out=x, group=me.group)
+    cann().aclrtDestroyStream(handle)
+    me.group.check()
+    me.assert_same(uc.all_reduce(x, group=me.group), np.full(4, 8, np.float32))
+
+
+@in_torch
+@pytest.mark.sizes(2)
 def test_check_waits_for_queued_work(me):
     x = me.tensor(np.zeros(1, np.float32))
     total = uc.all_reduce(x.cosh_(), group=me.group)

@@ -66,6 +66,32 @@ def test_the_streams_are_asynchronous(me):
     close(x, np.full(4, 2))
 
 
+@pytest.mark.parametrize("is_checked_first", [False, True])
+def test_a_stream_that_paddle_has_destroyed_does_no_harm(me, is_checked_first):
+    paddle, _ = start(me)
+    x, other = paddle.ones([4]), paddle.device.Stream()
+    with paddle.device.stream_guard(other):
+        uc.all_reduce(x, out=x, group=me.group)
+    del other
+    if is_checked_first:
+        me.group.check()
+    close(uc.all_reduce(x, group=me.group), np.full(4, 4))
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_a_call_and_a_check_follow_the_work_on_another_stream(me, is_checked):
+    paddle, _ = start(me)
+    x, other = paddle.ones([4]), paddle.device.Stream()
+    with paddle.device.stream_guard(other):
+        delay(paddle)
+        uc.all_reduce(x, out=x, group=me.group)
+    if is_checked:
+        me.group.check()
+        close(x, np.full(4, 2))
+    else:
+        close(uc.all_reduce(x, group=me.group), np.full(4, 4))
+
+
 def test_a_started_op_follows_its_inputs_and_precedes_its_readers(me):
     paddle, _ = start(me)
     xs = me.each([64])

@@ -157,7 +157,7 @@ void InitPlugin(CustomRuntimeParams* params) {
   npu.create_stream = [](C_Device, C_Stream* stream) {
     return status(aclrtCreateStream(reinterpret_cast<aclrtStream*>(stream)));
   };
-  npu.destroy_stream = [](C_Device, C_Stream) { return C_SUCCESS; };
+  npu.destroy_stream = [](C_Device, C_Stream stream) { return status(aclrtDestroyStream(stream)); };
   npu.create_event = [](C_Device, C_Event* event) {
     return status(aclrtCreateEventWithFlag(reinterpret_cast<aclrtEvent*>(event), 0));
   };

@@ -34,7 +34,7 @@ struct Graph {
 
 class Stream {
  public:
-  std::atomic<bool> failed = false;
+  std::atomic<bool> failed = false, destroyed = false;
   std::atomic<Graph*> capture = nullptr;
 
   void push(std::function<void()> work) {
@@ -82,7 +82,14 @@ struct Event {
   Graph* graph = nullptr;
 };
 
-Graph* capture_of(aclrtStream stream) { return static_cast<Stream*>(stream)->capture; }
+// Every use of a stream asks this first, so it also finds the use of a destroyed one.
+Graph* capture_of(aclrtStream stream) {
+  if (static_cast<Stream*>(stream)->destroyed) {
+    std::fputs("CANN was given a destroyed stream\n", stderr);
+    std::abort();
+  }
+  return static_cast<Stream*>(stream)->capture;
+}
 
 int setting(const char* name, int otherwise) {
   const char* text = std::getenv(name);
@@ -171,6 +178,10 @@ aclError aclrtCreateStream(aclrtStream* stream) {
 }
 aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t, uint32_t) {
   return aclrtCreateStream(stream);
+}
+aclError aclrtDestroyStream(aclrtStream stream) {
+  auto* queue = static_cast<Stream*>(stream);
+  return queue->wait(), queue->destroyed = true, 0;
 }
 aclError aclrtSynchronizeStream(aclrtStream stream) {
   if (capture_of(stream)) return ACL_ERROR_RT_STREAM_CAPTURED;
