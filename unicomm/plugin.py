@@ -23,8 +23,8 @@ from ._contracts.tensor_ops import TensorOps
 from ._engine.node import Node
 from ._engine.run import run
 from ._engine.watching import must_run_at_once
-from ._groups.group import enqueue, refuse, sibling, together
 from ._groups.work import Work
+from ._groups.wrapping import enqueue, refuse, sibling, together
 from ._ops.exchange import slices
 from ._ops.moe.batched import moe_combine_batched, moe_dispatch_batched
 from ._ops.moe.ids import REPEATED_ID

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
 from .._contracts.arguments import integer, named
 from .._contracts.errors import (
@@ -16,19 +15,13 @@ from .._contracts.errors import (
     UnsupportedError,
     name_ranks,
 )
-from .._contracts.framework import Framework
-from .._contracts.spec import CPU, Device, Tensor
 from .._discovery.placement import Placement
-from .._registry.frameworks import framework_of
 from .._system.interrupts import ignoring, reraise_interrupt
 from .capturing import capturing
 from .configuring import configure
 from .forming import form
 from .owner import CallOwner
 from .survivors import regroup
-from .work import BackloggedWork, Work
-
-T = TypeVar("T")
 
 
 class Group:
@@ -103,7 +96,7 @@ class Group:
             except CommError as error:
                 reraise_interrupt(error)
                 owner.monitor.check()
-                raise _in_parents_numbers("split", error, ranks) from None
+                raise in_parents_numbers("split", error, ranks) from None
 
         return owner.collective("split", check, work)
 
@@ -139,7 +132,7 @@ class Group:
                 self._subgroups[members] = self._form(name, listed, self._exit_poll(listed))
             except CommError as error:
                 reraise_interrupt(error)
-                raise _in_parents_numbers("subgroup", error, listed) from None
+                raise in_parents_numbers("subgroup", error, listed) from None
             self._times_formed[members] += 1
 
         if not self._cached_subgroup(members):
@@ -338,80 +331,6 @@ class Group:
         return poll
 
 
-def refuse(group: Group, op: str, message: str) -> NoReturn:
-    """Raises ValueError for a call that a wrapper around the ops rejects.
-
-    The call counts, so that no peer pairs its own with this rank's next one.
-    """
-    error = ValueError(f"{op}: {message}")
-    group._owner.count_refusal(op, error)
-    raise error
-
-
-def together(group: Group, op: str, calls: Callable[[], T], max_sms: int | None = None) -> T:
-    """Runs a wrapper's function, which makes calls on the group, as the one call `op`.
-
-    No other thread's call comes in between. An interrupt between two of them fails the group.
-    `max_sms` lowers the group's bound on SMs for these calls, and may differ between ranks.
-    """
-    owner = group._owner
-    if max_sms is None:
-        return owner.together(op, calls)
-    return owner.together(op, lambda: owner.within_sms(max_sms, calls))
-
-
-def enqueue(
-    group: Group, op: str, calls: Callable[[], T], tensors: Sequence[Tensor] = ()
-) -> Work[T]:
-    """Like `together`, but returns at once. The calls run before any that are made later.
-
-    `tensors` are all that they read or write. If the first is on a device, the calls are queued now
-    on the group's stream. Otherwise they may run on any thread, so `calls` must set whatever
-    thread-local state it needs.
-    """
-    framework, device = place_of(tensors)
-    if framework and device != CPU:
-        return group._owner.start_on_device(op, calls, framework, device, tensors)
-    if framework:  # the thread that runs them may by then be tracing something else
-        calls = partial(framework.unwatched, calls)
-    return BackloggedWork(group._owner.start(op, calls))
-
-
-def sibling(group: Group, name: str, ranks: Sequence[int]) -> Group:
-    """A new group of these ranks, whose calls have an order of their own. Only they call it.
-
-    Unlike `subgroup`, it may form while other threads make calls on `group`, or form siblings under
-    other names. A name serves once. A failure of `group` ends the wait for the other ranks.
-    """
-    members, owner = [*ranks], group._owner
-    raise_if_exited = group._exit_poll(members)
-
-    def check_parent() -> None:
-        owner.require_open()
-        owner.monitor.look_if_open(owner.monitor.check)
-
-    def poll() -> None:
-        check_parent()
-        owner.monitor.look_if_open(raise_if_exited)
-
-    check_parent()
-    try:
-        return group._form(f"sibling/{name}", members, poll)
-    except CommError as error:
-        reraise_interrupt(error)
-        check_parent()
-        raise _in_parents_numbers(f"the set-up of {name}", error, members) from None
-
-
-def place_of(operands: Sequence[Any]) -> tuple[Framework | None, Device]:
-    """The framework and device of the first tensor among the operands, if it has them."""
-    with ignoring(TypeError, UnsupportedError):  # the call's own checks name the argument
-        for operand in operands:
-            if framework := framework_of(operand):
-                return framework, framework.device(operand)
-    return None, CPU
-
-
 def _members(ranks: Iterable[int], rank: int, size: int) -> tuple[int, ...]:
     if not isinstance(ranks, Iterable) or isinstance(ranks, set | frozenset):
         raise TypeError(f"ranks must be a sequence of integers, not {ranks!r}")
@@ -423,7 +342,7 @@ def _members(ranks: Iterable[int], rank: int, size: int) -> tuple[int, ...]:
     return members
 
 
-def _in_parents_numbers(op: str, error: CommError, ranks: list[int]) -> CommError:
+def in_parents_numbers(op: str, error: CommError, ranks: list[int]) -> CommError:
     """For an error in the set-up of a new group, which counts its ranks from 0."""
     blamed = [ranks[rank] for rank in error.ranks]
     message = f"{op} failed at {name_ranks(blamed or ranks)}. In the new group, {error}"

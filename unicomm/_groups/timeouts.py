@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
-import os
 
 from .._system.interrupts import ignoring
+from .._system.settings import env_text
 
 _DEFAULT_SECONDS = 600
 _MAX_SECONDS = 1e9
@@ -25,7 +25,7 @@ def default_timeout(op: str, native: float | None = None) -> float:
     if native is not None and native > 0:
         return min(native, _MAX_SECONDS)
     name = "UNICOMM_TIMEOUT"
-    return _seconds(op, name, os.environ.get(name, "").strip() or _DEFAULT_SECONDS)
+    return _seconds(op, name, env_text(name) or _DEFAULT_SECONDS)
 
 
 def _seconds(op: str, name: str, value: object) -> float:

@@ -16,10 +16,11 @@ from .._engine.checks import describe
 from .._engine.outputs import require_distinct_elements, require_target
 from .._engine.run import Intercepted
 from .._engine.watching import intercept
-from .._groups.group import Group, place_of
+from .._groups.group import Group
 from .._groups.lanes import Lane
 from .._groups.resolving import resolve
 from .._groups.work import BackloggedWork, Work
+from .._groups.wrapping import place_of
 from .._planning import crosscheck
 from .._planning.planner import Planner
 from .._system.interrupts import reraise_interrupt

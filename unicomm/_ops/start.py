@@ -15,11 +15,12 @@ from .._contracts.op import Op
 from .._contracts.spec import CPU
 from .._engine.run import Intercepted, rehearse
 from .._engine.watching import must_run_at_once
-from .._groups.group import Group, place_of
+from .._groups.group import Group
 from .._groups.resolving import resolve
 from .._groups.side_stream import leaves
 from .._groups.turns import abandon
 from .._groups.work import BackloggedWork, MadeWork, Work
+from .._groups.wrapping import place_of
 from .._registry.plugins import registry
 from .._system.interrupts import is_interrupt, reraise_interrupt
 from .send_recv import recv, send, start_message
