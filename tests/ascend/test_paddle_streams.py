@@ -78,6 +78,15 @@ def test_a_stream_that_paddle_has_destroyed_does_no_harm(me, is_checked_first):
     close(uc.all_reduce(x, group=me.group), np.full(4, 4))
 
 
+def test_an_op_may_be_started_from_a_stream_that_is_then_destroyed(me):
+    paddle, _ = start(me)
+    x, other = paddle.ones([4]), paddle.device.Stream()
+    with paddle.device.stream_guard(other):
+        uc.start(uc.all_reduce, x, out=x, group=me.group).wait()
+    del other
+    close(uc.start(uc.all_reduce, x, group=me.group).wait(), np.full(4, 4))
+
+
 @pytest.mark.parametrize("is_checked", [False, True])
 def test_a_call_and_a_check_follow_the_work_on_another_stream(me, is_checked):
     paddle, _ = start(me)
