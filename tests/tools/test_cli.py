@@ -122,6 +122,32 @@ def test_bad_arguments_are_refused_before_anything_runs(jobs, command, message):
 
 
 @pytest.mark.frameworks("mixed")
+def test_run_keeps_the_ranks_lines_apart_on_a_terminal(jobs):
+    script = jobs.script("""
+        world = uc.init()
+        if world.rank == 0:
+            print("rank 0 begins", end="")
+        world.barrier()
+        if world.rank == 1:
+            print("rank 1 cuts in")
+        world.barrier()
+        if world.rank == 0:
+            print(" and ends")
+    """)
+    on_terminal = sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"
+    done = jobs.run(*on_terminal, *UNICOMM, "run", "-n", 2, script, PYTHONUNBUFFERED=None)
+    assert done.out.splitlines() == ["rank 1 cuts in", "rank 0 begins and ends"]
+
+
+def test_run_loses_no_output_of_a_killed_rank(jobs):
+    script = jobs.script("""
+        print("last words")
+        os.kill(os.getpid(), 9)
+    """)
+    done = jobs.run(*UNICOMM, "run", "-n", 1, script, status=None, PYTHONUNBUFFERED=None)
+    assert done.out == "last words\n"
+
+
 def test_demo_covers_every_framework(jobs):
     out = jobs.run(*UNICOMM, "demo").out
     lineups = [line.split("  ")[0].strip() for line in out.splitlines() if "ok" in line.split()]

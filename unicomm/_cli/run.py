@@ -13,6 +13,8 @@ import typer
 from .._tools.processes import launch
 from .options import Ranks
 
+_STANDARD_OUTPUT = 1  # sys.stdout is None if it is closed
+
 
 def run(
     ranks: Ranks,
@@ -31,7 +33,10 @@ def run(
         raise typer.BadParameter(f"there is no module named {script!r}")
     if not module and not os.path.exists(script):
         raise typer.BadParameter(f"the script {script!r} does not exist")
-    command = [sys.executable, "-u", "-m" if module else "--", script, *(args or ())]
+    # To a file, Python would hold output back and lose it with a killed rank. To a terminal it
+    # writes whole lines, which -u would cut into pieces that mix with other ranks'.
+    unbuffered = [] if os.isatty(_STANDARD_OUTPUT) else ["-u"]
+    command = [sys.executable, *unbuffered, "-m" if module else "--", script, *(args or ())]
     raise typer.Exit(launch(command, ranks))
 
 
