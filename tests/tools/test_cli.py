@@ -121,7 +121,6 @@ def test_bad_arguments_are_refused_before_anything_runs(jobs, command, message):
     assert not list(jobs.folder.glob("out.*"))
 
 
-@pytest.mark.frameworks("mixed")
 def test_run_keeps_the_ranks_lines_apart_on_a_terminal(jobs):
     script = jobs.script("""
         world = uc.init()
@@ -148,6 +147,7 @@ def test_run_loses_no_output_of_a_killed_rank(jobs):
     assert done.out == "last words\n"
 
 
+@pytest.mark.frameworks("mixed")
 def test_demo_covers_every_framework(jobs):
     out = jobs.run(*UNICOMM, "demo").out
     lineups = [line.split("  ")[0].strip() for line in out.splitlines() if "ok" in line.split()]
