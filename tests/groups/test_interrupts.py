@@ -3,6 +3,7 @@
 import gc
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -83,6 +84,16 @@ def message(sender, length, value):
     return call
 
 
+def started_message(sender):
+    def call(group):
+        if group.rank == sender:
+            uc.start(uc.send, np.full(4, 1), 1 - sender, group=group).wait()
+        else:
+            assert (uc.start(uc.recv, np.zeros(4, int), sender, group=group).wait() == 1).all()
+
+    return messages(sender, 0)._replace(call=call)
+
+
 def collective(call, warm_ups):
     return Scenario(call, summing(5, 3), summing(4, 1000), warm_ups)
 
@@ -103,6 +114,8 @@ BY_LINE = {
     "started ops": (collective(started_ops, 1), "start.py"),
     "first send": (messages(0, 0), "lanes.py"),
     "first recv": (messages(1, 0), "lanes.py"),
+    "first started send": (started_message(0), "worker.py"),
+    "first started recv": (started_message(1), "worker.py"),
 }
 BY_INSTRUCTION = {
     "fast path": collective(summing(4, 1), 3),
@@ -130,6 +143,19 @@ def test_at_every_line(me, name, action):
 def test_at_every_instruction(me, name, action):
     hit = interrupt_everywhere(me.group, BY_INSTRUCTION[name], action, "opcode")
     assert hit is None or len(hit) > 30
+
+
+@pytest.mark.frameworks("numpy")
+@pytest.mark.parametrize("op", [uc.send, uc.recv, uc.all_reduce], ids=lambda op: op.__name__)
+def test_a_group_closes_after_a_start_that_never_reached_its_thread(me, op):
+    peer = [] if op is uc.all_reduce else [1 - me.rank]
+    with me.group.split(0) as group:
+        me.group.barrier()
+        no_thread = mock.patch("threading.Thread.start", side_effect=KeyboardInterrupt)
+        with no_thread, pytest.raises(KeyboardInterrupt):
+            uc.start(op, np.ones(4), *peer, group=group)
+    with pytest.raises(uc.CommError, match="closed"):
+        group.barrier()
 
 
 @pytest.mark.frameworks("numpy")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -92,7 +91,8 @@ class Backlog:
                 raise
             until._end(None, error)
 
-    def wait_until_empty(self, seconds: float = math.inf) -> bool:
+    def wait_until_empty(self, seconds: float | None = None) -> bool:
+        """Without a limit it runs the calls too: an interrupt may have kept one from the thread."""
         return all(started.wait(seconds) for started in tuple(self._waiting)[-1:])
 
     def close(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +58,7 @@ class Lanes:
         """Those of the ops, or all."""
         return [lane for lane in list(self._lanes.values()) if not ops or lane.op in ops]
 
-    def finish_started_sends(self, seconds: float = math.inf) -> bool:
+    def finish_started_sends(self, seconds: float | None = None) -> bool:
         """False if one is still under way after so long."""
         return all(lane.backlog.wait_until_empty(seconds) for lane in self.each("send"))
 

@@ -41,13 +41,17 @@ class Board:
     def __init__(self, orders: Orders) -> None:
         self.orders, self.rank, size = orders, 0, orders.size
         self._logs = [tempfile.TemporaryFile(buffering=0) for _ in range(size)]  # noqa: SIM115
-        memory = memoryview(mmap.mmap(-1, size * (4 * 8 + _NAME_BYTES)))
-        words, self._names = memory[: 4 * 8 * size].cast("q"), memory[4 * 8 * size :]
+        memory = memoryview(mmap.mmap(-1, size * (5 * 8 + _NAME_BYTES)))
+        words, self._names = memory[: 5 * 8 * size].cast("q"), memory[5 * 8 * size :]
         #: By rank: the ops finished in this life, the same after the shrink, the Phase, and the
-        #: number of the latest barrier entered.
-        self.done, self.done_shrunk, self.phases, self.barriers = (
-            words[row * size : (row + 1) * size] for row in range(4)
+        #: number of the latest barrier entered, before the shrink and after it.
+        self.done, self.done_shrunk, self.phases, self.barriers, self._barriers_shrunk = (
+            words[row * size : (row + 1) * size] for row in range(5)
         )
+
+    def note_shrink(self) -> None:
+        """The ops' numbers start again, while a slower rank may still check its last barrier."""
+        self.barriers = self._barriers_shrunk
 
     def enter(self, phase: Phase, name: str) -> None:
         self._name(self.rank)[:] = name.encode().ljust(_NAME_BYTES)

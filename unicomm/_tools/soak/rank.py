@@ -108,7 +108,7 @@ class Rank:
         return group
 
     def _shrink(self) -> None:
-        self.board.barriers[self.rank] = -1
+        self.board.note_shrink()
         t = self._trial(self.orders.first)
         self.world = t.call(self.world.shrink)
         self.members = t.call(uc.all_gather, np.array([self.rank])).tolist()
