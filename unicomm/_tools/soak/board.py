@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 #: Stands for Ctrl-C on one rank. SIGINT would not do, as a terminal sends it to every rank.
 INTERRUPT = signal.SIGUSR1
+#: Of the counters, each with a word for every rank.
+_ROWS = 5
 _NAME_BYTES = 32
 
 
@@ -41,13 +43,16 @@ class Board:
     def __init__(self, orders: Orders) -> None:
         self.orders, self.rank, size = orders, 0, orders.size
         self._logs = [tempfile.TemporaryFile(buffering=0) for _ in range(size)]  # noqa: SIM115
-        memory = memoryview(mmap.mmap(-1, size * (5 * 8 + _NAME_BYTES)))
-        words, self._names = memory[: 5 * 8 * size].cast("q"), memory[5 * 8 * size :]
+        names_at = _ROWS * 8 * size
+        memory = memoryview(mmap.mmap(-1, names_at + size * _NAME_BYTES))
+        words, self._names = memory[:names_at].cast("q"), memory[names_at:]
         #: By rank: the ops finished in this life, the same after the shrink, the Phase, and the
         #: number of the latest barrier entered, before the shrink and after it.
         self.done, self.done_shrunk, self.phases, self.barriers, self._barriers_shrunk = (
-            words[row * size : (row + 1) * size] for row in range(5)
+            words[row * size : (row + 1) * size] for row in range(_ROWS)
         )
+        for rank in range(size):  # 0 would pass for the barrier of op 0
+            self.barriers[rank] = self._barriers_shrunk[rank] = -1
 
     def note_shrink(self) -> None:
         """The ops' numbers start again, while a slower rank may still check its last barrier."""
