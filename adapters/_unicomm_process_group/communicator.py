@@ -112,10 +112,10 @@ class Communicator:
     def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
         """Never blocks. Messages with one tag arrive in order."""
         if streams := self._route("send", tensor, peer, tag):
-            outcome = self._device_messages.transfer(streams, tensor, self.rank, peer)
+            transfer = self._on_device(streams, tensor, self.rank, peer)
         else:
-            outcome = self._messages.send(Staged(self._toolkit, tensor), peer, tag)
-        return self._started(Handle(f"send to rank {peer}", Transfer(outcome), [peer]))
+            transfer = Transfer(self._messages.send(Staged(self._toolkit, tensor), peer, tag))
+        return self._started(Handle(f"send to rank {peer}", transfer, [peer]))
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int = 0) -> Handle:
         """Never blocks. With a tally, `peer` may be None for any."""
@@ -125,16 +125,18 @@ class Communicator:
             return self._started(Handle(name, Transfer(receive.outcome), receive.source))
         if peer is None:
             raise uc.UnsupportedError("recv: a device tensor needs a source, or a tag other than 0")
-        outcome = self._device_messages.transfer(streams, tensor, peer, self.rank)
-        return self._started(Handle(name, Transfer(outcome), [peer]))
+        transfer = self._on_device(streams, tensor, peer, self.rank)
+        return self._started(Handle(name, transfer, [peer]))
 
     def begin_batch(self) -> None:
-        """Calls still start at once, as no order of them can deadlock."""
+        """This thread's device messages wait for `end_batch`. Other calls start at once."""
         self._batch = []
+        self._device_messages.begin_batch()
 
     def end_batch(self) -> Batch:
         """All that has been started since `begin_batch`."""
         handles, self._batch = self._batch, None
+        self._device_messages.end_batch()
         return Batch(handles or [])
 
     def set_timeout(self, seconds: float) -> None:
@@ -145,6 +147,7 @@ class Communicator:
     def shutdown(self) -> None:
         """First finishes the collectives and sends that have been started."""
         if not self.ended:
+            self._device_messages.end_batch()
             for outcome in (*self._collectives(), *self._sends()):
                 outcome.wait()
             self._device_messages.finish(self.timeout)
@@ -189,6 +192,10 @@ class Communicator:
         if self._batch is not None:
             self._batch.append(handle)
         return handle
+
+    def _on_device(self, streams: Streams, tensor: Tensor, src: int, dst: int) -> Transfer:
+        messages = self._device_messages
+        return Transfer(messages.transfer(streams, tensor, src, dst), messages.end_batch)
 
     def _route(self, op: str, tensor: Tensor, peer: int | None, tag: int) -> Streams | None:
         """The device's streams, if the message stays on it. Only the host can match tags."""

@@ -14,11 +14,14 @@ from .streams import Mark
 class Transfer(Work[Any]):
     """A message. From device to device, its outcome is the place in a stream where it ends."""
 
-    def __init__(self, outcome: Outcome[Any]) -> None:
-        self._outcome = outcome
+    def __init__(self, outcome: Outcome[Any], release: Callable[[], None] = lambda: None) -> None:
+        """`release` queues a message that a batch holds back, which nobody could else wait for."""
+        self._outcome, self._release = outcome, release
 
     @property
     def outcome(self) -> Outcome[Any]:
+        if not self._outcome.done():
+            self._release()
         return self._outcome
 
     def on_its_stream(self, step: Callable[[], object]) -> None:
@@ -28,14 +31,14 @@ class Transfer(Work[Any]):
             step()
 
     def _wait(self) -> None:
-        if end := self._outcome.result():
+        if end := self.outcome.result():
             end.hold_current_stream()
 
     def _done(self) -> bool:
-        return self._outcome.done() and (not (end := self._end()) or end.is_reached())
+        return self.outcome.done() and (not (end := self._end()) or end.is_reached())
 
     def _end(self) -> Mark | None:
-        return None if self._outcome.exception() else self._outcome.result()
+        return None if self.outcome.exception() else self._outcome.result()
 
 
 class Handle:

@@ -9,11 +9,13 @@ from typing import Any
 from cuda.bindings import driver as cu
 from nccl.bindings import nccl
 
+from _unicomm_gpu.batching import open_batch
 from _unicomm_gpu.driver import checked
 from unicomm.plugin import Call, PointerRunner, Route, Runner
 
-from ._communicator import Communicator
+from ._communicator import Communicator, Message
 from ._grouping import NativeCall, as_one_group
+from ._progress import Kind
 
 _BYTE = int(nccl.DataType.Uint8)
 
@@ -58,8 +60,8 @@ def _collective(
 
     def run(x: int, out: int) -> None:
         if count:
-            with communicator.calling() as comm:
-                function(x, out, count, *more, comm, stream())
+            now = stream()
+            communicator.queue(partial(function, x, out, count, *more, communicator.comm, now), now)
 
     return PointerRunner(call.framework, run)
 
@@ -71,13 +73,13 @@ def exchange_bytes(call: Call, communicator: Communicator) -> Runner:
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         stream = current()
         transfers: list[NativeCall] = []
-        with communicator.calling() as comm:
+        with communicator.gpu:
             for route in routes:
                 source, target = pointer(inputs[route.source]), pointer(outputs[route.target])
                 for peer, (sent, received) in enumerate(zip(route.send, route.recv, strict=True)):
                     origin, destination = source + sent.offset, target + received.offset
                     if peer != rank:
-                        link = _BYTE, peer, comm, stream
+                        link = _BYTE, peer, communicator.comm, stream
                         if sent.nbytes:
                             transfers.append(partial(nccl.send, origin, sent.nbytes, *link))
                         if received.nbytes:
@@ -86,33 +88,36 @@ def exchange_bytes(call: Call, communicator: Communicator) -> Runner:
                             )
                     elif sent.nbytes and origin != destination:
                         checked(cu.cuMemcpyDtoDAsync(destination, origin, sent.nbytes, stream))
-            as_one_group(nccl.group_start, transfers, nccl.group_end)
+        group = partial(as_one_group, nccl.group_start, transfers, nccl.group_end)
+        communicator.queue(group, stream)
 
     return run
 
 
 def send(call: Call, communicator: Communicator) -> Runner:
-    queue = _message(nccl.send, call, communicator)
+    queue = _message("send", nccl.send, call, communicator)
     return lambda inputs, outputs: queue(inputs[0])
 
 
 def recv(call: Call, communicator: Communicator) -> Runner:
-    queue = _message(nccl.recv, call, communicator)
+    queue = _message("recv", nccl.recv, call, communicator)
     return lambda inputs, outputs: queue(outputs[0])
 
 
 def _message(
-    function: Callable[..., None], call: Call, communicator: Communicator
+    kind: Kind, function: Callable[..., None], call: Call, communicator: Communicator
 ) -> Callable[[Any], None]:
     nbytes, peer = (call.inputs or call.outputs)[0].nbytes, call.params["peer"]
     pointer, stream = call.framework.pointer, communicator.stream_getter(call)
 
     def queue(tensor: Any) -> None:
         if nbytes:
-            with (
-                communicator.calling() as comm,
-                communicator.timing_message(call.op, peer, now := stream()),
-            ):
-                function(pointer(tensor), nbytes, _BYTE, peer, comm, now)
+            now, address = stream(), pointer(tensor)
+            transfer = partial(function, address, nbytes, _BYTE, peer, communicator.comm, now)
+            if batch := open_batch():
+                message = Message(communicator, transfer, now, kind)
+                batch.add(message, address, Communicator.queue_as_one_group)
+            else:
+                communicator.queue(transfer, now, kind)
 
     return queue

@@ -26,12 +26,13 @@ def gather_ahead(call: Call, communicator: Communicator) -> Runner:
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         shard, gathered = map(call.framework.pointer, (inputs[0], outputs[0]))
         multiply, main = inputs[1], stream()
-        with communicator.calling() as comm:
+        with communicator.gpu:
             Mark(main).hold(side)
             copy(gathered + call.rank * nbytes, shard, nbytes, main)
             for step, peer in enumerate(ranks):
                 if step:
-                    _shift(comm, shard, ranks[-step], gathered + peer * nbytes, peer, nbytes, side)
+                    target = gathered + peer * nbytes
+                    _shift(communicator, shard, ranks[-step], target, peer, nbytes, side)
                     Mark(side).hold(main)
                 multiply(slice(peer * rows, (peer + 1) * rows))
 
@@ -47,13 +48,13 @@ def scatter_behind(call: Call, communicator: Communicator) -> Runner:
         parts = framework.empty(share.like((call.size, *share.shape)))
         product, stack = map(framework.pointer, (inputs[0], parts))
         multiply, main = inputs[1], stream()
-        with communicator.calling() as comm:
+        with communicator.gpu:
             for step, peer in reversed(list(enumerate(ranks))):
                 multiply(slice(peer * rows, (peer + 1) * rows))
                 piece, sender = product + peer * nbytes, ranks[-step]
                 if step:
                     Mark(main).hold(side)
-                    _shift(comm, piece, peer, stack + sender * nbytes, sender, nbytes, side)
+                    _shift(communicator, piece, peer, stack + sender * nbytes, sender, nbytes, side)
                 else:
                     copy(stack + peer * nbytes, piece, nbytes, main)
             Mark(side).hold(main)
@@ -63,8 +64,15 @@ def scatter_behind(call: Call, communicator: Communicator) -> Runner:
 
 
 def _shift(
-    comm: Any, source: int, to: int, target: int, sender: int, nbytes: int, stream: int
+    communicator: Communicator,
+    source: int,
+    to: int,
+    target: int,
+    sender: int,
+    nbytes: int,
+    stream: int,
 ) -> None:
-    send = partial(nccl.send, source, nbytes, _BYTE, to, comm, stream)
-    recv = partial(nccl.recv, target, nbytes, _BYTE, sender, comm, stream)
-    as_one_group(nccl.group_start, [send, recv], nccl.group_end)
+    send = partial(nccl.send, source, nbytes, _BYTE, to, communicator.comm, stream)
+    recv = partial(nccl.recv, target, nbytes, _BYTE, sender, communicator.comm, stream)
+    group = partial(as_one_group, nccl.group_start, [send, recv], nccl.group_end)
+    communicator.queue(group, stream)

@@ -6,6 +6,7 @@ A piece is the same run of each rank's rows. NCCL wants those side by side, so t
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from nccl.bindings import nccl
@@ -29,11 +30,12 @@ def gather_ahead(call: Call, communicator: Communicator) -> Runner:
         scratch = framework.empty(room)
         shard, gathered, packed = map(framework.pointer, (inputs[0], outputs[0], scratch))
         multiply, main, arrivals = inputs[1], stream(), []
-        with communicator.calling() as comm:
+        with communicator.gpu:
             Mark(main).hold(side)
             for first, count in pieces(rows):
                 nbytes = count * row_bytes
-                nccl.all_gather(shard + first * row_bytes, packed, nbytes, byte, comm, side)
+                arguments = shard + first * row_bytes, packed, nbytes, byte, communicator.comm, side
+                communicator.queue(partial(nccl.all_gather, *arguments), side)
                 for peer in others:
                     target = gathered + (peer * rows + first) * row_bytes
                     copy(target, packed + peer * nbytes, nbytes, side)
@@ -59,7 +61,7 @@ def scatter_behind(call: Call, communicator: Communicator) -> Runner:
         scratch = framework.empty(room)
         product, out, packed = map(framework.pointer, (inputs[0], outputs[0], scratch))
         multiply, main = inputs[1], stream()
-        with communicator.calling() as comm:
+        with communicator.gpu:
             for first, count in pieces(rows):
                 nbytes = count * row_bytes
                 for peer in range(call.size):
@@ -68,7 +70,8 @@ def scatter_behind(call: Call, communicator: Communicator) -> Runner:
                     Mark(main).hold(side)
                     copy(packed + peer * nbytes, product + start * row_bytes, nbytes, side)
                 target = out + first * row_bytes
-                nccl.reduce_scatter(packed, target, count * width, *summing, comm, side)
+                arguments = packed, target, count * width, *summing, communicator.comm, side
+                communicator.queue(partial(nccl.reduce_scatter, *arguments), side)
             Mark(side).hold(main)
 
     return run

@@ -194,7 +194,13 @@ class Torch(Framework):
 
     def streams(self, device: Device) -> Streams | None:
         module = getattr(torch, device.type, None)
-        return TorchStreams(module, device.ordinal) if hasattr(module, "set_stream") else None
+        if not hasattr(module, "set_stream"):
+            return None
+
+        def is_external() -> bool:
+            return device.type in ("cuda", "npu") and not self.stream_is_permanent(device)
+
+        return TorchStreams(module, device.ordinal, is_external)
 
     def thread_state(self, inputs: Sequence[Tensor]) -> ThreadState:
         return TorchThreadState(inputs, self.needs_grad(inputs))

@@ -85,9 +85,9 @@ def _take_sequence_number() -> int:
 
 
 class TorchStreams(Streams):
-    def __init__(self, module: Any, ordinal: int) -> None:
+    def __init__(self, module: Any, ordinal: int, is_external: Callable[[], bool]) -> None:
         """`module` is torch.cuda, or another device's counterpart."""
-        self._module, self._ordinal = module, ordinal
+        self._module, self._ordinal, self._is_external = module, ordinal, is_external
         self._is_capturing = getattr(module, "is_current_stream_capturing", lambda: False)
         # Only torch's own devices have this. A vendor's takes neither of the shortcuts below.
         device_type = getattr(module, "__name__", "").rpartition(".")[2]
@@ -134,6 +134,9 @@ class TorchStreams(Streams):
         event.record(other)
         event.wait(stream)  # for the place that it marks now, whatever it marks later
         self._spare_events.append(event)
+
+    def is_borrowed(self) -> bool:
+        return self._is_external()
 
     def is_capturing(self) -> bool:
         return bool(self._is_capturing())

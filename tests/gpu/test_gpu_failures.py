@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from jobs import Jobs, blame
+from jobs import KILL, Jobs, blame
 
 pytestmark = pytest.mark.gpu
 
@@ -26,14 +26,15 @@ CONNECTED = """
 
 @pytest.fixture
 def start(tmp_path):
-    def start(size, body, before=""):
+    def start(size, body, before="", **variables):
         # NCCL lets ranks share a GPU only if they seem to be hosts.
         return jobs, jobs.start_ranks(
             size,
             before + CONNECTED + body,
             each=lambda rank: {"NCCL_HOSTID": f"{os.getpid()}-{rank}"},
             NCCL_SOCKET_IFNAME="lo",
-            UNICOMM_BACKENDS=os.environ.get("UNICOMM_BACKENDS"),
+            MALLOC_PERTURB_=165,  # so that a use of NCCL's freed memory shows
+            **{"UNICOMM_BACKENDS": os.environ.get("UNICOMM_BACKENDS"), **variables},
         )
 
     with Jobs(tmp_path) as jobs:
@@ -63,6 +64,63 @@ def test_an_absent_rank_is_named_and_the_device_stays_usable(start, absence):
         assert (error["type"], error["ranks"]) == ("CommTimeoutError", [1]), error
         assert "all_reduce(float32[100000]" in error["text"]
         assert total == 100_000 * (rank + 1)
+
+
+@pytest.mark.parametrize("then", ["waits", "goes on calling", "loads a kernel"])
+def test_a_collective_that_is_stuck_on_a_peers_device_times_out(start, then):
+    body = f"""
+    def stuck():
+        uc.all_reduce(x)
+        if group.rank == 0 and {then == "loads a kernel"}:
+            x.erfinv()  # which waits inside the driver for the device
+        for _ in range(5000 * {then == "goes on calling"}):  # more than the driver queues
+            uc.all_reduce(x)
+        torch.cuda.synchronize(), group.check()
+
+    torch.cuda._sleep(1), group.barrier()
+    uc.init(timeout=2)
+    if group.rank == 1:
+        torch.cuda._sleep(16_000_000_000)  # 8 s or more, after which the call would succeed
+    report(group.rank, caught(stuck))
+    """
+    jobs, processes = start(2, body)
+    for process in processes:
+        jobs.finish(process)
+    assert [blame(jobs.read(rank)) for rank in range(2)] == [("CommTimeoutError", [1])] * 2
+
+
+def test_a_message_arrives_although_its_sender_has_closed(start):
+    body = """
+    y = x[:1000].clone()
+    later = y + 1
+    uc.send(y, 1) if group.rank == 0 else uc.recv(y, 0)  # this one connects
+    if group.rank == 0:
+        uc.send(later, 1)
+        group.close()
+    else:
+        time.sleep(1)
+        report(1, uc.recv(y, 0).unique().tolist())
+        group.check()
+    """
+    jobs, processes = start(2, body)
+    for process in processes:
+        jobs.finish(process)
+    assert jobs.read(1) == [2]
+
+
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_a_kill_ends_the_calls_that_have_filled_the_devices_queue(start, blocks):
+    body = f"""
+    if group.rank == 1:
+        time.sleep(2)
+        {KILL}
+    error = caught(lambda: [uc.all_reduce(x) for _ in range(5000)])
+    report(0, [error, x.sum().item()])
+    """
+    jobs, (first, _) = start(2, body, UNICOMM_BACKENDS="nccl,shm", NCCL_COMM_BLOCKING=blocks)
+    jobs.finish(first)
+    error, total = jobs.read(0)
+    assert (blame(error), total) == (("PeerLostError", [1]), 100_000)
 
 
 @pytest.mark.skipif("nccl" in os.environ.get("UNICOMM_BACKENDS", ""), reason="it needs both")

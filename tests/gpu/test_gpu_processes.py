@@ -55,22 +55,31 @@ def test_two_streams_use_one_group_at_once(me):
 
 
 @pytest.mark.sizes(2)
-def test_a_stream_may_be_destroyed_while_its_call_is_queued(me):
+@pytest.mark.parametrize("is_started", [False, True])
+def test_a_stream_may_be_destroyed_while_its_call_is_queued(me, is_started):
     import torch
     from cuda.bindings import driver
 
     x = torch.full([1000], me.rank + 1.0, device="cuda")
     with me.group.split(0) as group:
-        uc.all_reduce(x, group=group)
+
+        def all_reduce(**named):
+            if is_started:
+                return uc.start(uc.all_reduce, x, group=group, **named).wait()
+            return uc.all_reduce(x, group=group, **named)
+
+        all_reduce()
         torch.cuda.synchronize()
         for _ in range(2):
             _, stream = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
                 torch.cuda._sleep(100_000_000)
-                uc.all_reduce(x, out=x, group=group)
+                all_reduce(out=x)
             driver.cuStreamDestroy(stream)
-        assert uc.all_reduce(x, group=group).tolist() == [12] * 1000
+        assert all_reduce().tolist() == [12] * 1000
         group.check()
+    x = None  # the allocator now records an event on each stream that it was told of
+    torch.cuda.synchronize()
 
 
 @pytest.mark.sizes(2)

@@ -17,6 +17,10 @@ class Recorded(Streams):
 
     def __init__(self):
         self.now, self.waits, self.reached = 1, [], False
+        self.borrowed = set()
+
+    def is_borrowed(self):
+        return self.now in self.borrowed
 
     def new(self):
         return self.SIDE
@@ -81,6 +85,16 @@ def test_an_operand_lives_until_its_memory_may_be_reused(device, waiter):
     streams.reached = True
     start(int)
     assert alive() is None
+
+
+def test_a_borrowed_stream_runs_its_own_call_and_is_never_used_again(device):
+    streams, _, start = device
+    streams.borrowed = {1}
+    assert start(lambda: streams.now).wait() == 1
+    assert streams.waits[:2] == [(1, Recorded.SIDE), (Recorded.SIDE, 1)]
+    streams.now, streams.waits = 2, []
+    assert start(lambda: streams.now).wait() == Recorded.SIDE
+    assert streams.waits == [(Recorded.SIDE, 2), (2, Recorded.SIDE)]
 
 
 def test_a_refused_call_leaves_no_stream_astray(device):

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 
 import unicomm as uc
+from _unicomm_gpu.batching import batch_of, open_batch
 from unicomm_nccl._grouping import as_one_group
 
 pytestmark = pytest.mark.cpu_only
@@ -65,59 +66,116 @@ def test_a_group_that_has_started_ends_once_after_an_error(failing, expected):
     assert (made, fails.call_count) == (expected, 1)
 
 
+SUCCESS, REMOTE_ERROR, IN_PROGRESS = 0, 6, 7
+
+
 @pytest.fixture
-def host(monkeypatch):
-    """A communicator of rank 0, its NCCL, and the marks at the ends of its messages."""
-    nccl = mock.Mock(NCCLError=OSError, Result=SimpleNamespace(Success=0, InProgress=7))
-    nccl.get_unique_id.return_value, nccl.comm_get_async_error.return_value = b"id", 0
-    peers = mock.Mock(rank=0, size=2, timeout=60, gather=lambda value: [value] * 2)
-    peers.timeout_error = lambda late: uc.CommTimeoutError("rank 1 did not arrive", late)
-    marks = []
+def nccl(monkeypatch):
+    results = SimpleNamespace(Success=SUCCESS, InProgress=IN_PROGRESS)
+    nccl = mock.Mock(NCCLError=OSError, Result=results)
+    nccl.get_unique_id.return_value, nccl.comm_get_async_error.return_value = b"id", SUCCESS
+    nccl.Config.return_value.version, nccl.get_version.return_value = 23207, 22809
+    monkeypatch.delenv("NCCL_COMM_BLOCKING", raising=False)
+    return nccl
+
+
+@pytest.fixture
+def marks(monkeypatch):
+    """Those before and after each call. Only `reach` looks at them."""
+    made = []
 
     def mark(stream):
-        marks.append(mock.Mock(**{"is_pending.return_value": True}))
-        return marks[-1]
+        made.append(mock.Mock(**{"is_pending.return_value": True}))
+        return made[-1]
 
-    monkeypatch.setitem(sys.modules, "nccl", mock.Mock())
-    monkeypatch.setitem(sys.modules, "nccl.bindings", mock.Mock(nccl=nccl))
-    monkeypatch.delitem(sys.modules, "unicomm_nccl._communicator", raising=False)
+    monkeypatch.setattr("unicomm_nccl._progress.Mark", mark)
+    monkeypatch.setattr("unicomm_nccl._progress.Progress._watch", lambda self: None)
+    return made
+
+
+@pytest.fixture
+def connect(monkeypatch, nccl, marks):
+    """Makes a communicator of rank 0."""
     monkeypatch.setattr("_unicomm_gpu.streams.gpu", lambda ordinal: contextlib.nullcontext())
-    module = importlib.import_module("unicomm_nccl._communicator")
-    module.Mark, module.capture_of = mark, lambda stream: None
-    yield module.Communicator(peers, mock.Mock()), nccl, marks
-    del sys.modules[module.__name__]
+    with mock.patch.dict(sys.modules, {"nccl": mock.Mock(), "nccl.bindings": mock.Mock(nccl=nccl)}):
+        for name in ("_communicator", "_handle"):
+            sys.modules.pop(f"unicomm_nccl.{name}", None)
+        module = importlib.import_module("unicomm_nccl._communicator")
+        sys.modules["unicomm_nccl._handle"]._FREE_SECONDS = 0.2
+    module.capture_of = lambda stream: None
+
+    def connect():
+        peers = mock.Mock(rank=0, size=2, names=[0, 1], timeout=60, gather=lambda x: [x] * 2)
+        peers.timeout_error = lambda late: uc.CommTimeoutError("rank 1 did not arrive", late)
+        communicator = module.Communicator(peers, mock.Mock())
+        aborts.callback(communicator.abort)
+        return communicator
+
+    connect.Message = module.Message
+    with contextlib.ExitStack() as aborts:
+        yield connect
+
+
+@pytest.fixture
+def host(connect, nccl, marks):
+    return connect(), nccl, marks
+
+
+def reach(communicator, marks):
+    for mark in marks:
+        mark.is_pending.return_value = False
+    communicator._progress.look()
+
+
+def freed(communicator):
+    return communicator._handle._freed.wait(60)
+
+
+def endings(nccl):
+    """The calls that ended the communicator, in their order."""
+    names = [name for name, *_ in nccl.method_calls]
+    return [name for name in names if name in ("comm_finalize", "comm_destroy", "comm_abort")]
 
 
 @pytest.mark.parametrize(
-    ("ops", "finished", "blames_a_send"),
+    ("kinds", "finished", "hint"),
     [
-        (["send"], 0, True),
-        (["send", "recv"], 0, True),
-        (["send", "recv"], 1, False),
-        (["recv"], 0, False),
+        (["send"], 0, "two ranks must not both send first"),
+        (["send", "recv"], 0, "two ranks must not both send first"),
+        (["send", "recv"], 1, "still waiting for its send"),
+        (["collective"] * 3, 1, "has begun on the device of rank 0"),
     ],
 )
-def test_an_overdue_message_tells_of_a_send_that_waits(host, ops, finished, blames_a_send):
+def test_the_oldest_unfinished_call_times_out(host, kinds, finished, hint):
     communicator, _, marks = host
-    for op in ops:
-        with communicator.timing_message(op, 1, 0):
-            pass
-    for mark in marks[:finished]:
-        mark.is_pending.return_value = False
+    for kind in kinds:
+        communicator.queue(lambda: None, 0, kind)
+    reach(communicator, marks[: 2 * finished + 1])
     assert communicator.fault() is None
     communicator.peers.timeout = -1
     error = communicator.fault()
     assert (type(error), error.ranks) == (uc.CommTimeoutError, [1])
-    assert ("two ranks must not both send first" in str(error)) == blames_a_send
-    marks[-1].is_pending.return_value = False
+    assert hint in str(error)
+    reach(communicator, marks)
     assert communicator.fault() is None
 
 
-def test_a_suspended_job_has_no_overdue_message(host, monkeypatch):
-    communicator, *_ = host
+def test_the_work_before_a_call_is_not_timed(host):
+    communicator, _, marks = host
+    communicator.queue(lambda: None, 0)
+    communicator.peers.timeout = -1
+    reach(communicator, [])
+    assert communicator.fault() is None
+    reach(communicator, marks[:1])
+    assert isinstance(communicator.fault(), uc.CommTimeoutError)
+
+
+def test_a_suspended_job_has_no_overdue_call(host, monkeypatch):
+    communicator, _, marks = host
     clock = uc._system.clock
-    with communicator.timing_message("recv", 1, 0):
-        assert communicator.fault() is None
+    communicator.queue(lambda: None, 0, "recv")
+    reach(communicator, marks[:1])
+    assert communicator.fault() is None
     # The clock's own record is put back afterwards.
     monkeypatch.setattr(clock, "_gaps", clock._gaps.copy())
     monkeypatch.setattr(clock, "_last_look", clock._last_look)
@@ -125,21 +183,117 @@ def test_a_suspended_job_has_no_overdue_message(host, monkeypatch):
     assert communicator.fault() is None
 
 
-def test_a_handler_may_abort_in_the_middle_of_a_look_for_faults(host):
+def test_a_call_returns_only_once_nccl_has_queued_it(host):
     communicator, nccl, _ = host
-    freed = threading.Event()
-    nccl.comm_abort.side_effect = lambda comm: freed.set()
+    assert nccl.Config.return_value.blocking == 0
+    states = [IN_PROGRESS] * 5 + [SUCCESS, IN_PROGRESS, REMOTE_ERROR, REMOTE_ERROR]
+    nccl.comm_get_async_error.side_effect = lambda comm: states.pop(0)
+    nccl.get_error_string.return_value = "the peer is gone"
+    communicator.queue(lambda: None, 0)
+    assert len(states) == 3
+    with pytest.raises(uc.CommError, match="NCCL failed on rank 0: the peer is gone"):
+        communicator.queue(lambda: None, 0)
 
-    def interrupted_look(comm):
+
+def test_an_abort_ends_a_call_that_waits_to_connect(host):
+    communicator, nccl, _ = host
+    nccl.comm_get_async_error.return_value = IN_PROGRESS
+    with pytest.raises(uc.CommError, match="aborted"):
+        communicator.queue(threading.Timer(0.05, communicator.abort).start, 0)
+    assert freed(communicator)
+    assert endings(nccl) == ["comm_abort"]
+
+
+@pytest.mark.parametrize("interrupted", ["call", "look for faults"])
+def test_an_abort_waits_for_the_thread_that_is_inside_nccl(host, interrupted):
+    communicator, nccl, _ = host
+    aborted = threading.Event()
+    nccl.comm_abort.side_effect = lambda comm: aborted.set()
+
+    def abort_from_a_handler(*arguments):
         communicator.abort()
         assert communicator.fault() is None
-        assert not freed.wait(0.1), "the handle was freed while in use"
-        return 0
+        assert not aborted.wait(0.1), "the handle was freed while in use"
+        return SUCCESS
 
-    nccl.comm_get_async_error.side_effect = interrupted_look
-    assert communicator.fault() is None
+    if interrupted == "call":
+        with pytest.raises(uc.CommError, match="aborted"):
+            communicator.queue(abort_from_a_handler, 0)
+    else:
+        nccl.comm_get_async_error.side_effect = abort_from_a_handler
+        assert communicator.fault() is None
     communicator.close()
-    assert freed.wait(60)
-    nccl.comm_abort.assert_called_once_with(nccl.comm_init_rank_scalable.return_value)
-    with pytest.raises(uc.CommError, match="aborted"), communicator.calling():
-        pass
+    assert aborted.wait(60)
+    nccl.comm_abort.assert_called_once_with(communicator.comm)
+    with pytest.raises(uc.CommError, match="aborted"):
+        communicator.queue(lambda: pytest.fail("a call entered NCCL after the abort"), 0)
+
+
+@pytest.mark.parametrize(
+    ("states", "timeout", "ending"),
+    [
+        ([IN_PROGRESS, IN_PROGRESS, SUCCESS], 60, "comm_destroy"),
+        ([IN_PROGRESS, REMOTE_ERROR], 60, "comm_abort"),
+        (itertools.repeat(IN_PROGRESS), 0.05, "comm_abort"),
+    ],
+    ids=["healthy", "error", "deadline"],
+)
+def test_closing_flushes_and_aborts_only_if_that_fails(host, states, timeout, ending):
+    communicator, nccl, _ = host
+    nccl.comm_get_async_error.side_effect, communicator.peers.timeout = states, timeout
+    communicator.close()
+    assert freed(communicator)
+    assert endings(nccl) == ["comm_finalize", ending]
+
+
+@pytest.mark.parametrize("is_in_graph", [False, True])
+def test_the_exit_waits_for_a_slow_flush_unless_a_graph_holds_it_up(host, monkeypatch, is_in_graph):
+    communicator, nccl, _ = host
+    monkeypatch.delattr(sys, "last_value", raising=False)  # pytest sets it after a failure
+    communicator._handle.is_in_graph = is_in_graph
+    nccl.comm_get_async_error.return_value = IN_PROGRESS
+    communicator.close()
+    assert endings(nccl) == ["comm_finalize"]
+    exiting = threading.Thread(target=communicator._handle._at_exit)
+    exiting.start()
+    exiting.join(60 if is_in_graph else 0.3)
+    assert exiting.is_alive() != is_in_graph
+    nccl.comm_get_async_error.return_value = SUCCESS
+    exiting.join()
+    assert freed(communicator)
+    assert endings(nccl) == ["comm_finalize", "comm_destroy"]
+
+
+def test_a_call_that_was_forced_to_block_is_ended_by_the_abort(connect, nccl, monkeypatch):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    communicator, aborted = connect(), threading.Event()
+    nccl.comm_abort.side_effect = lambda comm: aborted.set()
+
+    def block():
+        threading.Thread(target=lambda: communicator.fault() or communicator.abort()).start()
+        assert aborted.wait(60)
+
+    with pytest.raises(uc.CommError, match="aborted"):
+        communicator.queue(block, 0)
+
+
+def test_a_batch_is_one_group_unless_a_message_is_staged(connect, nccl):
+    first, second = connect(), connect()
+
+    def queued(*addresses):
+        nccl.reset_mock()
+        with batch_of({10, 20, 30}):
+            for communicator, address in zip((first, second, first), addresses, strict=True):
+                send = functools.partial(nccl.send, address)
+                message = connect.Message(communicator, send, 0, "send")
+                open_batch().add(message, address, communicator.queue_as_one_group)
+        calls = [call for call in nccl.method_calls if call[0] != "comm_get_async_error"]
+        return [arguments[0] if arguments else name for name, arguments, _ in calls]
+
+    start, end = "group_start", "group_end"
+    assert queued(10, 20, 30) == [start, 10, 20, 30, end]
+    assert queued(10, 99, 30) == [start, 10, 99, end, start, 30, end]
+    second.abort()
+    with pytest.raises(uc.CommError, match="aborted"):
+        queued(10, 20, 30)
+    nccl.group_start.assert_not_called()

@@ -121,7 +121,11 @@ def test_nccls_collectives_in_pieces(me):
     streams, kept = Streams(), []
     pieces = nccl_pieces(streams, me.group)
     communicator = SimpleNamespace(
-        stream_getter=lambda call: lambda: "main", side_streams=["side"], calling=nullcontext
+        stream_getter=lambda call: lambda: "main",
+        side_streams=["side"],
+        gpu=nullcontext(),
+        comm=None,
+        queue=lambda function, stream: function(),
     )
     numpy = framework_of(np.empty(0))
     # Work runs after the runner has returned, as on a device, where freed memory stays mapped.

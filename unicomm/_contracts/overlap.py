@@ -56,6 +56,10 @@ class Streams(ABC):
         """Whether the device has passed the event. It must not block."""
         return bool(event.query())
 
+    def is_borrowed(self) -> bool:
+        """Whether the current stream may be destroyed while the object from `current` lives."""
+        return False
+
     def is_capturing(self) -> bool:
         """Whether the current stream's work goes into a graph."""
         return False

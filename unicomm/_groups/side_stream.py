@@ -31,10 +31,15 @@ class SideStream:
     """A caching allocator reuses freed memory at once, on the stream that it was allocated for.
 
     So whatever crosses to or from this stream is reported to the allocator, or else kept alive.
+    Both use the caller's stream again later, which a borrowed one may not live to see. A collective
+    that is started from such a stream therefore runs on it. Messages allocate no result.
     """
 
-    def __init__(self, framework: Framework, device: Device, streams: Streams) -> None:
+    def __init__(
+        self, framework: Framework, device: Device, streams: Streams, is_for_messages: bool
+    ) -> None:
         self.framework, self.device, self.streams = framework, device, streams
+        self._is_for_messages = is_for_messages
         self.stream = streams.new()
         #: By work: the operands that the allocator does not know to be in use.
         self.kept: dict[QueuedWork[Any], list[Any]] = {}
@@ -44,11 +49,14 @@ class SideStream:
     def start(self, call: Callable[[], T], operands: Sequence[Any]) -> Work[T]:
         streams = self.streams
         origin, origin_id = streams.current(), self.framework.stream(self.device)
-        is_captured = streams.is_capturing()
+        is_captured, is_borrowed = streams.is_capturing(), streams.is_borrowed()
+        if is_borrowed and not self._is_for_messages:
+            return self._make_on(origin, call, origin_id, is_captured)
         streams.follow(self.stream, origin)
         if not is_captured:  # a capture may neither ask about an event nor wait for an outer one
             self._release_finished()
-            self._follow_last_origin(origin_id, origin)
+            if not self._is_for_messages:
+                self._follow_last_origin(origin_id, origin)
         unprotected = self.protect(operands, self.stream)
         try:
             made = streams.call_on(self.stream, origin, lambda: MadeWork(call))
@@ -65,6 +73,17 @@ class SideStream:
         """Reports the stream's use of the values. Returns those for which it could not."""
         kind, protect = self.framework.tensor_type, self.streams.protect
         return [v for v in values if not (isinstance(v, kind) and protect(v, stream))]
+
+    def _make_on(
+        self, origin: Any, call: Callable[[], T], origin_id: int, is_captured: bool
+    ) -> Work[T]:
+        """In order with this stream's calls, but on the caller's."""
+        if is_captured:  # the caller orders a capture with the work outside it
+            return MadeWork(call)
+        self.streams.follow(origin, self.stream)
+        made = MadeWork(call)
+        self.streams.follow(self.stream, origin)
+        return QueuedWork(self, made, origin_id, is_captured)
 
     def _release_finished(self) -> None:
         for work in [*self.kept]:
@@ -102,10 +121,11 @@ class QueuedWork(Work[T]):
         current = streams.current()
         if not self.is_captured or streams.is_capturing():  # else the event went with its capture
             streams.hold(current, self._end)
-        if self in side.kept and side.framework.stream(side.device) == self._origin_id:
+        is_on_origin = side.framework.stream(side.device) == self._origin_id
+        if is_on_origin:
             side.kept.pop(self, None)
         result = self._made.wait()
-        if result is not None:
+        if result is not None and not (is_on_origin and streams.is_borrowed()):
             side.protect(leaves([result]), current)
         return result
 
@@ -131,7 +151,8 @@ class SideStreams:
         if (side := self._streams.get(key)) is None:
             if (streams := framework.streams(device)) is None:
                 return MadeWork(call)
-            side = self._streams.setdefault(key, SideStream(framework, device, streams))
+            new = SideStream(framework, device, streams, is_for_messages=peer is not None)
+            side = self._streams.setdefault(key, new)
         return side.start(call, operands)
 
     def close(self) -> None:

@@ -213,9 +213,11 @@ class ProcessGroup:
 
     def _start_coalescing(self) -> None:
         self._postponed = []
+        self._communicator.begin_batch()
 
     def _end_coalescing(self, tasks: Sequence[Task] = ()) -> None:
         postponed, self._postponed = self._postponed, None
+        self._communicator.end_batch()
         Batch(postponed or []).wait()
 
     def _message(self, sync_op: bool, handle: Handle, tensor: Tensor) -> Task:

@@ -46,7 +46,7 @@ class Backend(Calls, c10d.Backend):  # type: ignore[misc]
         if not IS_SUPPORTED:
             raise uc.UnsupportedError(f"Backend needs torch 2.14, and this is {torch.__version__}")
         c10d.Backend.__init__(self, rank, size)
-        _patches.patch_ddp()
+        _patches.patch_callers()
         _patches.patch_groups()
         self._join(store, rank, size, timeout, global_ranks)
         _open.add(self)

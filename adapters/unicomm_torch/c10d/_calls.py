@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -61,6 +62,11 @@ def _all_reduce_dense(x: Tensor, op: str, group: uc.Group) -> None:
         uc.all_reduce(flat, op=op, out=flat, group=group)
 
 
+class _Announced(threading.local):
+    #: How many of this thread's next messages are the rest of a `batch_isend_irecv`.
+    messages = 0
+
+
 @never_traced
 class Calls:
     # With coalescing, `batch_isend_irecv` would give one handle for all its messages.
@@ -91,6 +97,7 @@ class Calls:
         self._when_closed = self._communicator.when_closed
         #: The results of the calls in a coalescing block.
         self._coalesced: list[Tensor] | None = None
+        self._announced = _Announced()
 
     def allreduce(self, tensors: Any, *rest: Any, **named: Any) -> Finished:
         """One dense float tensor takes a short way, as it makes most calls and the smallest."""
@@ -151,12 +158,10 @@ class Calls:
         return self._started([], handle)
 
     def send(self, tensors: Any, peer: int, tag: int = 0) -> Finished:
-        tensor = message("send", tensors)
-        return self._started([tensor], self._communicator.send(tensor, peer, tag))
+        return self._message("send", self._communicator.send, tensors, peer, tag)
 
     def recv(self, tensors: Any, peer: int | None, tag: int = 0) -> Finished:
-        tensor = message("recv", tensors)
-        return self._started([tensor], self._communicator.recv(tensor, peer, tag))
+        return self._message("recv", self._communicator.recv, tensors, peer, tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Finished:
         return self.recv(tensors, None, tag)
@@ -171,8 +176,14 @@ class Calls:
             work = self.end_coalescing()
         return work
 
+    def announce_batch(self, messages: int) -> None:
+        """torch's own `batch_isend_irecv` goes on to make that many plain sends and receives."""
+        if self._coalesced is None:
+            self._announced.messages = messages
+            self._communicator.begin_batch()
+
     def start_coalescing(self, device: Any = None) -> None:
-        self._coalesced = []
+        self._coalesced, self._announced.messages = [], 0
         self._communicator.begin_batch()
 
     def end_coalescing(self, device: Any = None) -> Finished:
@@ -215,6 +226,19 @@ class Calls:
             return self._started(outputs, handle)
         communicator.call(collective, outputs, inputs, *values, timeout=timeout)
         return Finished(outputs)
+
+    def _message(
+        self, op: str, start: Callable[..., Handle], tensors: Any, peer: int | None, tag: int
+    ) -> Finished:
+        announced, self._announced.messages = self._announced.messages, 0
+        try:
+            tensor = message(op, tensors)
+            work = self._started([tensor], start(tensor, peer, tag))
+            self._announced.messages = max(announced - 1, 0)
+            return work
+        finally:
+            if announced and not self._announced.messages:  # it was the last, or it has raised
+                self._communicator.end_batch()
 
     def _started(self, results: list[Tensor], handle: Handle) -> Finished:
         if self._coalesced is not None:

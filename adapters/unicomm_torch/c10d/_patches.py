@@ -32,7 +32,8 @@ _WORK_METHODS = (
 
 
 @functools.cache
-def patch_ddp() -> None:
+def patch_callers() -> None:
+    _wrap(dist.distributed_c10d, "_check_p2p_op_list", _announce_batch)
     _wrap(torch.nn.parallel.DistributedDataParallel, "_register_builtin_comm_hook", _builtin_hook)
 
 
@@ -60,6 +61,15 @@ def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
 def _uses_unicomm(group: Any) -> bool:
     return any(isinstance(backend, Calls) for backend in backends(group).values())
+
+
+def _announce_batch(original: Any, ops: Any) -> None:
+    """`batch_isend_irecv` starts with this check. Dynamo would not know it if it were wrapped."""
+    original(ops)
+    if ops and (device := ops[0].tensor.device.type) != "cpu":
+        backend = backends(ops[0].group or dist.group.WORLD).get(device)
+        if isinstance(backend, Calls):
+            backend.announce_batch(len(ops))
 
 
 def _builtin_hook(original: Any, model: Any, comm_hook_type: Any) -> None:

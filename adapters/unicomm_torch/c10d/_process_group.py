@@ -37,7 +37,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
     ) -> None:
         dist.ProcessGroup.__init__(self, rank, size)
         self._store, self._name, self._description = store, "", ""
-        _patches.patch_ddp()
+        _patches.patch_callers()
         self._join(store, rank, size, timeout, global_ranks)
 
     # torch keeps these in a C++ backend, which a Python group lacks.
