@@ -20,11 +20,12 @@ from ._progress import MIN_CONNECT_SECONDS, Kind, Pending, Progress
 
 _SPIN_SECONDS = 0.001
 _TICK_SECONDS = 0.002
-_HINTS: dict[Kind, str] = {
+_HINTS = {
     "collective": "NCCL's collective has begun on the device of rank {rank}, and has not ended.",
     "send": "A send of rank {rank} is still waiting. On a device a send waits for its recv, "
     "so two ranks must not both send first.",
     "recv": "A recv of rank {rank} is still waiting for its send.",
+    "replay": "The stream of rank {rank}, which may be replaying NCCL's calls, has not finished.",
 }
 
 
@@ -80,6 +81,17 @@ class Communicator(StreamConnection):
             return self._failure(nccl.get_error_string(state))
         return self._error or self._timeout()
 
+    def drain(self, poll: Callable[[], None] = lambda: None) -> None:
+        """A graph's replay has no marks, as they would slow it. So this wait is timed instead."""
+        start = time.monotonic()
+
+        def poll_in_time() -> None:
+            if self._error is None and awake_seconds(time.monotonic() - start) > self.peers.timeout:
+                self._error = self._timeout_error("replay")
+            poll()
+
+        super().drain(poll_in_time if self._handle.is_in_graph else poll)
+
     def abort(self) -> None:
         self._handle.abort()
         self._progress.close()
@@ -132,8 +144,10 @@ class Communicator(StreamConnection):
         return state
 
     def _timeout(self) -> CommError | None:
-        if (kind := self._progress.overdue(self.peers.timeout)) is None:
-            return None
+        kind = self._progress.overdue(self.peers.timeout)
+        return kind and self._timeout_error(kind)
+
+    def _timeout_error(self, kind: str) -> CommError:
         error = self.peers.timeout_error(self._others)
         hint = _HINTS[kind].format(rank=self.peers.names[self.peers.rank])
         return type(error)(f"{error}\n{hint}", error.ranks)

@@ -1,8 +1,11 @@
 """`init_process_group("unicomm")` with NPU tensors, under the functions that torch_npu replaces."""
 
+from unittest import mock
+
 import pytest
 from stand_in.counting import hccl_calls
 
+import unicomm as uc
 from process_groups import each, initialized, same
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(2)]
@@ -53,6 +56,31 @@ def test_messages_go_through_hccl(me, tmp_path):
         with hccl_calls("Recv" if me.rank else "Send"):
             dist.recv(out, 0) if me.rank else dist.send(late_ones(torch), 1)
         assert me.rank == 0 or out.tolist() == [1] * 4
+
+
+def test_a_batch_goes_in_one_order_on_all_ranks_and_a_wait_releases_it(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+        peer, group = 1 - me.rank, dist.group.WORLD
+        x, out = torch.full([4], me.rank + 1.0, device="npu"), torch.zeros(4, device="npu")
+        for work in (dist.isend(x, peer), dist.irecv(out, peer)):  # they connect
+            work.wait()
+        # torch's own function, which torch_npu replaces, does this.
+        ops = [dist.P2POp(dist.isend, x, peer), dist.P2POp(dist.irecv, out.zero_(), peer)]
+        dist.distributed_c10d._check_p2p_op_list(ops)
+        calls = mock.Mock(**{"send.side_effect": uc.send, "recv.side_effect": uc.recv})
+        with mock.patch.multiple(uc, send=calls.send, recv=calls.recv):
+            works = [dist.isend(x, peer)]
+            assert not calls.method_calls
+            works.append(dist.irecv(out, peer))
+        order = [name for name, *_ in calls.method_calls]
+        assert order == (["recv", "send"] if me.rank else ["send", "recv"])
+        assert all(work.wait() for work in works)
+        assert out.tolist() == [peer + 1] * 4
+
+        group._start_coalescing(x.device)
+        (dist.irecv(out, peer) if me.rank else dist.isend(x + 5, peer)).wait()
+        assert me.rank == 0 or out.tolist() == [6] * 4
+        group._end_coalescing(x.device).wait()
 
 
 @pytest.mark.filterwarnings("ignore:HCCL doesn't support gather")
