@@ -45,7 +45,8 @@ class Lookups:
         self.row_keys = table((key(id, local) for id in (*range(experts), -1)), torch.float32)
         #: By stand-by expert.
         self.arrival_keys = table((key(n, top_k) for n in range(call.size * top_k)), torch.float32)
-        self.slots, self.local_ids = table(range(top_k), torch.int32), table(range(local), None)
+        self.slots = table(range(top_k), torch.int32)
+        self.all_row_keys = table(range(local + 1), torch.float32)[:, None]
         self.numbers = torch.arange(call.size * most_tokens * top_k, device=str(call.device))
         self.ones = self.row_keys.new_ones(most_tokens, top_k)
         call.kernels.synchronize()  # any stream may use them
@@ -79,7 +80,8 @@ class Exchange:
         arrival_keys = lookups.arrival_keys[everyone[:, _TARGETS]].view(-1)
         self._row_of_slot = lookups.inverse(self._slot_of_row)
         self._row_of_arrival = self._row_of_slot[arrival_keys.sort(stable=True).indices]
-        self._is_unused = (self._row_keys == lookups.local)[:, None]
+        has_key = self._row_keys == lookups.all_row_keys
+        self._is_for_expert, self._is_unused = has_key[:-1], has_key[-1, :, None]
 
     def arrived_slots(self) -> Tensor:
         return (self._slot_keys < self._lookups.local).int() - 1
@@ -100,7 +102,7 @@ class Exchange:
         self._opaque = info, received
         if self._on_a2:
             self._options["expand_scales"] = arrived_scales
-        counts = (self._row_keys == lookups.local_ids[:, None]).sum(1)
+        counts = self._is_for_expert.sum(1)
         self.rows = len(arrivals)
         if params["max_tokens"] is None:
             wait()

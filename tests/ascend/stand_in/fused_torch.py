@@ -29,7 +29,8 @@ def install():
 def _run(name, op, fill, *args, **kwargs):
     cann().StandInTensorTypes()
     tensors = [value for value in args if isinstance(value, torch.Tensor)]
-    assert all(torch_npu.get_npu_format(x) != _FRACTAL_NZ for x in tensors), "only aiv takes NZ"
+    with torch.profiler.record_function("stand-in"):  # so that no count takes it for unicomm's
+        assert _FRACTAL_NZ not in map(torch_npu.get_npu_format, tensors), "only aiv takes NZ"
     results = op(*args, **kwargs)
     kernels.calls[name] += 1
     launched[name] += 1
