@@ -113,14 +113,9 @@ class Combine {
   INLINE u32 top_k() const { return shape().top_k; }
   INLINE u32 row_bytes() const { return shape().width * sizeof(Stored); }
   INLINE u32 owner() const { return u32(id_) / u32(shape().local); }
-  INLINE u64 row_offset() const {
-    const u32 row = shape().layout == kByRank ? u32(place_) / top_k() : place_;
-    return row * shape().pitch * sizeof(Stored);
-  }
-  INLINE float weight() const {
-    const u32 row = shape().layout == kByRank ? u32(place_) / top_k() : place_;
-    return shape().weighted ? args_.weights[row] : 1.0f;
-  }
+  INLINE u32 row() const { return shape().layout == kByRank ? u32(place_) / top_k() : place_; }
+  INLINE u64 row_offset() const { return row() * shape().pitch * sizeof(Stored); }
+  INLINE float weight() const { return shape().weighted ? args_.weights[row()] : 1.0f; }
   INLINE Vec* note(u32 reader) const { return team_.stage(reader) + slot_.index; }
   INLINE char* staged(u32 reader) const {
     return reinterpret_cast<char*>(team_.stage(reader)) + kNoteBytes +

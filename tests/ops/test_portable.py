@@ -106,7 +106,7 @@ def test_moe_options(me, bytes_only):
         for placement in PLACEMENTS:
             test_moe.test_payloads_bias_and_out(me, placement)
         test_moe.test_quantised_tokens(me)
-        test_moe.test_new_layouts_of_nothing(me)
+        test_moe.test_padded_and_aligned_layouts_of_nothing(me)
         test_moe.test_bias_is_added_before_the_rounding(me)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from .._planning.tuning_file import BadFile, location, read
-from .._tools.gpus import gpu_count
+from .._tools.installed import gpu_count
 from .._tools.terminal import note
 from .._tools.tune import driver
 from .options import Ranks

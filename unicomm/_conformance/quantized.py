@@ -16,6 +16,16 @@ def blocks_then_a_tail(size: int, quant: str) -> list[int]:
     return ([block] * size + [2 * block, 0, block, 7])[-size:]
 
 
+def matmul_operand(
+    me: Rank, quant: str | None, parts: dense.Parts, layout: str = "dense"
+) -> tuple[Any, dense.Parts]:
+    """This rank's operand, quantised or else in that layout, and what every rank's stands for."""
+    if quant is None:
+        return me.mine(parts, layout), [*map(dense.wide, parts)]
+    values = [dense.wide(dense.through(quant, part)) for part in parts]
+    return me.quantized(parts[me.rank], quant), values
+
+
 def check_reduce_scatter(me: Rank, quant: str, dtype: str, op: str) -> None:
     ragged, blocks = dense.uneven(me.size), blocks_then_a_tail(me.size, quant)
     for dim, sizes, other in (

@@ -12,7 +12,7 @@ import numpy as np
 
 import unicomm as uc
 
-from .info import import_problem
+from .installed import import_problem
 from .terminal import console, table
 
 _CONSTRUCTORS = {"numpy": "array", "torch": "tensor", "paddle": "to_tensor"}

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
 import json
 import platform
 import sys
-import warnings
 from typing import Any
 
 from .. import __version__
 from .._contracts.backend import Backend
 from .._contracts.hooks import API_VERSION
-from .._contracts.spec import CPU
 from .._planning.capabilities import allowed_backends, exclusion
-from .._registry.frameworks import load_framework
 from .._registry.plugins import registry
-from .._registry.views import missing_views
 from .._system.machine import cores, cpu_name, cuda_names
 from .._system.spelling import did_you_mean
+from .installed import import_problem
 from .terminal import console, explain, table
 
 
@@ -50,20 +45,6 @@ def print_info(as_json: bool) -> None:
             details = ", ".join(f"{key}: {value}" for key, value in list(entry.items())[3:])
             rows.add_row(name, "yes" if available else "no", reason or details)
         out.print(rows)
-
-
-def import_problem(module: str) -> str | None:
-    """Imports a framework and its adapter. Returns the reason if that fails."""
-    try:
-        if importlib.util.find_spec(module) is None:
-            return "not installed"
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            importlib.import_module(module)
-        framework = load_framework(module)
-    except Exception as error:
-        return explain(error)
-    return missing_views(framework, CPU)
 
 
 def _entry(name: str, reason: str | None, **details: object) -> dict[str, Any]:

@@ -28,6 +28,13 @@ def table(title: str, left: list[str], right: list[str] | None = None) -> Table:
     return result
 
 
+def size_text(nbytes: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if nbytes >= 1 << shift:
+            return f"{nbytes / (1 << shift):.4g} {unit}"
+    return f"{nbytes} B"
+
+
 def note(message: str) -> None:
     sys.stderr.write(f"unicomm: {message}\n")
     sys.stderr.flush()

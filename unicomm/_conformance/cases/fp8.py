@@ -11,7 +11,7 @@ import unicomm as uc
 from .. import dense
 from ..case import WITH_AUTOGRAD, case
 from ..dense import Parts, wide
-from ..quantized import blocks_then_a_tail, check_all_reduce, check_reduce_scatter
+from ..quantized import blocks_then_a_tail, check_all_reduce, check_reduce_scatter, matmul_operand
 from ..rank import Rank
 from ..tensors import FLOATS, LAYOUTS
 from .matmul import products
@@ -68,16 +68,10 @@ def all_gather(me: Rank) -> None:
 @case()
 def matmuls(me: Rank) -> None:
     """The float32 results would show an operand that had been rounded to bfloat16."""
-
-    def operand(quant: str | None, parts: Parts) -> tuple[Any, Parts]:
-        if quant is None:
-            return me.mine(parts), [*map(wide, parts)]
-        return me.quantized(parts[me.rank], quant), [wide(dense.through(quant, p)) for p in parts]
-
     options: dict[str, Any] = {"trans_b": True, "group": me.group}
     for quants in (("fp8", None), (None, "fp8"), ("mxfp8", "fp8"), ("fp8", "fp8_pow2")):
-        a, lefts = operand(quants[0], me.each([me.size, 2, 170], "bfloat16"))
-        b, rights = operand(quants[1], me.each([5, 170], "bfloat16"))
+        a, lefts = matmul_operand(me, quants[0], me.each([me.size, 2, 170], "bfloat16"))
+        b, rights = matmul_operand(me, quants[1], me.each([5, 170], "bfloat16"))
         product = np.concatenate(lefts) @ rights[me.rank].T
         me.assert_close(uc.all_gather_matmul(a, b, out_dtype="float32", **options), product)
         total: Any = sum(left @ right.T for left, right in zip(lefts, rights, strict=True))

@@ -13,6 +13,7 @@ import unicomm as uc
 from .. import dense
 from ..case import case
 from ..dense import Array, Parts, wide
+from ..quantized import matmul_operand
 from ..rank import Rank
 from ..tensors import FLOATS
 
@@ -79,9 +80,7 @@ def weight_gradient(
     """A rank's share of `a`'s columns ends inside a block."""
 
     def operand(quant: str | None, tokens: list[int], width: int) -> tuple[Any, Parts]:
-        parts = me.each([*tokens, width])
-        values = [dense.through(quant, part) for part in parts] if quant else parts
-        given = me.quantized(parts[me.rank], quant) if quant else me.mine(parts, me.layout)
+        given, values = matmul_operand(me, quant, me.each([*tokens, width]), me.layout)
         return given, [part.reshape(-1, width) for part in values]
 
     (a, lefts), (b, rights) = (

@@ -184,7 +184,7 @@ def quantised_tokens(me: Rank) -> None:
 
 
 @case(sizes=[2], any_size=True)
-def new_layouts_of_nothing(me: Rank) -> None:
+def padded_and_aligned_layouts_of_nothing(me: Rank) -> None:
     for tokens, width, top_k in ((0, 4, 2), (3, 0, 2), (3, 4, 0)):
         ids, weights = routing_without_repeats(me, [tokens] * me.size, top_k, 2 * me.size)
         x, bias = me.each([tokens, width]), me.random([tokens, width])

@@ -10,8 +10,8 @@ import unicomm as uc
 
 from .. import dense
 from ..case import case
-from ..dense import Parts, through_mxfp8, wide
-from ..quantized import blocks_then_a_tail, check_all_reduce, check_reduce_scatter
+from ..dense import through_mxfp8
+from ..quantized import blocks_then_a_tail, check_all_reduce, check_reduce_scatter, matmul_operand
 from ..rank import Rank
 from ..tensors import FLOATS, LAYOUTS
 
@@ -61,13 +61,9 @@ def all_gather(me: Rank) -> None:
 
 @case(which=["a", "b", "ab"])
 def matmuls(me: Rank, which: str) -> None:
-    def operand(name: str, parts: Parts) -> tuple[Any, Parts]:
-        if name in which:
-            return me.quantized(parts[me.rank]), [wide(through_mxfp8(part)) for part in parts]
-        return me.mine(parts), [*map(wide, parts)]
-
-    a, lefts = operand("a", me.each([me.size, 2, 70], "bfloat16"))
-    b, rights = operand("b", me.each([5, 70], "bfloat16"))
+    quant_a, quant_b = ("mxfp8" if name in which else None for name in "ab")
+    a, lefts = matmul_operand(me, quant_a, me.each([me.size, 2, 70], "bfloat16"))
+    b, rights = matmul_operand(me, quant_b, me.each([5, 70], "bfloat16"))
     y, gathered = uc.all_gather_matmul(a, b, trans_b=True, return_gathered=True, group=me.group)
     me.assert_close(y, np.concatenate(lefts) @ rights[me.rank].T, "bfloat16")
     gathered = uc.mxfp8_dequantize(gathered, "bfloat16") if "a" in which else gathered

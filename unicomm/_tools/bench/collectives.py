@@ -10,9 +10,9 @@ import numpy as np
 
 import unicomm as uc
 
+from ..terminal import size_text
 from .arrays import NumPyArrays
 from .libraries import Declined, Library
-from .report import size_text
 from .timing import Case, Variant, matches
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from ... import UnsupportedError, __version__
 from ..._system.machine import cores, cpu_name
 from .. import mpiexec
-from ..gpus import gpu_count
+from ..installed import gpu_count
 from ..processes import launch
 from ..terminal import note
 from . import report

@@ -14,12 +14,9 @@ import torch
 import unicomm as uc
 
 from ..one_gpu import OneGpu
-from ..terminal import note
-from .gpu_libraries import PeerLibraries, Unavailable
-from .report import size_text
+from ..terminal import note, size_text
+from .gpu_libraries import Call, PeerLibraries, Unavailable
 
-#: Runs an all-reduce for a rank, and returns the result.
-Call = Callable[[int], Any]
 #: A library's forms, given each rank's SMs, input and output. The fastest one counts.
 Forms = Callable[[int, Sequence[Any], Sequence[Any]], list[Call]]
 
@@ -108,6 +105,7 @@ def _case(ranks: OneGpu, others: Mapping[str, Forms], nbytes: int) -> dict[str, 
     for name, forms in others.items():
         calls = forms(ranks.blocks, work.inputs, work.outputs)
         measured = (work.timing(call, _ROUNDING) for call in calls)
+        # A wrong form wins over any right one, so that the report shows it.
         timings[name] = min(measured, key=lambda form: (form["verified"], form["microseconds"]))
     common = {"case": size_text(nbytes), "bytes": nbytes, "peak_bytes": None, "declined": {}}
     return {"op": "all_reduce", "timings": timings, **common}

@@ -18,6 +18,7 @@ _SOURCE = Path(__file__).with_name("peer_kernels.cu")
 _OPTIONS = "-O3 -std=c++17 -w -shared -Xcompiler -fPIC --expt-relaxed-constexpr"
 _NEGATIVE_ZERO = -(2**31)
 
+#: Runs an all-reduce for a rank, and returns the result.
 Call = Callable[[int], Any]
 
 

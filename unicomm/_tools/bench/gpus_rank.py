@@ -13,8 +13,7 @@ import torch
 import unicomm as uc
 
 from ..gpu_rigs import ProcessRig
-from ..terminal import note
-from .report import size_text
+from ..terminal import note, size_text
 from .settings import Settings
 
 

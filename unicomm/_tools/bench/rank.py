@@ -13,7 +13,7 @@ from pathlib import Path
 
 import unicomm as uc
 
-from ..info import import_problem
+from ..installed import import_problem
 from ..terminal import note
 from .arrays import ARRAYS
 from .collectives import collective_case

@@ -13,13 +13,6 @@ BARE_GEMM = "bare GEMM"
 Results = dict[str, Any]
 
 
-def size_text(nbytes: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if nbytes >= 1 << shift:
-            return f"{nbytes / (1 << shift):.4g} {unit}"
-    return f"{nbytes} B"
-
-
 def by_op(results: Results) -> dict[str, list[dict[str, Any]]]:
     cases: dict[str, list[dict[str, Any]]] = {}
     for case in results["cases"]:

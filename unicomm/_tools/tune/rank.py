@@ -8,8 +8,7 @@ import unicomm as uc
 
 from ..._planning.tuning import hardware, tuned_ops
 from ..._planning.tuning_file import BadFile, Entry, location, store
-from ..bench.report import size_text
-from ..terminal import console, note, table
+from ..terminal import console, note, size_text, table
 from .cpu import CpuRig
 from .sweep import Rig, Times, crossovers, sweep
 
