@@ -24,7 +24,7 @@ from ._engine.node import Node
 from ._engine.run import run
 from ._engine.watching import must_run_at_once
 from ._groups.work import Work
-from ._groups.wrapping import enqueue, refuse, sibling, together
+from ._groups.wrapping import compares_messages, enqueue, refuse, sibling, together
 from ._ops.exchange import slices
 from ._ops.moe.batched import moe_combine_batched, moe_dispatch_batched
 from ._ops.moe.ids import REPEATED_ID
@@ -87,6 +87,7 @@ __all__ = [
     "Work",
     "Worker",
     "awake_seconds",
+    "compares_messages",
     "enqueue",
     "env_choice",
     "env_flag",

@@ -15,7 +15,15 @@ from typing import Any, NamedTuple
 
 import unicomm as uc
 from _unicomm_gpu.batching import batch_of
-from unicomm.plugin import Outcome, Streams, Tensor, Worker, reraise_interrupt, sibling
+from unicomm.plugin import (
+    Outcome,
+    Streams,
+    Tensor,
+    Worker,
+    compares_messages,
+    reraise_interrupt,
+    sibling,
+)
 
 from .streams import Mark, mark
 from .toolkit import Toolkit
@@ -62,14 +70,15 @@ class DeviceMessages:
     def __init__(self, group: uc.Group, toolkit: Toolkit) -> None:
         self._group, self._toolkit, self._rank = group, toolkit, group.rank
         self._directions: dict[tuple[int, int], _Direction] = {}
-        self._thread = _Thread()
+        self._thread, self._compares = _Thread(), compares_messages(group)
 
     def transfer(self, streams: Streams, tensor: Tensor, src: int, dst: int) -> Outcome[Any]:
         """The outcome is the place in the direction's stream where the transfer ends."""
         if (src, dst) not in self._directions:
             self._directions[src, dst] = _Direction(streams.new())
         direction, message = self._directions[src, dst], _Message(src, dst, tensor, mark(streams))
-        if not direction.is_connected():  # each by itself, as the peer may need one before another
+        # Those that wait for the peer's host go by themselves, as it may take them in any order.
+        if not direction.is_connected() or (self._thread.held is not None and self._compares):
             direction.delayed = direction.worker.submit(partial(self._connect_and_queue, message))
             return direction.delayed
         outcome: Outcome[Any] = Outcome()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,12 +21,11 @@ from ._progress import MIN_CONNECT_SECONDS, Kind, Pending, Progress
 
 _SPIN_SECONDS = 0.001
 _TICK_SECONDS = 0.002
-_HINTS = {
+_HINTS: dict[Kind, str] = {
     "collective": "NCCL's collective has begun on the device of rank {rank}, and has not ended.",
     "send": "A send of rank {rank} is still waiting. On a device a send waits for its recv, "
     "so two ranks must not both send first.",
     "recv": "A recv of rank {rank} is still waiting for its send.",
-    "replay": "The stream of rank {rank}, which may be replaying NCCL's calls, has not finished.",
 }
 
 
@@ -41,6 +41,9 @@ class Communicator(StreamConnection):
         super().__init__(peers, device)
         self._others = [rank for rank in range(peers.size) if rank != peers.rank]
         self._error: CommError | None = None
+        #: NCCL refuses a call until it has queued the last, and a send and a recv may be on two
+        #: threads. An abort does not wait for this lock.
+        self._queueing = threading.RLock()
         mine = bytes(nccl.get_unique_id()).hex() if peers.rank == 0 else None
         identity = bytearray.fromhex(peers.gather(mine)[0])
         self._handle = Handle(self.gpu, peers.size, peers.rank, identity)
@@ -55,7 +58,7 @@ class Communicator(StreamConnection):
 
     def queue(self, function: Callable[[], object], stream: int, kind: Kind = "collective") -> None:
         """Makes an NCCL call, or one group of them. It is on the stream when this returns."""
-        with self.gpu:
+        with self._queueing, self.gpu:
             call = self._begin(kind, stream)
             self._call(function)
             self._finish(call, stream)
@@ -63,15 +66,23 @@ class Communicator(StreamConnection):
     @staticmethod
     def queue_as_one_group(messages: list[Message]) -> None:
         """The same for the messages of several communicators."""
+        communicators = [*dict.fromkeys(message.communicator for message in messages)]
         transfers = [message.transfer for message in messages]
         group = partial(as_one_group, nccl.group_start, transfers, nccl.group_end)
-        for communicator in dict.fromkeys(message.communicator for message in messages):
+        for communicator in communicators:
             group = partial(communicator._call, group)
-        with messages[0].communicator.gpu:
+
+        def queue(unlocked: list[Communicator]) -> None:
+            if unlocked:  # by recursion, as Ctrl-C could leave an ExitStack with a lock held
+                with unlocked[0]._queueing:
+                    return queue(unlocked[1:])
             calls = [each.communicator._begin(each.kind, each.stream) for each in messages]
             group()
             for message, call in zip(messages, calls, strict=True):
                 message.communicator._finish(call, message.stream)
+
+        with communicators[0].gpu:
+            queue(communicators)
 
     def fault(self) -> CommError | None:
         state = self._handle.state()
@@ -80,17 +91,6 @@ class Communicator(StreamConnection):
         if state not in (SUCCESS, IN_PROGRESS):
             return self._failure(nccl.get_error_string(state))
         return self._error or self._timeout()
-
-    def drain(self, poll: Callable[[], None] = lambda: None) -> None:
-        """A graph's replay has no marks, as they would slow it. So this wait is timed instead."""
-        start = time.monotonic()
-
-        def poll_in_time() -> None:
-            if self._error is None and awake_seconds(time.monotonic() - start) > self.peers.timeout:
-                self._error = self._timeout_error("replay")
-            poll()
-
-        super().drain(poll_in_time if self._handle.is_in_graph else poll)
 
     def abort(self) -> None:
         self._handle.abort()
@@ -144,10 +144,8 @@ class Communicator(StreamConnection):
         return state
 
     def _timeout(self) -> CommError | None:
-        kind = self._progress.overdue(self.peers.timeout)
-        return kind and self._timeout_error(kind)
-
-    def _timeout_error(self, kind: str) -> CommError:
+        if (kind := self._progress.overdue(self.peers.timeout)) is None:
+            return None
         error = self.peers.timeout_error(self._others)
         hint = _HINTS[kind].format(rank=self.peers.names[self.peers.rank])
         return type(error)(f"{error}\n{hint}", error.ranks)

@@ -198,7 +198,7 @@ class Torch(Framework):
             return None
 
         def is_external() -> bool:
-            return device.type in ("cuda", "npu") and not self.stream_is_permanent(device)
+            return device.type == "cuda" and not self.stream_is_permanent(device)
 
         return TorchStreams(module, device.ordinal, is_external)
 

@@ -3,7 +3,7 @@
 from unittest import mock
 
 import pytest
-from stand_in.counting import hccl_calls
+from stand_in.counting import hccl_calls, variables
 
 import unicomm as uc
 from process_groups import each, initialized, same
@@ -77,10 +77,32 @@ def test_a_batch_goes_in_one_order_on_all_ranks_and_a_wait_releases_it(me, tmp_p
         assert all(work.wait() for work in works)
         assert out.tolist() == [peer + 1] * 4
 
+        # A batch that Ctrl-C has cut short holds back no other message.
+        dist.distributed_c10d._check_p2p_op_list(ops)
+        other = x + 2
+        work = dist.irecv(other, peer) if me.rank else dist.isend(other, peer)
+        assert me.rank == 0 or (work.wait() and other.tolist() == [3] * 4)
+        dist.barrier()
+
         group._start_coalescing(x.device)
         (dist.irecv(out, peer) if me.rank else dist.isend(x + 5, peer)).wait()
         assert me.rank == 0 or out.tolist() == [6] * 4
         group._end_coalescing(x.device).wait()
+
+
+@pytest.mark.parametrize("check", ["0", "1"])
+def test_a_batch_meets_plain_calls_in_its_own_order(me, tmp_path, check):
+    with variables(UNICOMM_CHECK=check), initialized(me, tmp_path) as (torch, dist):
+        x, out = torch.full([4], me.rank + 1.0, device="npu"), torch.zeros(4, device="npu")
+        for _ in range(2):  # the first messages connect
+            out.zero_()
+            if me.rank == 0:
+                ops = [dist.P2POp(dist.irecv, out, 1), dist.P2POp(dist.isend, x, 1)]
+                assert all(work.wait() for work in dist.batch_isend_irecv(ops))
+            else:
+                dist.send(x, 0)
+                dist.recv(out, 0)
+            assert out.tolist() == [2 - me.rank] * 4
 
 
 @pytest.mark.filterwarnings("ignore:HCCL doesn't support gather")

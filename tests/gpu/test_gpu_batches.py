@@ -34,17 +34,18 @@ def around_the_ring(me, folder):
         assert [shift(length) for length in (4, LARGE, LARGE)] == [1, 1, 1]
         shift(4, torch.t)
 
-        # A batch also meets plain calls.
+        # A batch also meets plain calls, whichever of its messages they take first.
         x, y = torch.zeros(2, LARGE, device="cuda")
         x.fill_(me.rank)
-        if me.rank == 0:
-            ops = [dist.P2POp(dist.irecv, y, preceding), dist.P2POp(dist.isend, x, following)]
-            for work in dist.batch_isend_irecv(ops):
-                work.wait()
-        else:
-            dist.recv(y, preceding)
-            dist.send(x, following)
-        assert y.unique().tolist() == [preceding]
+        send, recv = dist.P2POp(dist.isend, x, following), dist.P2POp(dist.irecv, y, preceding)
+        for ops in ([send, recv], [recv, send]):
+            y.fill_(-1)
+            if me.rank == 0:
+                assert all(work.wait() for work in dist.batch_isend_irecv(ops))
+            else:
+                for op in reversed(ops):
+                    op.op(op.tensor, op.peer).wait()
+            assert y.unique().tolist() == [preceding]
 
 
 @pytest.mark.parametrize("queues", ["1", "8"], ids=["one-queue", "default"])

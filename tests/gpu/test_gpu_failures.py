@@ -89,24 +89,6 @@ def test_a_collective_that_is_stuck_on_a_peers_device_times_out(start, then):
     assert [blame(jobs.read(rank)) for rank in range(2)] == [("CommTimeoutError", [1])] * 2
 
 
-def test_a_replay_without_a_partner_times_out_in_the_check(start):
-    body = """
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        uc.all_reduce(x)
-    graph.replay(), group.check(), group.barrier()
-    if group.rank == 0:
-        uc.init(timeout=1)
-        graph.replay()
-        report(0, [caught(group.check), x.sum().item()])
-    wait_for(0)
-    """
-    jobs, processes = start(2, body)
-    for process in processes:
-        jobs.finish(process)
-    error, total = jobs.read(0)
-    assert (blame(error), total) == (("CommTimeoutError", [1]), 100_000)
-
-
 def test_a_message_arrives_although_its_sender_has_closed(start):
     body = """
     y = x[:1000].clone()

@@ -195,6 +195,22 @@ def test_a_call_returns_only_once_nccl_has_queued_it(host):
         communicator.queue(lambda: None, 0)
 
 
+def test_a_second_thread_waits_until_nccl_has_queued_the_firsts_call(host):
+    communicator, nccl, _ = host
+    state, seen = nccl.comm_get_async_error, []
+    receive = functools.partial(communicator.queue, lambda: seen.append(state()), 0, "recv")
+    receiving = threading.Thread(target=receive)
+
+    def send():
+        state.return_value = IN_PROGRESS
+        receiving.start()
+        threading.Timer(0.1, setattr, (state, "return_value", SUCCESS)).start()
+
+    communicator.queue(send, 0, "send")
+    receiving.join()
+    assert seen == [SUCCESS]
+
+
 def test_an_abort_ends_a_call_that_waits_to_connect(host):
     communicator, nccl, _ = host
     nccl.comm_get_async_error.return_value = IN_PROGRESS

@@ -49,9 +49,9 @@ class SideStream:
     def start(self, call: Callable[[], T], operands: Sequence[Any]) -> Work[T]:
         streams = self.streams
         origin, origin_id = streams.current(), self.framework.stream(self.device)
-        is_captured, is_borrowed = streams.is_capturing(), streams.is_borrowed()
-        if is_borrowed and not self._is_for_messages:
-            return self._make_on(origin, call, origin_id, is_captured)
+        is_captured = streams.is_capturing()
+        if not (is_captured or self._is_for_messages) and streams.is_borrowed():
+            return self._make_on(origin, call, origin_id)
         streams.follow(self.stream, origin)
         if not is_captured:  # a capture may neither ask about an event nor wait for an outer one
             self._release_finished()
@@ -74,16 +74,12 @@ class SideStream:
         kind, protect = self.framework.tensor_type, self.streams.protect
         return [v for v in values if not (isinstance(v, kind) and protect(v, stream))]
 
-    def _make_on(
-        self, origin: Any, call: Callable[[], T], origin_id: int, is_captured: bool
-    ) -> Work[T]:
+    def _make_on(self, origin: Any, call: Callable[[], T], origin_id: int) -> Work[T]:
         """In order with this stream's calls, but on the caller's."""
-        if is_captured:  # the caller orders a capture with the work outside it
-            return MadeWork(call)
         self.streams.follow(origin, self.stream)
         made = MadeWork(call)
         self.streams.follow(self.stream, origin)
-        return QueuedWork(self, made, origin_id, is_captured)
+        return QueuedWork(self, made, origin_id, is_captured=False)
 
     def _release_finished(self) -> None:
         for work in [*self.kept]:
@@ -125,7 +121,9 @@ class QueuedWork(Work[T]):
         if is_on_origin:
             side.kept.pop(self, None)
         result = self._made.wait()
-        if result is not None and not (is_on_origin and streams.is_borrowed()):
+        # On a borrowed origin, the result is that stream's own memory or else the caller's.
+        is_own = is_on_origin and not self.is_captured and streams.is_borrowed()
+        if result is not None and not is_own:
             side.protect(leaves([result]), current)
         return result
 

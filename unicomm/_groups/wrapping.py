@@ -56,6 +56,11 @@ def enqueue(
     return BackloggedWork(group._owner.start(op, calls))
 
 
+def compares_messages(group: Group) -> bool:
+    """Whether a device `send` or `recv` waits for its peer's host, as under `UNICOMM_CHECK=1`."""
+    return group._owner.planner.capabilities.checks
+
+
 def sibling(group: Group, name: str, ranks: Sequence[int]) -> Group:
     """A new group of these ranks, whose calls have an order of their own. Only they call it.
 

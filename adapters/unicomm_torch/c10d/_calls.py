@@ -62,9 +62,13 @@ def _all_reduce_dense(x: Tensor, op: str, group: uc.Group) -> None:
         uc.all_reduce(flat, op=op, out=flat, group=group)
 
 
+def _address(tensor: Tensor) -> int:
+    return int(tensor.data_ptr()) if torch._C._has_storage(tensor) else 0
+
+
 class _Announced(threading.local):
-    #: How many of this thread's next messages are the rest of a `batch_isend_irecv`.
-    messages = 0
+    #: The addresses of the tensors that this thread's `batch_isend_irecv` has yet to pass.
+    pointers: Sequence[int] = ()
 
 
 @never_traced
@@ -176,14 +180,14 @@ class Calls:
             work = self.end_coalescing()
         return work
 
-    def announce_batch(self, messages: int) -> None:
-        """torch's own `batch_isend_irecv` goes on to make that many plain sends and receives."""
+    def announce_batch(self, tensors: Sequence[Tensor]) -> None:
+        """torch's own `batch_isend_irecv` goes on to make a plain call for each of them."""
         if self._coalesced is None:
-            self._announced.messages = messages
+            self._announced.pointers = [*map(_address, tensors)]
             self._communicator.begin_batch()
 
     def start_coalescing(self, device: Any = None) -> None:
-        self._coalesced, self._announced.messages = [], 0
+        self._coalesced, self._announced.pointers = [], ()
         self._communicator.begin_batch()
 
     def end_coalescing(self, device: Any = None) -> Finished:
@@ -230,14 +234,15 @@ class Calls:
     def _message(
         self, op: str, start: Callable[..., Handle], tensors: Any, peer: int | None, tag: int
     ) -> Finished:
-        announced, self._announced.messages = self._announced.messages, 0
+        announced, self._announced.pointers = self._announced.pointers, ()
         try:
             tensor = message(op, tensors)
             work = self._started([tensor], start(tensor, peer, tag))
-            self._announced.messages = max(announced - 1, 0)
+            if announced and announced[0] == _address(tensor):  # else Ctrl-C has cut a batch short
+                self._announced.pointers = announced[1:]
             return work
         finally:
-            if announced and not self._announced.messages:  # it was the last, or it has raised
+            if announced and not self._announced.pointers:
                 self._communicator.end_batch()
 
     def _started(self, results: list[Tensor], handle: Handle) -> Finished:

@@ -69,7 +69,7 @@ def _announce_batch(original: Any, ops: Any) -> None:
     if ops and (device := ops[0].tensor.device.type) != "cpu":
         backend = backends(ops[0].group or dist.group.WORLD).get(device)
         if isinstance(backend, Calls):
-            backend.announce_batch(len(ops))
+            backend.announce_batch([op.tensor for op in ops])
 
 
 def _builtin_hook(original: Any, model: Any, comm_hook_type: Any) -> None:
