@@ -9,6 +9,7 @@ import inspect
 
 import pytest
 
+from hosts import Hosts
 from jobs import Jobs
 from ranks import WORLD, Pool, Team, modules_of
 
@@ -109,6 +110,12 @@ def pool(pytestconfig):
 def jobs(tmp_path):
     with Jobs(tmp_path) as jobs:
         yield jobs
+
+
+@pytest.fixture
+def hosts():
+    with Hosts() as hosts:
+        yield hosts
 
 
 @pytest.fixture

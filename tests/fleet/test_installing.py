@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from launching import paddle_launch
+
 pytestmark = [pytest.mark.frameworks("paddle"), pytest.mark.cpu_only, pytest.mark.one_host]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fleet" / "train.py"
@@ -54,8 +56,7 @@ def test_a_first_call_under_to_static_and_an_unknown_paddle(jobs):
 
 
 def test_the_example_has_the_dense_losses(jobs):
-    launch = "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--log_dir", "log"
-    process = jobs.start(sys.executable, *launch, "--nproc_per_node", 4, EXAMPLE, "--steps", 10)
+    process = jobs.start(*paddle_launch(4), EXAMPLE, "--steps", 10)
     jobs.finish(process, seconds=300)
     out = (jobs.folder / "log" / "workerlog.0").read_text()
     rows = [row for row in map(str.split, out.splitlines()) if len(row) == 3 and row[0].isdigit()]

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from launching import paddle_launch
+
 pytestmark = [pytest.mark.frameworks("paddle"), pytest.mark.cpu_only]
 
 WHEELS = "paddlenlp==3.0.0b4", "paddleformers==1.2.0", "colorlog==6.9.0"
@@ -89,6 +91,5 @@ SCRIPT = """
 def test_token_dispatchers_and_asynchronous_fp8_nodes(jobs):
     install = "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", "site"
     jobs.run(sys.executable, *install, *WHEELS)
-    launch = "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", "2"
-    jobs.run(sys.executable, *launch, jobs.script(SCRIPT))
+    jobs.run(*paddle_launch(2), jobs.script(SCRIPT))
     assert jobs.read(0) == jobs.read(1) == "unicomm_paddle._deep_ep_module"

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hosts import Hosts
+from launching import paddle_launch
 
 pytestmark = pytest.mark.cpu_only
 
@@ -45,7 +45,7 @@ def test_torch_groups(jobs, backend):
 
 
 @pytest.mark.frameworks("torch")
-def test_a_torch_group_across_hosts(jobs):
+def test_a_torch_group_across_hosts(jobs, hosts):
     script = jobs.script("""
         import torch.distributed as dist
         dist.init_process_group("gloo")
@@ -57,13 +57,12 @@ def test_a_torch_group_across_hosts(jobs):
             found.append(caught(group.barrier)["text"])
         report(rank, found)
     """)
-    with Hosts() as hosts:
-        ranks = [
-            jobs.start(*hosts.on(rank), sys.executable, script, **hosts.variables("torch", rank, 2))
-            for rank in range(2)
-        ]
-        for process in ranks:
-            jobs.finish(process)
+    ranks = [
+        jobs.start(*hosts.on(rank), sys.executable, script, **hosts.variables("torch", rank, 2))
+        for rank in range(2)
+    ]
+    for process in ranks:
+        jobs.finish(process)
     assert jobs.read(0) == jobs.read(1) == [[0, 1], CLOSED] * 2
 
 
@@ -81,13 +80,12 @@ def test_paddle_groups_and_paddles_world(jobs):
         dist.destroy_process_group()
         report(rank, [*found, caught(world.barrier)["text"]])
     """)
-    launch = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", "2"]
-    jobs.run(sys.executable, *launch, script, PADDLE_DISTRI_BACKEND="gloo", PADDLE_PG_TIMEOUT=77000)
+    jobs.run(*paddle_launch(2), script, PADDLE_DISTRI_BACKEND="gloo", PADDLE_PG_TIMEOUT=77000)
     assert jobs.read(0) == jobs.read(1) == [True, 77, CLOSED, [0, 1], CLOSED]
 
 
 @pytest.mark.parametrize("layout", [(0, 0), (0, 1)])
-def test_mpi_communicators(jobs, layout):
+def test_mpi_communicators(jobs, hosts, layout):
     script = jobs.script("""
         import gc
         from mpi4py import MPI
@@ -98,6 +96,5 @@ def test_mpi_communicators(jobs, layout):
         comm.Free()
         report(rank, [*found, caught(group.barrier)["text"], members(unnamed, rank)])
     """)
-    with Hosts() as hosts:
-        jobs.run(*hosts.mpiexec(layout, jobs.folder), script, UNICOMM_TIMEOUT=88)
+    jobs.run(*hosts.mpiexec(layout, jobs.folder), script, UNICOMM_TIMEOUT=88)
     assert jobs.read(0) == jobs.read(1) == [[0, 1], 88, CLOSED, [0, 1]]

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import unicomm as uc
-from hosts import ADDRESSES, INTERFACE, PORT, Hosts
+from hosts import ADDRESSES, INTERFACE, PORT
 from jobs import KILL, UNICOMM, blame, needs
+from launching import paddle_launch
 
 pytestmark = pytest.mark.cpu_only
 
@@ -20,12 +21,6 @@ ADDRESS, ME = sys.argv[1], int(sys.argv[2])
 for name in os.environ["NOT_INSTALLED"].split():
     sys.modules[name] = None
 """
-
-
-@pytest.fixture
-def hosts():
-    with Hosts() as hosts:
-        yield hosts
 
 
 def start(jobs, hosts, address, layout, body, without=lambda me: ""):
@@ -202,8 +197,7 @@ def test_a_survivor_on_another_host_takes_in_a_new_rank_0(jobs, hosts):
 def test_the_example_in_which_a_paddle_job_serves_a_torch_jobs_weights(jobs):
     folder, address = EXAMPLES / "weight_sharing", f"--address=local://{secrets.token_hex(8)}"
     trainer = jobs.start(*UNICOMM, "run", "-n", 2, folder / "trainer.py", "--servers=2", address)
-    launch = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", "2"]
-    served = jobs.run(sys.executable, *launch, folder / "server.py", address).out
+    served = jobs.run(*paddle_launch(2), folder / "server.py", address).out
     trained = re.findall(r"version \d answers (.*)", jobs.finish(trainer).out)
     assert len(set(trained)) == 3
     assert float(trained[-1]) == pytest.approx(9, abs=0.1)

@@ -5,20 +5,14 @@ import sys
 
 import pytest
 
-from hosts import ADDRESSES, INTERFACE, PORT, Hosts
-from jobs import KILL, UNICOMM, blame, needs
+from hosts import ADDRESSES, INTERFACE, PORT
+from jobs import KILL, blame, needs
+from launching import command
 from unicomm._discovery.launchers import find_job
-from unicomm._tools import mpiexec
 
 pytestmark = pytest.mark.cpu_only
 
 LAYOUT = (0, 0, 1, 1)
-
-
-@pytest.fixture
-def hosts():
-    with Hosts() as hosts:
-        yield hosts
 
 
 def start(jobs, hosts, network, body, layout=LAYOUT, **variables):
@@ -447,10 +441,8 @@ def test_either_backend_can_be_asked_for_on_one_host(jobs, engine):
         report(world.rank, [members(world, world.rank), uc.explain("all_reduce", x).backends])
         world.barrier()
     """)
-    words = (
-        [*UNICOMM, "run", "-n", 2] if engine == "gloo" else [*mpiexec.find(2)[0], sys.executable]
-    )
-    jobs.run(*words, script, UNICOMM_BACKENDS=engine)
+    words, variables = command("unicomm" if engine == "gloo" else "mpiexec", 2)
+    jobs.run(*words, script, UNICOMM_BACKENDS=engine, **variables)
     assert jobs.read(0) == jobs.read(1) == [[0, 1], [engine]]
 
 

@@ -3,37 +3,15 @@ import sys
 import pytest
 
 import unicomm as uc
-from jobs import UNICOMM, free_port, needs
-from unicomm._tools import mpiexec
+from jobs import needs
+from launching import command
 
 pytestmark = pytest.mark.cpu_only
 
 
-def command(launcher, size, jobs):
-    """The command that goes before a script, and the variables that it needs."""
-    if launcher == "unicomm":
-        return [*UNICOMM, "run", "-n", size], {}
-    if launcher == "torchrun":
-        options = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-        return [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            *options,
-            f"--nproc-per-node={size}",
-        ], {}
-    if launcher == "paddle":
-        options = ["--host", "127.0.0.1", "--log_dir", jobs.folder / "log"]
-        module = "paddle.distributed.launch"
-        return [sys.executable, "-m", module, *options, "--nproc_per_node", size], {}
-    words, environment = mpiexec.find(size)
-    return words, {name: value for name, value in environment.items() if name.startswith("OMPI")}
-
-
 def launch(jobs, launcher, size, body):
-    words, variables = command(launcher, size, jobs)
-    python = [sys.executable] * (launcher == "mpiexec")
-    jobs.run(*words, *python, jobs.script(body), **variables)
+    words, variables = command(launcher, size)
+    jobs.run(*words, jobs.script(body), **variables)
     return [jobs.read(rank) for rank in range(size)]
 
 
@@ -100,9 +78,8 @@ def test_two_jobs_at_once_never_meet(jobs, launcher):
             wait_for("early1"), wait_for("early2"), time.sleep(0.5)
         report(f"{job}-{rank}", members(uc.init(), job))
     """)
-    words, variables = command(launcher, 2, jobs)
-    python = [sys.executable] * (launcher == "mpiexec")
-    for process in [jobs.start(*words, *python, script, job, **variables) for job in (1, 2)]:
+    words, variables = command(launcher, 2)
+    for process in [jobs.start(*words, script, job, **variables) for job in (1, 2)]:
         jobs.finish(process)
     for job in (1, 2):
         assert jobs.read(f"{job}-0") == jobs.read(f"{job}-1") == [job, job]

@@ -6,12 +6,12 @@ import sys
 import pytest
 
 import unicomm as uc
-from jobs import UNICOMM, free_port, needs
+from jobs import free_port, needs
+from launching import command
 from unicomm._discovery import ancestry
 from unicomm._discovery.launchers import find_job
 from unicomm._discovery.variables import LAUNCHERS
 from unicomm._groups import world
-from unicomm._tools import mpiexec
 from unicomm.plugin import NativeGroup
 
 pytestmark = pytest.mark.cpu_only
@@ -153,15 +153,6 @@ def test_spaces_are_ignored_and_blank_variables_are_unset(jobs):
     assert jobs.read(0) == jobs.read(1) == [2, 80]
 
 
-def command(launcher, size):
-    if launcher == "unicomm":
-        return [*UNICOMM, "run", "-n", size]
-    if launcher == "mpiexec":
-        return [*mpiexec.find(size).command, sys.executable]
-    where = f"--master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {size}"
-    return [sys.executable, "-m", "torch.distributed.run", *where.split()]
-
-
 @pytest.mark.parametrize(
     ("outer", "inner"),
     [("unicomm", "mpiexec"), ("mpiexec", "unicomm"), needs("torch", "unicomm", "torchrun")],
@@ -173,10 +164,10 @@ def test_real_launchers_inside_each_other(jobs, outer, inner):
     script = jobs.script(f"""
         import subprocess
         rank = uc.init().rank
-        words = {[[*map(str, command(inner, 2))] for _ in range(2)]}[rank]
+        words = {[[*map(str, command(inner, 2)[0])] for _ in range(2)]}[rank]
         subprocess.run([*words, HERE / "in.py", str(rank)], check=True)
     """)
-    jobs.run(*command(outer, 2), script)
+    jobs.run(*command(outer, 2)[0], script)
     for job, rank in itertools.product(range(2), range(2)):
         assert jobs.read(f"{job}-{rank}") == [job, job]
 

@@ -8,10 +8,9 @@ import pytest
 import dense
 import test_moe
 import unicomm as uc
-from moe_layer import check_layer, random_routing
+from device_forms import like_a_device
+from moe_layer import Placed, check_layer, random_routing, routing_without_repeats
 from tensors import kit_for
-from test_portable import like_a_device
-from unicomm._conformance.moe_layer import Placed, routing_without_repeats
 from unicomm._ops.moe import ids as moe_ids
 from unicomm._registry.fallback_kernels import FrameworkKernels
 from unicomm._registry.frameworks import framework_of, kernels_for

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
-from test_portable import like_a_device
+from device_forms import like_a_device
 from unicomm._registry.plugins import registry
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.one_host, pytest.mark.sizes(2)]

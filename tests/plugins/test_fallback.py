@@ -2,13 +2,12 @@
 
 import pytest
 
-from jobs import Jobs
 from vendor_source import VENDOR
 
 pytestmark = pytest.mark.cpu_only
 
 
-def test_all_ranks_fall_back_at_a_size_that_a_plugin_declines(tmp_path):
+def test_all_ranks_fall_back_at_a_size_that_a_plugin_declines(jobs):
     pairs_only = (
         VENDOR
         + """
@@ -22,8 +21,7 @@ def test_all_ranks_fall_back_at_a_size_that_a_plugin_declines(tmp_path):
         totals = [uc.all_reduce(x, group=group).item() for group in (world, part)]
         report(world.rank, [*totals, uc.explain("all_reduce", x).declined["vendor.fill"]])
     """
-    with Jobs(tmp_path) as jobs:
-        got = jobs.ranks(3, body, PYTHONPATH=jobs.plugin(pairs_only))
+    got = jobs.ranks(3, body, PYTHONPATH=jobs.plugin(pairs_only))
     assert got == [[3, in_part, "it serves 2 ranks"] for in_part in (-1, -1, 1)]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from customizing import customize, hide
 from jobs import UNICOMM
 from unicomm._contracts.hooks import API_VERSION
 from vendor_source import VENDOR
@@ -221,9 +222,7 @@ HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
 def test_a_broken_plugin_is_reported_and_harms_nothing(jobs, source, reason):
     folder = jobs.plugin(source)
     assert [got["float32"][0] for got in jobs.ranks(2, REDUCE, PYTHONPATH=folder)] == [2, 2]
-    (folder / "sitecustomize.py").write_text(
-        "import sys; sys.modules.update(torch=None, paddle=None)"
-    )
+    customize(folder, hide("torch", "paddle"))
     plugins = json.loads(jobs.run(*UNICOMM, "info", "--json", PYTHONPATH=folder).out)["plugins"]
     (broken,) = (plugin for plugin in plugins if not plugin["available"])
     assert broken["name"] == "vendor (vendor_plugin)"
@@ -313,9 +312,7 @@ def test_info_reports_implementations_of_what_does_not_exist(jobs):
     """
     folder = with_a_second_plugin(jobs.plugin(VENDOR + more), GUIDE)  # `rotate` comes later
     assert [got["float32"][0] for got in jobs.ranks(2, REDUCE, PYTHONPATH=folder)] == [-1, -1]
-    (folder / "sitecustomize.py").write_text(
-        "import sys; sys.modules.update(torch=None, paddle=None)"
-    )
+    customize(folder, hide("torch", "paddle"))
     info = json.loads(jobs.run(*UNICOMM, "info", "--json", PYTHONPATH=folder).out)
     assert all(plugin["available"] for plugin in info["plugins"])
     source = "from vendor (vendor_plugin): there is no"

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from customizing import customize, hide
 from jobs import UNICOMM
 from unicomm._contracts.spec import CPU
 from unicomm._registry.frameworks import load_framework
@@ -86,8 +87,7 @@ def test_it_is_refused_and_other_frameworks_go_on(jobs, flaw, device, reason):
 
 def test_info_gives_the_reason(jobs):
     folder = jobs.plugin(PLUGIN)
-    hiding = "import sys; sys.modules.update(torch=None, paddle=None)"
-    (folder / "sitecustomize.py").write_text(hiding)
+    customize(folder, hide("torch", "paddle"))
     info = json.loads(jobs.run(*UNICOMM, "info", "--json", PYTHONPATH=folder, FLAW="rows").out)
     reasons = {entry["name"]: entry["reason"] for entry in info["frameworks"]}
     assert reasons["numpy"] is None

@@ -7,20 +7,10 @@ import sys
 import pytest
 
 import unicomm as uc
+from customizing import customize, hide
 from jobs import UNICOMM, is_running, wait_until
 
 pytestmark = pytest.mark.cpu_only
-
-
-def customize(jobs, code):
-    """Variables that make every Python process of a job run the code first."""
-    (jobs.folder / "sitecustomize.py").write_text(code)
-    return {"PYTHONPATH": jobs.folder}
-
-
-def hide(*modules):
-    return f"import sys\nsys.modules.update(dict.fromkeys({modules}))\n"
-
 
 NUMPY_ONLY = hide("torch", "paddle", "mpi4py", "matplotlib")
 WRONG_ON_RANK_1 = """
@@ -114,7 +104,7 @@ def test_no_rank_outlives_the_launcher(jobs, name):
     ],
 )
 def test_bad_arguments_are_refused_before_anything_runs(jobs, command, message):
-    ended = jobs.run(*UNICOMM, *command.split(), status=2, **customize(jobs, NUMPY_ONLY))
+    ended = jobs.run(*UNICOMM, *command.split(), status=2, **customize(jobs.folder, NUMPY_ONLY))
     assert message in ended.err
     assert "Traceback" not in ended.err
     assert not ended.out
@@ -155,19 +145,21 @@ def test_demo_covers_every_framework(jobs):
 
 
 def test_demo_needs_only_numpy(jobs):
-    out = jobs.run(*UNICOMM, "demo", "-n", 3, **customize(jobs, NUMPY_ONLY)).out
+    out = jobs.run(*UNICOMM, "demo", "-n", 3, **customize(jobs.folder, NUMPY_ONLY)).out
     assert out.split().count("ok") == 4
     assert "Skipped torch: not installed" in out
 
 
 def test_demo_fails_on_a_wrong_result(jobs):
-    ended = jobs.run(*UNICOMM, "demo", status=1, **customize(jobs, NUMPY_ONLY + WRONG_ON_RANK_1))
+    ended = jobs.run(
+        *UNICOMM, "demo", status=1, **customize(jobs.folder, NUMPY_ONLY + WRONG_ON_RANK_1)
+    )
     assert "1 of 4 results are wrong" in ended.out
 
 
 def test_info_says_why_something_is_unavailable(jobs):
     (jobs.folder / "paddle.py").write_text("print('noise'); raise OSError('no [/bold] library')")
-    variables = customize(jobs, hide("torch")) | {"UNICOMM_BACKENDS": "nccl"}
+    variables = customize(jobs.folder, hide("torch")) | {"UNICOMM_BACKENDS": "nccl"}
     info = json.loads(jobs.run(*UNICOMM, "info", "--json", **variables).out)
     assert info["version"] == uc.__version__
     assert {entry["name"]: entry["reason"] for entry in info["frameworks"]} == {
@@ -207,20 +199,20 @@ def test_bench_measures_every_op_beside_the_peers(jobs):
 
 def test_bench_needs_only_numpy_and_says_why_peers_are_missing(jobs):
     options = ("-n", 3, "--dtype", "float16", *SMALL)
-    out = jobs.run(*UNICOMM, "bench", *options, **customize(jobs, NUMPY_ONLY)).out
+    out = jobs.run(*UNICOMM, "bench", *options, **customize(jobs.folder, NUMPY_ONLY)).out
     assert "Without MPI: mpi4py is not installed" in out
     assert "Without Gloo: it comes with torch" in out
     assert "Every batch matched" in out
 
 
 def test_info_says_what_the_backends_for_several_hosts_lack(jobs):
-    out = jobs.run(*UNICOMM, "info", "--json", **customize(jobs, NUMPY_ONLY)).out
+    out = jobs.run(*UNICOMM, "info", "--json", **customize(jobs.folder, NUMPY_ONLY)).out
     reasons = {entry["name"]: entry["reason"] for entry in json.loads(out)["backends"]}
     assert (reasons["gloo"], reasons["mpi"]) == ("it needs torch or paddle", "it needs mpi4py")
 
 
 def test_bench_fails_on_a_wrong_result(jobs):
-    variables = customize(jobs, NUMPY_ONLY + WRONG_ON_RANK_1)
+    variables = customize(jobs.folder, NUMPY_ONLY + WRONG_ON_RANK_1)
     ended = jobs.run(*UNICOMM, "bench", "all_gather_matmul", *SMALL, status=1, **variables)
     assert "wrong results: unicomm in all_gather_matmul 12x16x8\n" in ended.err
 

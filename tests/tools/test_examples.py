@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jobs import UNICOMM, Jobs
+from jobs import UNICOMM
 
 pytestmark = pytest.mark.cpu_only
 
@@ -19,13 +19,12 @@ def train(jobs, *options, ranks=4):
 
 
 @pytest.mark.frameworks("mixed")
-def test_the_moe_transformer_learns_alike_in_every_framework(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        torch = train(jobs, "--framework", "torch", "--save", "half.npz")
-        paddle = train(jobs, "--framework", "paddle")
-        resume = "--resume", "half.npz", "--steps", 140
-        resumed = train(jobs, "--framework", "paddle", *resume, ranks=2)
-        mixed = train(jobs, "--framework", "mixed", "--steps", 20)
+def test_the_moe_transformer_learns_alike_in_every_framework(jobs):
+    torch = train(jobs, "--framework", "torch", "--save", "half.npz")
+    paddle = train(jobs, "--framework", "paddle")
+    resume = "--resume", "half.npz", "--steps", 140
+    resumed = train(jobs, "--framework", "paddle", *resume, ranks=2)
+    mixed = train(jobs, "--framework", "mixed", "--steps", 20)
     assert torch[-1, 0] == 200
     assert torch[-1, 1] < torch[0, 1] / 2
     np.testing.assert_allclose(torch[:, 1], torch[:, 2], rtol=1e-4)
@@ -34,9 +33,8 @@ def test_the_moe_transformer_learns_alike_in_every_framework(tmp_path):
     np.testing.assert_allclose(resumed, torch[6:8], rtol=1e-4)
 
 
-def test_the_moe_transformer_asks_for_four_ranks(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        assert "needs 4 ranks, not 1" in jobs.run(*UNICOMM, "run", "-n", 1, TRAIN, status=2).err
+def test_the_moe_transformer_asks_for_four_ranks(jobs):
+    assert "needs 4 ranks, not 1" in jobs.run(*UNICOMM, "run", "-n", 1, TRAIN, status=2).err
 
 
 @pytest.mark.frameworks("torch", "paddle")

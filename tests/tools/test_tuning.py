@@ -1,7 +1,6 @@
 """`unicomm tune`, its file, and how a group follows it."""
 
 import json
-import textwrap
 import warnings
 
 import numpy as np
@@ -229,12 +228,9 @@ def test_tune_replaces_its_own_entry_and_keeps_the_others(jobs, path):
 
 
 def test_a_wrong_candidate_is_not_chosen_at_any_size(jobs, tmp_path):
-    (info := tmp_path / "site/hasty-1.0.dist-info").mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: hasty\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[unicomm]\nhasty = hasty_plugin\n")
-    (info.parent / "hasty_plugin.py").write_text(textwrap.dedent(HASTY_PLUGIN))
+    site = jobs.plugin(HASTY_PLUGIN)
     command = *UNICOMM, "tune", "-n", 1, "--device", "cpu"
-    ended = jobs.run(*command, status=1, PYTHONPATH=info.parent, XDG_CONFIG_HOME=tmp_path)
+    ended = jobs.run(*command, status=1, PYTHONPATH=site, XDG_CONFIG_HOME=tmp_path)
     assert "hasty.copy gave a WRONG result at 2 KiB" in ended.err
     (file,) = (tmp_path / "unicomm").iterdir()
     (entry,) = json.loads(file.read_text())["entries"]
