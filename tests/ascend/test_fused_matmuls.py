@@ -229,14 +229,10 @@ def test_ranks_that_have_differed_once_go_on_voting(me):
 
 
 def test_a_tiled_weight_falls_back(me):
-    import torch_npu
+    from stand_in.fused_torch import empty_tiled
 
     a, b = me.each([2, 256], "float16"), me.each([256, 16], "float16")
-    torch_npu.npu.config.allow_internal_format = True
-    weight = torch_npu.empty_with_format(
-        (256, 16), dtype=me.kit.dtype("half"), device="npu", acl_format=29
-    )
-    torch_npu.npu.config.allow_internal_format = False
+    weight = empty_tiled(256, 16)
     weight.copy_(me.mine(b))
     with logged_reasons() as log, fused_ops():
         for op, expected in products(me, a, b):

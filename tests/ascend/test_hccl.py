@@ -28,10 +28,10 @@ def run_in_paddle(me, cases):
 
     halves_paddle.install()
     cases = [c for c in cases if c.size_within(2) == me.size and not c.cpu_only]
+    cases = [case for case in cases if "paddle" in case.frameworks]
     assert cases
     for case in cases:
-        if "paddle" in case.frameworks:
-            case.body(me, **case.arguments)
+        case.body(me, **case.arguments)
 
 
 @pytest.mark.frameworks("paddle")
@@ -226,13 +226,9 @@ def test_paddle_with_tiled_formats_is_refused(me):
 @pytest.mark.sizes(1)
 @pytest.mark.fails_group
 def test_a_tiled_tensor_is_refused(me):
-    import torch_npu
+    from stand_in.fused_torch import empty_tiled
 
-    torch_npu.npu.config.allow_internal_format = True
-    x = torch_npu.empty_with_format(
-        (32, 32), dtype=me.kit.dtype("half"), device="npu", acl_format=29
-    )
-    torch_npu.npu.config.allow_internal_format = False
+    x = empty_tiled(32, 32)
     with pytest.raises(TypeError, match="private format"):
         uc.all_reduce(x, group=me.group)
 

@@ -25,7 +25,7 @@ def compiled(function, backend="aot_eager", fullgraph=True, **options):
 
 
 def outcome(me, function, arrays):
-    """The results, the gradients, and the text of each call made."""
+    """The results, the gradients, and the number of calls made."""
     import torch
 
     monitor, first = me.group._owner.monitor, me.group._owner.monitor.calls
@@ -184,7 +184,7 @@ def test_sizes_are_symbolic(me):
 def test_out_and_messages(me):
     def model(x, whole, inbox):
         y = x * 2
-        assert uc.all_reduce(y, out=y, group=me.group) is not None
+        assert uc.all_reduce(y, out=y, group=me.group) is y
         uc.all_gather(y + me.rank, out=whole[::2], group=me.group)
         if me.rank == 0:
             uc.send(y, 1, group=me.group)

@@ -131,7 +131,7 @@ def given_values(me):
 
 
 def other_keys_and_steps(me):
-    """As plugins had them before there were schemas."""
+    """A plugin may add keys of its own to a step, and offer steps that have no schema."""
     from vendor_plugin import build
 
     x = me.each([4])

@@ -1,4 +1,4 @@
-"""A plugin for test_direct_steps.py: the steps for overlap and direct MoE, on `shm`.
+"""The source of a plugin: the steps for overlap and direct MoE, on `shm`.
 
 It keeps to their contracts in docs/plugins.md, and asserts what those promise it. Data moves by
 plain exchanges, and NumPy does the rest.

@@ -26,6 +26,14 @@ def install():
         setattr(torch_npu, name, functools.partial(_run, name, getattr(torch_npu, name), fill))
 
 
+def empty_tiled(*shape):
+    """A float16 tensor in the format FRACTAL_NZ."""
+    torch_npu.npu.config.allow_internal_format = True
+    x = torch_npu.empty_with_format(shape, dtype=torch.half, device="npu", acl_format=_FRACTAL_NZ)
+    torch_npu.npu.config.allow_internal_format = False
+    return x
+
+
 def _run(name, op, fill, *args, **kwargs):
     cann().StandInTensorTypes()
     tensors = [value for value in args if isinstance(value, torch.Tensor)]
