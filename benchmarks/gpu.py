@@ -1,4 +1,4 @@
-"""Every GPU figure of docs/benchmarks.md: `python benchmarks/gpu.py [part ...]`.
+"""The GPU kernels' figures of docs/benchmarks.md: `python benchmarks/gpu.py [part ...]`.
 
 Ranks are threads that share one GPU. Each result is verified, and a wrong one ends the run.
 """

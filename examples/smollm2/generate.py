@@ -47,7 +47,6 @@ def main():
     if size != RANKS:
         parser.error(f"it needs {RANKS} ranks, not {size}")
     show = print if rank == 0 else lambda line: None
-    torch.set_num_threads(max(1, torch.get_num_threads() // RANKS))
     logging.disable_progress_bar()
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)

@@ -11,7 +11,6 @@ from ranks import Pool, Team
 
 pytestmark = pytest.mark.gpu
 
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 #: For ranks that are threads. Processes make a tenth as many, and a fortieth on NCCL.
 GROUPS = int(os.environ.get("LEAK_TEST_GROUPS", "80"))

@@ -1,33 +1,13 @@
 """MoE with ranks as threads, whose kernels really race each other."""
 
-import os
-
 import pytest
 
 import unicomm as uc
 
 pytestmark = pytest.mark.gpu
 
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 LOCAL_EXPERTS = 4
-
-
-@pytest.fixture(scope="module")
-def torch():
-    import torch
-
-    return torch
-
-
-@pytest.fixture(scope="module", params=[2, 3, 8], ids="W{}".format)
-def ranks(request):
-    from unicomm._tools.one_gpu import OneGpu
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("UNICOMM_BACKENDS", "cuda")
-        with OneGpu(request.param, timeout=10) as ranks:
-            yield ranks
 
 
 class Layer:

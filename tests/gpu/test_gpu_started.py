@@ -1,35 +1,14 @@
 """Started ops on the cuda backend, with ranks as threads."""
 
-import os
-
 import pytest
 
 import unicomm as uc
 from unicomm.plugin import enqueue
 
-pytestmark = pytest.mark.gpu
-
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-
 W = 2
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("ranks", [W], indirect=True)]
+
 LONG_CYCLES = 200_000_000
-
-
-@pytest.fixture(scope="module")
-def torch():
-    import torch
-
-    return torch
-
-
-@pytest.fixture(scope="module")
-def ranks():
-    from unicomm._tools.one_gpu import OneGpu
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("UNICOMM_BACKENDS", "cuda")
-        with OneGpu(W, timeout=10) as ranks:
-            yield ranks
 
 
 def direct(op, *args, **kwargs):

@@ -1,7 +1,5 @@
 """The cuda backend with ranks as threads, whose kernels really race each other."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -9,27 +7,9 @@ import unicomm as uc
 
 pytestmark = pytest.mark.gpu
 
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 #: Around every algorithm's limit, and past the staging area.
 ELEMENTS = [1, 7, 256, 2049, 16_384, 40_001, 131_072, 262_144, 600_003, 2**21, 20_000_008]
-
-
-@pytest.fixture(scope="module")
-def torch():
-    import torch
-
-    return torch
-
-
-@pytest.fixture(scope="module", params=[2, 3, 8], ids="W{}".format)
-def ranks(request):
-    from unicomm._tools.one_gpu import OneGpu
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("UNICOMM_BACKENDS", "cuda")
-        with OneGpu(request.param, timeout=10) as ranks:
-            yield ranks
 
 
 def randoms(torch, ranks, *shape, dtype="bfloat16"):
