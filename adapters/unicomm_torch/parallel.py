@@ -83,8 +83,22 @@ def _fused(
 ) -> Tensor:
     """The ops take the sequence first."""
     local = _arrived(x.to_local()).movedim(dim, 0)
-    y = op(local, weight.to_local(), bias=bias, trans_b=True, group=group)
+    y = op(local, _local_weight(weight), bias=bias, trans_b=True, group=group)
     return y.movedim(0, dim).contiguous()
+
+
+def _local_weight(weight: Any) -> Tensor:
+    """`to_local`, but its gradient keeps the weight's layout.
+
+    For uneven columns, that of torch 2.11 ends up replicated.
+    """
+    mesh, placements = weight.device_mesh, weight.placements
+    layout = {"shape": weight.shape, "stride": weight.stride()}
+
+    def backward(grad: Tensor) -> tuple[Tensor]:
+        return (DTensor.from_local(grad.contiguous(), mesh, placements, run_check=False, **layout),)
+
+    return _KIT.with_backward(lambda x: (x.to_local().detach(),), backward, weight)[0]
 
 
 def _arrived(tensor: Tensor) -> Tensor:
