@@ -143,6 +143,7 @@ def endings(nccl):
         (["send"], 0, "two ranks must not both send first"),
         (["send", "recv"], 0, "two ranks must not both send first"),
         (["send", "recv"], 1, "still waiting for its send"),
+        (["recv"], 0, "still waiting for its send"),
         (["collective"] * 3, 1, "has begun on the device of rank 0"),
     ],
 )
@@ -156,6 +157,7 @@ def test_the_oldest_unfinished_call_times_out(host, kinds, finished, hint):
     error = communicator.fault()
     assert (type(error), error.ranks) == (uc.CommTimeoutError, [1])
     assert hint in str(error)
+    assert ("two ranks must not both send first" in str(error)) == (kinds[finished] == "send")
     reach(communicator, marks)
     assert communicator.fault() is None
 
