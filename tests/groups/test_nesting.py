@@ -164,10 +164,12 @@ def test_real_launchers_inside_each_other(jobs, outer, inner):
     script = jobs.script(f"""
         import subprocess
         rank = uc.init().rank
-        words = {[[*map(str, command(inner, 2)[0])] for _ in range(2)]}[rank]
-        subprocess.run([*words, HERE / "in.py", str(rank)], check=True)
+        words, variables = {[command(inner, 2) for _ in range(2)]}[rank]
+        words = [*map(str, words), HERE / "in.py", str(rank)]
+        subprocess.run(words, env=os.environ | variables, check=True)
     """)
-    jobs.run(*command(outer, 2)[0], script)
+    words, variables = command(outer, 2)
+    jobs.run(*words, script, **variables)
     for job, rank in itertools.product(range(2), range(2)):
         assert jobs.read(f"{job}-{rank}") == [job, job]
 
