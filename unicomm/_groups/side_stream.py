@@ -117,15 +117,19 @@ class QueuedWork(Work[T]):
         current = streams.current()
         if not self.is_captured or streams.is_capturing():  # else the event went with its capture
             streams.hold(current, self._end)
-        is_on_origin = side.framework.stream(side.device) == self._origin_id
-        if is_on_origin:
+        if self in side.kept and self._is_on_origin():
             side.kept.pop(self, None)
         result = self._made.wait()
-        # On a borrowed origin, the result is that stream's own memory or else the caller's.
-        is_own = is_on_origin and not self.is_captured and streams.is_borrowed()
-        if result is not None and not is_own:
+        if result is not None and not self._is_on_borrowed_origin():
             side.protect(leaves([result]), current)
         return result
+
+    def _is_on_origin(self) -> bool:
+        return self._side.framework.stream(self._side.device) == self._origin_id
+
+    def _is_on_borrowed_origin(self) -> bool:
+        """There the result is that stream's own memory, or else the caller's."""
+        return not self.is_captured and self._side.streams.is_borrowed() and self._is_on_origin()
 
     def _done(self) -> bool:
         return not self.is_captured and self._side.streams.is_reached(self._end)
