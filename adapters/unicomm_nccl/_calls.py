@@ -13,8 +13,8 @@ from _unicomm_gpu.batching import open_batch
 from _unicomm_gpu.driver import checked
 from unicomm.plugin import Call, PointerRunner, Route, Runner
 
-from ._communicator import Communicator, Message
-from ._grouping import NativeCall, as_one_group
+from ._communicator import Communicator, Message, group_of
+from ._grouping import NativeCall
 from ._progress import Kind
 
 _BYTE = int(nccl.DataType.Uint8)
@@ -88,8 +88,7 @@ def exchange_bytes(call: Call, communicator: Communicator) -> Runner:
                             )
                     elif sent.nbytes and origin != destination:
                         checked(cu.cuMemcpyDtoDAsync(destination, origin, sent.nbytes, stream))
-        group = partial(as_one_group, nccl.group_start, transfers, nccl.group_end)
-        communicator.queue(group, stream)
+        communicator.queue(group_of(transfers), stream)
 
     return run
 

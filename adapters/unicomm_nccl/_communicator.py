@@ -29,6 +29,11 @@ _HINTS: dict[Kind, str] = {
 }
 
 
+def group_of(transfers: list[NativeCall]) -> Callable[[], object]:
+    """A function that makes the transfers as one NCCL group."""
+    return partial(as_one_group, nccl.group_start, transfers, nccl.group_end)
+
+
 class Message(NamedTuple):
     communicator: Communicator
     transfer: NativeCall
@@ -67,8 +72,7 @@ class Communicator(StreamConnection):
     def queue_as_one_group(messages: list[Message]) -> None:
         """The same for the messages of several communicators."""
         communicators = [*dict.fromkeys(message.communicator for message in messages)]
-        transfers = [message.transfer for message in messages]
-        group = partial(as_one_group, nccl.group_start, transfers, nccl.group_end)
+        group = group_of([message.transfer for message in messages])
         for communicator in communicators:
             group = partial(communicator._call, group)
 

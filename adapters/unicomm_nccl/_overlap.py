@@ -13,8 +13,7 @@ from _unicomm_gpu.overlap import ring
 from _unicomm_gpu.streams import Mark
 from unicomm.plugin import Call, Runner
 
-from ._communicator import Communicator
-from ._grouping import as_one_group
+from ._communicator import Communicator, group_of
 
 _BYTE = int(nccl.DataType.Uint8)
 
@@ -74,5 +73,4 @@ def _shift(
 ) -> None:
     send = partial(nccl.send, source, nbytes, _BYTE, to, communicator.comm, stream)
     recv = partial(nccl.recv, target, nbytes, _BYTE, sender, communicator.comm, stream)
-    group = partial(as_one_group, nccl.group_start, [send, recv], nccl.group_end)
-    communicator.queue(group, stream)
+    communicator.queue(group_of([send, recv]), stream)
