@@ -24,6 +24,7 @@ EXTRAS = PROJECT["project"]["optional-dependencies"]
 FRAMEWORK_PACKAGES = {"torch": ("torch", "transformers", "accelerate"), "paddle": ("paddle",)}
 QUICK_PACKAGES = ("torch", "cloudpickle", "gfloat", "hypothesis", "pytest")
 DEEP_EP, VLLM_PLUGIN = ROOT / "adapters" / "deep_ep", ROOT / "adapters" / "vllm"
+SOURCE_FOLDERS = (".", "adapters/backends", "adapters/dropins", "adapters/frameworks", "adapters")
 #: The files of `tests/frameworks` that depend most on torch's version.
 TORCH_INTERNALS = "test_c10d or test_compile or test_torch_tools or test_layers or parallel_styles"
 #: The longest first, as two run at a time.
@@ -75,7 +76,8 @@ def check_style(session: nox.Session) -> None:
     session.chdir(ROOT)
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": f"{ROOT}:{ROOT / 'adapters'}"})
+    sources = os.pathsep.join(str(ROOT / folder) for folder in SOURCE_FOLDERS)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
 
 
 @nox.session(reuse_venv=True)

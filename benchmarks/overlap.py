@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from decode_ops import timed
 
-from _unicomm_gpu import driver
+from _unicomm_shared.gpu import driver
 from unicomm._registry.frameworks import framework_of
 from unicomm._tools.one_gpu import OneGpu
 from unicomm_cuda import _overlap

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+
 from frameworks import Framework, Tensor
 
 VOCABULARY, SEQUENCE, BATCH = 31, 16, 8

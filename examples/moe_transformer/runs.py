@@ -6,9 +6,9 @@ from typing import Any
 
 import model
 import numpy as np
-from frameworks import Framework
 
 import unicomm as uc
+from frameworks import Framework
 
 RATE, MAX_NORM = 0.5, 1.0
 

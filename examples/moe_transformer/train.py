@@ -17,10 +17,10 @@ from typing import Any
 
 import model
 import numpy as np
-from frameworks import Framework
 from runs import Dense, Parallel
 
 import unicomm as uc
+from frameworks import Framework
 
 # The routing weights are float32, which bounds how closely the runs can agree.
 TOLERANCE = 1e-4

@@ -287,7 +287,7 @@ def test_what_the_streams_wait_for(me):
 
     with pytest.MonkeyPatch.context() as patch:
         for module in ("base", "normal", "queue"):
-            patch.setattr(f"_unicomm_deep_ep.{module}.streams_of", lambda tensor: streams)
+            patch.setattr(f"_unicomm_shared.deep_ep.{module}.streams_of", lambda tensor: streams)
         communication, early = buffer.get_comm_stream(), buffer.capture()
         compute.add("a use of a handle in place")
         combine(previous_event=early)

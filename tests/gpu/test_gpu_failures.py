@@ -126,8 +126,8 @@ def test_a_kill_ends_the_calls_that_have_filled_the_devices_queue(start, blocks)
 @pytest.mark.skipif("nccl" in os.environ.get("UNICOMM_BACKENDS", ""), reason="it needs both")
 def test_a_gpu_that_is_newer_than_nvrtc_uses_nccl(start):
     before = """
-    import _unicomm_gpu.driver
-    _unicomm_gpu.driver._capability = lambda device: 990
+    import _unicomm_shared.gpu.driver
+    _unicomm_shared.gpu.driver._capability = lambda device: 990
     """
     body = """
     from unicomm_cuda import Cuda

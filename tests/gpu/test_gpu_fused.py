@@ -126,7 +126,7 @@ def test_routing_of_many_slots_and_experts(me, layout, top_k, experts, limit):
 
 
 def every_kernel(me):
-    from _unicomm_gpu.driver import gpu
+    from _unicomm_shared.gpu.driver import gpu
 
     me.tensor(np.ones(1))  # starts CUDA
     gpu(0).uuid = f"{me.rank:032x}"  # so that each rank gets the blocks of a GPU of its own

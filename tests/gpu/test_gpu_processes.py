@@ -286,7 +286,7 @@ def test_every_op_with_fixed_shapes_replays_in_a_graph(me):
 @pytest.mark.sizes(3)
 @pytest.mark.one_host
 def test_calls_go_to_nccl_on_a_described_topology(me):
-    from _unicomm_gpu.driver import gpu
+    from _unicomm_shared.gpu.driver import gpu
     from unicomm_cuda import _connect, _topology
 
     peers, _ = me.group._owner.planner.peers, me.tensor(np.ones(1))  # which starts CUDA

@@ -187,7 +187,7 @@ def counters(arena, value=None):
     """The counts of syncs, rounds and inbox launches, after setting them all to any `value`."""
     from cuda.bindings import driver as cu
 
-    from _unicomm_gpu.driver import checked
+    from _unicomm_shared.gpu.driver import checked
     from unicomm_cuda._layout import FLAGS_AT, INBOX_COUNTS_AT, SELF_TEST_AT
 
     words = np.empty(FLAGS_AT // 4, np.uint32)

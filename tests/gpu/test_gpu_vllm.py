@@ -7,7 +7,7 @@ import pytest
 
 pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch"), pytest.mark.sizes(2)]
 
-SOURCE = str(Path(__file__).parents[2] / "adapters/vllm/unicomm_vllm/_collectives.py")
+SOURCE = str(Path(__file__).parents[2] / "adapters/dropins/vllm/unicomm_vllm/_collectives.py")
 
 
 @pytest.mark.one_host

@@ -276,7 +276,7 @@ def test_ctrl_c_at_every_line_of_torchs_call_and_wait_then_destroy(me, tmp_path)
 
         modules = (
             "unicomm_torch.c10d",
-            "_unicomm_process_group",
+            "_unicomm_shared.process_group",
             "unicomm._groups.backlog",
             "unicomm._system",
         )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
-from _unicomm_process_group import Collectives, Communicator, Toolkit
+from _unicomm_shared.process_group import Collectives, Communicator, Toolkit
 from ranks import TIMEOUT_SECONDS
 from unicomm.plugin import Device, Streams, sibling
 from unicomm_numpy._framework import NumPy

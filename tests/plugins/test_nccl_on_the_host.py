@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 import unicomm as uc
-from _unicomm_gpu.batching import batch_of, open_batch
+from _unicomm_shared.gpu.batching import batch_of, open_batch
 from unicomm_nccl._grouping import as_one_group
 
 pytestmark = pytest.mark.cpu_only
@@ -96,7 +96,7 @@ def marks(monkeypatch):
 @pytest.fixture
 def connect(monkeypatch, nccl, marks):
     """Makes a communicator of rank 0."""
-    monkeypatch.setattr("_unicomm_gpu.streams.gpu", lambda ordinal: contextlib.nullcontext())
+    monkeypatch.setattr("_unicomm_shared.gpu.streams.gpu", lambda ordinal: contextlib.nullcontext())
     with mock.patch.dict(sys.modules, {"nccl": mock.Mock(), "nccl.bindings": mock.Mock(nccl=nccl)}):
         for name in ("_communicator", "_handle"):
             sys.modules.pop(f"unicomm_nccl.{name}", None)

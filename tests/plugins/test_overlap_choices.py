@@ -12,7 +12,7 @@ import pytest
 
 import unicomm as uc
 import unicomm_nccl
-from _unicomm_gpu.overlap import in_pieces_if_it_pays
+from _unicomm_shared.gpu.overlap import in_pieces_if_it_pays
 from unicomm.plugin import Device, DType, Spec, framework_of
 from unicomm_cuda._topology import Topology
 
@@ -106,8 +106,8 @@ def nccl_pieces(streams, group):
     nccl = mock.MagicMock(all_gather=all_gather, reduce_scatter=reduce_scatter)
     stand_ins = {
         "nccl.bindings": SimpleNamespace(nccl=nccl),
-        "_unicomm_gpu.driver": SimpleNamespace(copy=copy),
-        "_unicomm_gpu.streams": SimpleNamespace(Mark=streams.mark),
+        "_unicomm_shared.gpu.driver": SimpleNamespace(copy=copy),
+        "_unicomm_shared.gpu.streams": SimpleNamespace(Mark=streams.mark),
         "unicomm_nccl._communicator": SimpleNamespace(Communicator=None),
     }
     with mock.patch.dict(sys.modules, stand_ins):

@@ -57,7 +57,7 @@ def test_a_numpy_job_loads_no_other_framework(jobs):
     assert not set(modules) & {"torch", "paddle", "mpi4py", "typer", "ml_dtypes"}
 
 
-@pytest.mark.parametrize("adapter", [*ADAPTERS, "_unicomm_gpu"])
+@pytest.mark.parametrize("adapter", [*ADAPTERS, "_unicomm_shared"])
 def test_adapters_use_only_the_public_modules(adapter):
     files = [*Path(importlib.util.find_spec(adapter).origin).parent.rglob("*.py")]
     assert files

@@ -1,0 +1,1 @@
+"""What several adapters share. It is private to them."""

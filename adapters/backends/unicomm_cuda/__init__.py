@@ -1,0 +1,83 @@
+"""The `cuda` backend, with unicomm's own kernels over peer memory, and the local CUDA kernels."""
+
+from __future__ import annotations
+
+from _unicomm_shared.gpu.probe import cuda_problem
+from unicomm import UnsupportedError
+from unicomm.plugin import (
+    Backend,
+    Connection,
+    Device,
+    Framework,
+    FrameworkKernels,
+    Implementation,
+    Kernels,
+    KernelsLoader,
+    Peers,
+    hookimpl,
+)
+
+UNICOMM_API = 2
+
+# CUDA's Python packages are optional and slow to import, so modules that need them load late.
+
+
+class Cuda(Backend):
+    name = "cuda"
+    device_type = "cuda"
+
+    def unavailable(self) -> str | None:
+        return cuda_problem() or _no_gpu_has_kernels()
+
+    def describe_hardware(self) -> dict[str, str]:
+        from ._topology import describe_links
+
+        return {"nvlink": describe_links()}
+
+    def unfit(self, peers: Peers) -> str | None:
+        return "the ranks are on several hosts" if any(peers.hosts) else None
+
+    def connect(self, peers: Peers, device: Device) -> Connection:
+        from ._connect import connect
+
+        return connect(peers, device)
+
+
+def _no_gpu_has_kernels() -> str | None:
+    """If only some GPUs have none, a group on one of them finds that out as it connects."""
+    from _unicomm_shared.gpu.driver import capabilities
+
+    from ._compile import compile_problem
+
+    problems = [compile_problem(f"sm_{capability}") for capability in capabilities()]
+    return problems[0] if problems and all(problems) else None
+
+
+def _load_kernels(framework: Framework, device: Device) -> Kernels:
+    if problem := cuda_problem():
+        raise UnsupportedError(f"CUDA kernels are unavailable: {problem}")
+    from _unicomm_shared.gpu.driver import gpu
+
+    from ._compile import compile_problem
+    from ._kernels import CudaKernels
+
+    if compile_problem(f"sm_{gpu(device.ordinal).capability}"):
+        return FrameworkKernels(framework, device)
+    return CudaKernels(framework, device)
+
+
+@hookimpl
+def unicomm_backends() -> list[Backend]:
+    return [Cuda()]
+
+
+@hookimpl
+def unicomm_implementations() -> list[Implementation]:
+    from . import _choices, _fused_choices
+
+    return [*_choices.IMPLEMENTATIONS, *_fused_choices.IMPLEMENTATIONS]
+
+
+@hookimpl
+def unicomm_kernels() -> list[KernelsLoader]:
+    return [KernelsLoader("cuda", _load_kernels)]

@@ -1,0 +1,94 @@
+"""Notices an NCCL call that does not end, for which NCCL has no timeout of its own."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal
+
+from _unicomm_shared.gpu.driver import Gpu
+from _unicomm_shared.gpu.streams import Mark
+from unicomm.plugin import awake_seconds
+
+Kind = Literal["collective", "send", "recv"]
+
+#: Connecting takes seconds even when every rank is there.
+MIN_CONNECT_SECONDS = 120.0
+_LOOK_SECONDS = 0.05
+
+
+@dataclass(eq=False)
+class Pending:
+    kind: Kind
+    #: None in a capture, where no work runs.
+    start: Mark | None
+    #: None until it is queued: NCCL may first have to connect.
+    end: Mark | None = None
+    is_queued: bool = False
+
+    def has_started(self) -> bool:
+        return self.start is None or not self.start.is_pending()
+
+    def has_ended(self) -> bool:
+        return self.is_queued and (self.end is None or not self.end.is_pending())
+
+
+class Progress:
+    """Times the oldest unfinished call, from when the device has come to it.
+
+    It has a thread of its own, because asking about an event can block in the driver for as long
+    as a call is stuck. The group's watchdog must stay free to abort that call.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._pending: deque[Pending] = deque()
+        #: The call that is being timed, whether it was queued by then, and since when.
+        self._timed: tuple[Pending, bool, float] | None = None
+        self._is_open = True
+        threading.Thread(target=self._watch, name="unicomm-nccl-progress", daemon=True).start()
+
+    def begin(self, kind: Kind, stream: int, is_captured: bool) -> Pending:
+        """Before NCCL gets the call. This and `queued` need the device current."""
+        self._pending.append(call := Pending(kind, None if is_captured else Mark(stream)))
+        return call
+
+    def queued(self, call: Pending, stream: int) -> None:
+        call.end = call.start and Mark(stream)
+        call.is_queued = True
+
+    def overdue(self, timeout: float) -> Kind | None:
+        if (timed := self._timed) is None:
+            return None
+        call, was_queued, since = timed
+        if call.is_queued != was_queued:
+            return None  # the time so far went into connecting
+        # The group notices a rank that is late for a collective, but not one for a message.
+        if not was_queued and call.kind == "collective":
+            timeout = max(timeout, MIN_CONNECT_SECONDS)
+        return call.kind if awake_seconds(time.monotonic() - since) > timeout else None
+
+    def close(self) -> None:
+        self._is_open = False
+
+    def _watch(self) -> None:
+        with self._gpu:
+            while self._is_open:
+                self.look()
+                time.sleep(_LOOK_SECONDS)
+            self._pending.clear()
+
+    def look(self) -> None:
+        while self._pending:
+            call = self._pending[0]
+            # Timed before the driver is asked, in case it gives no answer.
+            if self._timed is None or self._timed[:2] != (call, call.is_queued):
+                self._timed = call, call.is_queued, time.monotonic()
+            if not call.has_ended():
+                if not call.has_started():
+                    self._timed = None
+                return
+            self._timed = None
+            self._pending.popleft()

@@ -1,0 +1,118 @@
+"""Tensor- and expert-parallel layers for torch. See docs/layers.md."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NoReturn
+
+import torch
+
+from _unicomm_shared.layers import base, clipping, dense_state, linear, moe, vocabulary
+from _unicomm_shared.layers.toolkit import Array, Toolkit
+from unicomm.plugin import Tensor
+
+from ._checkpoints import located, plain
+from ._toolkit import TorchToolkit
+
+__all__ = [
+    "ColumnParallelLinear",
+    "ExpertParallelMoE",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "clip_grad_norm_",
+    "full_state_dict",
+    "load_full_state_dict",
+    "vocab_parallel_cross_entropy",
+]
+
+_KIT = TorchToolkit()
+
+
+class _Module(base.Layer, torch.nn.Module):  # type: ignore[misc]
+    _kit: ClassVar[Toolkit] = _KIT
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.group.size > 1 and not keep_vars:
+            for name, cut in self._cuts().items():
+                if (key := prefix + name) in destination:
+                    destination[key] = located(destination[key], self.group.rank, cut)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        # With assign=True the tensors become the parameters.
+        state.update({key: plain(state[key]) for key in state if key.startswith(prefix)})
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        self._unverified = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # It is all that either FSDP tells a module that it wraps. A property will not do: from
+        # torch 2.14 on, dynamo would take the property object for a true value.
+        if name == "_is_fsdp_managed_module":
+            self._unverified = True
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        problem = "DataParallel's threads cannot share a rank: use DistributedDataParallel"
+        raise RuntimeError(self._message(problem))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._kit.announce(self)
+
+
+class ColumnParallelLinear(linear.Column, _Module):
+    """A Linear of which each rank computes `out_features / W` outputs."""
+
+
+class RowParallelLinear(linear.Row, _Module):
+    """A Linear of which each rank reads `in_features / W` inputs."""
+
+
+class VocabParallelEmbedding(vocabulary.Embedding, _Module):
+    """An Embedding of which each rank holds `num_embeddings / W` rows."""
+
+
+class ExpertParallelMoE(moe.MoE, _Module):
+    """A top-k mixture of experts of which each rank holds `num_experts / W`."""
+
+    def reset_parameters(self) -> None:
+        """Collective. Draws the router, and resets each expert's modules under its own seed."""
+
+        def reset(module: Any) -> None:
+            if hasattr(module, "reset_parameters"):
+                module.reset_parameters()
+            elif [*module.parameters(recurse=False)]:
+                problem = f"an expert's {type(module).__name__} has no reset_parameters()"
+                raise TypeError(self._message(problem))
+
+        seed = self._agree_on_seed(self.router.weight)
+        self._draw_router(seed)
+        for number, expert in self.experts.items():
+            with self._expert_seed(seed, int(number)):
+                expert.apply(reset)
+        self._vouch()
+
+
+def vocab_parallel_cross_entropy(
+    logits: Tensor, target: Tensor, *, ignore_index: int = -100, group: Any = None
+) -> Tensor:
+    """Each token's loss, the same on every rank, from `[..., V/W]` logits and `[...]` ids.
+
+    It is computed in float32 or wider, and is 0 where the target is `ignore_index`.
+    """
+    return vocabulary.cross_entropy(_KIT, logits, target, ignore_index, group)
+
+
+def clip_grad_norm_(module: Any, max_norm: float) -> Tensor:
+    """Collective. Clips by the 2-norm of the dense model's gradient, and returns that norm."""
+    return clipping.clip_grad_norm(_KIT, module, max_norm)
+
+
+def full_state_dict(module: Any) -> dict[str, Array]:
+    """Collective. The dense model's parameters and buffers, as NumPy arrays on every rank."""
+    return dense_state.full_state_dict(_KIT, module)
+
+
+def load_full_state_dict(module: Any, state: Mapping[str, Array]) -> None:
+    """Collective. Loads this rank's part of a `full_state_dict` of any size and framework."""
+    dense_state.load_full_state_dict(_KIT, module, state)
