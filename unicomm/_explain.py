@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ._call.checks import describe, require_choice
+from ._call.plan import Plan
+from ._call.run import Intercepted
 from ._contracts.arguments import named
 from ._contracts.backend import Call, Runner
 from ._contracts.spec import Device
-from ._engine.checks import describe, require_choice
-from ._engine.plan import Plan
-from ._engine.run import Intercepted
 from ._groups.resolving import resolve
 from ._ops.moe.handle import Handle
 from ._ops.moe.routes_exchange import ExchangeRoutes

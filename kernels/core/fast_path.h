@@ -1,7 +1,7 @@
 // Repeats a call that has already passed every check, without running Python code on the way.
 //
 // A call qualifies when its key is one that Python has added: the same op and values, and dense
-// tensors of the same specs. Anything else is left to unicomm._engine.run.
+// tensors of the same specs. Anything else is left to unicomm._call.run.
 #pragma once
 
 #include <deque>
@@ -15,7 +15,7 @@ namespace unicomm {
 
 class FastPath {
  public:
-  // See unicomm._engine.plan.Plan.add_fast_path.
+  // See unicomm._call.plan.Plan.add_fast_path.
   struct Entry {
     uint64_t fingerprint;
     nb::bytes text;

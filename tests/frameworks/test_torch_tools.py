@@ -104,7 +104,7 @@ def test_a_mode_sees_each_op_once_and_none_of_its_work(me, max_tokens):
         assert log.ours == FORWARD * forward + BACKWARD * backward
         assert not [name for name in log.names if name.startswith(ARITHMETIC)]
     gc.collect()
-    assert not uc._engine.tickets.TICKETED
+    assert not uc._call.tickets.TICKETED
 
 
 def test_a_repeated_call_is_seen_and_leaves_nothing_behind(me):
@@ -321,7 +321,7 @@ def test_selective_checkpointing_saves_an_exchange(me, saved, repeated):
     same(found, expected)
     assert count == calls + repeated + (saved != "unicomm::")  # the sizes are always found again
     gc.collect()
-    assert not uc._engine.tickets.TICKETED
+    assert not uc._call.tickets.TICKETED
 
 
 @pytest.mark.cpu_only

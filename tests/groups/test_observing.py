@@ -64,7 +64,7 @@ def test_ops_appear_in_the_profiler(me):
 @pytest.mark.one_host
 @pytest.mark.frameworks("numpy", "torch")
 def test_a_fast_path_is_added_once_for_each_form(me):
-    plan, ones = uc._engine.plan.Plan, np.ones((3, 37), np.float32)
+    plan, ones = uc._call.plan.Plan, np.ones((3, 37), np.float32)
     dense, strided = me.tensor(ones), me.tensor(np.ones((3, 74), np.float32))[:, ::2]
     original = plan.add_fast_path
     counting = mock.patch.object(plan, "add_fast_path", autospec=True, side_effect=original)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
-from unicomm._engine.plan import Plan
+from unicomm._call.plan import Plan
 
 pytestmark = pytest.mark.cpu_only
 

@@ -8,9 +8,9 @@ import pytest
 
 import unicomm as uc
 from contract import as_tests
+from unicomm._call.node import Node
 from unicomm._conformance import cases
 from unicomm._conformance.layers import LAYERS, as_tuple, check, matmul
-from unicomm._engine.node import Node
 
 globals().update(as_tests(cases.gradients))
 

@@ -11,8 +11,8 @@ from .params import Schema
 from .spec import FLOATS, Spec, Tensor
 
 if TYPE_CHECKING:
-    from .._engine.node import Node
-    from .._engine.plan import Plan
+    from .._call.node import Node
+    from .._call.plan import Plan
 
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]

@@ -5,6 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, TypeVar
 
+from .._call.checks import describe
+from .._call.outputs import require_distinct_elements, require_target
+from .._call.run import Intercepted
+from .._call.watching import intercept
 from .._contracts.arguments import integer, named
 from .._contracts.backend import Call, Runner
 from .._contracts.compiler import Operators
@@ -12,10 +16,6 @@ from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
 from .._contracts.op import Tensors
 from .._contracts.spec import CPU, UINT8, Spec, Tensor
-from .._engine.checks import describe
-from .._engine.outputs import require_distinct_elements, require_target
-from .._engine.run import Intercepted
-from .._engine.watching import intercept
 from .._groups.group import Group
 from .._groups.lanes import Lane
 from .._groups.resolving import resolve

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .._call.run import run
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Op, Site
 from .._contracts.spec import Spec, Tensor
-from .._engine.run import run
 from .._registry.steps import portable
 
 

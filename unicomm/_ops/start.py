@@ -9,12 +9,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .._call.run import Intercepted, rehearse
+from .._call.watching import must_run_at_once
 from .._contracts.arguments import named
 from .._contracts.errors import CommError
 from .._contracts.op import Op
 from .._contracts.spec import CPU
-from .._engine.run import Intercepted, rehearse
-from .._engine.watching import must_run_at_once
 from .._groups.group import Group
 from .._groups.resolving import resolve
 from .._groups.side_stream import leaves

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._call.checks import describe
+from .._call.outputs import _targets, require_distinct_elements, require_target
 from .._contracts.compiler import Operators
 from .._contracts.errors import UnsupportedError
 from .._contracts.op import Op, Tensors
 from .._contracts.spec import Tensor
-from .._engine.checks import describe
-from .._engine.outputs import _targets, require_distinct_elements, require_target
 from .._groups.group import Group
 from .._groups.resolving import resolve
 from .._ops.moe.handle import Handle

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._engine import watching
-from .._engine.run import run
+from .._call import watching
+from .._call.run import run
 from .._groups.work import Work
 from .._ops.formats.fp8 import fp8_dequantize, fp8_quantize
 from .._ops.formats.mxfp8 import mxfp8_dequantize, mxfp8_quantize

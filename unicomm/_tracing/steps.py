@@ -10,16 +10,16 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from .._call.node import Node
+from .._call.outputs import listed
+from .._call.plan import Plan
+from .._call.run import run
+from .._call.tickets import TICKETED
 from .._contracts.backend import Call
 from .._contracts.compiler import Operators
 from .._contracts.framework import Framework
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.spec import CPU, INT64, Spec, Tensor
-from .._engine.node import Node
-from .._engine.outputs import listed
-from .._engine.plan import Plan
-from .._engine.run import run
-from .._engine.tickets import TICKETED
 from .._groups.group import Group
 
 #: A step's last result when a later step refers to it: its number among the group's calls.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..._call.checks import require_choice
 from ..._contracts.spec import Spec
-from ..._engine.checks import require_choice
 from . import fp8, mxfp8
 from .format import QUANTIZABLE, Format, Quantization
 

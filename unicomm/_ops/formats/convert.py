@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..._call.checks import float_dtype, require_dtype, require_shape
+from ..._call.watching import intercept_and_describe
 from ..._contracts.arguments import named
 from ..._contracts.spec import Tensor
-from ..._engine.checks import float_dtype, require_dtype, require_shape
-from ..._engine.watching import intercept_and_describe
 from ..._registry.frameworks import kernels_for
 from .format import QUANTIZABLE, Format, Quantization, operand_names
 

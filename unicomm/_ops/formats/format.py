@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..._call.checks import require_dtype, require_shape
 from ..._contracts.kernels import Kernels
 from ..._contracts.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, Spec, Tensor
-from ..._engine.checks import require_dtype, require_shape
 
 QUANTIZABLE = (FLOAT16, BFLOAT16, FLOAT32)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ..._call.checks import require_choice
 from ..._contracts.arguments import named
 from ..._contracts.kernels import MXFP8_BLOCK
 from ..._contracts.spec import UINT8, Tensor
-from ..._engine.checks import require_choice
 from . import convert
 from .format import Format, Quantization
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..._call.node import Node
+from ..._call.plan import Plan
+from ..._call.run import run
 from ..._contracts.backend import Call
 from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
 from ..._contracts.spec import FLOAT32, Spec, Tensor
-from ..._engine.node import Node
-from ..._engine.plan import Plan
-from ..._engine.run import run
 from .handle import Handle
 
 #: float32 holds every integer up to this.

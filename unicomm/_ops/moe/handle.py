@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..._call.checks import require_same_place
+from ..._call.plan import Plan
 from ..._contracts.spec import Tensor
-from ..._engine.checks import require_same_place
-from ..._engine.plan import Plan
 from ..._groups.group import Group
 from .routes import Routes
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..._call.checks import require_dtype, require_shape
+from ..._call.plan import Plan
+from ..._call.run import run
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Checked, Op, Site, Tensors
 from ..._contracts.spec import FLOAT32, INT32, Spec, Tensor
-from ..._engine.checks import require_dtype, require_shape
-from ..._engine.plan import Plan
-from ..._engine.run import run
 from ..._registry.steps import portable
 from .handle import Handle, routes_for
 from .layouts import dispatched_specs

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..._call.checks import require_shape
 from ..._contracts.op import Gradients, Tensors
 from ..._contracts.spec import Spec
-from ..._engine.checks import require_shape
 from ..formats import Format, format_of
 
 #: None for a matrix.

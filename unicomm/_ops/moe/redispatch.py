@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..._call.node import Node
+from ..._call.plan import Plan
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Checked, Gradients, Op, Site, Tensors, carries_gradient
 from ..._contracts.spec import Spec, Tensor
-from ..._engine.node import Node
-from ..._engine.plan import Plan
 from ..._registry.steps import portable
 from ..formats import Format
 from . import payloads
