@@ -105,6 +105,16 @@ BAD = {
         (lambda t: call(t(2, 3), t(3, 5), out_dtype="int8"), TypeError, "out_dtype.*int8"),
         (lambda t: call(t(2, 32), t.mxfp8(32, 32)), ValueError, "trans_b=True"),
         (lambda t: call(t(2, 32), t.fp8(32, 32)), ValueError, "an FP8 b.*trans_b=True"),
+        (lambda t: call(t(2, 3), ()), ValueError, "at least one weight"),
+        (lambda t: call(t(2, 3), (t(3, 5), t(4, 5))), ValueError, r"b\[1\].*K=3.*K=4"),
+        (lambda t: call(t(2, 3), (t(3, 5), None)), TypeError, r"b\[1\] must be a tensor"),
+        (lambda t: call(t(2, 3), (t(3, 5),), bias=t(5)), TypeError, "bias must be a tuple"),
+        (lambda t: call(t(2, 3), (t(3, 5),), bias=(t(5), None)), ValueError, "bias holds 2"),
+        (
+            lambda t: call(t(2, 32), (t(4, 32), t.fp8(4, 32)), trans_b=True),
+            TypeError,
+            r"b\[0\] is float32, but b\[1\] is FP8",
+        ),
     ],
     "matmul_reduce_scatter": [
         (lambda t: call(t(2, 3), t(4, 5)), ValueError, "K=3.*K=4"),

@@ -148,6 +148,29 @@ def matmul(me: Rank, dtype: str, scatter: bool, transposed: bool = False, rows: 
     )
 
 
+def several_weights(
+    me: Rank, dtype: str, transposed: bool = False, rows: int = 2, gathered: bool = False
+) -> Layer:
+    """Three weights, whose widths differ between ranks too. Only the second has a bias."""
+
+    def distributed(a: Tensor, *weights: Tensor) -> Any:
+        options = {"trans_a": transposed, "trans_b": transposed, "return_gathered": gathered}
+        found = uc.all_gather_matmul(
+            a, weights[:3], bias=(None, weights[3], None), **options, group=me.group
+        )
+        return (*found[0], found[1]) if gathered else found
+
+    def model(r: int, a: Parts, *weights: Parts) -> Any:
+        whole = np.concatenate([part.T if transposed else part for part in a])
+        q, k, v = (whole @ (b[r].T if transposed else b[r]) for b in weights[:3])
+        return (q, k + weights[3][r], v, whole)[: 3 + gathered]
+
+    widths = [3] * me.size, [2] * me.size, me.by_rank([1, 2, 3, 1])
+    shape = [4, rows] if transposed else [rows, 3, 4]
+    weights = [[me.random([n, 4] if transposed else [4, n], dtype) for n in ns] for ns in widths]
+    return Layer([me.each(shape, dtype), *weights, me.each([2], dtype)], distributed, model)
+
+
 def weight_gradient(me: Rank, scatter: bool, quant: str | None = None) -> Layer:
     """`trans_a` on 3-D operands. With `quant`, `a` is quantised, and must be frozen."""
     a, b = me.each([3, 2, 2 * me.size]), me.each([3, 2, 5])
@@ -214,6 +237,7 @@ LAYERS: dict[str, Callable[[Rank, str], Layer]] = {
     "norm with an offset": functools.partial(all_reduce_rmsnorm, offset=1),
     "all_gather_matmul": functools.partial(matmul, scatter=False),
     "all_gather_matmul transposed": functools.partial(matmul, scatter=False, transposed=True),
+    "all_gather_matmul of several": several_weights,
     "matmul_reduce_scatter": functools.partial(matmul, scatter=True),
     "matmul_reduce_scatter transposed": functools.partial(matmul, scatter=True, transposed=True),
     "moe expert": functools.partial(moe, layout="expert"),

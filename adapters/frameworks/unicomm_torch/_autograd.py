@@ -57,6 +57,9 @@ class _Recording:
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
 
+    def join_columns(self, matrix: Tensor, blocks: Sequence[Tensor]) -> None:
+        matrix.copy_(torch.cat([*blocks], 1))
+
     def dense(self, tensor: Tensor) -> Tensor:
         return tensor.resolve_conj().resolve_neg().contiguous()
 

@@ -13,7 +13,7 @@ from ..._contracts.spec import Tensor
 from .. import dense
 from ..case import WITH_AUTOGRAD, case
 from ..dense import Parts
-from ..layers import LAYERS, Layer, check, matmul, moe, weight_gradient
+from ..layers import LAYERS, Layer, check, matmul, moe, several_weights, weight_gradient
 from ..moe_layer import Placed, routing_without_repeats
 from ..rank import Rank
 from .moe import PLACEMENTS
@@ -58,6 +58,14 @@ def ranks_may_use_different_outputs(me: Rank, name: str) -> None:
 def matmuls_of_no_tokens(me: Rank, scatter: bool) -> None:
     check(me, matmul(me, "float32", scatter, rows=0))
     check(me, matmul(me, "float32", scatter, transposed=True, rows=0))
+
+
+@differentiable(sizes=[2])
+def the_forms_of_several_weights(me: Rank) -> None:
+    check(me, several_weights(me, "float32", transposed=True, gathered=True))
+    check(me, several_weights(me, "float32", rows=0))
+    check(me, several_weights(me, "float32"), frozen=[0, 2], ignored=[(0, 0)])
+    check(me, several_weights(me, "float32"), frozen=[1, 4], ignored=[(0, 0), (1, 2)])
 
 
 @differentiable(scatter=[False, True], sizes=[2])

@@ -128,6 +128,38 @@ def return_gathered(me: Rank) -> None:
     me.assert_close(y, wide(np.concatenate(a)) @ wide(b[me.rank]), "bfloat16")
 
 
+@case([(None, None), ("mxfp8", None), (None, "fp8"), ("fp8", "fp8")], sizes=[3], any_size=True)
+def several_weights(me: Rank, quant_a: str | None, quant_b: str | None) -> None:
+    a, values = matmul_operand(me, quant_a, me.each([2, 3, 160]))
+    widths = [[5] * me.size, dense.uneven(me.size), [1] * me.size]
+    weights = [matmul_operand(me, quant_b, [me.random([n, 160]) for n in ns]) for ns in widths]
+    bias = me.random([1])
+    products, gathered = uc.all_gather_matmul(
+        a,
+        [given for given, _ in weights],
+        bias=(None, None, me.tensor(bias)),
+        trans_b=True,
+        out_dtype="float32",
+        return_gathered=True,
+        group=me.group,
+    )
+    assert type(products) is tuple
+    assert type(gathered) is type(a)
+    whole = np.concatenate(values)
+    for found, (_, b), added in zip(products, weights, (0, 0, bias), strict=True):
+        me.assert_close(found, whole @ b[me.rank].T + added)
+    if not quant_a:
+        me.assert_close(gathered, whole)
+
+
+@case(sizes=[2])
+def several_weights_of_many_slots(me: Rank) -> None:
+    a, weights = me.each([260, 520]), [me.each([520, n]) for n in (515, 130)]
+    products = uc.all_gather_matmul(me.mine(a), tuple(map(me.mine, weights)), group=me.group)
+    for found, b in zip(products, weights, strict=True):
+        me.assert_close(found, wide(np.concatenate(a)) @ wide(b[me.rank]))
+
+
 @case([(0, 3, 2), (2, 0, 3), (2, 3, 0)], sizes=[2])
 def empty_operands(me: Rank, rows: int, inner: int, columns: int) -> None:
     for dtype, leading in (("float32", [rows]), ("bfloat16", [rows, 2])):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from ..._contracts.arguments import named
 from ..._contracts.backend import Call
 from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
 from ..._contracts.spec import BFLOAT16, Spec, Tensor, widened
@@ -18,6 +19,7 @@ from ..formats import format_of
 from ..formats.format import operand_names
 from . import runners  # noqa: F401  (declares the portable forms)
 from .operands import Operands, beyond_api_1, compute_dtype, is_token_major, partial_spec
+from .several import calls_by_weight, inputs_by_weight, joined
 from .values import as_matrix, gathered_values, operand_values
 
 
@@ -25,7 +27,7 @@ def all_gather_matmul(
     a: Any,
     b: Any,
     *,
-    bias: Tensor | None = None,
+    bias: Any = None,
     trans_a: bool = False,
     trans_b: bool = False,
     out_dtype: Any = None,
@@ -40,8 +42,9 @@ def all_gather_matmul(
     Args:
         a: This rank's rows, `[S, ..., K]`: a float tensor, an `MXFP8` or an `FP8`.
         b: `[K, N]`. If both operands are plain, they have one dtype. A quantised `b` is `[N, K]`
-            with `trans_b`; docs/formats.md has the rules for such operands.
-        bias: `[N]`, of any float type.
+            with `trans_b`; docs/formats.md has the rules for such operands. A tuple or list of
+            weights of one type shares one gather. They may differ in N.
+        bias: `[N]`, of any float type. For several weights, a tuple with a bias or None for each.
         trans_a: Transposes `a` first, as for a weight gradient. `a` is then `[K, ..., S]`, and all
             its dims but the last count as K. `b` may have the same leading dims. If one rank has
             several such dims, all must.
@@ -52,11 +55,12 @@ def all_gather_matmul(
         group: The ranks that take part. By default, `init()`.
 
     Returns:
-        `[W * S, ..., N]`, or with `return_gathered` the pair `(result, all_gather(a))`.
+        `[W * S, ..., N]`, or a tuple of such for several weights. With `return_gathered`, the pair
+        `(result, all_gather(a))`.
 
     Gradient:
-        It reaches `a`, through `matmul_reduce_scatter`, and `b` and `bias`. A quantised operand has
-        none. Each input must need a gradient on all ranks or on none.
+        It reaches `a`, through one `matmul_reduce_scatter`, and `b` and `bias`. A quantised operand
+        has none. Each input must need a gradient on all ranks or on none.
 
     Raises:
         TypeError: An operand is not a float, or two plain ones differ in dtype.
@@ -67,8 +71,12 @@ def all_gather_matmul(
         >>> uc.all_gather_matmul(a, np.ones((3, 2)))
         array([[3., 3.],
                [6., 6.]])
+        >>> q, k = uc.all_gather_matmul(a, (np.ones((3, 4)), np.ones((3, 1))))
+        >>> q.shape, k.shape
+        ((2, 4), (2, 1))
     """
-    return run(_GATHER, group, (a, b, bias, trans_a, trans_b, out_dtype, return_gathered))
+    op = _GATHER_FOR_SEVERAL if type(b) in (tuple, list) else _GATHER
+    return run(op, group, (a, b, bias, trans_a, trans_b, out_dtype, return_gathered))
 
 
 def matmul_reduce_scatter(
@@ -175,11 +183,12 @@ class _Matmul(Op):
     ) -> Checked:
         raise NotImplementedError
 
-    def gradients(self, node: Node, grad_a: Any, a: Tensor, grad: Tensor, own: Tensor) -> Gradients:
+    def gradients(
+        self, call: Call, needs: Sequence[bool], grad_a: Any, a: Tensor, grad: Tensor, own: Tensor
+    ) -> Gradients:
         """All gradients, given a's, the two factors of b's, and this rank's incoming gradient."""
-        call, framework = node.call, node.call.framework
-        form, compute = call.params["form"], call.params["compute_dtype"]
-        needs_a, needs_b, needs_bias = form.split(node.needs)
+        framework, form, compute = call.framework, call.params["form"], call.params["compute_dtype"]
+        needs_a, needs_b, needs_bias = form.split(needs)
         a_specs, b_specs, _ = form.split(call.inputs)
         grad_b = grad_bias = None
         if needs_a[0] and form.trans_a:
@@ -194,11 +203,11 @@ class _Matmul(Op):
             wide = framework.cast(own, widened(call.outputs[0].dtype))
             grad_bias = framework.namespace.sum(as_matrix(call, wide), 0)
         grads = []
-        for gradient, specs, needs in ((grad_a, a_specs, needs_a), (grad_b, b_specs, needs_b)):
+        for gradient, specs, wanted in ((grad_a, a_specs, needs_a), (grad_b, b_specs, needs_b)):
             if len(specs) == 1:
                 grads.append(gradient)
             else:  # scales are constants, but Paddle wants a gradient for any that asks
-                grads += None, framework.zeros(specs[1]) if needs[1] else None
+                grads += None, framework.zeros(specs[1]) if wanted[1] else None
         return [*grads, grad_bias][: len(call.inputs)]
 
 
@@ -245,10 +254,106 @@ class _AllGatherMatmul(_Matmul):
         grad, grad_a = framework.cast(grads[0], call.params["compute_dtype"]), None
         if node.needs[0]:
             weight = as_matrix(call, operand_values(call, b))
-            grad_a = matmul_reduce_scatter(grad, weight, trans_b=not form.trans_b, group=node.group)
-            if grads[1] is not None:
-                framework.add_to(grad_a, reduce_scatter(grads[1], group=node.group))
-        return self.gradients(node, grad_a, gathered_values(call, gathered), grad, grads[0])
+            grad_a = _gradient_of_shard(node, grad, weight, grads[1])
+        a = gathered_values(call, gathered)
+        return self.gradients(call, node.needs, grad_a, a, grad, grads[0])
+
+
+class _AllGatherMatmulOfSeveral(Op):
+    name = "all_gather_matmul"
+    takes_strides = twice_differentiable = True
+
+    def bind(
+        self, a: Any, weights: Sequence[Any], biases: Any, *options: Any
+    ) -> tuple[Tensors, tuple[Hashable, ...]]:
+        if not weights:
+            raise ValueError("b must hold at least one weight")
+        if biases is None:
+            biases = [None] * len(weights)
+        if type(biases) not in (tuple, list):
+            raise TypeError(f"b holds several weights, so bias must be a tuple, not {type(biases)}")
+        if len(biases) != len(weights):
+            raise ValueError(f"b holds {len(weights)} weights, but bias holds {len(biases)}")
+        tensors: list[Tensor] = []
+        forms: list[Any] = []
+        for b, bias in zip(weights, biases, strict=True):
+            own, (form, out_dtype) = _GATHER.bind(a, b, bias, *options)
+            forms.append(form)
+            if not tensors:
+                a = a if forms[0].quantized_a else own[0]  # so that autocast casts it once
+            tensors += own[1 + forms[0].quantized_a :] if tensors else own
+        return tensors, (tuple(forms), out_dtype)
+
+    def operand_names(self, count: int, forms: Sequence[Operands], *values: Any) -> Sequence[str]:
+        names = [*operand_names("a", forms[0].format_a)]
+        for index, form in enumerate(forms):
+            names += operand_names(f"b[{index}]", form.format_b)
+            names += [f"bias[{index}]"] * form.has_bias
+        return names
+
+    def check(
+        self, site: Site, inputs: Sequence[Spec], forms: Sequence[Operands], out_dtype: Any
+    ) -> Checked:
+        checks, types = [], []
+        for index, own in enumerate(inputs_by_weight(forms, inputs)):
+            form = forms[index]
+            try:
+                checks.append(_GATHER.check(site, own, form, out_dtype))
+            except (TypeError, ValueError) as error:
+                raise named(f"with b[{index}]", error) from None
+            types.append(form.format_b.name if form.format_b else form.split(own)[1][0].dtype.name)
+            if types[index] != types[0]:
+                raise TypeError(f"b[0] is {types[0]}, but b[{index}] is {types[index]}")
+        first = checks[0]
+        outputs = [*(checked.outputs[0] for checked in checks), *first.outputs[1:]]
+        return Checked(outputs, {**first.params, "forms": forms}, f"{first.text}, several weights")
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        count = len(call.params["forms"])
+        return _GATHER.result(call, [tuple(outputs[:count]), *outputs[count:]])
+
+    def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
+        return _GATHER.has_gradient(call, _as_for_one_weight(call, index), output)
+
+    def _is_saved_only(self, call: Call, index: int) -> bool:
+        return _GATHER._is_saved_only(call, _as_for_one_weight(call, index))
+
+    def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
+        forms = call.params["forms"]
+        owns = zip(forms, inputs_by_weight(forms, inputs), strict=True)
+        return *outputs[len(forms) :], *(part for form, own in owns for part in form.split(own)[1])
+
+    def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
+        call, framework = node.call, node.call.framework
+        forms, form = call.params["forms"], call.params["form"]._replace(has_bias=False)
+        count, first_b = len(forms), 1 + form.quantized_a
+        cast = [framework.cast(grad, call.params["compute_dtype"]) for grad in grads[:count]]
+        grad_a = None
+        if node.needs[0]:  # side by side, they are the gradient and weight of one product
+            owns = inputs_by_weight([form] * count, saved)
+            weights = [as_matrix(call, operand_values(call, own[first_b:])) for own in owns]
+            grad = joined(call, [as_matrix(call, grad) for grad in cast], 1)
+            grad = framework.reshape(grad, (*cast[0].shape[:-1], grad.shape[1]))
+            weight = joined(call, weights, 0 if form.trans_b else 1)
+            grad_a = _gradient_of_shard(node, grad, weight, grads[count])
+        a, found = gathered_values(call, saved[:first_b]), []
+        for one, needs, grad, own in zip(
+            calls_by_weight(call), inputs_by_weight(forms, node.needs), cast, grads, strict=False
+        ):
+            found.append(_GATHER.gradients(one, needs, grad_a, a, grad, own))
+        return [*found[0][:first_b], *(grad for own in found for grad in own[first_b:])]
+
+
+def _as_for_one_weight(call: Call, output: int) -> int:
+    return max(output - len(call.params["forms"]) + 1, 0)
+
+
+def _gradient_of_shard(node: Node, grad: Tensor, weight: Tensor, of_gathered: Any) -> Tensor:
+    trans_b = not node.call.params["form"].trans_b
+    grad_a = matmul_reduce_scatter(grad, weight, trans_b=trans_b, group=node.group)
+    if of_gathered is not None:
+        node.call.framework.add_to(grad_a, reduce_scatter(of_gathered, group=node.group))
+    return grad_a
 
 
 class _MatmulReduceScatter(_Matmul):
@@ -278,7 +383,8 @@ class _MatmulReduceScatter(_Matmul):
                 return_gathered=True,
                 group=node.group,
             )
-        return self.gradients(node, grad_a, operand_values(call, a, form.trans_a), grad, grads[0])
+        left = operand_values(call, a, form.trans_a)
+        return self.gradients(call, node.needs, grad_a, left, grad, grads[0])
 
 
 def _factors(form: Operands, a_parts: Sequence[Spec], b_parts: Sequence[Spec]) -> tuple[Spec, Spec]:
@@ -314,3 +420,4 @@ def _factors(form: Operands, a_parts: Sequence[Spec], b_parts: Sequence[Spec]) -
 
 
 _GATHER, _SCATTER = _AllGatherMatmul(), _MatmulReduceScatter()
+_GATHER_FOR_SEVERAL = _AllGatherMatmulOfSeveral()

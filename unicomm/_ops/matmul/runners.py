@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
@@ -11,6 +11,7 @@ from ..._registry.steps import declare_step, portable
 from ..formats import fp8
 from ..params import a_count
 from .operands import GATHER_PARAMS, SCATTER_PARAMS
+from .several import calls_by_weight, inputs_by_weight, outputs_by_weight
 from .values import as_matrix, gathered_values, operand_values
 
 # Steps that move rows while the GEMM works on others. docs/plugins.md has their contracts.
@@ -20,15 +21,14 @@ declare_step("scatter_behind")
 
 @portable("all_gather_matmul", **GATHER_PARAMS)
 def _gather_then_multiply(call: Call) -> Runner:
+    if "forms" in call.params:
+        return _gather_once_for_several(call)
+    if overlapped := _multiply_as_rows_arrive([call]):
+        return lambda inputs, outputs: overlapped([inputs], [outputs])
     framework, form = call.framework, call.params["form"]
     product, *gathered = call.outputs
     shards = [spec.resized(0, spec.shape[0] // call.size) for spec in gathered]
-    if shards[0].numel and not form.quantized_a:
-        shard, whole = ([spec.like(spec.matrix)] for spec in (shards[0], gathered[0]))
-        if call.has_step("gather_ahead", shard, whole):
-            ahead = call.step("gather_ahead", shard, whole, columns=product.shape[-1])
-            return _multiply_as_rows_arrive(call, ahead)
-    gather, in_fp8 = call.step("all_gather", shards, gathered), _fp8_gemm(call)
+    gather, multiply = call.step("all_gather", shards, gathered), _multiply_gathered(call)
     is_flat, whole_matrix, product_matrix = (
         len(product.shape) == 2,
         gathered[0].matrix,
@@ -44,8 +44,37 @@ def _gather_then_multiply(call: Call) -> Runner:
         framework.matmul(a, b, out, *inputs[2:])
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
-        a, b, bias = form.split(inputs)
-        gather(_shard(call, a), outputs[1:])
+        gather(_shard(call, form.split(inputs)[0]), outputs[1:])
+        multiply(inputs, outputs)
+
+    return run_plain if _is_plain(call) else run
+
+
+def _gather_once_for_several(call: Call) -> Runner:
+    """A backend's own fused op takes one weight, so it gets the first."""
+    forms, calls = call.params["forms"], calls_by_weight(call)
+    first = calls[0]
+    step = call.op, first.inputs, first.outputs
+    if not call.has_step(*step, **first.params) and (overlapped := _multiply_as_rows_arrive(calls)):
+        return lambda inputs, outputs: overlapped(
+            inputs_by_weight(forms, inputs), outputs_by_weight(forms, outputs)
+        )
+    runners = [call.step(*step, **first.params), *map(_multiply_gathered, calls[1:])]
+
+    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
+        tensors = inputs_by_weight(forms, inputs), outputs_by_weight(forms, outputs)
+        for runner, own_inputs, own_outputs in zip(runners, *tensors, strict=True):
+            runner(own_inputs, own_outputs)
+
+    return run
+
+
+def _multiply_gathered(call: Call) -> Runner:
+    """Fills the product from the other outputs."""
+    framework, form, in_fp8 = call.framework, call.params["form"], _fp8_gemm(call)
+
+    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
+        _, b, bias = form.split(inputs)
         out = as_matrix(call, outputs[0])
         if in_fp8:
             in_fp8(*(as_matrix(call, part) for part in outputs[1:]), *b, out)
@@ -54,20 +83,32 @@ def _gather_then_multiply(call: Call) -> Runner:
         else:
             framework.matmul(gathered_values(call, outputs[1:]), _right(call, b), out, bias)
 
-    return run_plain if _is_plain(call) else run
+    return run
 
 
-def _multiply_as_rows_arrive(call: Call, gather: Runner) -> Runner:
-    """`gather` calls its second input for each run of rows, once the stream has them."""
-    framework, form = call.framework, call.params["form"]
+def _multiply_as_rows_arrive(calls: Sequence[Call]) -> Callable[..., None] | None:
+    """For calls with one `a`, if a backend can: a function of each call's inputs and outputs."""
+    call = calls[0]
+    whole = call.outputs[1].like(call.outputs[1].matrix)
+    shard = whole.resized(0, whole.shape[0] // call.size)
+    if not shard.numel or call.params["form"].quantized_a:
+        return None
+    if not call.has_step("gather_ahead", [shard], [whole]):
+        return None
+    columns = sum(one.outputs[0].shape[-1] for one in calls)
+    # It calls its second input for each run of rows, once the stream has them.
+    gather = call.step("gather_ahead", [shard], [whole], columns=columns)
 
-    def run(inputs: Tensors, outputs: list[Tensor]) -> None:
-        a, b, bias = form.split(inputs)
-        right = _right(call, b)
-        product, gathered = (as_matrix(call, output) for output in outputs)
+    def run(inputs: Sequence[Tensors], outputs: Sequence[Tensors]) -> None:
+        gathered, gemms = as_matrix(call, outputs[0][1]), []
+        for one, own, (product, _) in zip(calls, inputs, outputs, strict=True):
+            a, b, bias = one.params["form"].split(own)
+            gemms.append((_right(one, b), as_matrix(one, product), bias))
 
         def multiply(rows: slice) -> None:
-            framework.matmul(operand_values(call, [gathered[rows]]), right, product[rows], bias)
+            left = operand_values(call, [gathered[rows]])
+            for right, product, bias in gemms:
+                call.framework.matmul(left, right, product[rows], bias)
 
         gather([as_matrix(call, *_shard(call, a)), multiply], [gathered])
 
