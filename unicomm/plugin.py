@@ -1,6 +1,7 @@
 """Everything that a plugin may import. The built-in adapters use nothing else."""
 
 from ._contracts.backend import (
+    ANY,
     Backend,
     Call,
     Connection,
@@ -41,6 +42,7 @@ from ._transport.peers import Peers
 from ._transport.wire import Wire
 
 __all__ = [
+    "ANY",
     "FP8_BLOCK",
     "MXFP8_BLOCK",
     "REPEATED_ID",

@@ -22,8 +22,6 @@ from unicomm.plugin import (
     hookimpl,
 )
 
-UNICOMM_API = 1
-
 # One thread may send or receive while another is in a collective, so they share no pipe.
 LANES = ("collectives", "messages")
 #: A peer, and the bytes to send to it or to fill from it.

@@ -105,7 +105,7 @@ def test_trans_a_on_3d_operands_is_left_to_the_portable_form(me):
     a, b = me.each([256, 2], "bfloat16"), me.each([256, 8], "bfloat16")
     operands = [me.mine(parts).reshape([128, 2, -1]) for parts in (a, b)]
     for op, expected in products(me, [part.T for part in a], b):
-        assert "trans_a on a 3-D" in declined(op, *operands, trans_a=True, group=me.group)
+        assert "token_major=True" in declined(op, *operands, trans_a=True, group=me.group)
         with fused_ops():
             me.assert_close(op(*operands, trans_a=True, group=me.group), expected, "bfloat16")
 
@@ -118,7 +118,7 @@ def test_fp8_does_not_pass_for_mxfp8(me):
         lefts = [dense.through(quants[0], part) for part in a]
         for op, expected in products(me, lefts, [dense.through("fp8", part).T for part in b]):
             options = {"trans_b": True, "out_dtype": "float32", "group": me.group}
-            assert declined(op, *operands, **options) == "it does not take FP8"
+            assert declined(op, *operands, **options) == "it does not take format='FP8'"
             with fused_ops():
                 me.assert_close(op(*operands, **options), expected)
 

@@ -70,8 +70,8 @@ def test_a_rank_that_gets_no_rows(me):
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [
-        ({}, {"layout": "rank"}, '"expert" layout'),
-        ({}, {"quant": "mxfp8"}, "MXFP8"),
+        ({}, {"layout": "rank"}, "layout='rank'"),
+        ({}, {"quant": "mxfp8"}, "quant='mxfp8'"),
         ({}, {"max_tokens": 257}, "257 tokens"),
         ({"dtype": "float32"}, {}, "not float32"),
         ({"width": 40}, {}, "H=40 is not 32 to 7168 in steps of 32"),
@@ -94,7 +94,7 @@ def test_what_v2_lacks_is_declined(me):
     *arrays, experts = layer(me, **PLAIN)
     x, *routing = *map(me.mine, arrays), experts
     for tokens, options, reason in (
-        ((x, x), {}, "one matrix"),
+        ((x, x), {}, "any_x"),
         (x, {"align": 2}, "align"),
     ):
         found = uc.explain("moe_dispatch", tokens, *routing, **options, group=me.group)

@@ -70,7 +70,7 @@ def test_hccl_runs_the_collectives_that_it_has(me):
 @pytest.mark.sizes(3)
 def test_what_hccl_lacks_runs_in_the_portable_form(me):
     for dtype, op, group, reason in (
-        ("float32", "avg", me.group, "no avg"),
+        ("float32", "avg", me.group, "op='avg'"),
         ("uint8", "sum", me.group, "no sum of uint8"),
         ("bfloat16", "prod", me.group, "no prod of bfloat16"),
         ("int8", "sum", me.group, "wraps around"),

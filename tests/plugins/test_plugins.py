@@ -197,6 +197,7 @@ HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
         (VENDOR.replace("[Vendor()]", "[Vendor(), Vendor()]"), "provides vendor twice"),
         (GUIDE.replace('"rotate"', '"broadcast"'), "already provides broadcast"),
         (VENDOR.replace("priority=1000", "priority='high'"), "priority cannot be 'high'"),
+        (VENDOR.replace("priority=1000", "understands={'op': 'max'}"), "a list of values of op"),
         (VENDOR.replace("name, device_type", "name, device"), "Vendor.device_type cannot be None"),
         (
             VENDOR + f"    UNICOMM_API = {API_VERSION + 1}",
@@ -212,6 +213,7 @@ HOOK = "from unicomm.plugin import hookimpl\n@hookimpl\ndef "
             "name-twice",
             "op-taken",
             "priority",
+            "understands",
             "no-device",
             "newer-api",
             "api-text",

@@ -14,9 +14,7 @@ from itertools import accumulate
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
-from unicomm.plugin import REPEATED_ID, DType, Implementation, Region, Route, hookimpl
-
-UNICOMM_API = 2
+from unicomm.plugin import ANY, REPEATED_ID, DType, Implementation, Region, Route, hookimpl
 
 #: How often each step has run.
 RUNS = Counter()
@@ -236,6 +234,9 @@ def wide(values):
     return np.float64 if values.dtype == np.float64 else np.float32
 
 
+UNDERSTOOD = dict.fromkeys(["layout", "align", "quant", "zero_fill"], ANY)
+
+
 def implementation(step):
     def build(call, connection):
         def run(inputs, outputs):
@@ -247,7 +248,7 @@ def implementation(step):
 
         return run
 
-    return Implementation(step.__name__, "shm", "direct", build)
+    return Implementation(step.__name__, "shm", "direct", build, understands=UNDERSTOOD)
 
 
 @hookimpl

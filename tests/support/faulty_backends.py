@@ -9,8 +9,6 @@ import unicomm_pipes as pipes
 from unicomm import UnsupportedError
 from unicomm.plugin import Implementation, Region, hookimpl
 
-UNICOMM_API = 1
-
 
 def rerouted(change):
     def build(call, connection):

@@ -179,7 +179,7 @@ def test_tuning_overrules_neither_declines_nor_the_allowed_backends(path, monkey
     x = np.ones(32, np.float32)
     with alone() as group:
         quantized = uc.explain("all_reduce", x, quant="mxfp8", group=group)
-    assert quantized.declined["shm.two_shot"] == "it does not quantise"
+    assert quantized.declined["shm.two_shot"] == "it does not take quant='mxfp8'"
     assert "tuning prefers shm.two_shot" in quantized
     monkeypatch.setenv("UNICOMM_BACKENDS", "nccl")
     with alone() as group:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 #: Takes the dense input tensors and the output tensors to fill. An op whose output shapes depend
 #: on data gets an empty list to append them to. So may a runner with `allocates_outputs = True`.
 Runner = Callable[[Sequence[Any], list[Any]], None]
+
+#: In `Implementation.understands`: every value of an option, such as one that is a number.
+ANY: Any = ...
 
 
 class PointerRunner:
@@ -201,6 +204,7 @@ class Implementation:
     `build(call, connection)` runs once for each kind of call, and returns a `Runner`. The built-in
     priorities are 10 for `gloo` and `mpi`, 50 for `nccl`, and about 100 for the rest.
 
+    It is asked only about calls whose options have their defaults, or values in `understands`.
     `declines` and `defers` may use only facts that all ranks share, or ranks would choose
     differently. If you add in another order than the ranks', decline a float sum when
     `call.deterministic` is set.
@@ -216,6 +220,9 @@ class Implementation:
     #: Why it leaves a call that it could run to lower priorities, or None. Unlike `declines`, this
     #: is a guess about speed, which `unicomm tune` overrules. It too may use only shared facts.
     defers: Callable[[Call], str | None] = _accept
+    #: By option: the values that it takes besides the default, or `ANY`. For example,
+    #: `{"op": ["max", "min"]}`. docs/plugins.md lists each step's options.
+    understands: Mapping[str, Collection[Any]] = field(default_factory=dict, hash=False)
 
     @property
     def label(self) -> str:

@@ -21,7 +21,7 @@ hookspec = pluggy.HookspecMarker("unicomm")
 hookimpl = pluggy.HookimplMarker("unicomm")
 
 #: Rises when the plugin API gains something. A plugin names the one it needs as `UNICOMM_API`.
-API_VERSION = 2
+API_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from .._engine.outputs import admit_unsized_out
 from .._engine.plan import Plan
 from .._engine.run import Intercepted, run
 from .._groups.resolving import resolve
-from .._registry.steps import portable
+from .._registry.steps import Argument, portable
 from .exchange import exchange, slices, spans
 
 _MAX_TENSORS = 64
@@ -114,7 +114,7 @@ def cuts_param(split_dim: int, concat_dim: int) -> Param:
             )
         return [_checked_cut(index, cut, step) for index, cut in enumerate(cuts)]
 
-    return Param(None, check)
+    return Argument(None, check)
 
 
 def _checked_cut(index: int, cut: Any, step: Call) -> Cut:

@@ -22,11 +22,11 @@ from .._engine.checks import (
 from .._engine.checks import split as split_lengths
 from .._engine.node import Node, summed
 from .._engine.run import run
-from .._registry.steps import added_in_api, portable
+from .._registry.steps import Argument, Options, operand_options, portable
 from .exchange import exchange, slices, span, spans, whole
-from .formats import QUANTIZABLE, Format, format_of, format_of_scales, mxfp8, quantization
+from .formats import QUANTIZABLE, Format, format_of, format_of_scales, quantization
 from .formats.format import operand_names
-from .params import a_rank, one_of, quant_beyond_mxfp8, spec_at
+from .params import a_rank, one_of, spec_at
 from .quantized_reductions import quantized_all_reduce, quantized_reduce_scatter
 
 _REDUCTIONS = ("sum", "avg", "max", "min", "prod")
@@ -199,11 +199,10 @@ def _slicing_params(gathers: bool) -> dict[str, Param]:
             )
         return sizes
 
-    return {"dim": Param(0, check_dim), "sizes": Param(None, check_sizes)}
+    return {"dim": Argument(0, check_dim), "sizes": Argument(None, check_sizes)}
 
 
 _REDUCTION_PARAMS = {"op": one_of("op", _REDUCTIONS), "quant": Param(None, _check_quant)}
-added_in_api(2, "all_reduce", "reduce_scatter")(quant_beyond_mxfp8)
 
 
 class _Reduction(Op):
@@ -312,10 +311,10 @@ def _gathered_format(call: Call) -> Format | None:
     return format_of_scales(call.inputs[1]) if len(call.inputs) == 2 else None
 
 
-@added_in_api(2, "all_gather")
-def _gathers_beyond_mxfp8(call: Call) -> str | None:
-    format = _gathered_format(call)
-    return format.name if format and format is not mxfp8.FORMAT else None
+@operand_options("all_gather")
+def _format_option(call: Call) -> Options:
+    if format := _gathered_format(call):
+        yield "format", format.name
 
 
 @portable("all_gather", **_slicing_params(gathers=True))

@@ -10,12 +10,11 @@ from typing import Any
 from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Site, Tensors
-from .._contracts.params import Param
 from .._contracts.spec import FLOAT32, Spec, Tensor, widened
 from .._engine.checks import require_dtype, require_shape
 from .._engine.node import Node
 from .._engine.run import run
-from .._registry.steps import portable
+from .._registry.steps import Argument, portable
 from .all_to_all import Transposing, cuts_param, even_cut, transpose_by_exchange
 
 
@@ -213,7 +212,7 @@ portable("swap_batch_vocab", cuts=cuts_param(0, 1))(transpose_by_exchange)
 portable("helix_all_to_all", cuts=_HELIX_CUTS)(transpose_by_exchange)
 
 
-@portable("helix_merge", cuts=Param(None, _check_merge_cuts))
+@portable("helix_merge", cuts=Argument(None, _check_merge_cuts))
 def _exchange_then_merge(call: Call) -> Runner:
     move = call.step("helix_all_to_all", call.inputs, call.inputs, **call.params)
     kernels = call.kernels

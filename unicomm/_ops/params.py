@@ -10,6 +10,7 @@ from .._contracts.backend import Call
 from .._contracts.params import MISSING, Param
 from .._contracts.spec import Spec
 from .._engine.checks import require_choice
+from .._registry.steps import Argument
 
 
 def one_of(name: str, choices: Sequence[str | None]) -> Param:
@@ -28,7 +29,7 @@ def a_rank(name: str, default: Any = MISSING) -> Param:
             raise ValueError(f"{name}={rank} is not a rank of a group of {step.size}")
         return rank
 
-    return Param(default, check)
+    return Argument(default, check)
 
 
 def a_count(name: str, least: int, default: Any = MISSING) -> Param:
@@ -37,13 +38,7 @@ def a_count(name: str, least: int, default: Any = MISSING) -> Param:
             raise ValueError(f"{name} must be {least} or more, not {count}")
         return count
 
-    return Param(default, check)
-
-
-def quant_beyond_mxfp8(call: Call) -> str | None:
-    """For `added_in_api`: a plugin for API 1 may take any true `quant` for "mxfp8"."""
-    quant = call.params["quant"]
-    return None if quant in (None, "mxfp8") else f"quant={quant!r}"
+    return Argument(default, check)
 
 
 def spec_at(specs: Sequence[Spec], index: int, kind: str) -> Spec:

@@ -14,7 +14,7 @@ from .._contracts.spec import Spec, Tensor, widened
 from .._engine.checks import keywords, require_dtype, require_shape
 from .._engine.node import Node
 from .._engine.run import run
-from .._registry.steps import added_in_api, portable
+from .._registry.steps import Argument, portable
 from .collectives import all_reduce
 from .formats import QUANTIZABLE, QUANTS, Quantization, format_of_scales, quantization
 from .params import one_of
@@ -150,14 +150,9 @@ class _AllReduceRMSNorm(Op):
         return grad_x, grad_h, xp.sum(grad_normed * unit, 0)
 
 
-@added_in_api(2, "all_reduce_rmsnorm")
-def _new_options(call: Call) -> str | None:
-    return next((name for name in ("weight_offset", "quant") if call.params[name]), None)
-
-
 @portable(
     "all_reduce_rmsnorm",
-    eps=Param(1e-6, lambda eps, step: _checked_eps(eps)),
+    eps=Argument(1e-6, lambda eps, step: _checked_eps(eps)),
     weight_offset=Param(0.0, lambda offset, step: _checked_offset(offset)),
     quant=one_of("quant", QUANTS),
 )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from .._contracts.backend import Implementation
+from .._contracts.backend import ANY, Implementation
 from .._registry.plugins import registry
 from .._system.interrupts import reraise_interrupt
 from .._system.settings import env_flag, env_list
@@ -29,7 +30,7 @@ def exclusion(backend: str, allowed: Sequence[str]) -> str | None:
 
 
 def local_capabilities() -> list[Any]:
-    installed = {_name(found): registry().api_of(found) for found in registry().implementations}
+    installed = {_name(found): _options_digest(found) for found in registry().implementations}
     try:
         checks, problem = env_flag("UNICOMM_CHECK"), None
     except ValueError as error:  # raised now, it would leave the others waiting for this rank
@@ -48,13 +49,9 @@ class Capabilities:
         #: The only backends to use, or empty for all, if the group has been configured.
         self.backends: list[str] | None = None
         #: Each distinct set, of which there are few, and the first rank that has it.
-        self._first: dict[tuple[frozenset[str], tuple[str, ...]], int] = {}
-        #: By implementation: the oldest plugin API for which a rank's copy of it was written.
-        self._apis: dict[str, int] = {}
+        self._first: dict[tuple[frozenset[tuple[str, int]], tuple[str, ...]], int] = {}
         for rank, (installed, allowed, *_) in enumerate(by_rank):
-            for name, api in installed.items():
-                self._apis[name] = min(api, self._apis.get(name, api))
-            self._first.setdefault((frozenset(installed), tuple(allowed)), rank)
+            self._first.setdefault((frozenset(installed.items()), tuple(allowed)), rank)
 
     def configured(self, backends: list[str]) -> Capabilities:
         """The same, with these backends in place of every rank's UNICOMM_BACKENDS."""
@@ -64,19 +61,20 @@ class Capabilities:
 
     def installed_backends(self) -> set[str]:
         """Those that some rank has implementations for."""
-        names = (name for installed, _ in self._first for name in installed)
+        names = (name for installed, _ in self._first for name, _ in installed)
         return {name.partition(" ")[2].partition(".")[0].lower() for name in names}
 
     def allows(self, backend: str) -> bool:
         """As far as `configured` goes."""
         return not self.backends or backend.lower() in self.backends
 
-    def api_of(self, found: Implementation) -> int:
-        return self._apis[_name(found)]
-
     def objection(self, found: Implementation) -> str | None:
+        name = _name(found)
+        mine = name, _options_digest(found)
         for (installed, allowed), rank in self._first.items():
-            if _name(found) not in installed:
+            if mine not in installed:
+                if name in dict(installed):
+                    return f"it understands other options on rank {rank}"
                 return f"it is not installed on rank {rank}"
             if self.backends is None and (reason := exclusion(found.backend, allowed)):
                 return f"{reason} (rank {rank})"
@@ -87,3 +85,12 @@ class Capabilities:
 
 def _name(found: Implementation) -> str:
     return f"{found.op} {found.label}"
+
+
+def _options_digest(found: Implementation) -> int:
+    """Ranks with two versions of a plugin would otherwise choose differently."""
+    options = (
+        (name, None if values is ANY else sorted(map(repr, values)))
+        for name, values in sorted(found.understands.items())
+    )
+    return zlib.crc32(repr([*options]).encode())

@@ -17,7 +17,7 @@ from .._contracts.spec import Device, Spec
 from .._health.monitor import Monitor
 from .._registry.frameworks import kernels_for
 from .._registry.plugins import registry
-from .._registry.steps import beyond_api
+from .._registry.steps import not_understood
 from .._system.interrupts import reraise_interrupt
 from .._system.log import apply_log_setting, log
 from .._system.spelling import did_you_mean
@@ -172,7 +172,7 @@ class Planner:
                 reason = (
                     veto
                     or self._unconnectable.get(found.backend)
-                    or beyond_api(call, self.capabilities.api_of(found))
+                    or not_understood(found, call)
                     or found.declines(call)
                 )
             if reason is None and chosen:

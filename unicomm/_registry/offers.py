@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
 from .._contracts import hooks
-from .._contracts.backend import Backend, Implementation
+from .._contracts.backend import ANY, Backend, Implementation
 from .._contracts.framework import FrameworkLoader
 from .._contracts.kernels import KernelsLoader
 from .._contracts.params import Param
@@ -31,14 +31,13 @@ class Offer(NamedTuple):
         return [self.frameworks, self.backends, self.kernels, self.ops, self.implementations]
 
 
-def served_api(plugin: object) -> int:
-    """The version of the plugin API that it was written for. Raises if that is not served."""
+def require_api(plugin: object) -> None:
+    """Raises if the plugin needs a later unicomm."""
     needed = getattr(plugin, "UNICOMM_API", 1)
     if type(needed) is not int or not 1 <= needed <= hooks.API_VERSION:
         raise ValueError(
             f"it has UNICOMM_API = {needed!r}, but this unicomm's is {hooks.API_VERSION}"
         )
-    return needed
 
 
 def checked_offer(call_hook: Callable[[str], Iterable[Any]], taken: Offer) -> Offer:
@@ -79,9 +78,19 @@ def _require_fields(item: object) -> None:
         (FrameworkLoader, "module", str),
         (Implementation, "op", str),
         (Implementation, "priority", Real),
+        (Implementation, "understands", Mapping),
     ):
         if isinstance(item, kind) and not isinstance(value := getattr(item, field, None), wanted):
             raise TypeError(f"{type(item).__name__}.{field} cannot be {value!r}")
+    if isinstance(item, Implementation):
+        for name, values in item.understands.items():
+            if values is not ANY and (
+                isinstance(values, str) or not isinstance(values, Collection)
+            ):
+                raise TypeError(
+                    f"{full_name(item)} must understand a list of values of {name}, or ANY, "
+                    f"not {values!r}"
+                )
     if isinstance(item, hooks.NewOp):
         schema = getattr(item.op, "step_params", None) or {}
         if not isinstance(schema, Mapping) or not all(

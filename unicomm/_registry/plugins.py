@@ -11,10 +11,9 @@ from typing import Any
 import pluggy
 
 from .._contracts import hooks
-from .._contracts.backend import Implementation
 from .._contracts.params import Schema
 from .._system.interrupts import came_from_handler, is_in_handler
-from .offers import Offer, checked_offer, full_name, served_api
+from .offers import Offer, checked_offer, require_api
 from .steps import PORTABLE, SCHEMAS, Builder
 
 _lock = threading.RLock()
@@ -31,8 +30,6 @@ class Registry:
         self.plugins: dict[str, str | None] = {}
         #: By entry point that has loaded.
         self.offers: dict[str, Offer] = {}
-        #: By an implementation's full name: its plugin's UNICOMM_API, unless that is the latest.
-        self._older_apis: dict[str, int] = {}
         #: The modules of the frameworks that unicomm itself adapts.
         self.own_frameworks: set[str] = set()
         self.manager = pluggy.PluginManager("unicomm")
@@ -51,9 +48,6 @@ class Registry:
     def schema(self, op: str) -> Schema | None:
         return self.ops[op].op.step_params if op in self.ops else SCHEMAS.get(op)
 
-    def api_of(self, found: Implementation) -> int:
-        return self._older_apis.get(full_name(found), hooks.API_VERSION)
-
     def step_names(self) -> list[str]:
         return [*SCHEMAS, *self.ops]
 
@@ -61,7 +55,7 @@ class Registry:
         name = f"{entry.name} ({entry.value})"
         try:
             plugin = entry.load()
-            api = served_api(plugin)
+            require_api(plugin)
             offer = self._offer_of(name, plugin)
         except (Exception, SystemExit) as error:  # one broken plugin must not stop the rest
             if came_from_handler(error):
@@ -71,8 +65,6 @@ class Registry:
             self.plugins[name] = f"{type(error).__name__}: {error}"
             return
         self.plugins[name], self.offers[name] = None, offer
-        if api < hooks.API_VERSION:
-            self._older_apis.update(dict.fromkeys(offer.implementations, api))
         for table, new in zip(self._taken.tables(), offer.tables(), strict=True):
             table.update(new)
         if _is_built_in(entry):

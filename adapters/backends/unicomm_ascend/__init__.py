@@ -18,8 +18,6 @@ from unicomm.plugin import (
 from . import _calls, _cann, _matmul, _memory, _moe
 from ._communicator import Communicator
 
-UNICOMM_API = 2
-
 
 class Hccl(Backend):
     name = "hccl"

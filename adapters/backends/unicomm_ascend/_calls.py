@@ -121,10 +121,6 @@ def _copy(target: int, source: int, nbytes: int, stream: int) -> None:
 
 def _declines_reduction(call: Call) -> str | None:
     dtype, op = call.inputs[0].dtype, call.params["op"]
-    if call.params["quant"]:
-        return "it does not quantise"
-    if op not in _cann.REDUCE_OPS:
-        return f"HCCL has no {op}"
     if dtype.name not in _cann.REDUCIBLE or (op, dtype.name) == ("prod", "bfloat16"):
         return f"HCCL has no {op} of {dtype}"
     if "float" not in dtype.name:
@@ -136,8 +132,6 @@ def _declines_reduction(call: Call) -> str | None:
 
 
 def _declines_slices(call: Call) -> str | None:
-    if len(call.inputs) > 1:
-        return "the tensor is quantised"
     even = len({*call.params["sizes"]}) == 1
     runs = all(length == 1 for length in call.inputs[0].shape[: call.params["dim"]])
     return None if even and runs else "the slices are uneven or strided"
@@ -152,7 +146,7 @@ def _offer(
     build: Callable[[Call, Communicator], Runner],
     declines: Callable[[Call], str | None] = lambda call: None,
 ) -> Implementation:
-    return Implementation(op, "hccl", op, build, declines, 50)
+    return Implementation(op, "hccl", op, build, declines, 50, understands={"op": _cann.REDUCE_OPS})
 
 
 IMPLEMENTATIONS = (

@@ -21,7 +21,11 @@ _owners: weakref.WeakValueDictionary[str, Communicator] = weakref.WeakValueDicti
 
 
 def offers(
-    op: str, build: Callable[[Call, Communicator], Runner], shared: Check, own: Check
+    op: str,
+    build: Callable[[Call, Communicator], Runner],
+    shared: Check,
+    own: Check,
+    **understands: Collection[Any],
 ) -> tuple[Implementation, Implementation]:
     """The fused op, and the form for a rank that only its `own` facts make decline.
 
@@ -32,8 +36,8 @@ def offers(
         return shared(call) or declines_process() or own(call)
 
     return (
-        Implementation(op, "hccl", "fused", build, declines, 60),
-        Implementation(op, "hccl", "unfused", build, shared, 50),
+        Implementation(op, "hccl", "fused", build, declines, 60, understands=understands),
+        Implementation(op, "hccl", "unfused", build, shared, 50, understands=understands),
     )
 
 

@@ -30,16 +30,11 @@ _PADDLE_OPS = {_GATHER: "fused_allgather_mm", _SCATTER: "fused_mm_reduce_scatter
 
 
 def _declines_shared(call: Call) -> str | None:
-    """Ranks share a gather's `a`, a scatter's product, `token_major` and the use of FP8."""
+    """Ranks share a gather's `a` and a scatter's product."""
     if reason := _fused.declines_hardware(call, _SIZES):
         return reason
     if any(call.hosts):
         return "the ranks are on several hosts"
-    for format in call.params["form"].formats:
-        if format.name != "MXFP8":
-            return f"it does not take {format.name}"
-    if call.params["token_major"]:
-        return "it does not take trans_a on a 3-D or quantised operand"
     on_950 = _cann.generation() == "950DT"
     moving: Spec = call.outputs[1] if call.op == _GATHER else call.params["partial"]
     if not moving.numel:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unicomm import UnsupportedError
-from unicomm.plugin import Call, DeferredRoutes, DType, Runner, Spec, Tensor
+from unicomm.plugin import ANY, Call, DeferredRoutes, DType, Runner, Spec, Tensor
 
 from . import _cann, _fused
 from ._communicator import Communicator
@@ -50,15 +50,7 @@ def _declines_rows(call: Call) -> str | None:
 
 
 def _declines_dispatch(call: Call) -> str | None:
-    params, top_k = call.params, call.inputs[1].shape[1]
-    if params["layout"] != "expert":
-        return 'it has only the "expert" layout'
-    if params["quant"]:
-        return "it documents no MXFP8 or FP8"
-    if len(call.inputs) > 3 or len(call.inputs[0].shape) != 2:
-        return "it takes only one matrix of tokens"
-    if params["align"] != 1:
-        return "it does not align the experts' rows"
+    top_k = call.inputs[1].shape[1]
     if not 0 < top_k <= _MOST_SLOTS:
         return f"K={top_k} is outside 1 to {_MOST_SLOTS}"
     if call.size * top_k > _MOST_EXPERTS:
@@ -222,11 +214,20 @@ class _Combine:
 
 
 IMPLEMENTATIONS = (
-    *_fused.offers("moe_dispatch", _Dispatch, _declines_dispatch, _declines_own),
+    *_fused.offers(
+        "moe_dispatch",
+        _Dispatch,
+        _declines_dispatch,
+        _declines_own,
+        max_tokens=ANY,
+        zero_fill=[False],
+    ),
     *_fused.offers(
         "moe_combine",
         _Combine,
         lambda call: _fused.declines_hardware(call, _SIZES),
         _declines_combine,
+        biased=[True],
+        layout=["padded"],
     ),
 )

@@ -17,8 +17,6 @@ from unicomm.plugin import (
     hookimpl,
 )
 
-UNICOMM_API = 2
-
 # CUDA's Python packages are optional and slow to import, so modules that need them load late.
 
 

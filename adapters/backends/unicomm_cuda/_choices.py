@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from _unicomm_shared.gpu.late import late
-from unicomm.plugin import Call, Implementation, PointerRunner, Runner
+from unicomm.plugin import ANY, Call, Implementation, PointerRunner, Runner
 
 from ._layout import MAX_RANKS, inbox_bytes
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ._arena import Arena
 
 KIB = 1024
+_OPS = {"op": ("avg", "max", "min", "prod")}
 
 #: Without tuning, the largest message for each all-reduce algorithm, in the order they are tried:
 #: for up to 2, 4 and 8 ranks. Two-shot takes the rest.
@@ -29,12 +30,8 @@ def too_many_ranks(call: Call) -> str | None:
     return f"it serves up to {MAX_RANKS} ranks" if call.size > MAX_RANKS else None
 
 
-def _declines_reduction(call: Call) -> str | None:
-    return "it does not quantise" if call.params["quant"] else too_many_ranks(call)
-
-
 def _declines_all_reduce(algorithm: str, call: Call) -> str | None:
-    if (reason := _declines_reduction(call)) or not algorithm.endswith("push"):
+    if (reason := too_many_ranks(call)) or not algorithm.endswith("push"):
         return reason
     if "float" not in call.inputs[0].dtype.name:
         return "it marks an empty cell with a NaN, which integers lack"
@@ -78,6 +75,7 @@ def _declines_sharing(call: Call) -> str | None:
 _exchange = late(f"{__package__}._exchange", "exchange")
 _reduce_scatter = late(f"{__package__}._exchange", "reduce_scatter")
 _shared_like = late(f"{__package__}._memory", "shared_like")
+_offer = functools.partial(Implementation, declines=too_many_ranks, priority=100)
 
 IMPLEMENTATIONS = [
     *(
@@ -89,14 +87,13 @@ IMPLEMENTATIONS = [
             functools.partial(_declines_all_reduce, name),
             110 - place,
             _defers_all_reduce(name),
+            _OPS,
         )
         for place, name in enumerate([*ALL_REDUCE_LIMITS, "two_shot"])
     ),
-    Implementation(
-        "reduce_scatter", "cuda", "reduce_scatter", _reduce_scatter, _declines_reduction, 100
-    ),
-    Implementation("exchange", "cuda", "exchange", _exchange, too_many_ranks, 100),
-    Implementation("all_gather", "cuda", "exchange", _by_exchange, too_many_ranks, 100),
-    Implementation("broadcast", "cuda", "exchange", _by_exchange, too_many_ranks, 100),
-    Implementation("shared_like", "cuda", "ipc", _shared_like, _declines_sharing, 100),
+    _offer("reduce_scatter", "cuda", "reduce_scatter", _reduce_scatter, understands=_OPS),
+    _offer("exchange", "cuda", "exchange", _exchange),
+    _offer("all_gather", "cuda", "exchange", _by_exchange, understands={"format": ANY}),
+    _offer("broadcast", "cuda", "exchange", _by_exchange),
+    _offer("shared_like", "cuda", "ipc", _shared_like, declines=_declines_sharing),
 ]

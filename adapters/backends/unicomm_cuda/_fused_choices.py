@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Any
 
 from _unicomm_shared.gpu.late import late
 from _unicomm_shared.gpu.overlap import declines_overlap, share_of
-from unicomm.plugin import Call, Implementation
+from unicomm.plugin import ANY, Call, Implementation
 
 from ._choices import too_many_ranks
 from ._layout import MAX_EXPERTS, STAGE_TOTAL, THREADS, VECTOR_BYTES, ceil_div, inbox_cells
@@ -15,6 +16,8 @@ _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
 _NORM_BYTES_READ = 16 << 20
 _MAX_TOP_K = 32  # a lane for each
 _MAX_QUANTIZED_WIDTH = 1 << 17
+_FP8_QUANTS = ("fp8", "fp8_pow2")
+_QUANTS = ("mxfp8", "mxfp8_ceil", *_FP8_QUANTS)
 
 
 def _declines_staged_overlap(call: Call) -> str | None:
@@ -56,28 +59,33 @@ def _declines_moe(call: Call) -> str | None:
     return None
 
 
-def _declines_batches(call: Call) -> str | None:
-    if (call.params["quant"] or "").startswith("mx"):
-        return "it transposes only float32 scales"
-    return _declines_moe(call)
-
-
-def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:
+def _implementation(
+    op: str, module: str, declines: Callable[[Call], str | None], **understands: Collection[Any]
+) -> Implementation:
     def test(call: Call) -> str | None:
         return too_many_ranks(call) or declines(call)
 
-    return Implementation(op, "cuda", op, late(f"{__package__}.{module}", op), test, 100)
+    build = late(f"{__package__}.{module}", op)
+    return Implementation(op, "cuda", op, build, test, 100, understands=understands)
+
+
+def _moe(op: str, module: str, **understands: Collection[Any]) -> Implementation:
+    layouts = "rank", "padded"
+    return _implementation(op, module, _declines_moe, layout=layouts, align=ANY, **understands)
 
 
 IMPLEMENTATIONS = [
-    _implementation("all_reduce_rmsnorm", "_fused", _declines_norm),
+    _implementation(
+        "all_reduce_rmsnorm", "_fused", _declines_norm, weight_offset=ANY, quant=_QUANTS
+    ),
     _implementation("helix_merge", "_fused", _declines_merge),
-    _implementation("count_rows", "_moe_dispatch", _declines_moe),
-    _implementation("dispatch_rows", "_moe_dispatch", _declines_moe),
-    _implementation("dispatch_batches", "_moe_dispatch", _declines_batches),
-    _implementation("spread_rows", "_moe_dispatch", _declines_moe),
-    _implementation("collect_rows", "_moe_combine", _declines_moe),
-    _implementation("collect_slots", "_moe_combine", _declines_moe),
+    _moe("count_rows", "_moe_dispatch"),
+    _moe("dispatch_rows", "_moe_dispatch", zero_fill=[False], quant=_QUANTS),
+    # It transposes only float32 scales.
+    _moe("dispatch_batches", "_moe_dispatch", zero_fill=[False], quant=_FP8_QUANTS),
+    _moe("spread_rows", "_moe_dispatch"),
+    _moe("collect_rows", "_moe_combine"),
+    _moe("collect_slots", "_moe_combine"),
     _implementation("gather_ahead", "_overlap", _declines_staged_overlap),
     _implementation("scatter_behind", "_overlap", _declines_staged_overlap),
 ]

@@ -9,10 +9,9 @@ from unicomm.plugin import Backend, Connection, Device, Implementation, Peers, h
 
 from . import _all_reduce, _transfers
 
-UNICOMM_API = 2
-
 #: By engine: the packages, any of which carries it.
 _ENGINES = {"gloo": ("torch", "paddle"), "mpi": ("mpi4py",)}
+_UNDERSTOOD = {"op": ("avg", "max", "min", "prod")}
 
 
 class _Carried(Backend):
@@ -45,7 +44,7 @@ def unicomm_backends() -> list[Backend]:
 @hookimpl
 def unicomm_implementations() -> list[Implementation]:
     return [
-        Implementation(op, engine, name, build, declines, 10)
+        Implementation(op, engine, name, build, declines, 10, understands=_UNDERSTOOD)
         for engine in _ENGINES
         for op, name, build, declines in (
             ("all_reduce", "by_host", _all_reduce.by_host, _all_reduce.declines),

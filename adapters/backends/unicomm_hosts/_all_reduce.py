@@ -34,8 +34,6 @@ _Across = Callable[[_Room, Callable[[], None]], None]
 
 
 def declines(call: Call) -> str | None:
-    if call.params["quant"]:
-        return "it does not quantise"
     if call.on_host() is None:
         return "no backend connects the ranks of a host"
     if call.deterministic and "float" in call.inputs[0].dtype.name:

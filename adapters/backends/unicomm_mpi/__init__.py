@@ -11,8 +11,6 @@ from typing import Any
 from unicomm import UnsupportedError
 from unicomm.plugin import NativeGroup, Network, Rendezvous, hookimpl
 
-UNICOMM_API = 2
-
 
 @hookimpl
 def unicomm_adopt(native: Any) -> NativeGroup | None:

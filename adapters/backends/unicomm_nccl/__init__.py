@@ -18,9 +18,8 @@ from unicomm.plugin import (
     reraise_interrupt,
 )
 
-UNICOMM_API = 2
-
 _NOT_IN_NCCL = ("int16", "uint16")
+_OPS = {"op": ("avg", "max", "min", "prod")}
 
 
 class Nccl(Backend):
@@ -50,8 +49,6 @@ class Nccl(Backend):
 
 def _declines_reduction(call: Call) -> str | None:
     dtype, op = call.inputs[0].dtype.name, call.params["op"]
-    if call.params["quant"]:
-        return "it does not quantise"
     if dtype in _NOT_IN_NCCL:
         return f"NCCL has no {dtype}"
     if "float" in dtype and call.deterministic:
@@ -85,11 +82,14 @@ def _declines_rooted(call: Call) -> str | None:
 
 
 def _implementation(op: str, module: str, declines: Callable[[Call], str | None]) -> Implementation:
-    return Implementation(op, "nccl", op, late(f"{__package__}.{module}", op), declines, 50)
+    build = late(f"{__package__}.{module}", op)
+    return Implementation(op, "nccl", op, build, declines, 50, understands=_OPS)
 
 
 def _second_choice(op: str, name: str, declines: Callable[[Call], str | None]) -> Implementation:
-    return Implementation(op, "nccl", name, late(f"{__package__}._{name}", op), declines, 40)
+    build = late(f"{__package__}._{name}", op)
+    understands = {**_OPS, "format": ("MXFP8", "FP8")}
+    return Implementation(op, "nccl", name, build, declines, 40, understands=understands)
 
 
 @hookimpl
@@ -115,5 +115,7 @@ def unicomm_implementations() -> list[Implementation]:
         _second_choice("scatter_behind", "pieces", declines_pieces),
         _second_choice("all_gather", "packed", _declines_packing),
         _second_choice("reduce_scatter", "packed", _declines_packing),
-        Implementation("reduce_scatter", "nccl", "reduce", rooted, _declines_rooted, 40),
+        Implementation(
+            "reduce_scatter", "nccl", "reduce", rooted, _declines_rooted, 40, understands=_OPS
+        ),
     ]

@@ -7,8 +7,6 @@ from unicomm.plugin import Backend, Implementation, KernelsLoader, hookimpl
 from . import _backend
 from ._kernels import CpuKernels
 
-UNICOMM_API = 2
-
 
 @hookimpl
 def unicomm_backends() -> list[Backend]:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -139,10 +140,6 @@ def _recv(call: Call, segments: Segments) -> Runner:
     return run
 
 
-def _quantized(call: Call) -> str | None:
-    return "it does not quantise" if call.params["quant"] else None
-
-
 def _not_small(call: Call) -> str | None:
     limit = _ONE_SHOT_BYTES_READ // max(call.size - 1, 1)
     if call.size > 1 and call.inputs[0].nbytes > limit:
@@ -150,10 +147,12 @@ def _not_small(call: Call) -> str | None:
     return None
 
 
+_offer = functools.partial(Implementation, understands={"op": ("avg", "max", "min", "prod")})
+
 IMPLEMENTATIONS = [
-    Implementation("all_reduce", "shm", "one_shot", _all_reduce(True), _quantized, 101, _not_small),
-    Implementation("all_reduce", "shm", "two_shot", _all_reduce(False), _quantized, 100),
-    Implementation("reduce_scatter", "shm", "reduce_scatter", _reduce_scatter, _quantized, 100),
+    _offer("all_reduce", "shm", "one_shot", _all_reduce(True), priority=101, defers=_not_small),
+    _offer("all_reduce", "shm", "two_shot", _all_reduce(False), priority=100),
+    _offer("reduce_scatter", "shm", "reduce_scatter", _reduce_scatter, priority=100),
     Implementation("exchange", "shm", "exchange", _exchange, priority=100),
     Implementation("send", "shm", "send", _send, priority=100),
     Implementation("recv", "shm", "recv", _recv, priority=100),

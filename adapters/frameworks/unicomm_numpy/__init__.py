@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from unicomm.plugin import Framework, FrameworkLoader, hookimpl
 
-UNICOMM_API = 2
-
 
 def _load() -> Framework:
     from ._framework import NumPy

@@ -7,8 +7,6 @@ import sys
 
 from unicomm.plugin import Framework, FrameworkLoader, NativeGroup, Network, Rendezvous, hookimpl
 
-UNICOMM_API = 2
-
 
 def install(*, any_version: bool = False) -> None:
     """Puts paddle.distributed, Fleet and Paddle's deep_ep on unicomm, before they are initialised.

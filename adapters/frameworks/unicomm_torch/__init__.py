@@ -7,8 +7,6 @@ import sys
 
 from unicomm.plugin import Framework, FrameworkLoader, NativeGroup, Network, Rendezvous, hookimpl
 
-UNICOMM_API = 2
-
 
 def _load() -> Framework:
     from ._framework import Torch

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..._contracts.backend import Call
 from ..._contracts.params import Param
 from ..._contracts.spec import BFLOAT16, FLOAT32, FLOATS, DType, Spec, widened
-from ..._registry.steps import added_in_api
+from ..._registry.steps import Argument, Options, operand_options
 from ..formats import Format, fp8, mxfp8
 from ..params import spec_at
 
@@ -64,16 +64,18 @@ def is_token_major(form: Operands, inputs: Sequence[Spec]) -> bool:
 
 
 def beyond_api_1(params: Mapping[str, Any]) -> str:
-    """What the call uses that a plugin for API 1 would misread, or nothing."""
+    """The options in use, on which ranks must agree even if the operand does not travel."""
     used = sorted({f.name for f in params["form"].formats if f is not mxfp8.FORMAT})
     if params["token_major"]:
         used.append("trans_a on a 3-D or quantised operand")
     return " and ".join(used)
 
 
-@added_in_api(2, "all_gather_matmul", "matmul_reduce_scatter")
-def _multiplies_beyond_api_1(call: Call) -> str | None:
-    return beyond_api_1(call.params) or None
+@operand_options("all_gather_matmul", "matmul_reduce_scatter")
+def _format_option(call: Call) -> Options:
+    """MXFP8 is no option here: ranks may differ in whether an operand that stays is in it."""
+    if fp8.FORMAT in call.params["form"].formats:
+        yield "format", fp8.FORMAT.name
 
 
 def partial_spec(product: Spec, inputs: Sequence[Spec], params: Mapping[str, Any]) -> Spec:
@@ -115,8 +117,8 @@ def _check_partial(partial: Any, step: Call) -> Spec:
 
 
 GATHER_PARAMS = {
-    "form": Param(None, _check_form),
-    "compute_dtype": Param(None, _check_compute_dtype),
-    "token_major": Param(None, lambda _, step: is_token_major(step.params["form"], step.inputs)),
+    "form": Argument(None, _check_form),
+    "compute_dtype": Argument(None, _check_compute_dtype),
+    "token_major": Param(False, lambda _, step: is_token_major(step.params["form"], step.inputs)),
 }
-SCATTER_PARAMS = {**GATHER_PARAMS, "partial": Param(None, _check_partial)}
+SCATTER_PARAMS = {**GATHER_PARAMS, "partial": Argument(None, _check_partial)}

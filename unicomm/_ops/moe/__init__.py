@@ -1,6 +1,5 @@
 """Mixture of experts: the ops, and the routes along which their rows move."""
 
-from . import additions as additions
 from .ops import Dispatched
 
 Dispatched.__module__ = __name__  # pickles name the class by this path

@@ -11,7 +11,7 @@ from ..._contracts.spec import FLOAT32, Spec, Tensor, widened
 from ..._engine.checks import require_dtype, require_shape
 from ..._engine.node import Node
 from ..._engine.plan import Plan
-from ..._registry.steps import portable
+from ..._registry.steps import Options, operand_options, portable
 from .gradients import SPREAD
 from .handle import Handle, routes_for
 from .layouts import RowDims
@@ -114,6 +114,12 @@ class _ReturnAndSum:
             handle._routing.combine(self._kind, terms, outputs[0])
         else:
             outputs.append(handle._routing.combine(self._kind, terms, None))
+
+
+@operand_options("moe_combine")
+def _layout_option(call: Call) -> Options:
+    if len(call.inputs[0].shape) != 2:
+        yield "layout", "padded"
 
 
 portable("moe_combine", biased=flag(False))(_ReturnAndSum)

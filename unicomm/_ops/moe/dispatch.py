@@ -14,7 +14,7 @@ from ..._contracts.spec import INT32, INT64, Spec, Tensor
 from ..._engine.checks import keywords, require_choice, require_dtype, require_shape
 from ..._engine.node import Node
 from ..._engine.plan import Plan
-from ..._registry.steps import portable
+from ..._registry.steps import Options, operand_options, portable
 from ..formats import QUANTIZABLE, QUANTS, Format, quantization
 from ..params import one_of, spec_at
 from . import payloads
@@ -156,6 +156,12 @@ PARAMS = {
     "max_tokens": Param(None, _check_max_tokens),
     "zero_fill": flag(True),
 }
+
+
+@operand_options("moe_dispatch")
+def _payloads_option(call: Call) -> Options:
+    if len(call.inputs) > 3 or len(call.inputs[0].shape) != 2:
+        yield "any_x", True
 
 
 @portable("moe_dispatch", **PARAMS)

@@ -26,8 +26,8 @@ def require_align(align: int, layout: str) -> None:
         raise ValueError(f'align={align} needs the "expert" layout, not "{layout}"')
 
 
-def flag(default: bool) -> Param:
-    return Param(default, lambda value, step: bool(value))
+def flag(default: bool, kind: type[Param] = Param) -> Param:
+    return kind(default, lambda value, step: bool(value))
 
 
 def _check_num_experts(experts: Any, step: Call) -> int:

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
-from ..._contracts.params import Param
 from ..._contracts.spec import FLOAT32, FLOATS, INT32, INT64, Spec, Tensor
-from ..._registry.steps import declare_step
+from ..._registry.steps import Argument, declare_step
 from ..formats import QUANTS
 from ..params import a_count, one_of
 from .ids import host_checks_ids, stray_cell
@@ -34,11 +33,14 @@ from .routes import Routes, Sum, impossible, read_counts
 
 _COMMON = {**PLACEMENT, "top_k": a_count("top_k", least=0), "room": a_count("room", least=0)}
 declare_step("count_rows", **_COMMON)
-_SENDING = {"quant": one_of("quant", QUANTS), "zero_fill": flag(True), "stray": Param(None)}
+_SENDING = {"quant": one_of("quant", QUANTS), "zero_fill": flag(True), "stray": Argument(None)}
 declare_step("dispatch_rows", **_COMMON, **_SENDING)
 declare_step("dispatch_batches", **_COMMON, **_SENDING)
-declare_step("spread_rows", **_COMMON, zero_fill=flag(True))
-declare_step("collect_rows", **_COMMON, weighted=flag(False), biased=flag(False))
+# These follow a dispatch that has run, when it is too late to decline.
+declare_step("spread_rows", **_COMMON, zero_fill=flag(True, Argument))
+declare_step(
+    "collect_rows", **_COMMON, weighted=flag(False, Argument), biased=flag(False, Argument)
+)
 declare_step("collect_slots", **_COMMON)
 
 #: How many runners of each step a plan keeps. Without `max_tokens`, sizes have no end.
