@@ -140,3 +140,40 @@ def test_a_sparse_embedding_beside_another_dtype(me):
         paddle.optimizer.SGD(1.0, parameters=model.parameters()).step()
     for got, want in zip(parallel.parameters(), dense.parameters(), strict=True):
         close(got, want)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("way", ["master_grad", "main_grad"])
+def test_gradients_that_paddle_keeps_in_float32(me, monkeypatch, way, dtype):
+    paddle, _ = start(me)
+    from paddle.amp.auto_cast import amp_global_state
+    from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+
+    class Model(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.weights = paddle.nn.ParameterList(self.create_parameter([32]) for _ in range(4))
+
+        def forward(self, factor, used):
+            return sum((factor * self.weights[index].astype("float32")).sum() for index in used)
+
+    model = Model().to(dtype=dtype)
+    if way == "master_grad":  # as `paddle.amp.decorate` does, but only on a device
+        monkeypatch.setattr(amp_global_state(), "use_master_grad", True)
+        monkeypatch.setattr(amp_global_state(), "model_parameters", model.parameters())
+    else:
+        model = MixPrecisionLayer(model, dtype)
+    parallel, expected = paddle.DataParallel(model, **SMALL_BUCKETS), np.zeros(3)
+    # The means have more bits than 16 hold.
+    factors, used = [2048.0, 1.0, 0.5, 0.25], [(0, 1, 2), (0, 2), (2,), (1, 2)]
+    for _ in range(2 if way == "main_grad" else 1):  # a CPU cannot add to a master gradient
+        with paddle.amp.auto_cast(level="O2", dtype=dtype):
+            loss = parallel(factors[me.rank], used[me.rank])
+        loss.backward()
+        for factor, indices in zip(factors, used, strict=True):
+            expected[[*indices]] += factor / 4
+        *grads, unused = (getattr(p, "main_grad", p.grad) for p in model.parameters())
+        assert unused is None
+        for grad, mean in zip(grads, expected, strict=True):
+            assert grad.dtype == paddle.float32
+            assert grad.tolist() == [mean] * 32

@@ -107,6 +107,8 @@ after_accumulation = Name("base.core", "eager.Tensor._register_backward_hook")
 # DataParallel.
 reducer = Name("base.core", "EagerReducer")
 run_backward = Name("base.core", "eager.run_backward")
+amp_state = Name("amp.auto_cast", "amp_global_state")
+widen_gradients = Name("base.core", "eager.set_master_grads")
 
 # Ops that find their group in C++, by its id.
 c_identity = Name("_C_ops", "c_identity")

@@ -15,7 +15,7 @@ from typing import Any
 import paddle
 
 import unicomm as uc
-from unicomm.plugin import Tensor, reraise_interrupt
+from unicomm.plugin import DType, Tensor, reraise_interrupt
 
 from .. import _private
 from .._framework import _without_amp
@@ -23,6 +23,7 @@ from .process_group import ProcessGroup, Task
 from .toolkit import TOOLKIT, alias
 
 _framework = TOOLKIT.framework
+_FLOAT32 = DType("float32", 4)
 
 
 class _Pass(threading.local):
@@ -56,18 +57,19 @@ class _Bucket:
         self.parameters = parameters
 
     def start(self, group: ProcessGroup) -> None:
-        grads, first = [*map(_private.gradient, self.parameters)], self.parameters[0]
+        grads, first = [*map(_gradient, self.parameters)], self.parameters[0]
         if any(grad is not None and not grad.is_dense() for grad in grads):
             raise uc.UnsupportedError(
                 "DataParallel: only a sparse Embedding may have sparse gradients"
             )
+        dtype = self._dtype()
         flags = paddle.to_tensor([float(grad is not None) for grad in grads], place=first.place)
         parts = [
             _framework.zeros(_framework.spec(parameter)) if grad is None else alias(grad)
             for parameter, grad in zip(self.parameters, grads, strict=True)
         ]
         with _without_amp():
-            self._flat = TOOLKIT.join([*parts, flags.astype(parts[0].dtype)])
+            self._flat = TOOLKIT.join([_framework.cast(part, dtype) for part in (*parts, flags)])
         self._task: Task = group.all_reduce(self._flat, _private.reduce_ops.original.AVG)
 
     def finish(self, group: ProcessGroup) -> None:
@@ -76,10 +78,38 @@ class _Bucket:
         for index, parameter in enumerate(self.parameters):
             end = start + TOOLKIT.count(parameter)
             mean, start = _framework.reshape(flat[start:end], parameter.shape), end
-            if (grad := _private.gradient(parameter)) is not None:
-                _framework.copy(alias(grad), mean)
-            elif flat[index - len(self.parameters)].item():  # else the optimizer must skip it
-                _private.set_gradient(parameter, mean.clone())
+            if (grad := _gradient(parameter)) is None:
+                if not flat[index - len(self.parameters)].item():
+                    continue  # the optimizer must skip it
+                grad = _new_gradient(parameter)
+            _framework.copy(alias(grad), _framework.cast(mean, _framework.spec(grad).dtype))
+
+    def _dtype(self) -> DType:
+        """Not the gradients' own: Paddle may have widened those on only some ranks so far."""
+        own = _framework.spec(self.parameters[0]).dtype
+        is_widened = _private.amp_state().use_master_grad or any(
+            hasattr(parameter, "main_grad") for parameter in self.parameters
+        )
+        return _FLOAT32 if is_widened and own.itemsize < _FLOAT32.itemsize else own
+
+
+def _gradient(parameter: Tensor) -> Tensor | None:
+    """Fleet's mixed precision moves each gradient to `main_grad` as it comes."""
+    if hasattr(parameter, "main_grad"):
+        return parameter.main_grad
+    return _private.gradient(parameter)
+
+
+def _new_gradient(parameter: Tensor) -> Tensor:
+    """In the place and the dtype that it has on the ranks that used the parameter."""
+    spec = _framework.spec(parameter)
+    if hasattr(parameter, "main_grad"):
+        parameter.main_grad = _framework.zeros(spec.like(dtype=_FLOAT32))
+        return parameter.main_grad
+    _private.set_gradient(parameter, _framework.zeros(spec))
+    if any(parameter is each for each in _private.amp_state().model_parameters):
+        _private.widen_gradients([parameter])
+    return _private.gradient(parameter)
 
 
 class _SparseBucket(_Bucket):
