@@ -85,3 +85,30 @@ def test_a_second_derivative_raises_whichever_way_it_is_asked_for(me):
             (slope,) = paddle.grad(model(x, w * 2).sum(), x, create_graph=True)
             with pytest.raises(OSError, match="no second derivatives"):
                 differentiate(slope.square().sum() + w.sum(), w)
+
+
+@pytest.mark.sizes(1)
+@pytest.mark.cpu_only
+def test_a_started_gemm_runs_on_the_stream_that_cublas_is_bound_to(me, monkeypatch):
+    import paddle
+
+    from unicomm_paddle._framework import Paddle
+    from unicomm_paddle._overlap import PaddleStreams
+
+    steps, matmul = [], paddle.matmul
+
+    class Stream(str):
+        def wait_stream(self, other):
+            steps.append(f"{self} waits for {other}")
+
+    monkeypatch.setattr(paddle.device, "set_stream", lambda stream: steps.append(f"on {stream}"))
+    monkeypatch.setattr(paddle, "matmul", lambda *a, **k: steps.append("GEMM") or matmul(*a, **k))
+    a, out = paddle.ones([2, 2]), paddle.zeros([2, 2])
+    PaddleStreams(a.place).call_on(
+        Stream("side"), Stream("caller"), lambda: Paddle().matmul(a, a, out)
+    )
+    assert out.tolist() == [[2, 2]] * 2
+    assert steps == [
+        *("on side", "caller waits for side", "on caller", "GEMM"),
+        *("on side", "side waits for caller", "on caller"),
+    ]

@@ -24,7 +24,7 @@ from unicomm.plugin import (
 )
 
 from ._autograd import differentiate
-from ._overlap import PaddleStreams, PaddleThreadState, redirection
+from ._overlap import PaddleStreams, PaddleThreadState, on_callers_stream, redirection
 from ._to_static import NO_STATIC_GRAPHS
 
 _core = paddle.base.core
@@ -170,7 +170,7 @@ class Paddle(Framework):
             dtype = _wide(a, out)
         # A transposed view would be copied; the GEMM can read its base instead.
         flips = [not t.is_contiguous() and self.transpose(t).is_contiguous() for t in (a, b)]
-        with _without_amp():
+        with _without_amp(), on_callers_stream():
             a, b = (
                 self.cast(self.dense(self.transpose(t) if flip else t), dtype)
                 for t, flip in zip((a, b), flips, strict=True)

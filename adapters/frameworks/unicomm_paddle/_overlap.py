@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import paddle
@@ -65,6 +66,33 @@ def _keep_until_reached(event: Any) -> None:
         _unreached[:] = [*(each for each in _unreached if not each.query()), event]
 
 
+class _Detour(threading.local):
+    #: The caller's stream and ours, while ours is Paddle's current one.
+    streams: tuple[Any, Any] | None = None
+
+
+_detour = _Detour()
+
+
+@contextlib.contextmanager
+def on_callers_stream() -> Iterator[None]:
+    """For a GEMM, which keeps its place among the work on our stream.
+
+    cuBLAS stays on the stream that was current at Paddle's first GEMM, whatever `set_stream` says.
+    """
+    if _detour.streams is None:
+        yield
+        return
+    callers, ours = _detour.streams
+    callers.wait_stream(ours)
+    try:
+        paddle.device.set_stream(callers)
+        yield
+    finally:
+        paddle.device.set_stream(ours)
+        ours.wait_stream(callers)
+
+
 class PaddleStreams(Streams):
     def __init__(self, place: Any) -> None:
         self._place = place
@@ -76,10 +104,13 @@ class PaddleStreams(Streams):
         return paddle.device.current_stream(self._place)
 
     def call_on(self, stream: Any, current: Any, call: Callable[[], T]) -> T:
+        outer = _detour.streams
         try:
+            _detour.streams = outer[0] if outer else current, stream
             paddle.device.set_stream(stream)
             return call()
         finally:
+            _detour.streams = outer
             paddle.device.set_stream(current)
 
     def mark(self, stream: Any) -> Any:
