@@ -63,7 +63,7 @@ def is_token_major(form: Operands, inputs: Sequence[Spec]) -> bool:
     return form.trans_a and (blocked_across_k or len(a[0].shape) > 2 or len(b[0].shape) > 2)
 
 
-def beyond_api_1(params: Mapping[str, Any]) -> str:
+def options_text(params: Mapping[str, Any]) -> str:
     """The options in use, on which ranks must agree even if the operand does not travel."""
     used = sorted({f.name for f in params["form"].formats if f is not mxfp8.FORMAT})
     if params["token_major"]:

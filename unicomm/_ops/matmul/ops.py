@@ -6,19 +6,19 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from ..._call.checks import float_dtype, require_dtype, require_shape, split
+from ..._call.node import Node
+from ..._call.run import run
 from ..._contracts.arguments import named
 from ..._contracts.backend import Call
 from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
 from ..._contracts.spec import BFLOAT16, Spec, Tensor, widened
-from ..._engine.checks import float_dtype, require_dtype, require_shape, split
-from ..._engine.node import Node
-from ..._engine.run import run
 from ..._registry.frameworks import framework_of
 from ..collectives import reduce_scatter
 from ..formats import format_of
 from ..formats.format import operand_names
 from . import runners  # noqa: F401  (declares the portable forms)
-from .operands import Operands, beyond_api_1, compute_dtype, is_token_major, partial_spec
+from .operands import Operands, compute_dtype, is_token_major, options_text, partial_spec
 from .several import calls_by_weight, inputs_by_weight, joined
 from .values import as_matrix, gathered_values, operand_values
 
@@ -173,9 +173,9 @@ class _Matmul(Op):
         }
         product = a.like((*a.shape[:-1], b.shape[1]), result)
         checked = self.check_product(site, inputs, a, product, params)
-        # These rule out older plugins, so ranks must agree on them even where they do not travel.
-        if newer := beyond_api_1(params):
-            return checked._replace(text=f"{checked.text}, with {newer}")
+        # These choose the implementation: ranks must agree on them even where they do not travel.
+        if options := options_text(params):
+            return checked._replace(text=f"{checked.text}, with {options}")
         return checked
 
     def check_product(

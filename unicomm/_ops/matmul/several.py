@@ -13,15 +13,16 @@ from typing import TypeVar
 from ..._contracts.backend import Call
 from ..._contracts.op import Tensors
 from ..._contracts.spec import Tensor
-from ..._registry.steps import added_in_api
+from ..._registry.steps import Options, operand_options
 from .operands import Operands
 
 T = TypeVar("T")
 
 
-@added_in_api(3, "all_gather_matmul")
-def _has_several_weights(call: Call) -> str | None:
-    return "several weights" if "forms" in call.params else None
+@operand_options("all_gather_matmul")
+def _several_option(call: Call) -> Options:
+    if "forms" in call.params:
+        yield "several_weights", True
 
 
 def inputs_by_weight(forms: Sequence[Operands], inputs: Sequence[T]) -> list[list[T]]:
