@@ -2,12 +2,10 @@
 
 import copy
 import itertools
-from unittest import mock
 
 import pytest
 
 import dense_modules as modules
-import unicomm as uc
 from dense_modules import HIDDEN, cut, part
 from process_groups import initialized
 
@@ -49,16 +47,13 @@ def test_sharded_tokens_take_the_fused_matmuls(me, tmp_path):
             model = copy.deepcopy(parallelized(dense, mesh, dim, use_local_output=width == 8))
             assert type(model[0]) is type(model[2]) is torch.nn.Linear
             x, grad, tokens = me.random([2, 4, HIDDEN]), me.random([2, 4, 5]), cut(me, dim)
-            with (
-                mock.patch.object(uc, "all_gather_matmul", wraps=uc.all_gather_matmul) as gather,
-                mock.patch.object(
-                    uc, "matmul_reduce_scatter", wraps=uc.matmul_reduce_scatter
-                ) as scatter,
-            ):
+            with torch.profiler.profile() as profile:
                 modules.assert_acts_alike(
                     me, lambda x, model=model: model(x) + 0, dense, x, grad, tokens, tokens
                 )
-            assert gather.call_count == scatter.call_count == int(dim is not None)
+            names = [event.name for event in profile.events()]
+            for op in ("all_gather_matmul", "matmul_reduce_scatter"):  # once in each pass
+                assert names.count(f"unicomm.{op}") == 2 * (dim is not None)
             assert_same_gradients(me, model, dense)
             if dim is not None:
                 assert all(p.grad.placements == p.placements for p in model.parameters())
@@ -154,3 +149,177 @@ def test_a_tied_model_under_fsdp_clipping_a_scaler_and_a_checkpoint(me, tmp_path
         torch.testing.assert_close(state, dense.state_dict())
         for name, array in nn.full_state_dict(model).items():
             me.assert_same(state[name], array)
+
+
+def block(me, bias=True):
+    """Three Linears on one input, as in attention, and one behind them."""
+    torch = me.kit.module
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v = (modules.linear(me, HIDDEN, 8, bias) for _ in range(3))
+            self.out = modules.linear(me, 8, HIDDEN, bias)
+
+        def forward(self, x):
+            return self.out(self.q(x).tanh() * self.k(x) + self.v(x))
+
+    return Block()
+
+
+def block_plan(styles, gathered_first=False):
+    from torch.distributed.tensor import Replicate, Shard, parallel
+
+    layout = None if gathered_first else Shard(1)
+    plan = {name: styles.ColwiseParallel(input_layouts=layout) for name in "qkv"}
+    plan["out"] = styles.RowwiseParallel(output_layouts=Shard(1))
+    if gathered_first:  # as torchtitan has it
+        layouts = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
+        return [plan, parallel.PrepareModuleInput(**layouts)]
+    return [plan]
+
+
+def styled(dense, mesh, plans):
+    from torch.distributed.tensor import parallel
+
+    model = copy.deepcopy(dense)
+    for plan in plans:
+        parallel.parallelize_module(model, mesh, plan)
+    return model
+
+
+def bytes_moved(size, call):
+    """The call's result, and what its collectives send from a rank, on a ring."""
+    from torch.distributed.tensor import DTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    sent = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if DTensor in types:
+                return NotImplemented  # so that its collectives come here
+            result, name = func(*args, **(kwargs or {})), str(func)
+            given = [leaf for leaf in tree_leaves(args) if hasattr(leaf, "nbytes")]
+            if "matmul_reduce_scatter_backward" in name:  # it gathers the gradient
+                sent.append(given[-1].nbytes * (size - 1))
+            elif "all_gather" in name:
+                sent.append(given[0].nbytes * (size - 1))
+            elif "reduce_scatter" in name:
+                sent.append(tree_leaves(result)[0].nbytes * (size - 1))
+            elif "all_reduce" in name:
+                sent.append(2 * given[0].nbytes * (size - 1) // size)
+            return result
+
+    with Counting():
+        return call(), sum(sent)
+
+
+@pytest.mark.sizes(2)
+def test_no_more_bytes_than_torchs_best_plan(me, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import parallel
+
+    import unicomm_torch.parallel as ours
+
+    with initialized(me, tmp_path):
+        mesh, x = init_device_mesh(me.device, (2,)), me.random([2, 4, HIDDEN])
+        for bias, (styles, gathered_first) in itertools.product(
+            BOTH, [(parallel, True), (ours, True), (ours, False)]
+        ):
+            dense = block(me, bias)
+            model = styled(dense, mesh, block_plan(styles, gathered_first))
+            mine, whole = me.tensor(part(me, x, 1), grad=True), me.tensor(x, grad=True)
+            for _ in range(2):  # the second pass has the same input
+                loss, forward = bytes_moved(2, lambda: model(mine).square().sum())  # noqa: B023
+                _, backward = bytes_moved(2, loss.backward)
+                assert forward == backward == 2 * mine.nbytes, (styles, gathered_first, bias)
+                dense(whole).square().sum().backward()
+            me.assert_close(mine.grad + 0, part(me, me.numpy(whole.grad), 1), scale=100)
+            assert_same_gradients(me, model, dense)
+
+
+@pytest.mark.sizes(2)
+def test_a_shared_gather_never_serves_another_input(me, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.utils.checkpoint import checkpoint
+
+    import unicomm_torch.parallel as ours
+
+    torch = me.kit.module
+
+    def changed_in_place(m, x):
+        x, q = x * 1, torch.no_grad()(m.q)
+        first = q(x.detach_())
+        return first + q(x.mul_(2)) + torch.no_grad()(m.k)(x.add_(1)) + m.v(x)
+
+    def partly_without_gradients(m, x):
+        return torch.no_grad()(m.q)(x) + m.k(x) + m.v(x.detach())
+
+    def partly_recomputed(m, x):
+        both = checkpoint(lambda x: m.k(x) * m.v(x), x, use_reentrant=False)
+        return m.q(x) + both + checkpoint(m.k, x, use_reentrant=True)
+
+    def backward_passes_of_their_own(m, x):
+        q, k, v = m.q(x), m.k(x), m.v(x)
+        torch.autograd.grad(v.sum(), m.v.weight)
+        q.sum().backward()
+        return k
+
+    def second_derivative(m, x):
+        (grad,) = torch.autograd.grad(m(x).square().sum(), x, create_graph=True)
+        return grad
+
+    with initialized(me, tmp_path):
+        mesh, x = init_device_mesh(me.device, (2,)), me.random([2, 4, HIDDEN])
+        for use in (
+            changed_in_place,
+            partly_without_gradients,
+            partly_recomputed,
+            backward_passes_of_their_own,
+            second_derivative,
+        ):
+            dense = block(me)
+            model = styled(dense, mesh, block_plan(ours))
+            mine, whole = me.tensor(part(me, x, 1), grad=True), me.tensor(x, grad=True)
+            found, expected = use(model, mine), use(dense, whole)
+            dim = 1 if use is second_derivative else -1
+            me.assert_close(found, part(me, me.numpy(expected), dim), scale=1000)
+            for y in (found, expected):
+                y.sin().sum().backward()
+            pairs = zip([mine, *model.parameters()], [whole, *dense.parameters()], strict=True)
+            for index, (ours_, theirs) in enumerate(pairs):
+                assert (ours_.grad is None) == (theirs.grad is None), use.__name__
+                if theirs.grad is not None:
+                    grad = ours_.grad.full_tensor() if index else ours_.grad
+                    wanted = theirs.grad if index else theirs.grad.chunk(2, 1)[me.rank]
+                    torch.testing.assert_close(grad + 0, wanted, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.sizes(2)
+def test_a_later_class_and_a_tied_weight_of_another_placement(me, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    torch = me.kit.module
+
+    class Clamped(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.linear(x, self.weight.clamp(-0.1, 0.1), self.bias)
+
+    with initialized(me, tmp_path):
+        mesh, tokens = init_device_mesh(me.device, (2,)), cut(me, 1)
+        x, grad = me.random([2, 4, HIDDEN]), me.random([2, 4, 5])
+        for index, ties in itertools.product((0, 2), BOTH):
+            dense = mlp(me, 8)
+            model = parallelized(dense, mesh, 1)
+            if ties:
+                whole = distribute_tensor(dense[index].weight.detach(), mesh, [Replicate()])
+                model[index].weight = torch.nn.Parameter(whole)
+            else:
+                model[index].__class__ = dense[index].__class__ = Clamped
+            modules.assert_acts_alike(
+                me, lambda x, model=model: model(x * 1) + 0, dense, x, grad, tokens, tokens
+            )
+            assert_same_gradients(me, model, dense)

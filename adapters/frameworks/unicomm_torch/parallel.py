@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, parallel
 
 import unicomm as uc
-from _unicomm_shared.layers import replicas
 from unicomm.plugin import Tensor
 
+from ._fused_linear import gather_linear, linear_scatter
 from ._toolkit import TorchToolkit
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
@@ -30,8 +29,9 @@ class ColwiseParallel(parallel.ColwiseParallel):  # type: ignore[misc]
         if not _is_plain_linear(module):
             return super()._apply(module, device_mesh)
         style = copy.copy(self)
-        style.desired_input_layouts = self.input_layouts  # so that torch's hook gathers nothing
-        module.forward = functools.partial(_colwise, module, uc.adopt(device_mesh))
+        style._prepare_input_fn = _as_distributed  # torch's hook would gather
+        gathers = self.input_layouts != self.desired_input_layouts
+        module.forward = functools.partial(_colwise, module, uc.adopt(device_mesh), gathers)
         return parallel.ColwiseParallel._apply(style, module, device_mesh)
 
 
@@ -49,25 +49,61 @@ def _is_plain_linear(module: Any) -> bool:
     return getattr(module.forward, "__func__", None) is torch.nn.Linear.forward
 
 
-def _colwise(linear: Any, group: uc.Group, input: Any) -> Tensor:
+def _as_distributed(layouts: Any, desired: Any, module: Any, inputs: Any, mesh: Any) -> Any:
+    if isinstance(given := inputs[0], DTensor):
+        return given
+    x = DTensor.from_local(given, mesh, layouts, run_check=False)
+    if not torch.compiler.is_compiling() and not x.is_inference():
+        x._made_from = given, x._version  # each Linear that shares `given` gets another `x`
+    return x
+
+
+def _source(x: Any) -> Tensor:
+    """The tensor that the model passed, unless a later hook has changed it."""
+    if torch.compiler.is_compiling() or not hasattr(x, "_made_from"):
+        return x
+    given, version = x._made_from
+    return given if version == x._version else x
+
+
+def _colwise(linear: Any, group: uc.Group, gathers: bool, input: Any, **kwargs: Any) -> Tensor:
     mesh, dim = input.device_mesh, _token_dim(input, input.placements[0])
-    if dim is None:
-        whole = input.redistribute(placements=[Replicate()])
-        return torch.nn.functional.linear(whole, linear.weight, linear.bias)
-    bias = None if linear.bias is None else linear.bias.to_local()
-    y = _fused(uc.all_gather_matmul, group, input, dim, linear.weight, bias)
-    return _distributed(y, mesh, input.ndim - 1, (*input.shape[:-1], linear.weight.shape[0]))
+    if dim is None or not (own := _parameters(linear, mesh, Shard(0), Shard(0))):
+        # Even from Replicate, redistributing would all-reduce each Linear's gradient.
+        if gathers:
+            input = input.redistribute(placements=[Replicate()], async_op=True)
+        return type(linear).forward(linear, input, **kwargs)
+    weight, bias = own
+    x = _sequence_first(input, dim)
+    y = gather_linear(group, linear, _source(input), dim, x, *_local(weight, bias), **kwargs)
+    return _distributed(y, dim, mesh, input.ndim - 1, (*input.shape[:-1], weight.shape[0]))
 
 
-def _rowwise(linear: Any, group: uc.Group, output_layout: Placement, input: Any) -> Tensor:
-    mesh, dim = input.device_mesh, _token_dim(input, output_layout)
-    if dim is None or not any(input.placements[0].is_shard(last) for last in (-1, input.ndim - 1)):
-        return torch.nn.functional.linear(input, linear.weight, linear.bias)
-    bias = None if linear.bias is None else linear.bias.to_local()
-    if bias is not None and bias.requires_grad:  # each rank adds it to its own tokens
-        bias = replicas.use_in_parts(_KIT, group, bias)
-    y = _fused(uc.matmul_reduce_scatter, group, input, dim, linear.weight, bias)
-    return _distributed(y, mesh, dim, (*input.shape[:-1], linear.weight.shape[0]))
+def _rowwise(linear: Any, group: uc.Group, layout: Placement, input: Any, **kwargs: Any) -> Tensor:
+    mesh, dim = input.device_mesh, _token_dim(input, layout)
+    by_features = input.placements in ((Shard(-1),), (Shard(input.ndim - 1),))
+    if dim is None or not (
+        by_features and (own := _parameters(linear, mesh, Shard(1), Replicate()))
+    ):
+        return type(linear).forward(linear, input, **kwargs)
+    weight, bias = own
+    y = linear_scatter(group, _sequence_first(input, dim), *_local(weight, bias), **kwargs)
+    return _distributed(y, dim, mesh, dim, (*input.shape[:-1], weight.shape[0]))
+
+
+def _parameters(linear: Any, mesh: Any, *placements: Placement) -> tuple[Any, Any] | None:
+    """The weight and bias, unless a new class or a tie has undone what the style set up."""
+    if type(linear).forward is not torch.nn.Linear.forward:
+        return None
+    own = linear.weight, linear.bias
+    for tensor, placement in zip(own, placements, strict=True):
+        if tensor is not None and not (
+            isinstance(tensor, DTensor)
+            and tensor.placements == (placement,)
+            and tensor.device_mesh == mesh
+        ):
+            return None
+    return own
 
 
 def _token_dim(x: Any, placement: Placement) -> int | None:
@@ -78,13 +114,12 @@ def _token_dim(x: Any, placement: Placement) -> int | None:
     return dim if dim < x.ndim - 1 and x.shape[dim] % x.device_mesh.size() == 0 else None
 
 
-def _fused(
-    op: Callable[..., Tensor], group: uc.Group, x: Any, dim: int, weight: Any, bias: Tensor
-) -> Tensor:
-    """The ops take the sequence first."""
-    local = _arrived(x.to_local()).movedim(dim, 0)
-    y = op(local, _local_weight(weight), bias=bias, trans_b=True, group=group)
-    return y.movedim(0, dim).contiguous()
+def _sequence_first(x: Any, dim: int) -> Tensor:
+    return _arrived(x.to_local()).movedim(dim, 0)
+
+
+def _local(weight: Any, bias: Any) -> tuple[Tensor, Tensor | None]:
+    return _local_weight(weight), None if bias is None else bias.to_local()
 
 
 def _local_weight(weight: Any) -> Tensor:
@@ -108,7 +143,8 @@ def _arrived(tensor: Tensor) -> Tensor:
     return _KIT.with_backward(lambda x: (x.wait().detach(),), lambda grad: (grad,), tensor)[0]
 
 
-def _distributed(local: Tensor, mesh: Any, dim: int, shape: tuple[int, ...]) -> Tensor:
+def _distributed(y: Tensor, token_dim: int, mesh: Any, dim: int, shape: tuple[int, ...]) -> Tensor:
+    local = y.movedim(0, token_dim).contiguous()
     stride = tuple(math.prod(shape[later:]) for later in range(1, len(shape) + 1))
     return DTensor.from_local(
         local, mesh, [Shard(dim)], run_check=False, shape=torch.Size(shape), stride=stride
