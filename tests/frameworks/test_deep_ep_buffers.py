@@ -1,5 +1,6 @@
 """The module `deep_ep` of each framework, against NumPy."""
 
+import time
 import weakref
 from pathlib import Path
 
@@ -28,9 +29,13 @@ def test_low_latency_mode(me):
     checks.check_low_latency_mode(me)
 
 
+@pytest.mark.sizes(2)
+def test_low_latency_takes_tokens_that_repeat_an_expert(me):
+    checks.check_repeated_experts(me)
+
+
 @pytest.mark.frameworks("torch")
 def test_elastic_buffer(me):
-    assert module_for(me).EPBuffer is module_for(me).ElasticBuffer
     checks.check_elastic_buffer(me)
 
 
@@ -45,7 +50,10 @@ def test_on_a_backend_that_moves_rows_directly(jobs, only_required):
         checks.check_elastic_buffer(me)
         RUNS.clear()
         checks.check_low_latency_mode(me)
-        return dict(RUNS)
+        ran = dict(RUNS)
+        if not only_required:
+            checks.check_repeated_experts(me)
+        return ran
 
     site = jobs.plugin((Path(checks.__file__).parent / "direct_steps.py").read_text())
     env = {"PYTHONPATH": str(site), "ONLY_REQUIRED_STEPS": only_required}
@@ -62,24 +70,28 @@ def test_on_a_backend_that_moves_rows_directly(jobs, only_required):
         assert ran == {"dispatch_batches": dispatches, "collect_slots": combines}
 
 
-@pytest.mark.frameworks("torch")
 @pytest.mark.sizes(2)
-def test_rounded_scales_and_statistics_in_inference_mode(me):
+def test_rounded_scales_and_statistics_without_gradients(me):
+    deep_ep, fw = module_for(me), me.kit.module
+    if me.framework == "paddle":  # PaddleFleet's has DeepEP's own arguments
+        from paddlefleet_ops import deep_ep, is_hybrid_ep_available, is_sonic_moe_available
+
+        assert is_hybrid_ep_available() is is_sonic_moe_available() is False
     for hidden, words in ((1024, 2), (600, 2), (7168, 14)):
         batch = Batch(me, hidden, routing_without_repeats)
         placed = batch.placed(layout="padded", max_tokens=MOST)
         data, scales = quantize_fp8(np.concatenate(batch.x), power_of_two=True)
         exponents = np.zeros((len(scales), 4 * words), np.uint8)
         exponents[:, : scales.shape[1]] = np.log2(scales) + 127
-        with me.kit.module.inference_mode():
-            buffer, totals = module_for(me).Buffer(me.group), me.tensor(np.zeros(LOCAL, "int32"))
+        with fw.inference_mode() if me.framework == "torch" else fw.no_grad():
+            buffer, totals = deep_ep.Buffer(me.group), me.tensor(np.zeros(LOCAL, "int32"))
             given = me.mine(batch.x), me.mine(batch.ids), MOST, batch.experts, totals
             for packs, expected in ((False, scales), (True, exponents.view(np.int32))):
                 pair, *_, hook = buffer.low_latency_dispatch(
                     *given, round_scale=True, use_ue8m0=packs, return_recv_hook=True
                 )
                 hook()
-                assert pair[1].stride()[1:] == (1, MOST * me.size)
+                assert checks.strides(me, pair[1])[1:] == (1, MOST * me.size)
                 placed.assert_tokens(pair[0], [data.view(checks.E4M3)])
                 placed.assert_tokens(pair[1], [expected])
         me.assert_same(totals, 2 * placed.arrivals.counts.astype("int32"))
@@ -115,19 +127,78 @@ def test_asynchronous_calls_return_before_a_peer_has_come(me, tmp_path):
     me.assert_close(weighted, batch.own(batch.used_weights().sum(1)), "bfloat16")
 
 
-@pytest.mark.sizes(1)
-def test_a_hook_notices_that_an_input_has_changed(me):
+@pytest.mark.sizes(2)
+def test_inputs_may_change_before_the_hook(me):
     buffer, batch = module_for(me).Buffer(me.group), Batch(me, routing=routing_without_repeats)
     x, ids, weights = (me.mine(each).clone() for each in (batch.x, batch.ids, batch.weights))
-    options = {"use_fp8": False, "return_recv_hook": True}
+    sent_ids, options = ids.clone(), {"use_fp8": False, "return_recv_hook": True}
+    time.sleep(0.1 * (len(x) == 0))  # the rank with tokens writes before its peer has come
     rows, _, handle, _, hook = low_latency_dispatch(me, buffer, x, ids, batch.experts, **options)
-    x[0] = 0
-    with pytest.raises(RuntimeError, match="low_latency_dispatch: an input was changed in place"):
-        hook()
-    *_, hook = buffer.low_latency_combine(rows, ids, weights, handle, return_recv_hook=True)
-    weights[0] = 0
-    with pytest.raises(RuntimeError, match="low_latency_combine: an input was changed in place"):
-        hook()
+    x[:], ids[:] = 0, -1
+    hook()
+    total, _, hook = buffer.low_latency_combine(
+        rows, sent_ids, weights, handle, return_recv_hook=True
+    )
+    rows[:], sent_ids[:], weights[:] = 0, -1, 0
+    hook()
+    me.assert_close(total, batch.own(batch.used_weights().sum(1)), "bfloat16")
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_ep_buffer_defers_its_results_and_reads_the_bias_at_the_wait(me):
+    deep_ep, batch = module_for(me), Batch(me)
+    buffer = deep_ep.EPBuffer(me.group, None, MOST)
+    x, ids, weights = map(me.mine, (batch.x, batch.ids, batch.weights))
+    late = {"async_with_compute_stream": True, "defer_epilogue": True}
+    event = buffer.dispatch(x, ids, weights, num_experts=batch.experts, do_cpu_sync=False, **late)
+    rows, _, row_weights, handle = event.wait()
+    batch.placed(layout="rank", max_tokens=MOST).assert_tokens(rows, batch.x)
+    event = buffer.combine(rows, handle, row_weights, bias := 0 * x, **late)
+    bias += x
+    total, returned = event.current_stream_wait()
+    me.assert_close(total, batch.own(batch.visits[me.rank].sum(1) + 1), "bfloat16")
+    me.assert_same(returned, batch.used_weights())
+    # `async_with_compute_stream` comes one place earlier than in ElasticBuffer.
+    total, _ = checks.waited(buffer.combine(rows, handle, None, x, 0, 0, None, True), True)
+    me.assert_close(total, batch.own(batch.visits[me.rank].sum(1) + 1), "bfloat16")
+    with pytest.raises(uc.UnsupportedError, match="lb_allocation_plan_or_num_bytes"):
+        deep_ep.EPBuffer(me.group, lb_allocation_plan_or_num_bytes=1)
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+def test_what_an_elastic_buffer_tells_of_itself(me):
+    deep_ep = module_for(me)
+    sizes = (128, 2048, 4), (129, 2048, 4), (129, 2049, 4), (129, 2049, 5)
+    hints = [deep_ep.ElasticBuffer.get_buffer_size_hint(me.group, *each) for each in sizes]
+    assert hints == sorted(set(hints))
+    buffer = deep_ep.ElasticBuffer(me.group, None, 0, *sizes[0], num_allocated_qps=9)
+    assert buffer.num_bytes == hints[0]
+    assert buffer.get_theoretical_num_qps(20) <= buffer.num_allocated_qps == 9
+    assert buffer.get_physical_domain_size() == deep_ep.get_logical_domain_size(me.group) == (1, 2)
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+@pytest.mark.cpu_only
+def test_an_elastic_buffers_timeout_is_its_own(me):
+    buffer, batch = module_for(me).ElasticBuffer(me.group, num_gpu_timeout_secs=0.5), Batch(me)
+    if me.rank == 0:
+        with pytest.raises(uc.CommTimeoutError, match=r"0\.5 s"):
+            buffer.dispatch(me.mine(batch.x), me.mine(batch.ids), num_experts=batch.experts)
+    me.group.barrier()  # rank 1 waits here for longer than that
+    buffer.destroy()
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+@pytest.mark.cpu_only
+def test_repeats_that_overflow_the_expanded_rows_raise(me):
+    buffer = module_for(me).ElasticBuffer(me.group, num_max_tokens_per_rank=1)
+    x, ids = me.tensor(me.random([1, 4])), me.tensor(np.full((1, 3), me.rank))
+    with pytest.raises(RuntimeError, match="repeat an expert have overflowed"):
+        buffer.dispatch(x, ids, num_experts=2, do_expand=True, do_cpu_sync=False)
 
 
 @pytest.mark.frameworks("torch")
@@ -170,13 +241,14 @@ def test_sm_counts_bound_the_call_and_no_other(me):
             uc, "moe_combine", lambda *a, **k: seen.append(peers.max_sms) or combine(*a, **k)
         )
         buffer.combine(rows, handle, config=deep_ep.Config(6))
+        buffer.combine(rows, handle, config=object())  # as opaque as Paddle's compiled one
         deep_ep.Buffer.set_num_sms(8)
         try:
             assert deep_ep.Buffer.get_combine_config(2).num_sms == deep_ep.Buffer.num_sms == 8
             buffer.combine(rows, handle)
         finally:
             deep_ep.Buffer.set_num_sms(20)
-    assert (*seen, peers.max_sms) == (6, 8, None)
+    assert (*seen, peers.max_sms) == (6, 20, 8, None)
 
 
 @pytest.mark.sizes(2)
@@ -221,7 +293,8 @@ def test_what_cannot_be_honoured_raises(me):
     else:
         for name in ("use_nvfp4", "x_global_scale", "dispatch_wait_recv_cost_stats"):
             refused(f"support {name}", buffer.low_latency_dispatch, x, ids, 2, 2, **{name: x})
-        for name in ("use_logfmt", "overlap", "src_signals", "combine_wait_recv_cost_stats"):
+        signals = "overlap", "src_signals", "comp_signal"
+        for name in ("use_logfmt", *signals, "combine_wait_recv_cost_stats"):
             refused(f"support {name}", buffer.low_latency_combine, padded, *slots, **{name: x})
         refused("needs round_scale", buffer.low_latency_dispatch, x, ids, 2, 2, use_ue8m0=True)
         with pytest.raises(uc.UnsupportedError, match="enable_shrink"):

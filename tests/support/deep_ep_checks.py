@@ -178,6 +178,24 @@ def check_low_latency_mode(me):
         me.assert_close(total, batch.own(factors.sum(1)), "bfloat16")
 
 
+def check_repeated_experts(me):
+    """Padding tokens fill the buffer with one expert's slots, and one real token repeats too."""
+    buffer, experts = module_for(me).Buffer(me.group, low_latency_mode=True), LOCAL * me.size
+    ids = np.full((MOST, TOP_K), experts - 1)
+    ids[0] = 1, 0, 1
+    x = me.each([MOST, HIDDEN], "bfloat16")[me.rank]
+    weights = np.tile(np.float32([0.5, 0.25, 2]), (MOST, 1))
+    given = me.tensor(x), me.tensor(ids)
+    rows, counts, handle, *_ = low_latency_dispatch(me, buffer, *given, experts, use_fp8=False)
+    per_expert = (ids[:, :, None] == np.arange(experts)).any(1).sum(0) * me.size
+    me.assert_same(counts, per_expert[LOCAL * me.rank :][:LOCAL].astype("int32"))
+    numbers = LOCAL * me.rank + np.arange(LOCAL)[:, None, None] + 1
+    with np.errstate(all="ignore"):  # unused rows hold anything
+        y = me.tensor((me.numpy(rows).astype("float32") * numbers).astype("bfloat16"))
+    total, *_ = buffer.low_latency_combine(y, given[1], me.tensor(weights), handle)
+    me.assert_close(total, x * (weights * (ids + 1)).sum(1, keepdims=True), "bfloat16")
+
+
 def check_elastic_buffer(me):
     buffer = module_for(me).ElasticBuffer(me.group, num_max_tokens_per_rank=MOST)
     batch = Batch(me, 130)
@@ -186,6 +204,8 @@ def check_elastic_buffer(me):
     for expand, exact, is_async in itertools.product((False, True), repeat=3):
         placement = {"layout": "expert", "align": 4} if expand else {"layout": "rank"}
         placed = batch.placed(**placement, max_tokens=None if exact else MOST)
+        if expand and not exact:  # as many as DeepEP gives
+            placed.dims = ((me.size * MOST * min(TOP_K, LOCAL) + 3 * LOCAL) // 4 * 4,)
         counts, when = placed.arrivals.counts, {"async_with_compute_stream": is_async}
         totals = me.tensor(np.ones(LOCAL, "int32"))
         dispatched = buffer.dispatch(

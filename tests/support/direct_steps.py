@@ -214,6 +214,10 @@ def dispatch_batches(call, ids, weights, x, *outputs):
         [*map(call.framework.empty, specs)],
         replace(call, outputs=[call.outputs[0], *specs]),
     )
+    given, ids = array(call, ids), call.framework.empty(call.inputs[0])
+    array(call, ids)[:] = np.where(
+        np.tril(given[:, :, None] == given[:, None], -1).any(2), -1, given
+    )
     dispatch_rows(plain, ids, weights, x, rows, *by_row, out_ids, out_weights, counts, route)
     for target, source in zip(scales, by_row, strict=True):
         array(call, target)[:] = array(call, source).swapaxes(1, 2)

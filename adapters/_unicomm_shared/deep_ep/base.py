@@ -39,18 +39,24 @@ class Routed(NamedTuple):
 class BaseBuffer(ABC):
     _overlap: ClassVar[type[EventOverlap]] = EventOverlap
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, timeout: float | None = None) -> None:
+        """With a `timeout` it gets a group of its own, so that other calls keep theirs."""
         self.group, self._group = group, uc.adopt(group)
+        self._owns_group = timeout is not None
+        if self._owns_group:
+            self._group = uc.adopt(self._group.split(0), timeout=timeout)
         self._open_queue: Queue | None = queue_of(self._group)
 
     def destroy(self) -> None:
-        """Waits for the buffer's work. The group stays open, as others may share it."""
+        """Waits for the buffer's work. A group that others may share stays open."""
         queue, self._open_queue = self._open_queue, None
         try:
             if queue:
                 queue.group.check()
         except uc.CommError as error:  # the group has closed or failed, so nothing is under way
             reraise_interrupt(error)
+        if self._owns_group:
+            self._group.close()
 
     def get_comm_stream(self) -> Any:
         if (streams := streams_of(self._probe())) is None:
@@ -168,12 +174,7 @@ class BaseBuffer(ABC):
         """`back(weights, routes)` returns the weights to their tokens."""
         framework, rows = self._describe("combine", "x", x, 2)
         total = rows.resized(0, handle._ids.shape[0])
-        biases = [
-            each for each in (bias if isinstance(bias, tuple) else [bias]) if each is not None
-        ]
-        for each in biases:
-            if (found := self._describe("combine", "bias", each)[1]).shape != total.shape:
-                self._refuse("combine", f"bias is {found}, but the result is {total}")
+        biases = self._biases(bias, total.shape)
 
         def combine(
             x: Tensor, weights: Tensor, handle: Handle, *biases: Tensor
@@ -189,6 +190,14 @@ class BaseBuffer(ABC):
         operands = x, weights, handle, *biases
         made, event = self._queue.run("combine", combine, operands, schedule, lambda: specs)
         return made[0], None if weights is None else made[1], self._overlap(event)
+
+    def _biases(self, bias: Any, shape: tuple[int, ...]) -> list[Tensor]:
+        given = bias if isinstance(bias, tuple) else [bias]
+        biases = [each for each in given if each is not None]
+        for each in biases:
+            if (found := self._describe("combine", "bias", each)[1]).shape != shape:
+                self._refuse("combine", f"bias is {found}, but the result is {list(shape)}")
+        return biases
 
     def _require_weights(self, weights: Tensor, shape: tuple[int, ...]) -> None:
         _, found = self._describe("combine", "topk_weights", weights)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-#: Callers only hand a hint back to the constructor, and some take 0 for "no such buffer".
+#: A `Buffer` has no capacity to outgrow. Some callers take 0 for "no such buffer".
 SIZE_HINT = 2 << 20
 
 

@@ -42,14 +42,17 @@ class EventOverlap:
         self.hook_after_wait: Callable[[], object] | None = None
         self._releases_on_exit = False
 
-    def current_stream_wait(self, release_handle: bool = False) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """It returns what the registered hook does."""
         if self.event is not None:
             self.event.current_stream_wait()
         hook, self.hook_after_wait = self.hook_after_wait, None
-        if hook:
-            hook()
         if release_handle:
             self.event = None
+        return hook() if hook else None
+
+    def wait(self) -> Any:
+        return self.current_stream_wait()
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
         if self.hook_after_wait:

@@ -17,8 +17,8 @@ from unicomm.plugin import (
 
 from .base import FLOAT32, INT32, BaseBuffer, Handle, or_unused, round_up
 from .config import SIZE_HINT
-from .events import Event, EventOverlap
-from .queue import Schedule
+from .events import EventOverlap
+from .queue import Schedule, Step
 
 Hook = Callable[[], None]
 
@@ -40,11 +40,6 @@ class Finish(NamedTuple):
     by_event: bool
     by_hook: bool
 
-    @property
-    def schedule(self) -> Schedule:
-        # No bound on SMs, which would split the one launch into several that run in turn.
-        return Schedule(None, bool(self.by_event or self.by_hook))
-
 
 class LowLatencyBuffer(BaseBuffer):
     @staticmethod
@@ -59,7 +54,7 @@ class LowLatencyBuffer(BaseBuffer):
         """The two modes share no memory that one could leave dirty for the other."""
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
-        """What a combine with this handle and `zero_copy=True` reads in place of its `x`."""
+        """What the next combine with this handle and `zero_copy=True` reads in place of its `x`."""
         own = self._own_handle("get_next_low_latency_combine_buffer", handle, LowLatencyHandle)
         if own._combine_buffer is None:
             own._combine_buffer = own._framework.empty(own._rows)
@@ -103,12 +98,12 @@ class LowLatencyBuffer(BaseBuffer):
             scales = tokens.like((local, round_up(tokens.shape[1], block) // block, room), dtype)
             return handle._rows.like(dtype=_BYTE), scales, counts
 
-        made, event = self._queue.run(op, send, (x, ids, totals), finish.schedule, results)
+        made, event, hook = self._run(op, send, (x, ids), [totals], finish, results)
         rows = made[0]
         if quant:
             data = framework.tensor_ops(tokens.device).view(rows, _E4M3)
             rows = data, framework.namespace.moveaxis(made[1], 1, 2)
-        return rows, made[-1], handle, *self._ways_to_wait(op, event, finish, x, ids)
+        return rows, made[-1], handle, event, hook
 
     def _low_latency_combine(
         self,
@@ -122,7 +117,9 @@ class LowLatencyBuffer(BaseBuffer):
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         op = "low_latency_combine"
         handle = self._own_handle(op, handle, LowLatencyHandle)
-        if zero_copy and (x := handle._combine_buffer) is None:
+        if zero_copy:  # servers keep a handle for each layer, which must not keep these rows
+            x, handle._combine_buffer = handle._combine_buffer, None
+        if zero_copy and x is None:
             self._refuse(op, "zero_copy needs get_next_low_latency_combine_buffer for this handle")
         _, rows = self._describe(op, "x", x, 3)
         total = rows.like((handle._ids.shape[0], rows.shape[2]))
@@ -133,28 +130,34 @@ class LowLatencyBuffer(BaseBuffer):
             summed = moe_combine_batched(x, ids, weights, handle._routes, out)
             return [summed] if out is None else []
 
-        operands = x, ids, weights, handle, out
-        made, event = self._queue.run(
-            op, combine, operands, finish.schedule, lambda: [total] if out is None else []
+        made, event, hook = self._run(
+            op, combine, (x, ids, weights), (handle, out), finish, lambda: [total] * (out is None)
         )
-        ways = self._ways_to_wait(op, event, finish, x, ids, weights)
-        return made[0] if out is None else out, *ways
+        return made[0] if out is None else out, event, hook
 
-    def _ways_to_wait(
-        self, op: str, event: Event | None, finish: Finish, *inputs: Tensor
-    ) -> tuple[EventOverlap, Hook | None]:
-        hook = self._hook(op, event, inputs) if event and finish.by_hook else None
-        return self._overlap(event if finish.by_event else None), hook
+    def _run(
+        self,
+        op: str,
+        step: Step,
+        inputs: Sequence[Tensor],
+        others: Sequence[Any],
+        finish: Finish,
+        results: Callable[[], Sequence[Spec]],
+    ) -> tuple[Sequence[Tensor], EventOverlap, Hook | None]:
+        """With a hook, DeepEP has read the inputs when it returns, and then holds no SMs.
 
-    def _hook(self, op: str, event: Event, inputs: Sequence[Tensor]) -> Hook:
-        """DeepEP has read the inputs when it hands out a hook. We read them until the call ends."""
-        unchecked = [(tensor, self._version(tensor)) for tensor in inputs]
+        Our kernels send and receive at once, so on a device all of it goes on the current stream.
+        """
+        is_async = finish.by_event
+        if finish.by_hook:
+            is_async = is_async or self._describe(op, "x", inputs[0])[1].device.type == "cpu"
+            inputs = [self._copy(op, each) for each in inputs] if is_async else inputs
+        schedule = Schedule(None, bool(is_async))
+        made, event = self._queue.run(op, step, (*inputs, *others), schedule, results)
+        hook = self._overlap(event).current_stream_wait if finish.by_hook else None
+        return made, self._overlap(event if finish.by_event else None), hook
 
-        def hook() -> None:
-            event.current_stream_wait()
-            has_changed = any(self._version(tensor) != version for tensor, version in unchecked)
-            unchecked.clear()
-            if has_changed:
-                raise RuntimeError(f"{op}: an input was changed in place before the hook's call")
-
-        return hook
+    def _copy(self, op: str, tensor: Tensor) -> Tensor:
+        framework, spec = self._describe(op, "an input", tensor)
+        framework.copy(copy := framework.empty(spec), tensor.detach())
+        return copy

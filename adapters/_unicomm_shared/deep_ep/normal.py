@@ -90,7 +90,7 @@ class NormalBuffer(BaseBuffer):
         """The rows, their local ids and weights, each expert's count, the handle and the event."""
         op = "dispatch"
         payloads, specs = self._payloads(op, x)
-        schedule = self._schedule(op, previous_event, async_finish, (config or self).num_sms)
+        schedule = self._schedule(op, previous_event, async_finish, self._sms(config))
         if handle is not None:
             handle = self._own_handle(op, handle, NormalHandle)
             if topk_idx is not None or topk_weights is not None:
@@ -143,10 +143,14 @@ class NormalBuffer(BaseBuffer):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Each token's unweighted sum of its rows, that of their weights, and the event."""
         handle = self._own_handle("combine", handle, NormalHandle)
-        schedule = self._schedule("combine", previous_event, async_finish, (config or self).num_sms)
+        schedule = self._schedule("combine", previous_event, async_finish, self._sms(config))
         if topk_weights is not None:
             self._require_weights(topk_weights, (handle._rows, handle._ids.shape[1]))
         return self._combine(x, handle, topk_weights, bias, schedule, uc.moe_combine)
+
+    def _sms(self, config: Any) -> int:
+        """Paddle's compiled `Config` shows none of its settings, and they change no result."""
+        return getattr(config, "num_sms", self.num_sms)
 
     def _routing_ids(
         self, ids: Tensor | None, in_rank: Tensor, per_expert: Tensor, schedule: Schedule

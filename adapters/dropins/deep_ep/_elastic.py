@@ -16,7 +16,6 @@ from _unicomm_shared.deep_ep.base import (
     or_unused,
     round_up,
 )
-from _unicomm_shared.deep_ep.config import SIZE_HINT
 from _unicomm_shared.deep_ep.events import Event, EventOverlap
 from _unicomm_shared.deep_ep.queue import Schedule
 from unicomm.plugin import Spec, Tensor, moe_return_weights
@@ -28,6 +27,13 @@ from .utils import EventHandle, _probe
 _OVERLAPPED_SMS = 20
 #: The rows of 4-byte scales that fill the 16 bytes to which TMA aligns a column.
 _TMA_ROWS = 4
+#: A slot's id and weight.
+_SLOT_BYTES = 12
+
+
+def get_domain_size(group: Any) -> tuple[int, int]:
+    """All ranks form one scale-up domain, on any number of hosts."""
+    return 1, uc.adopt(group).size
 
 
 class _Tokens(NamedTuple):
@@ -77,17 +83,23 @@ class ElasticBuffer(BaseBuffer):
         prefer_overlap_with_compute: bool = True,
         sl_idx: int = 3,
         num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: int = 300,
-        num_gpu_timeout_secs: int = 100,
+        num_cpu_timeout_secs: float | None = None,
+        num_gpu_timeout_secs: float | None = None,
         explicitly_destroy: bool = False,
     ) -> None:
         if num_cpu_bytes:
             raise uc.UnsupportedError("ElasticBuffer: unicomm has no storage for num_cpu_bytes")
-        super().__init__(group)
+        timeouts = {num_cpu_timeout_secs, num_gpu_timeout_secs}
+        super().__init__(group, min((each for each in timeouts if each is not None), default=None))
         self.rank_idx, self.num_ranks = self._group.rank, self._group.size
-        self.num_bytes = SIZE_HINT if num_bytes is None else num_bytes
+        hint = self.get_buffer_size_hint(self._group, num_max_tokens_per_rank, hidden, num_topk)
+        self.num_bytes = hint if num_bytes is None else num_bytes
         self.num_max_tokens_per_rank, self.deterministic = num_max_tokens_per_rank, deterministic
+        self.allow_hybrid_mode, self.num_allocated_qps = allow_hybrid_mode, num_allocated_qps
+        self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self.explicitly_destroy = explicitly_destroy
+        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
         self.scaleout_rank_idx, self.scaleup_rank_idx = 0, self.rank_idx
 
@@ -101,15 +113,21 @@ class ElasticBuffer(BaseBuffer):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        return SIZE_HINT
+        """Nothing is allocated by it, but callers make a new buffer only when it has grown."""
+        token_bytes = 2 * hidden + _SLOT_BYTES * (num_topk + 1)
+        return uc.adopt(group).size * (num_max_tokens_per_rank + 1) * token_bytes
 
     @staticmethod
     def capture() -> EventHandle:
         return EventHandle()
 
     def get_logical_domain_size(self) -> tuple[int, int]:
-        """All ranks form one scale-up domain, on any number of hosts."""
-        return 1, self.num_ranks
+        return get_domain_size(self._group)
+
+    get_physical_domain_size = get_logical_domain_size
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        return self.num_allocated_qps
 
     def get_theoretical_num_sms(self, num_experts: int, num_topk: int, *_: Any, **__: Any) -> int:
         return _OVERLAPPED_SMS
@@ -210,6 +228,11 @@ class ElasticBuffer(BaseBuffer):
             topk_weights = topk_weights.unsqueeze(1)
         elif topk_weights is not None:
             self._require_weights(topk_weights, (handle._rows, handle._ids.shape[1]))
+        if handle._hidden_rows:
+            if (rows := self._describe("combine", "x", x, 2)[1]).shape[0] != handle._rows:
+                self._refuse("combine", f"x is {rows}, but the dispatch gave {handle._rows} rows")
+            schedule = _from_now(schedule)
+            x, topk_weights = handle._with_hidden_rows(x), handle._with_hidden_rows(topk_weights)
         return self._combine(x, handle, topk_weights, bias, schedule, moe_return_weights)
 
     def _schedule_after(
@@ -302,12 +325,9 @@ class ElasticBuffer(BaseBuffer):
                 handle._routes = sent.handle
             if totals is not None:
                 totals.add_(sent.tokens_per_expert)
-            return (
-                *tokens.laid_out(sent.x),
-                sent.topk_ids,
-                sent.topk_weights,
-                sent.tokens_per_expert,
-            )
+            made = *sent.x, sent.topk_ids, sent.topk_weights
+            *rows, ids, weights = handle._shown(made, sent.tokens_per_expert)
+            return *tokens.laid_out(rows), ids, weights, sent.tokens_per_expert
 
         def results() -> Sequence[Spec]:
             ids = handle._ids.like([handle._rows, 1 if handle.do_expand else handle._ids.shape[1]])

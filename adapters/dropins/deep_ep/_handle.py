@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,9 @@ class EPHandle(Handle):
     _row_ids: Tensor
     #: The end of the dispatch, if it was asynchronous.
     _ready: Event | None = None
+    #: The ops leave room for tokens that repeat an expert, and DeepEP does not. Callers pass over
+    #: all rows, so they do not get these last ones.
+    _hidden_rows = 0
 
     def __init__(
         self,
@@ -47,8 +50,12 @@ class EPHandle(Handle):
         self._rows = queue.group.size * num_max_tokens_per_rank
         if do_expand:
             self._placement.update(layout="expert", align=expert_alignment)
-            most = self._rows * ids.shape[1] + (expert_alignment - 1) * self._local_experts
-            self._rows = most // expert_alignment * expert_alignment
+            top_k, gaps = ids.shape[1], (expert_alignment - 1) * self._local_experts
+            self._rows, all_rows = (
+                (self._rows * slots + gaps) // expert_alignment * expert_alignment
+                for slots in (min(top_k, self._local_experts), top_k)
+            )
+            self._hidden_rows = 0 if is_exact else all_rows - self._rows
 
     @cached_property
     def topk_idx(self) -> Tensor:
@@ -96,6 +103,22 @@ class EPHandle(Handle):
         self._counts, self._row_ids, self._rows = routed.counts, routed.ids, len(routed.ids)
         aligned = (round_up(count, self.expert_alignment) for count in routed.host_counts)
         self.num_recv_tokens_per_expert_list = [*aligned]
+
+    def _shown(self, results: Sequence[Tensor], counts: Tensor) -> Sequence[Tensor]:
+        if not self._hidden_rows:
+            return results
+        torch._assert_async(
+            round_up(counts, self.expert_alignment).sum() <= self._rows,
+            "dispatch: tokens that repeat an expert have overflowed the expanded rows",
+        )
+        return [result[: self._rows] for result in results]
+
+    def _with_hidden_rows(self, shown: Tensor | None) -> Tensor | None:
+        if shown is None:
+            return None
+        rows = shown.new_empty((self._rows + self._hidden_rows, *shown.shape[1:]))
+        rows[: self._rows] = shown.detach()
+        return rows
 
     def _sent_ids(self) -> Tensor:
         return moe_sent_ids(self._routes).to(getattr(torch, self._ids.dtype.name), copy=True)

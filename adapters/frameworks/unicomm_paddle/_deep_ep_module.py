@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import paddle
 
 from _unicomm_shared.deep_ep import events
+from _unicomm_shared.deep_ep.base import BaseBuffer
 from _unicomm_shared.deep_ep.config import Config
 from _unicomm_shared.deep_ep.events import Event, streams_of
 from _unicomm_shared.deep_ep.low_latency import Finish, Hook, LowLatencyBuffer
@@ -60,11 +61,27 @@ def get_event_from_custom_stream(stream: Any) -> EventOverlap:
     return EventOverlap(Event(streams, streams and paddle.device.Stream(stream_base=stream)))
 
 
-class Buffer(NormalBuffer, LowLatencyBuffer):
-    """Both modes are always available. The sizes are only kept."""
+class PaddleBuffer(BaseBuffer):
+    """What both of Paddle's forms have."""
 
     _overlap = EventOverlap
     _probe = staticmethod(_probe)
+
+    def __init__(self, group: Any) -> None:
+        super().__init__(group)
+        if hasattr(group, "id"):  # unicomm's own groups have none
+            _queues[group.id] = self._queue
+
+    def barrier_all(self) -> None:
+        self._barrier()
+
+    @staticmethod
+    def _version(tensor: Tensor) -> int | None:
+        return int(tensor.inplace_version)
+
+
+class Buffer(NormalBuffer, LowLatencyBuffer, PaddleBuffer):
+    """Both modes are always available. The sizes are only kept."""
 
     def __init__(
         self,
@@ -78,11 +95,6 @@ class Buffer(NormalBuffer, LowLatencyBuffer):
         self.rank, self.group_size = self._group.rank, self._group.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
-        if hasattr(group, "id"):  # unicomm's own groups have none
-            _queues[group.id] = self._queue
-
-    def barrier_all(self) -> None:
-        self._barrier()
 
     def combine(  # type: ignore[override]
         self,
@@ -134,7 +146,3 @@ class Buffer(NormalBuffer, LowLatencyBuffer):
         """Each token's weighted sum of its rows, the event and the hook."""
         finish = Finish(async_finish, return_recv_hook)
         return self._low_latency_combine(x, topk_idx, topk_weights, handle, zero_copy, out, finish)
-
-    @staticmethod
-    def _version(tensor: Tensor) -> int | None:
-        return int(tensor.inplace_version)

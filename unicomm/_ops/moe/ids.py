@@ -38,11 +38,23 @@ def checked_ids(dispatch: Call, ids: Tensor) -> Tensor:
 def narrowed_ids(dispatch: Call, ids: Tensor, stray: Cell) -> Tensor:
     """An int32 copy. A bad id becomes -1, and is left in `stray`."""
     spec = dispatch.inputs[1]
-    if dispatch.params["layout"] == "padded" and spec.numel:
+    if dispatch.op == "moe_dispatch_batched":
+        ids = without_repeats(dispatch, ids)
+    elif dispatch.params["layout"] == "padded" and spec.numel:
         ids = _with_repeats_as_strays(dispatch, ids)
     narrow = dispatch.framework.empty(spec.like(dtype=INT32))
     dispatch.kernels.narrow_ids(ids, dispatch.params["num_experts"], narrow, stray)
     return narrow
+
+
+def without_repeats(dispatch: Call, ids: Tensor) -> Tensor:
+    """With -1 in each slot that repeats an earlier slot of its token."""
+    framework, spec = dispatch.framework, dispatch.inputs[1]
+    if not spec.numel:
+        return ids
+    xp, slots = framework.namespace, framework.tensor_ops(spec.device).arange(spec.shape[1])
+    repeats = (ids[:, :, None] == ids[:, None, :]) & (slots[:, None] > slots[None, :])
+    return framework.dense(xp.where(xp.any(repeats, -1), xp.full_like(ids, -1), ids))
 
 
 def stray_cell(dispatch: Call, watched: bool) -> Cell:
