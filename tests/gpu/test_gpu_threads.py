@@ -93,7 +93,7 @@ def test_tuning_sweeps_the_gathers_and_scatters(torch, ranks, monkeypatch):
     rig = gpu_rigs.ThreadRig(ranks.size)
     rig.sizes = [4096]
     for op in ("all_gather", "reduce_scatter", "broadcast"):
-        times, wrong = sweep(rig, op)
+        times, _, wrong = sweep(rig, op)
         assert [label.partition(".")[0] for label in times[4096]] == ["cuda"]
         assert not wrong
     for group in ranks.groups:

@@ -1,4 +1,4 @@
-"""`connect`. Stores listen on every interface, so those tests run in network namespaces."""
+"""`connect`. Tests of TCP addresses run in network namespaces of their own."""
 
 import re
 import secrets
@@ -149,7 +149,7 @@ def test_two_processes_that_both_say_rank_0_are_told(jobs, hosts):
 def test_a_taken_port_and_a_missing_framework_are_named(jobs, hosts):
     body = f"""
         import socket
-        with socket.create_server(("127.0.0.1", {PORT} + ME)):
+        with socket.create_server(("{ADDRESSES[0]}", {PORT} + ME)):
             report(ME, caught(uc.connect, ADDRESS, 0, 2))
     """
     taken, bare = run(jobs, hosts, TCP, (0, 0), body, without=lambda me: "torch paddle" * me)
@@ -157,6 +157,54 @@ def test_a_taken_port_and_a_missing_framework_are_named(jobs, hosts):
     assert f"port {PORT}: Address already in use" in taken["text"]
     assert bare["type"] == "UnsupportedError"
     assert "torch or paddle" in bare["text"]
+
+
+@pytest.mark.parametrize("store", [needs("torch"), needs("paddle")])
+def test_it_listens_only_on_its_address_and_only_while_that_is_needed(jobs, hosts, store):
+    body = f"""
+        from unicomm._discovery import lasting_store
+        def listeners():
+            tables = Path("/proc/net").glob("tcp*")
+            rows = [line.split() for table in tables for line in table.read_text().splitlines()]
+            return sorted(row[1] for row in rows if row[3] == "0A")
+        def look():
+            while not any(found.endswith(":{PORT:04X}") for found in listeners()):
+                time.sleep(0.02)
+            time.sleep(0.3), report("meeting", listeners())
+
+        lasting_store._IDLE_SECONDS = 2
+        os.environ["UNICOMM_BACKENDS"] = "gloo"  # as between hosts
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        if "{store}" == "torch":
+            del os.environ["GLOO_SOCKET_IFNAME"]
+        __import__("{store}")
+        wait_for("meeting") if ME else threading.Thread(target=look).start()
+        with uc.connect(ADDRESS, ME, 2) as first:
+            second = first.split(0)
+        time.sleep(2.5)
+        with second, second.split(0) as third:  # it needs the store
+            assert members(third, ME) == [0, 1]
+            living = listeners()
+            second.barrier()
+        if ME == 0:
+            (port,) = uc._groups.connecting._used_ports
+            lasting = f"0100007F:{{port:04X}}"
+            assert lasting in living
+            while lasting in listeners():
+                time.sleep(0.1)
+        report(ME, living)
+    """
+    living, _ = run(jobs, hosts, f"tcp://127.0.0.1:{PORT}?store={store}", (0, 0), body)
+    assert jobs.read("meeting") == [f"0100007F:{PORT:04X}"]
+    assert {found.partition(":")[0] for found in living} == {"0100007F"}
+    assert f"0100007F:{PORT:04X}" not in living
+
+
+@pytest.mark.frameworks("torch")
+def test_an_address_of_another_host_is_refused_on_rank_0(jobs, hosts):
+    (error,) = run(jobs, hosts, TCP, (1,), "\n    report(0, caught(uc.connect, ADDRESS, 0, 2))")
+    assert f"cannot listen on {ADDRESSES[0]}" in error["text"]
+    assert "0.0.0.0" in error["text"]
 
 
 @pytest.mark.parametrize("missing", [("torch", "paddle"), ("paddle", "torch")])

@@ -5,6 +5,7 @@ import pytest
 import unicomm as uc
 from jobs import needs
 from launching import command
+from unicomm._groups import world
 
 pytestmark = pytest.mark.cpu_only
 
@@ -52,6 +53,38 @@ def test_init_without_a_launcher(jobs):
     script = jobs.script("report(0, [uc.init().rank, uc.init().size, members(None, 7)])")
     jobs.run(sys.executable, script)
     assert jobs.read(0) == [0, 1, [7]]
+
+
+def test_init_under_a_process_manager_that_gives_no_size(jobs):
+    (mpiexec, *words), variables = command("mpiexec", 2)
+    script = jobs.script('report(os.environ["PMI_ID"], members(None, int(os.environ["PMI_ID"])))')
+    jobs.run(mpiexec, "-pmi-port", *words, script, **variables)
+    assert jobs.read(0) == jobs.read(1) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "sign"),
+    [
+        ("PMI_ID=0 PMI_PORT=here:1 MPI_LOCALNRANKS=2", "MPI_LOCALNRANKS=2"),
+        ("PMI_ID=1 MPI_LOCALNRANKS=1", "PMI_ID=1"),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=job", "PMIX_RANK=0"),
+        ("PMI_SIZE=4", "PMI_SIZE=4"),
+        ("SLURM_PROCID=3 SLURM_NTASKS=4", "SLURM_PROCID=3"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0", "SLURM_NTASKS=4"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=7", None),  # a batch script
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290", None),  # salloc's shell
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0", None),
+    ],
+)
+def test_signs_of_other_ranks_never_give_a_group_of_one(monkeypatch, settings, sign):
+    monkeypatch.setattr(world, "_framework_worlds", list)
+    for setting in settings.split():
+        monkeypatch.setenv(*setting.split("="))
+    if sign:
+        with pytest.raises(uc.UnsupportedError, match=rf"one of several \({sign}\)"):
+            world._join(None, False)
+    else:
+        world._join(None, False).close()
 
 
 def test_init_after_close_gives_a_new_group(jobs):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from jobs import UNICOMM, blame, wait_until_stopped
+from jobs import KILL, UNICOMM, blame, wait_until_stopped
 
 pytestmark = pytest.mark.cpu_only
 
@@ -127,3 +127,28 @@ def test_a_handlers_error_at_any_line_of_the_sockets_comes_out_and_hangs_nobody(
     assert lines > 50
     assert outcomes == ["Raised"]
     assert set(reports[0][1]) <= {"PeerLostError", "None"}
+
+
+def test_a_group_holds_as_few_descriptors_on_rank_0_as_elsewhere(jobs):
+    body = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        groups = [uc.init()]
+        for _ in range(25):
+            groups.append(groups[-1].split(0))
+        report(groups[0].rank, [len(os.listdir("/proc/self/fd")), members(groups[-1], 1)])
+    """
+    first, *others = jobs.ranks(4, body)
+    assert others == [first] * 3
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_rank_that_dies_before_it_has_opened_its_socket_again_is_named(jobs, victim):
+    body = f"""
+        world = uc.init()
+        if world.rank == {victim}:
+            world._owner._sockets[0]._join = lambda: {KILL}
+        report(world.rank, caught(world.split, 0))
+    """
+    others = [*filter(None, jobs.ranks(3, body, killed=[victim]))]
+    assert [*map(blame, others)] == [("PeerLostError", [victim])] * 2

@@ -206,9 +206,17 @@ def test_the_limits_of_the_cuda_algorithms_hold(tuned, dtype, nbytes, determinis
         assert planner.choose(call, lambda backend, device: None)[0].label == expected
 
 
-def test_crossovers_follow_the_fastest_but_not_a_near_tie():
-    times = {1: {"a": 1, "b": 2}, 2: {"a": 2.02, "b": 2}, 4: {"a": 4, "b": 3}, 8: {"c": 9}}
-    assert [tuple(item.values()) for item in crossovers(times)] == [(2, "a"), (4, "b"), (None, "c")]
+def test_only_a_gain_that_repeats_changes_the_choice():
+    times = {
+        1: {"a": [1, 1], "b": [2, 2]},
+        2: {"a": [2.02, 2.02], "b": [2, 2]},  # a near tie
+        4: {"a": [9, 3, 9], "b": [2, 4, 2]},  # faster at the median, but not every time
+        8: {"a": [4, 5], "b": [3, 3.5]},
+        16: {"a": [1, 9], "b": [5, 5]},
+        32: {"c": [9]},
+    }
+    ranges = crossovers(times, dict.fromkeys(times, "a") | {16: "b"})
+    assert [tuple(item.values()) for item in ranges] == [(4, "a"), (16, "b"), (None, "c")]
 
 
 def test_tune_replaces_its_own_entry_and_keeps_the_others(jobs, path):

@@ -41,13 +41,15 @@ def parse(address: object) -> LocalAddress | TcpAddress:
     return TcpAddress(found["ipv6"] or found["name"], int(found["port"]), found["store"])
 
 
-def bindable_port(port: int = 0) -> int:
-    """That port, or by default any, if a store could listen on it now. Else raises OSError."""
-    with socket.socket() as probe:
+def bindable(host: str, port: int = 0) -> tuple[str, int]:
+    """The host as a number, and that port or any, if a store could listen there. Else OSError."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    with socket.socket(family) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as the stores do
-        probe.bind(("", port))
-        found: int = probe.getsockname()[1]
-        return found
+        probe.bind(address)
+        number, port = probe.getsockname()[:2]
+        return number, port
 
 
 def is_listening(host: str, port: int) -> bool:

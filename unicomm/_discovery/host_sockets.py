@@ -64,12 +64,12 @@ class HostSockets:
         self._sockets: dict[int, socket.socket] = {}
         #: The peers that may have been sent part of a message, and would misread another.
         self._half_told: set[int] = set()
+        #: The group's `Monitor.watch`, as no socket shows that an absent rank has gone.
+        self.watch: Callable[[list[int], float, list[int]], list[int]] = lambda *_: []
+        self._releases = 0
         try:
             with self._announcing_errors():
-                if rank != 0:
-                    self._connect()
-                elif self.size > 1:
-                    self._accept()
+                self._join()
         except BaseException:
             self.close()
             raise
@@ -77,6 +77,7 @@ class HostSockets:
     def gather(self, value: Any) -> list[Any]:
         """Collective: every rank's JSON value."""
         with self._announcing_errors():
+            self._join()
             if self.rank != 0:
                 self._send(0, value)
                 values: list[Any] = self._receive(0)
@@ -93,12 +94,14 @@ class HostSockets:
     def share_file(self, nbytes: int) -> int:
         """Collective: a descriptor of one anonymous, zeroed file."""
         with self._announcing_errors():
+            self._join()
             fill_standard_streams()
             return self._give_file(nbytes) if self.rank == 0 else self._receive_descriptor(0)
 
     def share_descriptor(self, owner: int, descriptor: int | None) -> int:
         """Collective: a new descriptor for the one that rank `owner` passes."""
         with self._announcing_errors():
+            self._join()
             if self.rank != 0:
                 if descriptor is not None:
                     self._send_descriptor(0, descriptor)
@@ -133,19 +136,33 @@ class HostSockets:
             with ignoring(OSError):
                 channel.shutdown(socket.SHUT_WR)
 
+    def release(self) -> None:
+        """Collective: closes the sockets until they are needed again. It does not wait.
+
+        Rank 0 would otherwise hold one for every other rank of every group.
+        """
+        if self.size > 2 and self._sockets:
+            self._releases += 1
+            self.close()
+
     def close(self) -> None:
         while self._sockets:
             self._sockets.popitem()[1].close()
 
     # Joining.
 
-    def _accept(self) -> None:
+    def _join(self) -> None:
+        if self.size > 1 and not self._sockets:
+            key = f"{self.key}/{self._releases}" if self._releases else self.key
+            self._accept(key) if self.rank == 0 else self._connect(key)
+
+    def _accept(self, key: str) -> None:
         def absent() -> set[int]:
             return set(range(1, self.size)) - self._sockets.keys()
 
-        if rival := dial(self.key, self._families):  # it answers a second rank 0 with an error
+        if rival := dial(key, self._families):  # it answers a second rank 0 with an error
             self._greet(rival)
-        with listen(self.key, self._families, self.size) as listener:
+        with listen(key, self._families, self.size) as listener:
             for _ in self._until(absent):
                 for peer in self._readable(
                     self._sockets, seconds=0
@@ -172,9 +189,9 @@ class HostSockets:
             )
         self._sockets[rank] = self._sockets.pop(_NEWCOMER)
 
-    def _connect(self) -> None:
+    def _connect(self, key: str) -> None:
         for _ in self._until(lambda: {0} - self._sockets.keys()):
-            if channel := dial(self.key, self._families):
+            if channel := dial(key, self._families):
                 self._greet(channel)
             else:
                 time.sleep(0.002)
@@ -264,10 +281,11 @@ class HostSockets:
             pass
 
     def _until(self, missing: Callable[[], set[int]], grace: float = 0) -> Iterator[None]:
-        start = time.monotonic()
+        start, gone = time.monotonic(), list[int]()
         while late := missing():
+            names = [self.names[rank] for rank in late]
+            gone = self.watch(names, time.monotonic() - start - grace, gone)
             if awake_since(start) > self.timeout + grace:
-                names = [self.names[rank] for rank in late]
                 raise CommTimeoutError(
                     f"{name_ranks(names)} did not join within {self.timeout:g} s", names
                 )

@@ -76,6 +76,17 @@ SRUN = Launcher(
 #: Where several describe the same job, the first is used.
 LAUNCHERS = (UNICOMM, PADDLE, TORCHRUN, OPEN_MPI, MPICH, SRUN)
 
+#: What process managers set: counts of ranks, in all or on this host, and this rank's number.
+_COUNTS = (
+    *(OPEN_MPI.size, OPEN_MPI.local_size, MPICH.size, MPICH.local_size, SRUN.size),
+    *("PMI_LOCAL_SIZE", "PMIX_SIZE", "MV2_COMM_WORLD_SIZE", "PALS_LOCAL_SIZE"),
+)
+_NUMBERS = (
+    *(OPEN_MPI.rank, MPICH.rank, SRUN.rank),
+    *("PMI_ID", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID"),
+)
+_LAST_SLURM_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps have higher numbers
+
 
 def text(name: str, environment: Mapping[str, str] = os.environ) -> str:
     """Empty if it is unset or blank."""
@@ -86,3 +97,20 @@ def number(name: str) -> int:
     with ignoring(ValueError):
         return int(text(name))
     raise ValueError(f"init: {name} must be an integer, not {text(name)!r}")
+
+
+def signs_of_other_ranks() -> list[str]:
+    """The settings which show that this process is one of several, where no launcher says so."""
+
+    def above(name: str, limit: int) -> bool:
+        return text(name).isdecimal() and int(text(name)) > limit
+
+    names = [name for name in _COUNTS if above(name, 1)]
+    names += (name for name in _NUMBERS if above(name, 0))
+    # A batch script has its job's count, but is one process and has no ordinary step.
+    steps = [step for step in ("SLURM_STEP_ID", "SLURM_STEPID") if text(step)]
+    if steps and not above(steps[0], _LAST_SLURM_STEP) and not text(SRUN.size):
+        names += (name for name in ("SLURM_NTASKS", "SLURM_NPROCS") if above(name, 1))
+    if not any(map(text, _COUNTS)):  # a rank 0 that is not told how many there are
+        names += (name for name in ("PMI_RANK", "PMI_ID", "PMIX_RANK") if text(name) == "0")
+    return [f"{name}={text(name)}" for name in names]

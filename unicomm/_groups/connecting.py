@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import os
+import errno
 import secrets
 import threading
 import time
@@ -11,7 +10,9 @@ import time
 from .._contracts.arguments import integer, named
 from .._contracts.errors import CommError, CommTimeoutError, PeerLostError, UnsupportedError
 from .._contracts.network import Network, Rendezvous
-from .._discovery.addresses import LocalAddress, TcpAddress, bindable_port, is_listening, parse
+from .._discovery.addresses import LocalAddress, TcpAddress, bindable, is_listening, parse
+from .._discovery.lasting_store import LastingStore
+from .._discovery.lookout import is_loopback
 from .._discovery.roll_call import POLL_SECONDS, Roll, RollCall, at_store
 from .._registry.plugins import registry
 from .._system.clock import awake_since
@@ -29,6 +30,10 @@ _LASTING_PORT = "unicomm/lasting port"
 _RETRY_SECONDS = 0.05
 #: After a failed meeting rank 0 keeps the store so long, for the others to read the cause.
 _LINGER_SECONDS = 0.5
+_ANY_ADDRESS = "Give rank 0 an address of its own that the others can reach, or 0.0.0.0 for all."
+
+#: Paddle numbers its Gloo groups by their store's port, and refuses a number that it has seen.
+_used_ports: set[int] = set()
 
 
 def connect(
@@ -46,8 +51,8 @@ def connect(
 
     Args:
         address: "local://NAME" for processes of one user on one host. "tcp://HOST:PORT" for any
-            hosts: rank 0 runs on HOST, and opens a store at PORT. That store is torch's if torch is
-            installed, and else Paddle's. End the address with "?store=paddle" to choose Paddle's.
+            hosts: rank 0 runs on HOST, and listens on that address alone. Its store is torch's if
+            torch is installed, and else Paddle's. End the address with "?store=paddle" for that.
         rank: This process's rank, from 0 to `size - 1`.
         size: The number of processes.
         timeout: As in `init`.
@@ -61,7 +66,7 @@ def connect(
         TypeError: An argument has the wrong type.
         MismatchError: Two processes claim one rank, or their sizes differ. A process that comes
             after the group has formed waits for the next one instead.
-        CommError: On rank 0, if the port is taken.
+        CommError: On rank 0, if the port is taken or HOST is not its own.
         CommTimeoutError: A rank never came. The error names it.
 
     Examples:
@@ -91,7 +96,8 @@ def connect(
 class _TcpMeeting:
     """The store at the address serves only to meet, so that the address can be used again.
 
-    A group across hosts needs a store for as long as it lives, and gets one on another port.
+    A group across hosts needs a store for as long as it lives, and gets one on another port of
+    the same address.
     """
 
     def __init__(self, address: TcpAddress, rank: int, size: int, timeout: float) -> None:
@@ -102,12 +108,16 @@ class _TcpMeeting:
     def form(self, deterministic: bool) -> Group:
         try:
             roll = self._call_roll() if self._rank == 0 else self._answer_roll()
-            placement = None
+            placement = lasting = None
             if any(roll.placement.hosts) or all(roll.notes):
-                placement = roll.placement._replace(network=self._lasting_store())
-            group = Group(
-                roll.key, self._rank, self._size, self._timeout, deterministic, placement=placement
-            )
+                lasting = LastingStore(self._lasting_store())
+                placement = roll.placement._replace(network=lasting)
+            try:
+                joining = roll.key, self._rank, self._size, self._timeout, deterministic
+                group = Group(*joining, placement=placement)
+            finally:
+                if lasting and lasting.holds_store:
+                    lasting.close_when_idle()
             lifetime.keep_store_for(group._owner)
             free_port(group, self._store)
             return group
@@ -119,17 +129,26 @@ class _TcpMeeting:
             self._store.close()
 
     def _call_roll(self) -> Roll:
+        given = self._host
         try:
-            bindable_port(self._port)
+            self._host, _ = bindable(given, self._port)
         except OSError as error:
             reraise_interrupt(error)
-            message = f"connect: rank 0 cannot listen on port {self._port}: {error.strerror}"
-            raise CommError(message, [0]) from None
+            message = (
+                f"connect: rank 0 cannot listen on {given}, port {self._port}: {error.strerror}"
+            )
+            advice = f". {_ANY_ADDRESS}" * (error.errno == errno.EADDRNOTAVAIL)
+            raise CommError(message + advice, [0]) from None
+        self._store = self._open(self._port)
         try:
             return self._roll_call().attend()
         except CommError as error:
             reraise_interrupt(error)
             time.sleep(_LINGER_SECONDS)
+            is_hidden = is_loopback(self._host) and not is_loopback(given)
+            if is_hidden and isinstance(error, CommTimeoutError):
+                hint = f"Here {given} is {self._host}, which no other host reaches. {_ANY_ADDRESS}"
+                raise CommTimeoutError(f"{error}. {hint}", error.ranks) from None
             raise
 
     def _answer_roll(self) -> Roll:
@@ -176,7 +195,11 @@ class _TcpMeeting:
         """Collective."""
 
         def hold(over: threading.Event) -> Network:
-            network, port = _held_store(self._kind, self._host, os.getpid())
+            while (port := bindable(self._host)[1]) in _used_ports:
+                pass
+            _used_ports.add(port)
+            network = self._open(port)
+            network.read(_LASTING_PORT)  # the first use opens it
             self._store.post(_LASTING_PORT, str(port).encode(), range(1, self._size))
             return network
 
@@ -191,15 +214,6 @@ class _TcpMeeting:
     def _open(self, port: int) -> Network:
         address = TcpAddress(self._host, port, self._kind)
         return _first_installed(address, self._rank, self._size)[1]
-
-
-@functools.cache
-def _held_store(kind: str, host: str, process: int) -> tuple[Network, int]:
-    """One store and its port for all groups of which this process is rank 0. Their keys differ."""
-    port = bindable_port()
-    _, network = _first_installed(TcpAddress(host, port, kind), 0, 1)
-    network.read(_LASTING_PORT)  # the first use opens it
-    return network, port
 
 
 def _first_installed(address: TcpAddress, rank: int, size: int) -> tuple[str, Network]:

@@ -14,6 +14,7 @@ from .._discovery.placement import Placement
 from .._health.monitor import Monitor
 from .._planning.capabilities import Capabilities, allowed_backends, local_capabilities
 from .._planning.planner import Planner
+from .._system.descriptors import raise_descriptor_limit
 from .._transport.peers import Peers
 from .._transport.wire import Wire
 from .turns import abandon
@@ -67,6 +68,7 @@ def form(
         undo.push(fail)
         wire = None
         if placement:
+            raise_descriptor_limit()
             wire = Wire(f"unicomm/{key}/wire", placement, monitor)
             undo.callback(wire._close, True)
             undo.push(fail)  # so that the cause is known before the connections break
@@ -82,6 +84,8 @@ def form(
             on_host = Planner(Peers(sockets, monitor, near), monitor, planner.capabilities, False)
             on_host.connect_all(CPU)
             planner.on_host = on_host if all(peers.gather(on_host.reaches(CPU))) else None
+        sockets.key, sockets.watch = f"{keys[0]}/{hosts[rank]}", monitor.watch
+        sockets.release()
         undo.pop_all()
     return Formed(keys[0], placement, sockets, monitor, wire, planner)
 

@@ -52,7 +52,7 @@ def free_port(group: Group, network: Network | None) -> None:
         undo.callback(group.close)
         if network:
             network.close()
-        group._owner.call("set-up", group._owner.planner.peers.gather, None)
+        group._owner.call("set-up", group._owner.planner.peers._barrier)
         undo.pop_all()
 
 

@@ -8,6 +8,7 @@ import time
 
 from .._contracts.errors import UnsupportedError
 from .._discovery.launchers import find_job
+from .._discovery.variables import signs_of_other_ranks
 from .._registry.plugins import registry
 from .._system.log import log
 from .adopting import adopt_native, describe
@@ -42,7 +43,7 @@ def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
         The group that ops use when they get no `group`.
 
     Raises:
-        UnsupportedError: The variables of several launchers disagree.
+        UnsupportedError: The variables of several launchers disagree, or are incomplete.
         CommTimeoutError: A rank did not join in time.
 
     Examples:
@@ -89,6 +90,12 @@ def _join(timeout: float | None, deterministic: bool) -> Group:
     job = find_job()
     if job.size == 1 and (natives := _framework_worlds()):
         return adopt_native(_only_world(natives), timeout, deterministic)
+    if job.size == 1 and (signs := signs_of_other_ranks()):
+        raise UnsupportedError(
+            f"init: this process seems to be one of several ({', '.join(signs)}), but no variables "
+            "give both its rank and their number. Install unicomm's `mpi` extra on the launcher's "
+            "MPI, or set RANK and WORLD_SIZE. For a group of one, unset those variables."
+        )
     return join_job(job, timeout or default_timeout("init"), deterministic)
 
 

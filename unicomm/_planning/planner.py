@@ -269,6 +269,8 @@ class Planner:
                 reraise_interrupt(error)
                 log.info("%s: backend %s is unavailable: %s", self._who(), name, error)
                 return self._unconnectable.setdefault(name, str(error))
+            if device.type != "cpu":  # those connect within the group's own set-up
+                self.peers._release()
             self.connections[name] = connection, device
             if connection.asynchronous:
                 self.monitor.supervise(connection.fault, connection.abort)

@@ -1,8 +1,9 @@
-"""Keeps unicomm's files and sockets off the standard streams' numbers."""
+"""Keeps unicomm's files and sockets off the standard streams' numbers, and makes room for them."""
 
 from __future__ import annotations
 
 import os
+import resource
 
 from .interrupts import ignoring
 
@@ -21,6 +22,12 @@ def fill_standard_streams() -> None:
             os.set_inheritable(descriptor, True)
         else:  # another thread has taken that number
             os.close(descriptor)
+
+
+def raise_descriptor_limit() -> None:
+    """To the hard limit, as NCCL does: between hosts, every group has a socket for each peer."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _is_open(descriptor: int) -> bool:

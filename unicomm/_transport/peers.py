@@ -111,6 +111,11 @@ class Peers:
         """The error to raise when a wait for these ranks has timed out."""
         return self._monitor.timeout_error([self.names[rank] for rank in waiting_for])
 
+    def _release(self) -> None:
+        """Collective: ends a spell of set-up."""
+        if self._sockets:
+            self._sockets.release()
+
     def _on_one_host(self) -> HostSockets:
         if self._sockets is None or any(self.hosts):
             raise UnsupportedError("the ranks are on several hosts, and cannot share memory")

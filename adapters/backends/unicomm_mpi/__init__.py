@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,26 @@ def unicomm_adopt(native: Any) -> NativeGroup | None:
     is_predefined = native in (mpi.COMM_WORLD, mpi.COMM_SELF)  # these are never freed
     on_free = None if is_predefined else functools.partial(_on_free, native)
     return NativeGroup(native, native.rank, native.size, all_gather, network, on_destroy=on_free)
+
+
+@hookimpl
+def unicomm_world() -> object | None:
+    """For a process manager that tells only MPI how many ranks there are."""
+    return _unannounced_world()
+
+
+@functools.cache
+def _unannounced_world() -> object | None:
+    is_managed = "PMI_ID" in os.environ or "PMIX_RANK" in os.environ
+    sizes = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
+    is_step = "PMIX_RANK" in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ
+    if not is_managed or is_step or any(name in os.environ for name in sizes):
+        return None
+    if importlib.util.find_spec("mpi4py") is None:
+        return None
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD if MPI.COMM_WORLD.size > 1 else None
 
 
 @hookimpl

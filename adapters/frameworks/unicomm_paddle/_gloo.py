@@ -26,6 +26,8 @@ from paddle.base import core
 from unicomm import CommError, PeerLostError
 from unicomm.plugin import Channel, Message, Network, Rendezvous, Worker
 
+from ._listening import at_address
+
 _STORE_SECONDS = 1_000_000  # unicomm bounds each wait itself
 _FIRST_GROUP = 1 << 20  # above the numbers of the program's own groups
 _GROUPS_A_STORE = 1 << 14
@@ -79,15 +81,18 @@ def _raise_if_out_of_descriptors(error: Exception) -> None:
 
 def _store(host: str, port: int, holds: bool = False) -> Any:
     """A connection of one's own: Paddle's are not safe for threads to share."""
-    return core.TCPStore(host, port, holds, 0, _STORE_SECONDS)
+    if holds:
+        return at_address(host, port, lambda *own: core.TCPStore(*own, True, 0, _STORE_SECONDS))
+    return core.TCPStore(host, port, False, 0, _STORE_SECONDS)
 
 
 def _free_address(master: tuple[str, int]) -> tuple[str, int]:
     """On the interface that leads to the job's store."""
     with socket.socket(type=socket.SOCK_DGRAM) as route, socket.socket() as probe:
         route.connect(master)  # sends nothing
-        probe.bind(("", 0))
-        return route.getsockname()[0], probe.getsockname()[1]
+        probe.bind((route.getsockname()[0], 0))
+        host, port = probe.getsockname()
+        return host, port
 
 
 class _PaddleNetwork(Network):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -26,26 +27,41 @@ def launched(where: Rendezvous) -> Network:
     # torchrun's agent holds no store for a job at another port, such as an outer srun's.
     is_torchruns = os.environ.get("MASTER_PORT", "").strip() == str(where.port)
     holds = _holds_store(where.rank) if is_torchruns else where.rank == 0
-    return _at(where, holds, is_shared=True)
+    return _TorchNetwork(where.rank, holds, lambda: _store(where, holds, multi_tenant=True))
 
 
 def standalone(where: Rendezvous) -> Network:
-    return _at(where, where.rank == 0, is_shared=False)
+    """It listens only on the address given, and Gloo only on the one that leads there."""
+    family = socket.AF_INET6 if ":" in where.host else socket.AF_INET
+
+    def connect() -> Any:
+        if where.rank != 0:
+            return _store(where, False)
+        listener = socket.create_server((where.host, where.port), family=family)
+        return _store(where, True, master_listen_fd=listener.detach())
+
+    return _TorchNetwork(where.rank, where.rank == 0, connect, where)
 
 
-def _at(where: Rendezvous, holds: bool, is_shared: bool) -> Network:
-    return _TorchNetwork(
-        where.rank,
-        holds,
-        lambda: dist.TCPStore(
-            where.host,
-            where.port,
-            is_master=holds,
-            timeout=timedelta(days=1),
-            wait_for_workers=False,
-            multi_tenant=is_shared,
-        ),
+def _store(where: Rendezvous, holds: bool, **options: Any) -> Any:
+    day = timedelta(days=1)
+    return dist.TCPStore(
+        where.host, where.port, is_master=holds, timeout=day, wait_for_workers=False, **options
     )
+
+
+def _gloo_options(toward: Rendezvous | None) -> Any:
+    """What stands for the timeout in the arguments of Gloo's process group."""
+    if toward is None or os.environ.get("GLOO_SOCKET_IFNAME") or toward.host in ("0.0.0.0", "::"):
+        return _FOR_EVER
+    found = socket.getaddrinfo(toward.host, toward.port, type=socket.SOCK_DGRAM)
+    family, kind, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    with socket.socket(family, kind) as route:
+        route.connect(address)  # sends nothing
+        device = dist.ProcessGroupGloo.create_device(hostname=route.getsockname()[0])
+    options = dist.ProcessGroupGloo._Options()
+    options._devices, options._timeout = [device], _FOR_EVER
+    return options
 
 
 def adopted(group: Any) -> Network:
@@ -62,7 +78,14 @@ def _holds_store(rank: int) -> bool:
 class _TorchNetwork(Network):
     engine = "gloo"
 
-    def __init__(self, rank: int, holds_store: bool, connect: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        rank: int,
+        holds_store: bool,
+        connect: Callable[[], Any],
+        toward: Rendezvous | None = None,
+    ) -> None:
+        self._toward = toward
         self._rank, self.holds_store, self._connect = rank, holds_store, connect
         self._store: Any = None
         self._is_closed = False
@@ -82,7 +105,8 @@ class _TorchNetwork(Network):
             with self._connected() as store:
                 own = dist.PrefixStore(key, store.clone())  # Gloo's waits block a connection
             with withheld_from_children():
-                return _GlooChannel(dist.ProcessGroupGloo(own, rank, len(ranks), _FOR_EVER))
+                options = _gloo_options(self._toward)
+                return _GlooChannel(dist.ProcessGroupGloo(own, rank, len(ranks), options))
         except (RuntimeError, ConnectionError) as error:
             _raise_if_out_of_descriptors(error)
             raise CommError(

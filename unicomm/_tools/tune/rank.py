@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import sys
 
 import unicomm as uc
@@ -21,7 +22,7 @@ def main(mode: str, threads: str = "0") -> int:
 
 
 def _tune(rig: Rig, op: str, stores: bool) -> int:
-    times, wrong = sweep(rig, op)
+    times, in_use, wrong = sweep(rig, op)
     group = rig.groups[0]
     if group.rank != 0:
         return 0
@@ -37,7 +38,7 @@ def _tune(rig: Rig, op: str, stores: bool) -> int:
         "device": rig.device.type,
         "hardware": hardware(rig.device),
         "ranks": group.size,
-        "ranges": crossovers(times),
+        "ranges": crossovers(times, in_use),
     }
     _show(entry, times)
     if not stores:
@@ -65,7 +66,8 @@ def _show(entry: Entry, times: Times) -> None:
     title = f"{entry['op']} on {entry['hardware']}, group of {entry['ranks']}, µs a call"
     rows = table(title, ["size"], labels)
     for nbytes, row in times.items():
-        rows.add_row(size_text(nbytes), *(f"{row[k]:,.1f}" if k in row else "-" for k in labels))
+        medians = (f"{statistics.median(row[k]):,.1f}" if k in row else "-" for k in labels)
+        rows.add_row(size_text(nbytes), *medians)
     console().print(rows)
     rest = "above that" if len(entry["ranges"]) > 1 else "at every size"
     for item in entry["ranges"]:
