@@ -1,10 +1,12 @@
 """One API for collectives and the fused ops of large models, from PyTorch, Paddle and NumPy."""
 
+import sys as _sys
 from pkgutil import extend_path as _extend_path
 
 # Run from a checkout, this folder hides the installed one, which alone has the compiled module.
 __path__ = _extend_path(__path__, __name__)
 
+from . import plugin as _plugin
 from ._contracts.errors import (
     CommError,
     CommTimeoutError,
@@ -28,6 +30,7 @@ from ._ops.rmsnorm import all_reduce_rmsnorm
 from ._ops.send_recv import recv, send
 from ._ops.shared_like import shared_like
 from ._ops.start import start
+from ._pickling import publish as _publish
 from ._tracing import redirects as _redirects  # noqa: F401
 from ._tracing.to_static import mark as _mark_for_to_static
 
@@ -73,3 +76,4 @@ __all__ = [
 ]
 
 _mark_for_to_static(globals()[name] for name in __all__)
+_publish(_sys.modules[__name__], _plugin)

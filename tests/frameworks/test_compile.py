@@ -133,7 +133,7 @@ def test_moe_with_max_tokens(me):
 
     assert_like_eager(me, model, compiled(model), moe_inputs(me, 5))
     gc.collect()
-    assert not uc._engine.tickets.TICKETED
+    assert not uc._call.tickets.TICKETED
 
 
 @pytest.mark.parametrize("options", [{"align": 4}, {"layout": "padded"}], ids=str)

@@ -7,17 +7,25 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 import sys
 from pathlib import Path
 
 #: The public modules, by the framework that they need.
 MODULES = {
     "core": ["unicomm", "unicomm.plugin"],
-    "torch": ["unicomm_torch.nn", "unicomm_torch.deep_ep", "unicomm_torch.c10d"],
+    "torch": [
+        "unicomm_torch.nn",
+        "unicomm_torch.deep_ep",
+        "unicomm_torch.c10d",
+        "unicomm_torch.parallel",
+    ],
     "paddle": ["unicomm_paddle.nn", "unicomm_paddle.deep_ep"],
 }
+#: Their signatures are DeepEP's, so only what their pickles name is recorded.
+DROP_INS = {"torch": ["deep_ep", "deep_ep.utils"]}
 #: unicomm makes these and hands them to plugins. Their constructors take private objects.
-MADE_BY_UNICOMM = ("Call", "Node", "Peers", "Wire")
+MADE_BY_UNICOMM = ("Call", "Node", "Peers", "Wire", "Work")
 PROTOCOL_METHODS = ("__call__", "__enter__", "__exit__")
 
 
@@ -51,7 +59,7 @@ def describe_class(kind):
     return {
         "constructor": constructor and parameters(constructor),
         "members": {
-            name: parameters(member) if inspect.isroutine(member) else None
+            name: parameters(member) if inspect.isroutine(member) and callable(member) else None
             for name, member in members.items()
         },
         "abstract": sorted(getattr(kind, "__abstractmethods__", ())),
@@ -98,6 +106,18 @@ def describe_hooks():
     }
 
 
+def pickled_paths(part):
+    """By public name: `module:name`, as a pickle of the function or class has them."""
+    modules = map(importlib.import_module, MODULES[part] + DROP_INS.get(part, []))
+    values = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    return {
+        name: f"{value.__module__}:{value.__qualname__}"
+        for name, value in values.items()
+        if inspect.isclass(value) or inspect.isfunction(value)
+        if re.match("_?unicomm|deep_ep", value.__module__)
+    }
+
+
 if __name__ == "__main__":
     surface = {
         "modules": {name: describe_module(name) for names in MODULES.values() for name in names},
@@ -111,3 +131,5 @@ if __name__ == "__main__":
         for member, facts in members.items()
     )
     Path(sys.argv[1], "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    pickled = {part: pickled_paths(part) for part in MODULES}
+    Path(sys.argv[1], "pickled.json").write_text(json.dumps(pickled, indent=1) + "\n")

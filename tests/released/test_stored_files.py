@@ -1,9 +1,15 @@
-"""What a release has stored opens whole. The files were written by 8213ed4; never rewrite them.
+"""What a release has stored opens whole. Never rewrite the files. These are from 8213ed4:
 
 - tuning.json: `unicomm tune -n 2`, then an entry for a GPU, added by the same code.
 - mxfp8.pickle: `pickle.dumps(uc.mxfp8_quantize(VALUES))`.
 - dispatched.pickle: a `Dispatched` of `VALUES` on one rank, without its handle.
 - layers.RANK.pt and .pdparams: `state_dict()` of `parallel_model`, on each of two ranks.
+
+And these from 663d920:
+
+- fp8.pickle: `uc.fp8_quantize(VALUES)`. config.pickle: `deep_ep.Config(12, 8)`.
+- example.npz: examples/moe_transformer on two ranks, with `--steps 2 --save`.
+- The rest is from support/stored_layers.py. Both frameworks wrote the same full_state_dict.npz.
 """
 
 import importlib
@@ -16,12 +22,14 @@ import numpy as np
 import pytest
 
 import dense
+import stored_layers
 import unicomm as uc
 from jobs import UNICOMM
+from process_groups import initialized
 
 pytestmark = pytest.mark.cpu_only
 
-STORED = Path(__file__).parent / "8213ed4"
+STORED, STORED_0_2 = (Path(__file__).parent / commit for commit in ("8213ed4", "663d920"))
 VALUES = np.linspace(-300, 500, 80, dtype=np.float32).reshape(2, 40)
 
 
@@ -40,9 +48,18 @@ def test_a_pickled_dispatch():
     assert d.tokens_per_expert.tolist() == [1, 1]
 
 
-def test_new_pickles_name_the_same_classes():
-    assert uc.MXFP8.__module__ == "unicomm._ops.mxfp8"
-    assert uc.Dispatched.__module__ == "unicomm._ops.moe"
+def test_a_pickled_fp8():
+    q = pickle.loads((STORED_0_2 / "fp8.pickle").read_bytes())
+    assert type(q) is uc.FP8
+    data, scales = dense.quantize_fp8(VALUES)
+    np.testing.assert_array_equal(uc.fp8_dequantize(q), dense.dequantize_fp8(data, scales))
+
+
+@pytest.mark.frameworks("torch")
+def test_a_pickled_config():
+    import deep_ep
+
+    assert pickle.loads((STORED_0_2 / "config.pickle").read_bytes()) == deep_ep.Config(12, 8)
 
 
 def test_a_tuning_file_is_followed(jobs):
@@ -110,3 +127,65 @@ def test_the_layers_state_dict(me):
     parts = me.each((3, 4))
     expected = np.split(dense_model(np.concatenate(parts).astype(np.float64), shards), 2)
     me.assert_close(model(me.mine(parts)), expected[me.rank])
+
+
+def assert_stored_weights(me, model):
+    found = importlib.import_module(f"unicomm_{me.framework}.nn").full_state_dict(model)
+    assert found.keys() == stored_layers.WEIGHTS.keys()
+    for name, expected in stored_layers.WEIGHTS.items():
+        np.testing.assert_array_equal(found[name], expected, name, strict=True)
+
+
+@pytest.mark.frameworks("torch", "paddle")
+@pytest.mark.sizes(2)
+@pytest.mark.one_host
+def test_the_state_dicts_of_0_2(me):
+    library = importlib.import_module(me.framework)
+    nn = importlib.import_module(f"unicomm_{me.framework}.nn")
+    suffix = {"torch": "pt", "paddle": "pdparams"}[me.framework]
+    model, _ = stored_layers.model_and_optimizer(me.framework, me.group)
+    model.load_state_dict(library.load(str(STORED_0_2 / f"layers.{me.rank}.{suffix}")))
+    assert_stored_weights(me, model)
+    model, _ = stored_layers.model_and_optimizer(me.framework, me.group)
+    nn.load_full_state_dict(model, dict(np.load(STORED_0_2 / "full_state_dict.npz")))
+    assert_stored_weights(me, model)
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(1, 4)
+@pytest.mark.one_host
+def test_torchs_resharding_checkpoint(me, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    model, optimizer = stored_layers.model_and_optimizer("torch", me.group)
+    with initialized(me, tmp_path):
+        state = stored_layers.resharding_state("torch", model, optimizer)
+        dcp.load(state, checkpoint_id=STORED_0_2 / "resharding.torch")
+    assert_stored_weights(me, model)
+    for name, weight in state["model"].items():
+        mean = state["optimizer"]["state"][name]["exp_avg"].numpy()
+        np.testing.assert_allclose(mean, stored_layers.MEAN_SHARE * weight.numpy(), rtol=1e-6)
+
+
+@pytest.mark.frameworks("paddle")
+@pytest.mark.sizes(1)
+def test_paddles_resharding_checkpoint(me):
+    import paddle.distributed as dist
+
+    model, optimizer = stored_layers.model_and_optimizer("paddle", me.group)
+    model(me.tensor(np.arange(9))).sum().backward()
+    optimizer.step()  # makes its state
+    state = stored_layers.resharding_state("paddle", model, optimizer)
+    dist.load_state_dict(state, str(STORED_0_2 / "resharding.paddle"))
+    assert_stored_weights(me, model)
+    for name in stored_layers.WEIGHTS:
+        mean, weight = (state[key].local_tensor.numpy() for key in (f"{name}.moment1_0", name))
+        np.testing.assert_allclose(mean, stored_layers.MEAN_SHARE * weight, rtol=1e-6)
+
+
+@pytest.mark.frameworks("torch")
+def test_the_examples_checkpoint(jobs):
+    train = Path(__file__).parents[2] / "examples" / "moe_transformer" / "train.py"
+    resume = "--resume", STORED_0_2 / "example.npz", "--steps", 2
+    step, loss, _ = jobs.run(*UNICOMM, "run", "-n", 2, train, *resume).out.splitlines()[1].split()
+    assert (step, float(loss)) == ("2", pytest.approx(3.621566, rel=1e-5))  # as 663d920 printed

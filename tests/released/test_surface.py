@@ -1,6 +1,9 @@
 """A program written against a release keeps working. Each folder here records one release."""
 
 import json
+import pickle
+import pkgutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -79,6 +82,20 @@ def test_names_and_signatures(release, part):
                 assert accepts_old_calls(old["function"], new["function"]), name
             else:
                 assert new == old, name
+
+
+@each_release
+@pytest.mark.parametrize("part", ["core", needs("torch"), needs("paddle")])
+def test_pickles_of_public_functions_and_classes_load(release, part):
+    for name, path in json.loads((release / "pickled.json").read_text())[part].items():
+        value = pickle.loads(f"c{path}:.".replace(":", "\n").encode())
+        # A second name, such as EPBuffer, was stored as the first.
+        assert value is pkgutil.resolve_name(f"{name.rpartition('.')[0]}:{path.split(':')[1]}")
+
+
+def test_such_a_pickle_loads_before_unicomm_is_imported(jobs):
+    for path in (r"unicomm._ops.transpose\nall_to_all", r"unicomm._engine.run\nrun"):
+        jobs.run(sys.executable, "-c", f"import pickle; pickle.loads(b'c{path}\\n.')")
 
 
 @each_release

@@ -54,7 +54,3 @@ def unequal_sizes(sender: int, sent: int, receiver: int, expected: int) -> Misma
         f"to rank {receiver}, which expects {expected}",
         {sender, receiver},
     )
-
-
-for _kind in (*_KINDS.values(), UnsupportedError):
-    _kind.__module__ = "unicomm"  # tracebacks show the name that users can import

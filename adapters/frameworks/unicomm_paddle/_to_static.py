@@ -58,7 +58,7 @@ def _is_eager(module: object) -> bool:
 
 def _simulate_call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     function = vars(callee).get("value")
-    if inspect.isfunction(function) and _is_eager(function.__module__):
+    if inspect.isfunction(function) and _is_eager(function.__globals__.get("__name__")):
         reason = f"{function.__qualname__} runs on unicomm"
         raise _private.graph_break(_private.graph_break_reason(reason_str=reason))
     return _private.simulate_call(callee, *args, **kwargs)

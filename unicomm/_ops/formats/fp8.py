@@ -19,8 +19,6 @@ class FP8(NamedTuple):
     scales: Tensor
 
 
-FP8.__module__ = "unicomm"  # pickles then hold the public name, and this file may move
-
 FORMAT = Format(
     "FP8",
     FP8,

@@ -21,8 +21,6 @@ class MXFP8(NamedTuple):
     scales: Tensor
 
 
-MXFP8.__module__ = "unicomm._ops.mxfp8"  # the path in stored pickles
-
 FORMAT = Format(
     "MXFP8",
     MXFP8,

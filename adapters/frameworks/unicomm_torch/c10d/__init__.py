@@ -8,6 +8,7 @@ from . import _backend, _process_group
 from ._backend import Backend
 
 __all__ = ["Backend"]
+Backend.__module__ = __name__  # what pickles name
 
 
 def _create(common: _Any, options: object) -> _Any:
