@@ -18,10 +18,12 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from sizes import IS_TINY
+
 RANKS, ELEMENTS = 2, 1024
 #: Each call doubles the sum, so a batch must stay within float32's range.
-CALLS = {"cpu": 100, "cuda": 30}
-BATCHES = {"cpu": 41, "cuda": 5}
+CALLS = {"cpu": 3 if IS_TINY else 100, "cuda": 30}
+BATCHES = {"cpu": 1 if IS_TINY else 41, "cuda": 5}
 CPU_ALLOWANCE_MICROSECONDS = 6
 
 

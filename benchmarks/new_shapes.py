@@ -12,10 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sizes import IS_TINY
 
 import unicomm as uc
 
-CALLS = 5000
+CALLS = 5 if IS_TINY else 5000
 
 
 def timed(seconds: list[float], op: Callable[..., Any], *args: Any) -> Any:

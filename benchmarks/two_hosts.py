@@ -11,7 +11,9 @@ import sys
 from functools import partial
 from pathlib import Path
 
-SIZES = (4 << 10, 64 << 10, 1 << 20, 16 << 20)
+from sizes import IS_TINY
+
+SIZES = (4 << 10,) if IS_TINY else (4 << 10, 64 << 10, 1 << 20, 16 << 20)
 
 
 def rank_main() -> None:
@@ -33,7 +35,7 @@ def rank_main() -> None:
     world, arrays = uc.init(), TorchArrays("float32")
     for nbytes in SIZES:
         case = collective_case("all_reduce", nbytes, world, arrays, [Unicomm(world), FlatGloo()])
-        timings = measure(case, 7, world)["timings"]
+        timings = measure(case, 1 if IS_TINY else 7, world)["timings"]
         if not all(timing["verified"] for timing in timings.values()):
             sys.exit(f"a wrong result at {case.label}")
         ours, flat = (timings[name]["microseconds"] for name in ("unicomm", "Gloo"))
