@@ -1,5 +1,8 @@
 """Everything that a plugin may import. The built-in adapters use nothing else."""
 
+from ._call.node import Node
+from ._call.run import run
+from ._call.watching import must_run_at_once
 from ._contracts.backend import (
     ANY,
     Backend,
@@ -14,16 +17,21 @@ from ._contracts.backend import (
 from ._contracts.compiler import Compiler, Operators
 from ._contracts.framework import Framework, FrameworkLoader, GradientNode, NativeGroup
 from ._contracts.hooks import NewOp, hookimpl
-from ._contracts.kernels import FP8_BLOCK, MXFP8_BLOCK, Buckets, Cell, Kernels, KernelsLoader
+from ._contracts.kernels import (
+    ACTIVATIONS,
+    FP8_BLOCK,
+    MXFP8_BLOCK,
+    Buckets,
+    Cell,
+    Kernels,
+    KernelsLoader,
+)
 from ._contracts.network import Channel, Message, Network, Rendezvous
 from ._contracts.op import Checked, Op, Site
 from ._contracts.overlap import Streams, ThreadState
 from ._contracts.params import Param
 from ._contracts.spec import Device, DType, Spec, Tensor
 from ._contracts.tensor_ops import TensorOps
-from ._engine.node import Node
-from ._engine.run import run
-from ._engine.watching import must_run_at_once
 from ._groups.work import Work
 from ._groups.wrapping import compares_messages, enqueue, refuse, sibling, together
 from ._ops.exchange import slices
@@ -42,6 +50,7 @@ from ._transport.peers import Peers
 from ._transport.wire import Wire
 
 __all__ = [
+    "ACTIVATIONS",
     "ANY",
     "FP8_BLOCK",
     "MXFP8_BLOCK",

@@ -1,5 +1,6 @@
 #include "arithmetic.h"
 
+#include "experts.h"
 #include "formats.h"
 #include "lanes.h"
 
@@ -229,10 +230,41 @@ void add_rmsnorm(const Threads& threads, DType dtype, const char* sum, const cha
       });
 }
 
+void weigh_backward(const Threads& threads, DType dtype, char* grad, const char* y,
+                    const char* weights, char* grad_weights, size_t rows, size_t width) {
+  for_rows<true>(threads, dtype, rows, 2 * width, [&](auto element, size_t first, size_t last) {
+    using E = decltype(element);
+    typename E::Wide weight;
+    for (size_t row = first; row < last; ++row) {
+      std::memcpy(&weight, weights + row * sizeof weight, sizeof weight);
+      const auto dot = weigh_row_backward<E>(grad, grad_weights ? y : nullptr, weight, row, width);
+      if (grad_weights) std::memcpy(grad_weights + row * sizeof dot, &dot, sizeof dot);
+    }
+  });
+}
+
+void activate(const Threads& threads, DType dtype, Activation activation, const char* hidden,
+              const float* weights, char* out, size_t rows, size_t width) {
+  for_rows<true>(threads, dtype, rows, 3 * width, [&](auto element, size_t first, size_t last) {
+    for (size_t row = first; row < last; ++row)
+      activate_row<decltype(element)>(activation, hidden, weights[row], row, width, out);
+  });
+}
+
+void activate_backward(const Threads& threads, DType dtype, Activation activation,
+                       const char* hidden, const float* weights, char* grad, char* grad_hidden,
+                       float* grad_weights, size_t rows, size_t width) {
+  for_rows<true>(threads, dtype, rows, 6 * width, [&](auto element, size_t first, size_t last) {
+    for (size_t row = first; row < last; ++row)
+      grad_weights[row] = activate_row_backward<decltype(element)>(activation, hidden, weights[row],
+                                                                   row, width, grad, grad_hidden);
+  });
+}
+
 }  // namespace
 
-const Math MATH_TABLE{kInstructionSet,   reduce,        sum_rows,        quantize<MXFP8>,
-                      dequantize<MXFP8>, quantize<FP8>, dequantize<FP8>, add_rmsnorm,
-                      merge_attention};
+const Math MATH_TABLE{kInstructionSet,   reduce,         sum_rows,        quantize<MXFP8>,
+                      dequantize<MXFP8>, quantize<FP8>,  dequantize<FP8>, add_rmsnorm,
+                      merge_attention,   weigh_backward, activate,        activate_backward};
 
 }  // namespace unicomm

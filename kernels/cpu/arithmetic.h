@@ -15,6 +15,7 @@ enum class DType {
 };
 // clang-format on
 enum class ReduceOp { sum, avg, max, min, prod };
+enum class Activation { silu, gelu, gelu_tanh };
 
 constexpr int kMaxRanks = 256;    // on one host
 constexpr int kMaxShards = 4096;  // a rank each, on any host
@@ -39,6 +40,13 @@ struct Math {
                       size_t width, double eps, char* normed, char* h);
   void (*merge_attention)(const Threads&, DType, const char* partial, const float* stats,
                           size_t rows, int shards, size_t width, char* out);
+  void (*weigh_backward)(const Threads&, DType, char* grad, const char* y, const char* weights,
+                         char* grad_weights, size_t rows, size_t width);
+  void (*activate)(const Threads&, DType, Activation, const char* hidden, const float* weights,
+                   char* out, size_t rows, size_t width);
+  void (*activate_backward)(const Threads&, DType, Activation, const char* hidden,
+                            const float* weights, char* grad, char* grad_hidden,
+                            float* grad_weights, size_t rows, size_t width);
 };
 
 extern const Math portable_math, avx2_math, avx512_math;

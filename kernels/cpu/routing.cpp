@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "../cuda/spares.h"
+
 namespace unicomm {
 namespace {
 
@@ -70,6 +72,23 @@ void take_rows(const Threads& threads, const char* rows, size_t row_bytes, const
         std::memcpy(out + row * row_bytes, rows + index[row] / divisor * row_bytes, row_bytes);
     }
   });
+}
+
+void plan_loans(const int64_t* counts, int64_t* table, int64_t ranks, int64_t local, int64_t spares,
+                int64_t rank) {
+  std::vector<int64_t> scratch(ranks * (local + 2));
+  const LoanPlanner<int64_t> planner{{table, ranks, local, spares}, counts, scratch.data()};
+  for (int64_t expert = 0; expert < planner.experts(); ++expert) planner.count_expert(expert);
+  for (int64_t each = 0; each < ranks; ++each) planner.count_rank(each);
+  planner.lend();
+  for (int64_t loan = 0; loan < planner.loans.count(); ++loan) planner.localize(loan, rank);
+}
+
+void assign_slots(const int32_t* ids, const int32_t* position, int32_t* servers, int64_t* table,
+                  int64_t ranks, int64_t local, int64_t spares, size_t slots) {
+  const Loans<int64_t> loans{table, ranks, local, spares};
+  for (size_t slot = 0; slot < slots; ++slot)
+    servers[slot] = loans.server(ids[slot], position[slot]);
 }
 
 }  // namespace unicomm

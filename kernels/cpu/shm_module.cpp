@@ -202,6 +202,10 @@ NB_MODULE(_engine, module) {
       .value("max", ReduceOp::max)
       .value("min", ReduceOp::min)
       .value("prod", ReduceOp::prod);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<Step>(module, "Step").def("__call__", [](Step& self, nb::args all) {
     self.run({all});
   });
@@ -229,6 +233,11 @@ NB_MODULE(_engine, module) {
   module.def("dequantize_fp8", bind(math().dequantize_fp8));
   module.def("add_rmsnorm", bind(math().add_rmsnorm));
   module.def("merge_attention", bind(math().merge_attention));
+  module.def("weigh_backward", bind(math().weigh_backward));
+  module.def("activate", bind(math().activate));
+  module.def("activate_backward", bind(math().activate_backward));
+  module.def("plan_loans", bind(plan_loans));
+  module.def("assign_slots", bind(assign_slots));
   module.def("narrow_ids", bind(narrow_ids));
   module.def("sort_ids", bind(sort_ids));
   module.def("take_rows", bind(take_rows));

@@ -14,6 +14,7 @@ BUILDS = [
     ("sm_100", DType("int8", 1), 3, 32),
 ]
 FLOAT_MODULES = [
+    ("experts", {}, b"activate_backward"),
     ("rmsnorm", {"VECTORS": 2}, b"push"),
     ("helix", {}, b"helix_merge"),
     ("moe_combine", {}, b"combine"),
@@ -45,6 +46,7 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
         ("exchange", {"REDUCES": 1}, b"exchange"),
         ("arithmetic", {}, b"reduce"),
         ("routing", {}, b"place_ids"),
+        ("spares", {}, b"plan_loans"),
     ]:
         assert b".text." + kernel in compile_module(module, {**macros, **more}, architecture)
 

@@ -150,6 +150,16 @@ class Framework(ABC):
         """
         return None
 
+    def grouped_gemm(self, b: Spec) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        """A GEMM for G stacked matrices like `b` that does not wait for the device, if any.
+
+        `gemm(a, b, ends)` returns a dense tensor. The int32 `ends` cut R rows into G groups, and
+        may leave rows over. `[R, K]` by `[G, K, N]` gives `[R, N]`, and `[M, R]` by `[R, N]` gives
+        `[G, M, N]`. What it gives for rows that are left over, or for an empty group, is ignored.
+        The operands are dense or have their last two dims swapped. R is above 0.
+        """
+        return None
+
     @abstractmethod
     def add_to(self, target: Tensor, addend: Tensor) -> None:
         """`target += addend`, with broadcasting, for any two float types."""
@@ -197,7 +207,7 @@ class Framework(ABC):
         raise NotImplementedError(f"{self.name} has no autograd")
 
     def tensor_ops(self, device: Device) -> TensorOps:
-        """For a device without kernels. `namespace` then needs `sqrt`, `minimum` and `maximum`."""
+        """For a device without kernels. `namespace` needs `sqrt`, `erf`, `minimum`, `maximum`."""
         raise UnsupportedError(
             f"the local steps on {device.type} tensors need a plugin's kernels or the framework's "
             f"own operations, and the {self.name} adapter has no tensor_ops"

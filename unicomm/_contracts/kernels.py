@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .framework import Framework
-from .spec import Device, Spec, Tensor
+from .spec import Device, DType, Spec, Tensor
 
 #: The elements that share a scale in MXFP8.
 MXFP8_BLOCK = 32
 #: The elements that share a scale in FP8.
 FP8_BLOCK = 128
+#: Those of a gated MLP. The native kernels number them in this order.
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
 class Buckets(NamedTuple):
@@ -55,6 +57,9 @@ class Kernels(ABC):
     def with_threads(self, threads: int | None) -> Kernels:
         """These kernels for a group with that `configure(threads=)`: the same object each time."""
         return self
+
+    def preload(self, dtype: DType, with_spares: bool) -> None:  # noqa: B027
+        """Loads the steps of `moe_mlp`. A later load could wait for a kernel that waits for it."""
 
     def empty(self, spec: Spec) -> Tensor:
         """A new tensor that is about to be filled whole."""
@@ -144,6 +149,74 @@ class Kernels(ABC):
     @abstractmethod
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
         """Merges `[..., shards, D]` outputs by their float32 `[..., shards, 2]` statistics."""
+
+    # The steps from here on use the framework's operations by default.
+
+    def weigh_backward(
+        self, grad: Tensor, y: Tensor, weights: Tensor, grad_weights: Tensor | None
+    ) -> None:
+        """Turns the gradient of `y * weights` into that of `y`, in place, and gives the weights'.
+
+        Those are `[..., 1]`, in the widened type. A gradient of 0 gives 0, whatever its factor.
+        """
+        self._in_framework_ops().weigh_backward(grad, y, weights, grad_weights)
+
+    def activate(
+        self, activation: str, hidden: Tensor, weights: Tensor, used: Tensor, out: Tensor
+    ) -> None:
+        """`out` is `act(hidden[:, :I]) * hidden[:, I:] * weights`, which are float32 `[rows, 1]`.
+
+        `used` is an int32 `[1]`. The rows from there on may hold anything, and be left so.
+        """
+        self._in_framework_ops().activate(activation, hidden, weights, used, out)
+
+    def activate_backward(
+        self,
+        activation: str,
+        hidden: Tensor,
+        weights: Tensor,
+        used: Tensor,
+        grad: Tensor,
+        grad_hidden: Tensor,
+        grad_weights: Tensor,
+    ) -> None:
+        """The gradients of `activate`, from that of its result. `grad` then gets that result."""
+        self._in_framework_ops().activate_backward(
+            activation, hidden, weights, used, grad, grad_hidden, grad_weights
+        )
+
+    def grouped_gemm(self, b: Spec) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        """By default, `Framework.grouped_gemm`."""
+        return self.framework.grouped_gemm(b)
+
+    def zero_idle(self, ends: Tensor, out: Tensor) -> None:
+        """Zeroes `out[g]` for each group of a grouped GEMM that has no rows."""
+        self._in_framework_ops().zero_idle(ends, out)
+
+    def copy_span(
+        self, whole: Tensor, first: Tensor, end: Tensor, part: Tensor, to_part: bool
+    ) -> None:
+        """Copies float rows between `whole[first:end]` and the start of `part`, by int32 `[1]`s."""
+        self._in_framework_ops().copy_span(whole, first, end, part, to_part)
+
+    def add_rows(self, rows: Tensor, index: Tensor, out: Tensor) -> None:
+        """Adds each `rows[i]` in turn to `out[index[i]]`, and rounds. A negative int32 skips it."""
+        self._in_framework_ops().add_rows(rows, index, out)
+
+    def plan_loans(self, counts: Tensor, rank: int, loans: Tensor) -> None:
+        """Evens the ranks' rows, given the int64 `[W, E]` slots that each has for each expert.
+
+        `loans` is int64 `[3, W, S]`. For each spare it gets the expert or -1, the rows, and where
+        those begin among this rank's slots as `sort_ids` orders them, which may be outside them.
+        All ranks must make the same plan. Idle spares come last, and have zeros for the rest.
+        """
+        self._in_framework_ops().plan_loans(counts, rank, loans)
+
+    def assign_slots(
+        self, ids: Tensor, position: Tensor, loans: Tensor, local: int, servers: Tensor
+    ) -> None:
+        """Renumbers int32 ids, at `position` in their sort, for `local + S` experts a rank."""
+        self._in_framework_ops().assign_slots(ids, position, loans, local, servers)
 
 
 @dataclass(frozen=True)

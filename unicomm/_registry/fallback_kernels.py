@@ -12,6 +12,7 @@ from typing import cast
 from .._contracts.kernels import Buckets, Cell
 from .._contracts.spec import FLOAT32, FLOATS, INT32, INT64, UINT8, Tensor, widened
 from .fallback_base import WORDS, plain
+from .fallback_experts import ExpertKernels
 from .fallback_formats import FormatKernels
 
 
@@ -22,7 +23,7 @@ class _Mirror(ctypes.c_int64):
     on_device: Tensor
 
 
-class FrameworkKernels(FormatKernels):
+class FrameworkKernels(FormatKernels, ExpertKernels):
     """A plugin may replace some steps. The `host` of a cell has the tensors of `_Mirror`."""
 
     @plain

@@ -1,4 +1,4 @@
-"""Launches the local kernels: kernels/cuda/arithmetic.cu and routing.cu."""
+"""Launches the local kernels: those of kernels/cuda that include local.cuh."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from _unicomm_shared.gpu.driver import gpu
-from unicomm.plugin import Buckets, Cell, Device, DType, Framework, Kernels, Tensor
+from unicomm.plugin import ACTIVATIONS, Buckets, Cell, Device, DType, Framework, Kernels, Tensor
 
 from ._compile import element_macros
 from ._launch import Launch, float_word
@@ -29,6 +29,12 @@ _THREADS = 256
 _SORT_PART_ITEMS = 256
 _SORT_COUNTERS = 16384
 _BLOCKS_PER_PROCESSOR = 32
+#: The kernels outside arithmetic.cu and routing.cu.
+_MODULES = {
+    **dict.fromkeys(["activate", "activate_backward", "weigh_backward"], "experts"),
+    **dict.fromkeys(["zero_idle", "copy_span", "add_rows"], "experts"),
+    **dict.fromkeys(["plan_loans", "assign_slots"], "spares"),
+}
 
 
 class CudaKernels(Kernels):
@@ -36,6 +42,12 @@ class CudaKernels(Kernels):
         super().__init__(framework, device)
         self._gpu = gpu(device.ordinal)
         self._functions: dict[tuple[str, DType | None], Any] = {}
+
+    def preload(self, dtype: DType, with_spares: bool) -> None:
+        self._function("activate", dtype)
+        if with_spares:
+            self._function("plan_loans", None)
+            self._function("take_rows", None)
 
     def cell(self) -> Cell:
         words, address = self._gpu.pinned_words(1)
@@ -120,6 +132,66 @@ class CudaKernels(Kernels):
         words = rows, partial.shape[-2], width
         self._launch("merge_attention", spec.dtype, blocks, (partial, stats, out), words)
 
+    def weigh_backward(
+        self, grad: Tensor, y: Tensor, weights: Tensor, grad_weights: Tensor | None
+    ) -> None:
+        spec, tensors = self.framework.spec(grad), (grad, y, weights, grad_weights)
+        blocks = self._grid(32 * spec.matrix[0])
+        self._launch("weigh_backward", spec.dtype, blocks, tensors, spec.matrix)
+
+    def activate(
+        self, activation: str, hidden: Tensor, weights: Tensor, used: Tensor, out: Tensor
+    ) -> None:
+        spec, tensors = self.framework.spec(out), (hidden, weights, used, out)
+        words = *spec.shape, ACTIVATIONS.index(activation)
+        self._launch("activate", spec.dtype, self._grid(spec.nbytes / 16), tensors, words)
+
+    def activate_backward(
+        self,
+        activation: str,
+        hidden: Tensor,
+        weights: Tensor,
+        used: Tensor,
+        grad: Tensor,
+        grad_hidden: Tensor,
+        grad_weights: Tensor,
+    ) -> None:
+        spec = self.framework.spec(grad)
+        tensors = hidden, weights, used, grad, grad_hidden, grad_weights
+        words, blocks = (*spec.shape, ACTIVATIONS.index(activation)), self._grid(32 * spec.shape[0])
+        self._launch("activate_backward", spec.dtype, blocks, tensors, words)
+
+    def zero_idle(self, ends: Tensor, out: Tensor) -> None:
+        spec = self.framework.spec(out)
+        width = spec.numel // spec.shape[0]
+        blocks = min(self._grid(width / 8), int(self._gpu.processors))  # most calls find nothing
+        self._launch("zero_idle", spec.dtype, blocks, (ends, out), (spec.shape[0], width))
+
+    def copy_span(
+        self, whole: Tensor, first: Tensor, end: Tensor, part: Tensor, to_part: bool
+    ) -> None:
+        spec, tensors = self.framework.spec(part), (whole, first, end, part)
+        blocks = self._grid(spec.nbytes / 16)
+        self._launch("copy_span", spec.dtype, blocks, tensors, (*spec.shape, to_part))
+
+    def add_rows(self, rows: Tensor, index: Tensor, out: Tensor) -> None:
+        spec = self.framework.spec(rows)
+        blocks = self._grid(spec.shape[1] * spec.dtype.itemsize / 16)
+        self._launch("add_rows", spec.dtype, blocks, (rows, index, out), spec.shape)
+
+    def plan_loans(self, counts: Tensor, rank: int, loans: Tensor) -> None:
+        (size, experts), spares = counts.shape, loans.shape[2]
+        scratch = self.framework.empty(self.framework.spec(counts).like([experts + 2 * size]))
+        words = size, experts // size, spares, rank
+        self._launch("plan_loans", None, 1, (counts, scratch, loans), words)
+
+    def assign_slots(
+        self, ids: Tensor, position: Tensor, loans: Tensor, local: int, servers: Tensor
+    ) -> None:
+        (_, size, spares), slots = loans.shape, math.prod(ids.shape)
+        tensors, words = (ids, position, servers, loans), (size, local, spares, slots)
+        self._launch("assign_slots", None, self._grid(slots), tensors, words)
+
     def _quantize(self, name: str, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
         spec = self.framework.spec(x)
         words, grid = (
@@ -153,8 +225,12 @@ class CudaKernels(Kernels):
     ) -> None:
         if not blocks:
             return
-        if (name, dtype) not in self._functions:
-            module, macros = "arithmetic" if dtype else "routing", element_macros(dtype or BYTES)
-            self._functions[name, dtype] = kernel(self._gpu, module, macros, name)
         launch = Launch(self._gpu, blocks, threads, [*self.pointers(*tensors), *words])
-        launch(self._functions[name, dtype], self.framework.stream(self.device))
+        launch(self._function(name, dtype), self.framework.stream(self.device))
+
+    def _function(self, name: str, dtype: DType | None) -> Any:
+        if (name, dtype) not in self._functions:
+            module = _MODULES.get(name, "arithmetic" if dtype else "routing")
+            macros = element_macros(dtype or BYTES)
+            self._functions[name, dtype] = kernel(self._gpu, module, macros, name)
+        return self._functions[name, dtype]

@@ -151,3 +151,43 @@ class CpuKernels(Kernels):
         _engine.merge_attention(
             self._threads, _dtype(spec), *sources, rows, partial.shape[-2], width, target
         )
+
+    def weigh_backward(
+        self, grad: Tensor, y: Tensor, weights: Tensor, grad_weights: Tensor | None
+    ) -> None:
+        spec, pointers = self.framework.spec(grad), self.pointers(grad, y, weights, grad_weights)
+        _engine.weigh_backward(self._threads, _dtype(spec), *pointers, *spec.matrix)
+
+    def activate(
+        self, activation: str, hidden: Tensor, weights: Tensor, used: Tensor, out: Tensor
+    ) -> None:
+        spec, kind = self.framework.spec(out), _engine.Activation[activation]
+        words = *self.pointers(hidden, weights, out), *used.tolist(), spec.shape[1]
+        _engine.activate(self._threads, _dtype(spec), kind, *words)
+
+    def activate_backward(
+        self,
+        activation: str,
+        hidden: Tensor,
+        weights: Tensor,
+        used: Tensor,
+        grad: Tensor,
+        grad_hidden: Tensor,
+        grad_weights: Tensor,
+    ) -> None:
+        spec, kind = self.framework.spec(grad), _engine.Activation[activation]
+        pointers = self.pointers(hidden, weights, grad, grad_hidden, grad_weights)
+        words = *pointers, *used.tolist(), spec.shape[1]
+        _engine.activate_backward(self._threads, _dtype(spec), kind, *words)
+
+    def plan_loans(self, counts: Tensor, rank: int, loans: Tensor) -> None:
+        _, size, spares = loans.shape
+        _engine.plan_loans(
+            *self.pointers(counts, loans), size, counts.shape[1] // size, spares, rank
+        )
+
+    def assign_slots(
+        self, ids: Tensor, position: Tensor, loans: Tensor, local: int, servers: Tensor
+    ) -> None:
+        (_, size, spares), pointers = loans.shape, self.pointers(ids, position, servers, loans)
+        _engine.assign_slots(*pointers, size, local, spares, math.prod(ids.shape))

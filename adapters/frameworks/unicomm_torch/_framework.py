@@ -22,7 +22,7 @@ from unicomm.plugin import (
     ThreadState,
 )
 
-from . import _fp8_gemm, _modes
+from . import _fp8_gemm, _grouped_gemm, _modes
 from ._autograd import Bridge
 from ._overlap import TorchStreams, TorchThreadState
 from ._tensor_ops import TorchOps
@@ -174,6 +174,9 @@ class Torch(Framework):
 
     def fp8_gemm(self, b: Spec) -> Callable[..., None] | None:
         return _fp8_gemm.multiply if _fp8_gemm.takes(b) else None
+
+    def grouped_gemm(self, b: Spec) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        return _grouped_gemm.multiply if _grouped_gemm.takes(b) else None
 
     def add_to(self, target: Tensor, addend: Tensor) -> None:
         target.add_(addend)
