@@ -1,6 +1,7 @@
 """What the options of the MoE ops refuse, and the handles that they do not take."""
 
 import contextlib
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -128,3 +129,19 @@ def test_ranks_that_redispatch_along_different_routes(me):
     handle = [dispatch(me).handle for _ in range(2)][me.rank]
     with pytest.raises(uc.MismatchError, match="handle from call"):
         uc.moe_redispatch(ones(me, 2, 8), handle)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.frameworks("numpy")
+def test_the_check_for_repeats_grows_with_the_slots(me):
+    tokens, top_k = 256, 256
+    ids = me.rng.permuted(np.tile(np.arange(top_k), (tokens, 1)), axis=1)
+    given = np.ones((tokens, 1)), ids, np.ones(ids.shape), top_k, "padded", None, tokens
+    tracemalloc.start()
+    uc.moe_dispatch(*given, group=me.group)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < ids.size * top_k  # a byte for each pair of a token's slots
+    ids[200, 255] = ids[200, 0]
+    with refused(me, ValueError, f"moe_dispatch: topk_ids holds {ids[200, 0]} more than once"):
+        uc.moe_dispatch(*given, group=me.group)

@@ -182,8 +182,9 @@ def spread_rows(call, route, *tensors):
 def collect_rows(call, y, route, *rest):
     *extras, out = (array(call, tensor) for tensor in rest)
     params, kind = call.params, wide(out)
-    assert len(extras) == params["weighted"] + params["biased"]
     places, ids, _ = parts_of(call, array(call, route), len(out))
+    order = extras.pop() if params.get("keyed") else ids
+    assert len(extras) == params["weighted"] + params["biased"]
     terms = as_matrix(array(call, y), -1).astype(kind)
     if params["weighted"]:
         assert extras[0].dtype == np.float32
@@ -192,18 +193,31 @@ def collect_rows(call, y, route, *rest):
     owed = [ids // (params["num_experts"] // call.size) == peer for peer in range(call.size)]
     if params["layout"] == "rank":
         owed, places = [slots.any(1, keepdims=True) for slots in owed], places.max(2, initial=-1)
-    parts = [terms[table[table >= 0]] for table in places]
-    arrived = exchange(call, parts, terms, [int(slots.sum()) for slots in owed])
+    if params.get("presum"):
+        owed = [slots.any(1, keepdims=True) for slots in owed]
+        parts = [presums(terms, table, out.dtype) for table in places]
+    else:
+        parts = [terms[table[table >= 0]] for table in places]
+    rows = np.concatenate(exchange(call, parts, terms, [int(slots.sum()) for slots in owed]))
+    peer, token, slot = np.nonzero(owed)
+    by_rank = params["layout"] == "rank" or params.get("presum")
     total = np.zeros(out.shape, kind)
-    for slots, rows in zip(owed, arrived, strict=True):
-        token, slot = np.nonzero(slots)
-        keys = token if params["layout"] == "rank" else ids[token, slot]
-        for index in np.argsort(keys, kind="stable"):
-            total[token[index]] += rows[index]
+    for index in np.lexsort([slot, peer if by_rank else order[token, slot]]):
+        total[token[index]] += rows[index]
     if params["biased"]:
         assert extras[-1].dtype in (out.dtype, kind)
         total += extras[-1].astype(kind)
     out[:] = total
+
+
+def presums(terms, places, dtype):
+    """For each token that has rows here: their rounded sum. Rows rise with the expert and slot."""
+    tokens = [np.sort(rows[rows >= 0]) for rows in places if (rows >= 0).any()]
+    sums = np.zeros((len(tokens), terms.shape[1]), terms.dtype)
+    for total, rows in zip(sums, tokens, strict=True):
+        for row in rows:
+            total += terms[row]
+    return sums.astype(dtype).astype(terms.dtype)
 
 
 def dispatch_batches(call, ids, weights, x, *outputs):
@@ -238,7 +252,7 @@ def wide(values):
     return np.float64 if values.dtype == np.float64 else np.float32
 
 
-UNDERSTOOD = dict.fromkeys(["layout", "align", "quant", "zero_fill"], ANY)
+UNDERSTOOD = dict.fromkeys(["layout", "align", "quant", "zero_fill", "presum", "keyed"], ANY)
 
 
 def implementation(step):

@@ -10,7 +10,7 @@ import unicomm as uc
 
 from ..._contracts.spec import Tensor
 from .. import dense
-from ..case import case
+from ..case import WITH_AUTOGRAD, case
 from ..moe_layer import Placed, check_layer, random_routing, routing_without_repeats
 from ..rank import Rank
 from ..tensors import FLOATS
@@ -208,3 +208,44 @@ def bias_is_added_before_the_rounding(me: Rank) -> None:
         bias = me.tensor(np.array([[1, 2.5]], dtype))
         found = uc.moe_combine(d.x, d.handle, weights=d.topk_weights, bias=bias)
         me.assert_same(found, np.array([[258, 260]], "bfloat16"))
+
+
+def presummed(ids: dense.Array, terms: dense.Array, local: int, dtype: str) -> dense.Array:
+    """float32 sums of `[T, K, H]` terms: by expert within each rank, rounded, and then by rank."""
+    total = np.zeros((len(ids), terms.shape[2]), np.float32)
+    for token, row in enumerate(ids):
+        for rank in np.unique(row[row >= 0] // local):
+            slots = [slot for slot in np.argsort(row, kind="stable") if row[slot] // local == rank]
+            total[token] += sum(terms[token, slots], np.float32(0)).astype(dtype).astype(np.float32)
+    return total
+
+
+@case(
+    placement=["plain", *[name for name in PLACEMENTS if name != "rank"]], sizes=[3], any_size=True
+)
+def presum_rounds_on_each_rank(me: Rank, placement: str) -> None:
+    options, tokens, experts = PLACEMENTS.get(placement, {}), me.by_rank([5, 0, 4]), 4 * me.size
+    route = routing_without_repeats if "layout" in options else random_routing
+    ids, weights = route(me, tokens, 7, experts)
+    x, bias = ([me.random([count, 40], "bfloat16") for count in tokens] for _ in range(2))
+    terms = x[me.rank].astype(np.float32)[:, None] * weights[me.rank][..., None]
+    given = me.mine(x), me.mine(ids), me.mine(weights), experts
+    d = uc.moe_dispatch(*given, **options, presum=True, group=me.group)
+    found = uc.moe_combine(d.x, d.handle, weights=d.topk_weights, bias=me.mine(bias))
+    total = presummed(ids[me.rank], terms, 4, "bfloat16") + np.float32(bias[me.rank])
+    me.assert_same(found, total.astype("bfloat16"))
+
+    d = uc.moe_dispatch(*given, **options, presum=True, group=me.exact)
+    found = uc.moe_combine(d.x, d.handle, weights=d.topk_weights)
+    me.assert_same(found, presummed(ids[me.rank], terms, experts, "bfloat16").astype("bfloat16"))
+
+
+@case(sizes=[2], frameworks=WITH_AUTOGRAD)
+def presum_rounds_the_gradient_of_a_dispatch(me: Rank) -> None:
+    """In bfloat16, 256 + 1 is 256."""
+    ids, weights = me.tensor([[0, 1, 2]]), me.tensor(np.array([[256, 1, 1]], np.float32))
+    for presum, expected in ((False, 258), (True, 256)):
+        x = me.tensor(np.ones((1, 1), "bfloat16"), grad=True)
+        d = uc.moe_dispatch(x, ids, weights, 4, presum=presum, group=me.group)
+        uc.moe_combine(d.x, d.handle, weights=d.topk_weights).backward(x.detach())
+        me.assert_same(x.grad, np.array([[expected]], "bfloat16"))

@@ -9,13 +9,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from ..._call.checks import require_dtype, require_shape
+from ..._call.plan import Plan
+from ..._call.run import run
 from ..._contracts.backend import Call, Runner
 from ..._contracts.framework import Framework
 from ..._contracts.op import Checked, Op, Site, Tensors
 from ..._contracts.spec import FLOAT32, INT32, INT64, Spec, Tensor
-from ..._engine.checks import require_dtype, require_shape
-from ..._engine.plan import Plan
-from ..._engine.run import run
 from ..._registry.steps import portable
 from .dispatch import PARAMS, _Dispatch, route_and_send
 from .handle import Handle, routes_for
@@ -40,7 +40,7 @@ def moe_dispatch_batched(
     counts.
     """
     handle = Handle()
-    args = x, topk_ids, unused, num_experts, "padded", quant, max_tokens, 1, False
+    args = x, topk_ids, unused, num_experts, "padded", quant, max_tokens, 1, False, False, 0
     return run(_DISPATCH, group, args, None, handle), handle
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..._call.checks import require_dtype, require_shape
+from ..._call.node import Node
+from ..._call.plan import Plan
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
 from ..._contracts.spec import FLOAT32, Spec, Tensor, widened
-from ..._engine.checks import require_dtype, require_shape
-from ..._engine.node import Node
-from ..._engine.plan import Plan
 from ..._registry.steps import Options, operand_options, portable
-from .gradients import SPREAD
+from .gradients import SPREAD, SPREAD_WEIGHTED
 from .handle import Handle, routes_for
 from .layouts import RowDims
 from .params import flag
@@ -66,23 +66,28 @@ class _Combine(Op):
         return inputs[:2] if _is_weighted(call) else ()
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
-        (rows,) = SPREAD.follow(node, grads[0])
         grad_bias = [grads[0]] * node.call.params["biased"]
         if not saved:
-            return [rows, *grad_bias]
-        framework, wide = node.call.framework, widened(node.call.inputs[0].dtype)
-        rows, y, weights = (framework.cast(tensor, wide) for tensor in (rows, *saved))
-        # Unused rows of y and weights may hold anything, and a zero gradient must stay zero there.
-        xp, zeros, is_zero = framework.namespace, framework.namespace.full_like(rows, 0), rows == 0
+            return [*SPREAD.follow(node, grads[0]), *grad_bias]
+        if node.is_recorded:
+            return [*_recorded_gradients(node, grads[0], *saved), *grad_bias]
+        rows, *weights = SPREAD_WEIGHTED.follow(node, grads[0], *saved, node.needs[1])
+        return [rows, *(weights or [None]), *grad_bias]
 
-        def times(factor: Tensor) -> Tensor:
-            product = rows * factor
-            # A gradient that only happens to be zero still has a derivative.
-            hidden = is_zero & (product != 0) if node.is_recorded else is_zero
-            return xp.where(hidden, zeros, product)
 
-        grad_weights = xp.sum(times(y), -1)[..., None] if node.needs[1] else None
-        return [times(weights), grad_weights, *grad_bias]
+def _recorded_gradients(node: Node, grad: Tensor, y: Tensor, weights: Tensor) -> Gradients:
+    """Those of a weighted combine, in operations that have derivatives."""
+    framework, wide = node.call.framework, widened(node.call.inputs[0].dtype)
+    (rows,), xp = SPREAD.follow(node, grad), framework.namespace
+    rows, y, weights = (framework.cast(tensor, wide) for tensor in (rows, y, weights))
+
+    def times(factor: Tensor) -> Tensor:
+        # Unused rows may hold anything, and a zero gradient must stay zero there. One that only
+        # happens to be zero still has a derivative.
+        product = rows * factor
+        return xp.where((rows == 0) & (product != 0), xp.full_like(rows, 0), product)
+
+    return times(weights), xp.sum(times(y), -1)[..., None] if node.needs[1] else None
 
 
 def _is_weighted(call: Call) -> bool:
@@ -111,9 +116,9 @@ class _ReturnAndSum:
         if self._casts_to:
             terms = [*map(self._cast, terms, self._casts_to)]
         if outputs:
-            handle._routing.combine(self._kind, terms, outputs[0])
+            handle._routing.total(self._kind, terms, outputs[0])
         else:
-            outputs.append(handle._routing.combine(self._kind, terms, None))
+            outputs.append(handle._routing.total(self._kind, terms, None))
 
 
 @operand_options("moe_combine")
@@ -125,12 +130,24 @@ def _layout_option(call: Call) -> Options:
 portable("moe_combine", biased=flag(False))(_ReturnAndSum)
 
 
+@operand_options("moe_combine.backward")
+def _weighted_option(call: Call) -> Options:
+    if len(call.inputs) > 1:
+        yield "weighted", True
+
+
 @portable("moe_combine.backward")
 def _spread_gradient(call: Call) -> Runner:
     specs = tuple(call.inputs)
-    return lambda inputs, outputs: outputs.extend(
-        inputs[1]._routing.spread(specs, inputs[:1], True)
-    )
+
+    def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
+        *tensors, handle = inputs
+        if len(tensors) == 1:
+            outputs += handle._routing.spread(specs, tensors, True)
+        else:
+            outputs += handle._routing.spread_weighted(*tensors, call.params["for_weights"])
+
+    return run
 
 
 COMBINE = _Combine()

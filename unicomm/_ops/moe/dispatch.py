@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..._call.checks import keywords, require_choice, require_dtype, require_shape
+from ..._call.node import Node
+from ..._call.plan import Plan
 from ..._contracts.arguments import integer
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Checked, Gradients, Op, Site, Tensors, carries_gradient
 from ..._contracts.params import Param
 from ..._contracts.spec import INT32, INT64, Spec, Tensor
-from ..._engine.checks import keywords, require_choice, require_dtype, require_shape
-from ..._engine.node import Node
-from ..._engine.plan import Plan
 from ..._registry.steps import Options, operand_options, portable
 from ..formats import QUANTIZABLE, QUANTS, Format, quantization
 from ..params import one_of, spec_at
@@ -22,7 +22,8 @@ from .gradients import RETURN_WITH_WEIGHTS
 from .handle import Handle
 from .ids import checked_ids, host_checks_ids
 from .layouts import LAYOUTS, MAX_SLOTS, Layout
-from .params import PLACEMENT, flag, require_align, require_experts
+from .loans import with_spares
+from .params import PLACEMENT, flag, require_align, require_experts, require_spares
 from .payloads import Form
 from .routes_direct import DirectRoutes
 from .routes_exchange import ExchangeRoutes
@@ -35,11 +36,12 @@ class _Dispatch(Op):
     twice_differentiable = True
 
     def bind(self, *args: Any) -> Any:
-        x, ids, weights, experts, layout, quant, limit, align, zero_fill = args
+        x, ids, weights, experts, layout, quant, limit, align, zero_fill, presum, spares = args
         (first, *others), form = payloads.unpack(x)
         experts, align = integer("num_experts", experts), integer("align", align)
         limit = None if limit is None else integer("max_tokens", limit)
-        values = form, experts, layout, quant, limit, align, bool(zero_fill)
+        options = bool(zero_fill), bool(presum), integer("spare_experts", spares)
+        values = form, experts, layout, quant, limit, align, *options
         return (first, ids, weights, *others), values
 
     def operand_names(self, count: int, *values: Any) -> Sequence[str]:
@@ -57,6 +59,8 @@ class _Dispatch(Op):
         max_tokens: int | None,
         align: int,
         zero_fill: bool,
+        presum: bool,
+        spares: int,
     ) -> Checked:
         x, ids, weights, *others = inputs
         require_choice("layout", layout, LAYOUTS)
@@ -75,10 +79,9 @@ class _Dispatch(Op):
             require_dtype("x", x, QUANTIZABLE, " with quant")
         require_experts(experts, site.size)
         require_align(align, layout)
+        require_spares(spares, experts, site.size, layout)
         _require_room(tokens, max_tokens, layout)
         top_k = ids.shape[1]
-        shape = Layout(layout, site.size, experts // site.size, top_k, align)
-        _require_int32_numbers(shape, tokens, max_tokens)
 
         params: dict[str, Any] = {
             "num_experts": experts,
@@ -87,8 +90,10 @@ class _Dispatch(Op):
             "max_tokens": max_tokens,
         }
         unusual = keywords(align=None if align == 1 else align, zero_fill=zero_fill and None)
+        unusual += keywords(presum=presum or None, spare_experts=spares or None)
         text = f"{payloads.text([x, *others], form)}, K={top_k}{keywords(**params)}{unusual}"
-        params.update(align=align, zero_fill=zero_fill)
+        params.update(align=align, zero_fill=zero_fill, presum=presum, spare_experts=spares)
+        _require_int32_numbers(Layout.given(params, site.size, top_k), tokens, max_tokens)
         if form is not None:
             params["form"] = form
         return Checked([], params, text)
@@ -150,11 +155,19 @@ def _check_max_tokens(max_tokens: Any, step: Call) -> int | None:
     return limit
 
 
+def _check_spares(spares: Any, step: Call) -> int:
+    count, params = integer("spare_experts", spares), step.params
+    require_spares(count, params["num_experts"], step.size, params["layout"])
+    return count
+
+
 PARAMS = {
     **PLACEMENT,
     "quant": one_of("quant", QUANTS),
     "max_tokens": Param(None, _check_max_tokens),
     "zero_fill": flag(True),
+    "presum": flag(False),
+    "spare_experts": Param(0, _check_spares),
 }
 
 
@@ -166,7 +179,8 @@ def _payloads_option(call: Call) -> Options:
 
 @portable("moe_dispatch", **PARAMS)
 def route_and_send(call: Call) -> Runner:
-    return DirectRoutes.plan(call) or ExchangeRoutes.plan(call)
+    send = DirectRoutes.plan(call) or ExchangeRoutes.plan(call)
+    return with_spares(call, send) if call.params["spare_experts"] else send
 
 
 @portable("moe_dispatch.backward")

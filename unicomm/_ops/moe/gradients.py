@@ -20,7 +20,7 @@ from .handle import Handle
 _EXACT = 2**24
 
 
-class _AlongRoutes(Op):
+class AlongRoutes(Op):
     twice_differentiable = True
 
     def bind(self, *tensors: Tensor) -> Any:
@@ -29,7 +29,7 @@ class _AlongRoutes(Op):
     def operand_names(self, count: int, *values: Any) -> Sequence[str]:
         return ["the gradient"] * count
 
-    def check(self, site: Site, inputs: Sequence[Spec]) -> Checked:
+    def check(self, site: Site, inputs: Sequence[Spec], *values: Any) -> Checked:
         return Checked([], {}, ", ".join(spec.text(0) for spec in inputs))
 
     def admit(self, plan: Plan, tensors: Tensors, handle: Handle) -> int:
@@ -43,21 +43,34 @@ class _AlongRoutes(Op):
         return run(self, node.group, tensors, state=node.state)  # type: ignore[no-any-return]
 
 
-class _Spread(_AlongRoutes):
+class _Spread(AlongRoutes):
     name = "moe_combine.backward"
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         return RETURN.follow(node, *grads)
 
 
-class _Return(_AlongRoutes):
+class _SpreadWeighted(AlongRoutes):
+    """Both gradients of a weighted combine. Its peers may make `_Spread` in its place."""
+
+    name = _Spread.name
+    differentiable = False
+
+    def bind(self, *args: Any) -> Any:
+        return args[:-1], args[-1:]
+
+    def check(self, site: Site, inputs: Sequence[Spec], *values: Any) -> Checked:
+        return Checked([], {"for_weights": values[0]}, inputs[0].text(0))
+
+
+class _Return(AlongRoutes):
     name = "moe_redispatch.backward"
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         return [SPREAD.follow(node, grad)[0] for grad in grads]
 
 
-class _ReturnWithWeights(_AlongRoutes):
+class _ReturnWithWeights(AlongRoutes):
     name = "moe_dispatch.backward"
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
@@ -83,3 +96,4 @@ def _to_entries(node: Node, slots: Tensor) -> Tensor:
 
 
 SPREAD, RETURN, RETURN_WITH_WEIGHTS = _Spread(), _Return(), _ReturnWithWeights()
+SPREAD_WEIGHTED = _SpreadWeighted()

@@ -18,6 +18,8 @@ class Handle:
     #: An int32 copy of the ids, if the host has checked them.
     _ids: Tensor | None = None
     _routing: Routes
+    #: L and S. A compiler needs them before the dispatch has run.
+    _experts = 0, 0
 
 
 def routes_for(plan: Plan, operand: str, handle: Handle) -> Routes:

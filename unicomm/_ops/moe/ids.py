@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ..._contracts.backend import Call
 from ..._contracts.errors import CommError
-from ..._contracts.kernels import Cell
+from ..._contracts.kernels import Buckets, Cell
 from ..._contracts.spec import CPU, INT32, INT64, Tensor
+from .tables import MINUS_ONE, Tables
 
 MAX_EXPERTS = 65536
 #: A cell holds this plus the id, for an id that repeats in a row of the "padded" layout.
@@ -49,12 +50,10 @@ def narrowed_ids(dispatch: Call, ids: Tensor, stray: Cell) -> Tensor:
 
 def without_repeats(dispatch: Call, ids: Tensor) -> Tensor:
     """With -1 in each slot that repeats an earlier slot of its token."""
-    framework, spec = dispatch.framework, dispatch.inputs[1]
-    if not spec.numel:
+    if not dispatch.inputs[1].numel:
         return ids
-    xp, slots = framework.namespace, framework.tensor_ops(spec.device).arange(spec.shape[1])
-    repeats = (ids[:, :, None] == ids[:, None, :]) & (slots[:, None] > slots[None, :])
-    return framework.dense(xp.where(xp.any(repeats, -1), xp.full_like(ids, -1), ids))
+    xp = dispatch.framework.namespace
+    return dispatch.framework.dense(xp.where(_repeats(dispatch, ids), xp.full_like(ids, -1), ids))
 
 
 def stray_cell(dispatch: Call, watched: bool) -> Cell:
@@ -77,16 +76,27 @@ def stray_cell(dispatch: Call, watched: bool) -> Cell:
 
 
 def _with_repeats_as_strays(dispatch: Call, ids: Tensor) -> Tensor:
-    framework, (tokens, top_k) = dispatch.framework, dispatch.inputs[1].shape
-    xp, ids = framework.namespace, framework.cast(ids, INT64)
+    framework, xp = dispatch.framework, dispatch.framework.namespace
+    ids = framework.cast(ids, INT64)
+    marked = ids + xp.full_like(ids, REPEATED_ID)
+    return framework.dense(xp.where(_repeats(dispatch, ids), marked, ids))
 
-    def constant(value: int) -> Tensor:
-        return xp.full_like(ids, value)  # Paddle would take a plain number through a float
 
-    same = framework.reshape(ids, (tokens, top_k, 1)) == framework.reshape(ids, (tokens, 1, top_k))
-    is_expert = (ids >= constant(0)) & (ids < constant(dispatch.params["num_experts"]))
-    repeats = is_expert & (xp.sum(same, -1) > constant(1))
-    return framework.dense(xp.where(repeats, ids + constant(REPEATED_ID), ids))
+def _repeats(dispatch: Call, ids: Tensor) -> Tensor:
+    """A stable sort by expert puts a repeat right behind another slot of its token."""
+    framework, tables, shape = dispatch.framework, Tables(dispatch), dispatch.inputs[1].shape
+    xp, experts = framework.namespace, dispatch.params["num_experts"]
+
+    def constant(value: int, like: Tensor = ids) -> Tensor:
+        return xp.full_like(like, value)  # Paddle would take a plain number through a float
+
+    is_expert = (ids >= constant(0)) & (ids < constant(experts))
+    keys = framework.dense(framework.cast(xp.where(is_expert, ids, constant(-1)), INT32))
+    slots = tables.sort(keys, Buckets(0, 1, experts), shape[0] * shape[1])
+    before = tables.take(slots.order, slots.position - constant(1, keys), shape, MINUS_ONE)
+    is_same_expert = tables.take_slots(keys, before, shape, MINUS_ONE) == keys
+    is_same_token = before // constant(shape[1], keys) == tables.numbers(shape[0])[:, None]
+    return is_expert & is_same_expert & is_same_token
 
 
 def _is_repeat(found: int) -> bool:

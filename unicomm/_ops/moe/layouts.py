@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..._contracts.backend import Call
 from ..._contracts.spec import FLOAT32, INT32, INT64, Spec
@@ -20,18 +20,24 @@ RowDims = tuple[int, ...]
 class Layout(NamedTuple):
     name: str
     ranks: int
+    #: With the spares.
     local_experts: int
     top_k: int
     align: int
+    #: There are enough spares that no rank gets more than the mean of the rows.
+    is_even: bool
 
     @staticmethod
     def of(dispatch: Call) -> Layout:
-        params, top_k = dispatch.params, dispatch.inputs[1].shape[1]
-        local_experts = params["num_experts"] // dispatch.size
-        return Layout(params["layout"], dispatch.size, local_experts, top_k, params["align"])
+        return Layout.given(dispatch.params, dispatch.size, dispatch.inputs[1].shape[1])
+
+    @staticmethod
+    def given(params: Mapping[str, Any], ranks: int, top_k: int) -> Layout:
+        own, spares = params["num_experts"] // ranks, params["spare_experts"]
+        return Layout(params["layout"], ranks, own + spares, top_k, params["align"], spares >= own)
 
     def worst_case(self, max_tokens: int) -> RowDims:
-        tokens = self.ranks * max_tokens
+        tokens = max_tokens if self.is_even else self.ranks * max_tokens
         if self.name == "padded":
             return self.local_experts, tokens
         if self.name == "rank":

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from operator import index
 from typing import Any, NamedTuple
 
+from ..._call.run import run
 from ..._contracts.spec import Tensor
-from ..._engine.run import run
+from .borrow import BORROW
 from .combine import COMBINE
 from .dispatch import DISPATCH
 from .handle import Handle
+from .mlp import MLP
+from .mlp_passes import Kept
 from .redispatch import REDISPATCH
 
 
@@ -23,10 +27,10 @@ class Dispatched(NamedTuple):
     topk_ids: Tensor
     #: float32, shaped like `topk_ids`.
     topk_weights: Tensor
-    #: int64 `[L]`: the used slots of each expert on this rank.
+    #: int64 `[L]`: the used slots of each expert on this rank. `[L + S]` with S spare experts.
     tokens_per_expert: Tensor
-    #: The routes, for `moe_combine` and `moe_redispatch`. It may be reused until its group closes.
-    #: All ranks must use their handles in the same order.
+    #: The routes, for `moe_combine`, `moe_redispatch` and `moe_borrow`. It may be reused until
+    #: its group closes. All ranks must use their handles in the same order.
     handle: Handle
 
 
@@ -41,6 +45,8 @@ def moe_dispatch(
     *,
     align: int = 1,
     zero_fill: bool = True,
+    presum: bool = False,
+    spare_experts: int = 0,
     group: Any = None,
 ) -> Dispatched:
     """Sends each token to the ranks that hold its experts. No token is dropped.
@@ -65,6 +71,13 @@ def moe_dispatch(
             can capture the call. The "padded" layout needs it.
         align: In the "expert" layout, pads each expert's rows to a multiple of this.
         zero_fill: Whether unused rows hold zeros. If false, they may hold anything.
+        presum: In the combine and in this call's gradient, the experts' rank first adds a token's
+            rows in float32 and rounds them, so that one row crosses for each token and rank. The
+            result is rounded twice and depends on W, so a deterministic group ignores the option.
+        spare_experts: S, in the "expert" layout. Each rank also serves up to S experts of busier
+            ranks, as its experts L to L + S - 1, which evens the ranks' rows. `moe_borrow` gets
+            their weights. Without `presum`, a combine of the same rows keeps its bits. From S = L
+            on no rank has more rows than the mean, rounded up, and the worst case shrinks to that.
         group: The ranks that take part. By default, `init()`.
 
     Returns:
@@ -89,7 +102,9 @@ def moe_dispatch(
     """
     handle = Handle()
     args = (x, topk_ids, topk_weights, num_experts, layout, quant, max_tokens, align, zero_fill)
-    rows, ids, weights, counts = run(DISPATCH, group, args, None, handle)
+    rows, ids, weights, counts = run(DISPATCH, group, (*args, presum, spare_experts), None, handle)
+    if spares := index(spare_experts):
+        handle._experts = counts.shape[0] - spares, spares
     return Dispatched(rows, ids, weights, counts, handle)
 
 
@@ -135,7 +150,7 @@ def moe_combine(
 
     A token's rows are multiplied by their weights, and added in float32 (float64 for that type) by
     rising expert. The bias is added last, and the sum is rounded once. A token with no expert gets
-    0, or its bias.
+    0, or its bias. A dispatch with `presum` changes that order.
 
     Args:
         y: Floats, with a row of H' values for each row of the dispatch's `d.x`: `[rows, H']`, or
@@ -165,6 +180,90 @@ def moe_combine(
         [[55.0], [100.0]]
     """
     return run(COMBINE, _group_for("moe_combine", handle, group), (y, weights, bias), out, handle)
+
+
+def moe_borrow(w: Any, handle: Handle, *, group: Any = None) -> Any:
+    """Gets the weights of the experts that this rank serves as spares in one dispatch.
+
+    Args:
+        w: `[L, ...]`, of any dtype, with an entry for each own expert. Or a tuple of such.
+        handle: The `d.handle` of a dispatch with `spare_experts=S`.
+        group: If given, it must be that of the dispatch.
+
+    Returns:
+        `[S, ...]`, in the form of `w`: the entry of the expert that each spare serves, or zeros for
+            an idle spare.
+
+    Gradient:
+        It returns to the owners, who add it in the type of `w` by rising spare and then rank.
+
+    Raises:
+        TypeError: `handle` is not a handle.
+        ValueError: The dispatch had no spares, `w` has not L entries, or `group` is another one.
+
+    Examples:
+        >>> ids = np.zeros((2, 1), int)  # all four tokens choose rank 0's expert
+        >>> d = uc.moe_dispatch(np.ones((2, 3)), ids, np.ones((2, 1)), 2, spare_experts=1)
+        >>> d.tokens_per_expert.tolist()  # rank 1 has [0, 2], and borrows the 10
+        [2, 0]
+        >>> uc.moe_borrow(np.array([10 + rank]), d.handle).tolist()
+        [0]
+    """
+    group = _group_for("moe_borrow", handle, group)
+    return run(BORROW, group, (w, *handle._experts), None, handle)
+
+
+def moe_mlp(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    activation: str = "silu",
+    max_tokens: int | None = None,
+    spare_experts: int = 0,
+    group: Any = None,
+) -> Tensor:
+    """A whole MoE layer after its router: the dispatch, the experts' gated MLPs and the combine.
+
+    A token's result is the sum over its slots of `weight * down[e] @ (act(gate[e] @ x) * (up[e] @
+    x))`, added as with `presum`. Each rank holds L experts, so expert e is on rank `e // L`. It
+    follows torch's autocast, but not Paddle's AMP.
+
+    Args:
+        x: Floats, `[T, H]`. T may differ between ranks, and may be 0.
+        topk_ids: int32 or int64 `[T, K]`. Id -1 marks an unused slot, and an id may repeat.
+        topk_weights: `[T, K]`, of a float type. They count as float32.
+        gate_up: `[L, 2 * I, H]` in the dtype of `x`, with the gate's I rows first.
+        down: `[L, H, I]` in the dtype of `x`.
+        activation: "silu", "gelu" or "gelu_tanh".
+        max_tokens: A bound on every rank's T. `torch.compile` can then capture the call. Where the
+            framework has a grouped GEMM, the host never waits, and a CUDA graph can hold it too.
+        spare_experts: How many experts of busier ranks each rank may also serve in this call, which
+            evens the ranks' work. Their weights and gradients travel.
+        group: The ranks that take part. By default, `init()`.
+
+    Returns:
+        `[T, H]`, in the dtype of `x`.
+
+    Gradient:
+        It reaches `x`, `topk_weights`, `gate_up` and `down`. A second derivative raises.
+
+    Raises:
+        TypeError: A dtype is not as above.
+        ValueError: A shape or number is not as above, or an id is out of range. On a GPU with
+            `max_tokens` the host cannot see a bad id in time, so the group fails.
+        UnsupportedError: A graph is being captured, and there is no grouped GEMM for the weights.
+
+    Examples:
+        >>> gate_up, down = np.array([[[50.0], [1.0]]]), np.array([[[1.0 + rank]]])
+        >>> ids, weights = np.array([[0, 1]]), np.array([[1.0, 0.5]])
+        >>> uc.moe_mlp(np.ones((1, 1)), ids, weights, gate_up, down).tolist()
+        [[100.0]]
+    """
+    args = x, topk_ids, topk_weights, gate_up, down, activation, max_tokens, spare_experts
+    return run(MLP, group, args, None, Kept())
 
 
 def _group_for(op: str, handle: Handle, group: Any) -> Any:

@@ -26,6 +26,18 @@ def require_align(align: int, layout: str) -> None:
         raise ValueError(f'align={align} needs the "expert" layout, not "{layout}"')
 
 
+def require_spares(spares: int, experts: int, size: int, layout: str) -> None:
+    if spares < 0:
+        raise ValueError(f"spare_experts must be 0 or more, not {spares}")
+    if spares and layout != "expert":
+        raise ValueError(f'spare_experts={spares} needs the "expert" layout, not "{layout}"')
+    if experts + size * spares > MAX_EXPERTS:
+        raise ValueError(
+            f"{experts} experts and spare_experts={spares} on each of {size} ranks "
+            f"are above the limit of {MAX_EXPERTS}"
+        )
+
+
 def flag(default: bool, kind: type[Param] = Param) -> Param:
     return kind(default, lambda value, step: bool(value))
 

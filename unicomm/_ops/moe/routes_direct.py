@@ -39,7 +39,12 @@ declare_step("dispatch_batches", **_COMMON, **_SENDING)
 # These follow a dispatch that has run, when it is too late to decline.
 declare_step("spread_rows", **_COMMON, zero_fill=flag(True, Argument))
 declare_step(
-    "collect_rows", **_COMMON, weighted=flag(False, Argument), biased=flag(False, Argument)
+    "collect_rows",
+    **_COMMON,
+    weighted=flag(False, Argument),
+    biased=flag(False, Argument),
+    presum=flag(False),
+    keyed=flag(False),
 )
 declare_step("collect_slots", **_COMMON)
 
@@ -79,7 +84,8 @@ class _Steps:
         top_k = ids.shape[1]
         self._route = ids.like([call.size * room * top_k + ids.numel + call.size], INT32)
         self._params = {name: call.params[name] for name in PLACEMENT}
-        self._params.update(top_k=top_k, room=room)
+        experts = call.size * Layout.of(call).local_experts
+        self._params.update(num_experts=experts, top_k=top_k, room=room)
 
     def count(self) -> _Step:
         counts = self._ids.like([self.call.size + 1], INT64)
@@ -104,7 +110,10 @@ class _Steps:
             inputs.append(y.like((*self.dims, 1), FLOAT32))
         if kind.bias:
             inputs.append(out.like(dtype=kind.bias))
+        if kind.keyed:
+            inputs.append(self._ids.like(dtype=INT32))
         params = {**self._params, "weighted": kind.weighted, "biased": kind.bias is not None}
+        params.update(presum=kind.presum, keyed=kind.keyed)
         return _Step("collect_rows", inputs, [out], params)
 
     def collect_slots(self, y: Spec, ids: Spec) -> _Step:
@@ -179,8 +188,6 @@ class _Dispatcher:
 
 
 class DirectRoutes(Routes):
-    __slots__ = ("_route", "_runners")
-
     @staticmethod
     def plan(call: Call, batched: bool = False) -> Runner | None:
         # Token counts differ by rank, so the steps are asked about a dispatch of none.
@@ -193,7 +200,7 @@ class DirectRoutes(Routes):
             steps.dispatch(stray=None, batched=batched),
             steps.count(),
             steps.spread(payloads_of(empty), call.params["zero_fill"]),
-            steps.collect(Sum(y, False, None, call.deterministic)),
+            steps.collect(Sum(y, False, None, call.deterministic).after(call)),
         )
         is_offered = all(step.is_offered(call) for step in needed)
         return _Dispatcher(call, batched) if is_offered else None

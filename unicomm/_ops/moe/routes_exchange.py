@@ -1,8 +1,8 @@
 """MoE routes for any backend, built from local kernels and the exchange.
 
 A token travels once to each rank that has one of its experts, and fans out there. Expert outputs
-return unreduced, so a token's sum does not depend on the number of ranks. `_sums_first` has the
-one exception.
+return unreduced, so a token's sum does not depend on the number of ranks. `presum` and
+`_sums_wide_first` are the exceptions.
 """
 
 from __future__ import annotations
@@ -118,19 +118,20 @@ class ExchangeRoutes(Routes):
     def combine(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor:
         framework, wide = self._framework, widened(kind.y.dtype)
         moving = [*map(self._as_matrix, terms[: 1 + kind.weighted])]
-        if self._sums_first(kind):
-            returned = self._move([(self._sum_by_arrival(*moving), None)], self._tokens_back)
+        if kind.presum or self._sums_wide_first(kind):
+            sums = (self._sum_by_arrival if kind.presum else self._wide_sum_by_arrival)(*moving)
+            returned = self._move([(sums, None)], self._tokens_back)
             index, keys = self._by_token.position, None
         else:
             returned = self._move([(tensor, self._returning) for tensor in moving], self._back)
             index = (self._by_slot if self._row_per_slot else self._by_token).position
-            keys = self._ids if self._row_per_slot else None
+            keys = terms[-1] if kind.keyed else self._ids if self._row_per_slot else None
         rows, *weights = returned
         if kind.bias is None and framework.spec(rows).dtype == kind.y.dtype:
             return self._sum(rows, index, keys, weights, out)
         total = self._sum(framework.cast(rows, wide), index, keys, weights)
         if kind.bias is not None and kind.y.shape[-1] and self.tokens:
-            framework.add_to(total, terms[-1])
+            framework.add_to(total, terms[1 + kind.weighted])
         rounded = framework.cast(total, kind.y.dtype)
         if out is None:
             return rounded
@@ -162,6 +163,8 @@ class ExchangeRoutes(Routes):
             if not (0 <= count <= most and count <= used <= count * layout.top_k):
                 what = f"{count} tokens in {used} slots from rank {rank}"
                 raise impossible(self.call, what, [rank])
+        if self._limit is not None and layout.is_even and sum(slots) > most * layout.top_k:
+            raise impossible(self.call, f"{sum(slots)} slots, more than the mean can be")
         if sum(tokens) * layout.top_k + (layout.align - 1) * layout.local_experts > MAX_SLOTS:
             raise OverflowError(f"moe_dispatch: more than {MAX_SLOTS} slots arrive at one rank")
 
@@ -220,19 +223,22 @@ class ExchangeRoutes(Routes):
             self.dims = (rows,)
         return tables.aligned(slots, align, rows)
 
-    def _sums_first(self, kind: Sum) -> bool:
+    def _sums_wide_first(self, kind: Sum) -> bool:
         """Whether each token's rows return from a rank as one wide row, instead of room for K.
 
         The order of summation then depends on where the experts live. A backend with its own
         `exchange` keeps the usual order, which it also has in the direct steps.
         """
-        if kind.deterministic or not (self._sends_room and self._row_per_slot):
+        if kind.deterministic or kind.keyed or not (self._sends_room and self._row_per_slot):
             return False
         dtype, width = kind.y.dtype, kind.y.shape[-1]
         unreduced = self._layout.top_k * (width * dtype.itemsize + kind.weighted * FLOAT32.itemsize)
         return width * widened(dtype).itemsize < unreduced and self._only_carries_bytes()
 
     def _sum_by_arrival(self, y: Tensor, *weights: Tensor) -> Tensor:
+        return self._sum(y, self._experts.position, self._experts.keys, weights)
+
+    def _wide_sum_by_arrival(self, y: Tensor, *weights: Tensor) -> Tensor:
         # Only the rows that can be in use are widened: the "padded" layout has many more.
         count, take = sum(self._back.sent), self._tables.take
         y, *used = (take(rows, self._returning, (count, rows.shape[1])) for rows in (y, *weights))

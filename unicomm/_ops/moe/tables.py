@@ -71,7 +71,7 @@ class Tables:
     def _fillers(self, counts: Tensor, align: int) -> Tensor:
         """`align - 1` keys for each bucket: its own for each slot that it lacks, and then -1."""
         framework, xp, buckets = self._framework, self._framework.namespace, counts.shape[0]
-        numbers = self._numbers(buckets * (align - 1))
+        numbers = self.numbers(buckets * (align - 1))
         each = xp.full_like(numbers, align - 1)  # Paddle would take a plain number through a float
         bucket, multiple = numbers // each, xp.full_like(counts, align)
         lacking = (multiple - counts % multiple) % multiple
@@ -79,7 +79,7 @@ class Tables:
         keys = xp.where(numbers - bucket * each < wanted, bucket, xp.full_like(bucket, -1))
         return framework.reshape(keys, (keys.shape[0], 1))
 
-    def _numbers(self, length: int) -> Tensor:
+    def numbers(self, length: int) -> Tensor:
         """0, 1, 2, ... made on the device, as a graph cannot copy from the host."""
         zeros = self._framework.zeros(Spec((length, 1), INT32, self._device))
         return self.sort(zeros, Buckets(0, 1, 1), length).order
