@@ -25,7 +25,7 @@ from ._ops.decode import helix_all_to_all, helix_merge, swap_batch_vocab
 from ._ops.formats.fp8 import FP8, fp8_dequantize, fp8_quantize
 from ._ops.formats.mxfp8 import MXFP8, mxfp8_dequantize, mxfp8_quantize
 from ._ops.matmul.ops import all_gather_matmul, matmul_reduce_scatter
-from ._ops.moe.ops import Dispatched, moe_combine, moe_dispatch, moe_redispatch
+from ._ops.moe.ops import Dispatched, moe_borrow, moe_combine, moe_dispatch, moe_mlp, moe_redispatch
 from ._ops.rmsnorm import all_reduce_rmsnorm
 from ._ops.send_recv import recv, send
 from ._ops.shared_like import shared_like
@@ -62,8 +62,10 @@ __all__ = [
     "helix_merge",
     "init",
     "matmul_reduce_scatter",
+    "moe_borrow",
     "moe_combine",
     "moe_dispatch",
+    "moe_mlp",
     "moe_redispatch",
     "mxfp8_dequantize",
     "mxfp8_quantize",

@@ -84,6 +84,13 @@ def test_moe(direct_pool, framework):
         assert "spread_rows" in steps or "payloads" not in name, name
 
 
+@pytest.mark.frameworks("torch", "numpy")
+def test_spares_and_the_whole_layer(direct_pool, framework):
+    cases = named("experts.spares_keep", "experts.layer[", "experts.layer_gradients[1-9]")
+    for name, steps in run_cases(direct_pool, framework, cases).items():
+        assert steps >= DIRECT, name
+
+
 @pytest.mark.frameworks("torch", "paddle", "mixed")
 def test_gradients(direct_pool, framework):
     def gradients(*parts):
