@@ -75,7 +75,7 @@ def nccl(monkeypatch):
     nccl = mock.Mock(NCCLError=OSError, Result=results)
     nccl.get_unique_id.return_value, nccl.comm_get_async_error.return_value = b"id", SUCCESS
     nccl.Config.return_value.version, nccl.get_version.return_value = 23207, 22809
-    monkeypatch.delenv("NCCL_COMM_BLOCKING", raising=False)
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "0")  # which has more states to test
     return nccl
 
 
@@ -104,9 +104,10 @@ def connect(monkeypatch, nccl, marks):
         sys.modules["unicomm_nccl._handle"]._FREE_SECONDS = 0.2
     module.capture_of = lambda stream: None
 
-    def connect():
+    def connect(**members):
         peers = mock.Mock(rank=0, size=2, names=[0, 1], timeout=60, gather=lambda x: [x] * 2)
         peers.timeout_error = lambda late: uc.CommTimeoutError("rank 1 did not arrive", late)
+        peers.configure_mock(**members)
         communicator = module.Communicator(peers, mock.Mock())
         aborts.callback(communicator.abort)
         return communicator
@@ -282,9 +283,10 @@ def test_the_exit_waits_for_a_slow_flush_unless_a_graph_holds_it_up(host, monkey
     assert endings(nccl) == ["comm_finalize", "comm_destroy"]
 
 
-def test_a_call_that_was_forced_to_block_is_ended_by_the_abort(connect, nccl, monkeypatch):
-    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+def test_by_default_a_call_blocks_and_is_ended_by_the_abort(connect, nccl, monkeypatch):
+    monkeypatch.delenv("NCCL_COMM_BLOCKING")
     communicator, aborted = connect(), threading.Event()
+    assert nccl.Config.return_value.blocking == 1
     nccl.comm_abort.side_effect = lambda comm: aborted.set()
 
     def block():
@@ -293,6 +295,17 @@ def test_a_call_that_was_forced_to_block_is_ended_by_the_abort(connect, nccl, mo
 
     with pytest.raises(uc.CommError, match="aborted"):
         communicator.queue(block, 0)
+
+
+def test_a_blocked_connection_ends_with_the_group_and_is_freed_later(connect, nccl, monkeypatch):
+    monkeypatch.delenv("NCCL_COMM_BLOCKING")
+    peers_came, aborted = threading.Event(), threading.Event()
+    nccl.comm_init_rank_scalable.side_effect = lambda *place: peers_came.wait(60)
+    nccl.comm_abort.side_effect = lambda comm: aborted.set()
+    with pytest.raises(uc.PeerLostError):
+        connect(check=mock.Mock(side_effect=uc.PeerLostError("rank 1 has exited")))
+    peers_came.set()
+    assert aborted.wait(60)
 
 
 def test_a_batch_is_one_group_unless_a_message_is_staged(connect, nccl):

@@ -21,16 +21,18 @@ IN_PROGRESS, SUCCESS = int(nccl.Result.InProgress), int(nccl.Result.Success)
 _TICK_SECONDS = 0.002
 #: Enough for NCCL to free a communicator, unless it waits for a peer or for a graph's deletion.
 _FREE_SECONDS = 5.0
+#: An abort gives a call so long to leave NCCL by itself.
 _BLOCKED_CALL_SECONDS = 1.0
 
 
 class Handle:
-    """Lets one thread into NCCL at a time, so that an abort never meets a call in progress.
+    """Lets one thread into NCCL at a time, and ends the communicator on a thread of its own.
 
-    That cannot deadlock because the communicator is non-blocking: a call that has to wait for a
-    peer returns at once, and `state` is `IN_PROGRESS` until NCCL's own thread has finished it.
+    The communicator blocks, as a non-blocking one starts a thread for each call. A call that waits
+    for a peer or for the device's queue then stays in NCCL, and an abort ends it there.
 
-    NCCL_COMM_BLOCKING=1 overrules us. A call may then stay in NCCL until an abort ends it.
+    With NCCL_COMM_BLOCKING=0 such a call returns at once, and `state` is `IN_PROGRESS` until NCCL's
+    own thread has finished it. An abort then never meets a call.
     """
 
     def __init__(self, gpu: Gpu, size: int, rank: int, identity: bytearray) -> None:
@@ -39,7 +41,7 @@ class Handle:
         #: Whether a graph has captured a call. NCCL finalizes only once such graphs are deleted.
         self.is_in_graph = False
         self._gpu = gpu
-        self._blocks = os.environ.get("NCCL_COMM_BLOCKING") == "1"
+        self._blocks = os.environ.get("NCCL_COMM_BLOCKING") != "0"
         # Re-entrant, as a signal handler may take them again.
         self._calling = threading.RLock()
         self._looking = threading.RLock() if self._blocks else self._calling
@@ -99,7 +101,7 @@ class Handle:
     def _live(self, size: int, rank: int, identity: bytearray) -> None:
         try:
             with self._gpu:
-                self.comm = _make(size, rank, identity)
+                self.comm = _make(size, rank, identity, self._blocks)
                 self._made.set_result(None)
                 self._wake.get()
                 self._wait_until_unused()
@@ -142,9 +144,9 @@ class Handle:
                 return
 
 
-def _make(size: int, rank: int, identity: bytearray) -> int:
+def _make(size: int, rank: int, identity: bytearray, blocks: bool) -> int:
     config = nccl.Config()
-    config.blocking = 0
+    config.blocking = int(blocks)
     # The bindings may be newer than the library, which torch brings along.
     config.version = min(config.version, nccl.get_version())
     comm: int = nccl.comm_init_rank_scalable(size, rank, 1, identity, config.ptr)
