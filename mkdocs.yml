@@ -60,6 +60,8 @@ nav:
       - docs/moe.md
       - docs/formats.md
       - docs/overlap.md
+      - docs/styles.md
+      - docs/experts.md
       - docs/layers.md
       - docs/torch-distributed.md
       - docs/paddle.md
