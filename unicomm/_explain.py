@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from ._call.checks import describe, require_choice
+from ._call.checks import require_choice
 from ._call.plan import Plan
-from ._call.run import Intercepted
+from ._call.request import Request
 from ._contracts.arguments import named
 from ._contracts.backend import Call, Runner
 from ._contracts.spec import Device
-from ._groups.resolving import resolve
-from ._ops.moe.handle import Handle
-from ._ops.moe.routes_exchange import ExchangeRoutes
-from ._ops.send_recv import message_call, other_rank
+from ._ops.start import group_of
 from ._planning.planner import Planner
 from ._planning.tuning import Table, local_table, tuned_ops
+from ._queue.operands import leaves
 from ._registry.plugins import registry
 from ._registry.steps import PORTABLE
 
@@ -58,33 +57,24 @@ def explain(op: str, /, *args: Any, group: Any = None, **kwargs: Any) -> Explana
     package, added = sys.modules[__name__.partition(".")[0]], registry().ops
     built_in = [name for name in package.__all__ if name in (*PORTABLE, "send", "recv")]
     require_choice("explain: op", op, [*built_in, *added])
-    handle = kwargs.get("handle", args[1] if len(args) > 1 else None)
-    if group is None and isinstance(handle, Handle):
-        group = handle._group
-    kwargs["group"] = Intercepted
+    function = added[op].function if op in added else getattr(package, op)
+    group = group_of(group, leaves((*args, *kwargs.values())))
+    request = Request.of(partial(function, *args, **kwargs), group)
+    assert request
     try:
-        (added[op].function if op in added else getattr(package, op))(*args, **kwargs)
-    except Intercepted as intercepted:
-        definition, arguments = intercepted.args
-    group = resolve(group)
-    try:
-        if registry().portable_form(op):
-            call = Plan(definition, group, *definition.bind(*arguments)).call
-        else:
-            name, tensor, peer_name, peer = arguments
-            framework, (spec,) = describe([name], [tensor])
-            peer = other_rank(peer_name, peer, group)
-            call = message_call(op, group._owner.planner, framework, spec, peer)
+        plan = Plan(request.op, group, *request.op.bind(*request.args))
     except (TypeError, ValueError) as error:
         raise named(op, error) from None
-    return _Rehearsal(call._planner).explain(call)
+    call, stand_in = request.op._explained(plan)
+    return _Rehearsal(call._planner, stand_in).explain(call)
 
 
 class _Rehearsal(Planner):
     """Records a planner's choices for a call and its steps. It connects and builds nothing."""
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, stand_in: Callable[[Call], object] | None) -> None:
         self.__dict__.update(planner.__dict__)
+        self._stand_in = stand_in
         self._lines: list[str] = []
         self._backends: list[str] = []
         self._choices: list[tuple[str | None, dict[str, str]]] = []
@@ -128,9 +118,7 @@ class _Rehearsal(Planner):
         self._lines += (f"{indent}  not {other}: {reason}" for other, reason in reasons.items())
         if portable and not chosen:
             self._depth += 1
-            # These plan their exchange as they run, from the handle. Another stands in for it.
-            on_handle = call.op in ("moe_combine", "moe_redispatch")
-            (ExchangeRoutes.plan if on_handle else portable)(call)
+            ((self._depth == 1 and self._stand_in) or portable)(call)
             self._depth -= 1
         return lambda inputs, outputs: None
 

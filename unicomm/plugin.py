@@ -2,7 +2,6 @@
 
 from ._call.node import Node
 from ._call.run import run
-from ._call.watching import must_run_at_once
 from ._contracts.backend import (
     ANY,
     Backend,
@@ -32,17 +31,20 @@ from ._contracts.overlap import Streams, ThreadState
 from ._contracts.params import Param
 from ._contracts.spec import Device, DType, Spec, Tensor
 from ._contracts.tensor_ops import TensorOps
-from ._groups.work import Work
-from ._groups.wrapping import compares_messages, enqueue, refuse, sibling, together
+from ._groups.wrapping import close_at_exit, compares_messages, refuse, sibling, together
 from ._ops.exchange import slices
 from ._ops.moe.batched import moe_combine_batched, moe_dispatch_batched
 from ._ops.moe.ids import REPEATED_ID
 from ._ops.moe.lookups import moe_return_weights, moe_sent_ids, moe_tokens_by_source
 from ._ops.moe.routes_deferred import DeferredRoutes
+from ._queue.operands import must_run_at_once
+from ._queue.queue import enqueue
+from ._queue.side_stream import SideStream
+from ._queue.work import Promise, Work
 from ._registry.fallback_kernels import FrameworkKernels
 from ._registry.frameworks import framework_of
-from ._system.clock import awake_seconds
-from ._system.interrupts import reraise_interrupt
+from ._system.clock import awake_seconds, wait_until
+from ._system.interrupts import is_interrupt, is_unwinding, reraise_interrupt
 from ._system.outcome import Outcome
 from ._system.settings import env_choice, env_flag, env_list
 from ._system.worker import Worker
@@ -84,10 +86,12 @@ __all__ = [
     "Param",
     "Peers",
     "PointerRunner",
+    "Promise",
     "Region",
     "Rendezvous",
     "Route",
     "Runner",
+    "SideStream",
     "Site",
     "Spec",
     "Streams",
@@ -98,6 +102,7 @@ __all__ = [
     "Work",
     "Worker",
     "awake_seconds",
+    "close_at_exit",
     "compares_messages",
     "enqueue",
     "env_choice",
@@ -105,6 +110,8 @@ __all__ = [
     "env_list",
     "framework_of",
     "hookimpl",
+    "is_interrupt",
+    "is_unwinding",
     "moe_combine_batched",
     "moe_dispatch_batched",
     "moe_return_weights",
@@ -117,4 +124,5 @@ __all__ = [
     "sibling",
     "slices",
     "together",
+    "wait_until",
 ]

@@ -25,6 +25,11 @@ class FastPath {
     nb::tuple idle_probes;
     // `run` takes a list of inputs and a list of outputs, and not their addresses.
     bool takes_tensors;
+    // Makes a call that has been entered under autograd, unless it is None.
+    nb::object record;
+    // The op's count of calls and of bytes, which outlive the entry, and this call's bytes.
+    uint64_t* totals;
+    uint64_t bytes;
 
     // Whether one of the framework's tools may be watching. Python then shows it the call.
     bool may_be_watched() const {
@@ -66,6 +71,12 @@ class FastPath {
     std::exchange(entries_, {});  // freeing an entry may run Python code, which may come here
   }
 
+  // Whether a call with these arguments has passed its checks before. It needs no turn.
+  bool knows(nb::handle op, nb::tuple args, nb::handle out) {
+    Operands operands;
+    return describe(op, args, out, operands) && entries_.count(operands.key);
+  }
+
   // Takes the group's turn. A call without an entry goes to `in_python`, with the other arguments.
   nb::object call(nb::handle in_python, nb::handle op, nb::handle group, nb::tuple args,
                   nb::handle out, nb::handle state) {
@@ -98,7 +109,12 @@ class FastPath {
     nb::object inputs;
     if (out.is_none()) {
       inputs = nb::steal(PyTuple_GetSlice(args.ptr(), 0, operands.inputs));
-      if (nb::bool_(entry->needs_python(inputs))) return {};
+      if (nb::bool_(entry->needs_python(inputs))) {
+        if (entry->record.is_none()) return {};
+        enter(*entry);
+        turn_.note_frame();
+        return entry->record(inputs);
+      }
       for (nb::handle allocate : entry->allocators) {
         const nb::object output = allocate();
         if (!operands.take(*this, output.ptr(), true)) return {};
@@ -108,7 +124,7 @@ class FastPath {
       return {};
     }
 
-    if (!turn_.log().enter(entry->fingerprint, entry->text, 0)) reject_();
+    enter(*entry);
     if (entry->takes_tensors) {
       turn_.note_frame();
       entry->run(nb::list(inputs), outputs);
@@ -118,6 +134,12 @@ class FastPath {
     if (out.is_none()) return entry->result(outputs);
     entry->mark_written(out);
     return nb::borrow(out);
+  }
+
+  void enter(const Entry& entry) {
+    if (!turn_.log().enter(entry.fingerprint, entry.text, 0)) reject_();
+    entry.totals[0] += 1;
+    entry.totals[1] += entry.bytes;
   }
 
   // The inputs, then the outputs.

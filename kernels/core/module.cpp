@@ -1,5 +1,8 @@
 // Python bindings of the core: the call log, the turn and the fast path.
 
+#include <cstdio>
+#include <cstdlib>
+
 #include "fast_path.h"
 
 using namespace unicomm;
@@ -18,6 +21,14 @@ auto calling(Turn& turn, nb::handle function, const nb::args& args) {
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // groups may live until the process ends
+  // Python ignores what an exit handler raises. This sets the status once they have all run.
+  module.def("fail_at_exit", [] {
+    Py_AtExit([] {
+      std::fflush(nullptr);
+      std::_Exit(1);
+    });
+  });
+
   nb::class_<PythonCallLog>(module, "CallLog")
       .def(nb::init<nb::ndarray<uint8_t>, int, int>())
       .def_static("nbytes", &PythonCallLog::bytes)
@@ -42,6 +53,10 @@ NB_MODULE(_native, module) {
       .def_prop_ro("is_mine", &Turn::is_mine)
       .def("take", [](Turn& self, nb::handle op, nb::handle step,
                       nb::args args) { return self.take(op, calling(self, step, args)); })
+      .def("take_settled",
+           [](Turn& self, nb::handle op, nb::handle step, nb::args args) {
+             return self.take(op, calling(self, step, args), false);
+           })
       .def("take_if_free",
            [](Turn& self, nb::handle op, nb::handle step, nb::args args) {
              return self.take_if_free(op, calling(self, step, args));
@@ -60,13 +75,15 @@ NB_MODULE(_native, module) {
           "add",
           [](FastPath& self, nb::handle op, nb::tuple args, nb::handle out, size_t inputs,
              nb::tuple entry) {
-            self.add(
-                op, args, out, inputs,
-                {nb::cast<uint64_t>(entry[0]), nb::cast<nb::bytes>(entry[1]),
-                 nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7],
-                 entry[8], entry[9], nb::cast<nb::tuple>(entry[10]), nb::cast<bool>(entry[11])});
+            self.add(op, args, out, inputs,
+                     {nb::cast<uint64_t>(entry[0]), nb::cast<nb::bytes>(entry[1]),
+                      nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7],
+                      entry[8], entry[9], nb::cast<nb::tuple>(entry[10]), nb::cast<bool>(entry[11]),
+                      entry[12], reinterpret_cast<uint64_t*>(nb::cast<uintptr_t>(entry[13])),
+                      nb::cast<uint64_t>(entry[14])});
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("knows", &FastPath::knows, nb::arg(), nb::arg(), nb::arg().none())
       .def("add_type_of", &FastPath::add_type_of)
       .def_ro("lacks_entry", &FastPath::lacks_entry)
       .def("clear", &FastPath::clear)

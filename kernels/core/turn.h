@@ -5,9 +5,12 @@
 // except the step that it was taken for, and no exception leaves that step unnoticed.
 #pragma once
 
+#include <Python.h>
+#include <frameobject.h>
 #include <pythread.h>
 
 #include <optional>
+#include <string_view>
 #include <utility>
 
 #include "python_call_log.h"
@@ -16,7 +19,7 @@ namespace unicomm {
 
 class Turn {
  public:
-  // See unicomm._groups.turns for the arguments.
+  // See unicomm._queue.turns for the arguments.
   Turn(nb::object log, nb::object admit_nested, nb::object on_error, nb::bytes last_resort)
       : log_(log), admit_nested_(admit_nested), on_error_(on_error), last_resort_(last_resort) {}
   Turn(const Turn&) = delete;
@@ -25,18 +28,19 @@ class Turn {
   PythonCallLog& log() const { return *nb::inst_ptr<PythonCallLog>(log_); }
   bool is_mine() const { return depth_ > 0 && thread_ == PyThread_get_thread_ident(); }
 
-  // Runs `step` as the call `op`, after the calls that were started before it.
+  // Runs `step` as the call `op`, after the calls that were started before it. A step that only
+  // makes other calls is not `in_flight` itself.
   template <class Step>
-  nb::object take(nb::handle op, Step step) {
+  nb::object take(nb::handle op, Step step, bool in_flight = true) {
     require_open();  // before the lock, which a forked child could never take
     std::optional<Held> held;
     try {
       held.emplace(*this, kForEver);
     } catch (nb::python_error& error) {
-      report(op, error, false);
+      report(op, error, false, true);
       throw;
     }
-    return call(op, true, step);
+    return call(op, true, in_flight, step);
   }
 
   // For the backlog's own use: like `take`, but None if another thread has the turn.
@@ -44,7 +48,7 @@ class Turn {
   nb::object take_if_free(nb::handle op, Step step) {
     require_open();
     const Held held(*this, 0);
-    return held ? call(op, false, step) : nb::none();
+    return held ? call(op, false, false, step) : nb::none();
   }
 
   // Runs `step` while no other thread is in a call. False if one still is after so many seconds.
@@ -64,17 +68,18 @@ class Turn {
   // It costs an allocation, which the fast path saves.
   void note_frame() { current_->frame = reinterpret_cast<PyObject*>(PyEval_GetFrame()); }
 
-  // `run_all` runs before a call whenever the container `waiting` is not empty.
-  void set_backlog(nb::object waiting, nb::object run_all) {
+  // `catch_up(op)` runs before a call unless the containers `waiting` and `errors` are empty.
+  void set_backlog(nb::object waiting, nb::object errors, nb::object catch_up) {
     waiting_ = waiting;
-    run_backlog_ = run_all;
+    errors_ = errors;
+    catch_up_ = catch_up;
   }
 
   // From now on every call raises `kind(reason)`.
   void end(nb::object kind, nb::object reason) {
     ended_kind_ = kind;
     ended_reason_ = reason;
-    set_backlog({}, {});  // it refers back to this object, in a cycle that no collector sees
+    set_backlog({}, {}, {});  // it refers back to this object, in a cycle that no collector sees
   }
 
   static constexpr double kForEver = -1;
@@ -118,7 +123,7 @@ class Turn {
 
   // The turn is held.
   template <class Step>
-  nb::object call(nb::handle op, bool after_backlog, Step& step) {
+  nb::object call(nb::handle op, bool after_backlog, bool in_flight, Step& step) {
     require_open();  // again, as it may have closed during the wait for the turn
     Call mine{op, false, nullptr};
     const struct Restore {
@@ -126,18 +131,19 @@ class Turn {
       ~Restore() { current = outer; }
     } calls{current_, current_};
     try {
-      if (const Call* const outer = calls.outer)
+      if (const Call* outer = calls.outer; outer && (outer->in_flight || !is_ours(outer->frame)))
         admit_nested_(op, outer->op, outer->in_flight, or_none(outer->frame));
       current_ = &mine;
-      if (!calls.outer && after_backlog && waiting_ && PyObject_Size(waiting_.ptr()) > 0) {
+      if (!calls.outer && after_backlog && waiting_ &&
+          (PyList_GET_SIZE(errors_.ptr()) > 0 || PyObject_Size(waiting_.ptr()) > 0)) {
         note_frame();
-        nb::borrow(run_backlog_)();
+        nb::borrow(catch_up_)(op);
       }
-      mine.in_flight = true;
+      mine.in_flight = in_flight;
       return step();
     } catch (nb::python_error& error) {
       // Before the turn is given back, or another thread's call could meet a half-made one.
-      report(op, error, mine.in_flight);
+      report(op, error, mine.in_flight, !calls.outer);
       throw;
     } catch (const std::bad_alloc&) {
       fail();
@@ -145,9 +151,26 @@ class Turn {
     }
   }
 
-  void report(nb::handle op, nb::python_error& error, bool in_flight) {
+  // Whether all Python code that has been entered from that frame is unicomm's, and so no handler.
+  static bool is_ours(PyObject* since) {
+    static PyObject* const globals_key = PyUnicode_InternFromString("f_globals");
+    static PyObject* const name_key = PyUnicode_InternFromString("__name__");
+    auto frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    while (frame && frame.ptr() != since) {
+      PyObject* name = PyDict_GetItem(nb::getattr(frame, globals_key).ptr(), name_key);
+      if (!name || !PyUnicode_CheckExact(name) || !PyUnicode_IS_ASCII(name)) return false;
+      const std::string_view text(static_cast<char*>(PyUnicode_DATA(name)));
+      if (text.rfind("unicomm.", 0) && text.rfind("unicomm_", 0) && text.rfind("_unicomm_", 0))
+        return false;
+      auto* caller = PyFrame_GetBack(reinterpret_cast<PyFrameObject*>(frame.ptr()));
+      frame = nb::steal(reinterpret_cast<PyObject*>(caller));
+    }
+    return true;
+  }
+
+  void report(nb::handle op, nb::python_error& error, bool in_flight, bool is_outermost) {
     try {
-      on_error_(op, error.value(), in_flight);
+      on_error_(op, error.value(), in_flight, is_outermost);
     } catch (nb::python_error& second) {  // a second interrupt
       fail();
       if (!second.value().is(error.value()))
@@ -170,7 +193,7 @@ class Turn {
 
   nb::object log_, admit_nested_, on_error_;
   nb::bytes last_resort_;
-  nb::object waiting_, run_backlog_, ended_kind_, ended_reason_;
+  nb::object waiting_, errors_, catch_up_, ended_kind_, ended_reason_;
   PyThread_type_lock lock_ = PyThread_allocate_lock();
   unsigned long thread_ = 0;
   int depth_ = 0;

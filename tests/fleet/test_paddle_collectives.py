@@ -1,6 +1,7 @@
 """paddle.distributed's own functions, after `install`."""
 
 import functools
+import time
 import warnings
 from datetime import timedelta
 
@@ -181,6 +182,25 @@ def test_a_started_call_does_not_wait_for_its_peers(me):
         dist.all_reduce(x, sync_op=False)
     dist.wait(x, use_calc_stream=False)
     close(x, [4, 4, 4])
+
+
+def test_a_task_on_cpu_has_finished_once_it_is_dropped_or_its_tensor_waited_for(me):
+    paddle, dist = start(me)
+    x, y, message = (paddle.to_tensor([me.rank + 1.0]) for _ in range(3))
+    time.sleep(0.1 * me.rank)
+    dist.all_reduce(x, sync_op=False)
+    close(x, [10])
+    time.sleep(0.1 * me.rank)
+    task = dist.all_reduce(y, sync_op=False)
+    dist.wait(y)
+    assert (task.is_completed(), y.item()) == (True, 10)
+    if me.rank == 0:
+        time.sleep(0.1)
+        dist.isend(message, 1)
+        message.zero_()
+    elif me.rank == 1:
+        dist.irecv(message, 0)
+        close(message, [1])
 
 
 def test_unicomm_ops_take_its_groups(me):

@@ -59,6 +59,9 @@ def test_the_stores_holder_exits_with_calls_under_way_and_its_message_arrives(jo
         dist.isend(x + 5, 1)
         dist.all_reduce(x + 1, group=other, async_op=True)
     else:
+        time.sleep(1.5)
+        dist.all_reduce(total := x + 2, group=other)
+        assert total.tolist() == [3, 3]
         wait_for("gone")
         report(1, [dist.recv(x), x.tolist(), caught(dist.all_reduce, x, group=other)])
     """

@@ -110,7 +110,7 @@ BY_LINE = {
     "refused": (collective(refused, 0), "arguments.py"),
     "two calls as one": (collective(sizes_then_data, 2), "all_to_all.py"),
     "experts": (collective(experts, 1), "routes_exchange.py"),
-    "started": (collective(started, 1), "backlog.py"),
+    "started": (collective(started, 1), "queue.py"),
     "started ops": (collective(started_ops, 1), "start.py"),
     "first send": (messages(0, 0), "lanes.py"),
     "first recv": (messages(1, 0), "lanes.py"),
@@ -277,7 +277,7 @@ def test_ctrl_c_at_every_line_of_torchs_call_and_wait_then_destroy(me, tmp_path)
         modules = (
             "unicomm_torch.c10d",
             "_unicomm_shared.process_group",
-            "unicomm._groups.backlog",
+            "unicomm._queue",
             "unicomm._system",
         )
         (survey := Tracer("line", modules)).run(call, new_group())

@@ -117,12 +117,13 @@ def test_each_direction_has_its_own_stream_and_keeps_its_tensor(me):
         communicator.send(sent, peer)
         batch, alive = communicator.end_batch(), weakref.ref(sent)
         del sent
-        batch.wait()
+        for work in batch:
+            work.wait()
         assert (found == peer + 1).all()
         assert sorted(streams.waits) == [(0, 1), (0, 2), (1, 0), (2, 0)]
-        assert (batch.done(), alive() is None) == (False, False)
+        assert (any(work.done() for work in batch), alive() is None) == (False, False)
         streams.reached = True
-        assert batch.done()
+        assert all(work.done() for work in batch)
         for rank in (0, 1):
             (communicator.send if rank == me.rank else communicator.recv)(found[:1], peer).wait()
         assert alive() is None

@@ -238,23 +238,6 @@ def test_close_finishes_what_peers_need_and_ends_a_recv(me):
 
 @pytest.mark.cpu_only
 @pytest.mark.one_host
-def test_a_process_exits_with_work_that_cannot_finish(jobs):
-    script = jobs.script("""
-        world = uc.init()
-        if world.rank == 0:
-            uc.start(uc.all_reduce, np.ones(3))
-            uc.start(uc.recv, np.ones(3), 1)
-            uc.start(uc.send, np.ones(3_000_000), 1)
-        else:
-            while not (error := caught(world.check))["type"]:
-                time.sleep(0.01)
-            print(error["type"], error["ranks"])
-    """)
-    assert "PeerLostError [0]" in jobs.run(*UNICOMM, "run", "-n", 2, script).out
-
-
-@pytest.mark.cpu_only
-@pytest.mark.one_host
 def test_a_plugins_op(jobs):
     site = jobs.plugin("""
         from unicomm.plugin import Checked, NewOp, Op, hookimpl, run

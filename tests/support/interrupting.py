@@ -72,6 +72,7 @@ class Tracer:
             self.points[point] = None
             if point == self._target:
                 self.fired = True
+                del frame  # or this trace function would itself pass for the handler
                 signal.raise_signal(signal.SIGUSR2)
         return self._step
 
@@ -131,6 +132,7 @@ def _interrupt(group, scenario, action, tracer):
     was_in_call = []
 
     def handler(number, frame):
+        del number, frame  # as many do
         was_in_call.append(group._owner.is_in_call())
         if action != "call":
             raise error

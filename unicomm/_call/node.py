@@ -8,10 +8,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._contracts.compiler import Operators
+from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
 from .._contracts.op import Gradients, Tensors
 from .._contracts.spec import FLOAT32, FLOATS, Spec, Tensor
+from .._system.interrupts import ignoring
 from .plan import Plan
+
+
+def record(plan: Plan, state: Any, inputs: Tensors) -> Any:
+    """Makes a call that has been entered, as a node of the framework's graph."""
+    return plan.op.result(plan.call, plan.framework.differentiate(Node(plan, state), inputs))
 
 
 class Node:
@@ -27,7 +35,7 @@ class Node:
     def __init__(self, plan: Plan, state: Any) -> None:
         self._plan, self._op, self.state = plan, plan.op, state
         self.name, self.call, self.group = plan.op.name, plan.call, plan.group
-        self._number = plan.group._owner.monitor.calls
+        self._number = plan.group._owner.count_calls()
         self.needs: Sequence[bool] = ()
         #: Whether this rank has done its part of the forward call.
         self.ran = False
@@ -35,20 +43,21 @@ class Node:
         self._outputs: list[Spec | None] = []
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        op = self._op
-        outputs = self._plan.execute(inputs, self.state, None)
+        op, plan = self._op, self._plan
+        outputs = plan.execute(inputs, self.state, None)
         self.ran = True
         # The framework may raise from here on: torch's checkpoint ends a recomputation that way.
-        self.group._owner.settle()
-        self._outputs = [
-            spec if op.has_gradient(self.call, index, spec) else None
-            for index, spec in enumerate(
-                self.call.outputs or map(self.call.framework.spec, outputs)
-            )
-        ]
+        self.group._owner.queue.turn.settle()
+        if (moving := plan.moving_outputs) is None:
+            specs = enumerate(self.call.outputs or map(self.call.framework.spec, outputs))
+            moving = [spec if op.has_gradient(self.call, at, spec) else None for at, spec in specs]
+            plan.moving_outputs = moving if self.call.outputs else None
+        self._outputs = moving
         return outputs, op.saved(self.call, inputs, outputs)
 
     def constants(self, outputs: Tensors) -> list[Tensor]:
+        if None not in self._outputs:
+            return []
         return [
             output
             for index, (output, spec) in enumerate(zip(outputs, self._outputs, strict=True))
@@ -68,6 +77,54 @@ class Node:
         return node
 
     def backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        """A tool may watch the backward pass, whether or not it has seen the forward one."""
+        framework = self.call.framework
+        tensors: Tensors = [*saved, *(grad for grad in grads if grad is not None)]
+        operators = None
+        with ignoring(UnsupportedError):  # the gradient's first call meets it again, and counts
+            tensors, operators = framework.intercept(tensors)
+        if operators is None:
+            return self._backward(saved, grads, needs)
+        if not framework.needs_grad(tensors):
+            return self._as_operator(operators, tensors, len(saved), grads, needs)
+        if operators.is_tracing(tensors):
+            error = UnsupportedError(f"{self.name}: a second derivative cannot be traced")
+            self.group._owner.queue.count_refusal(f"{self.name}.backward", error)
+            raise error
+        return self._backward(saved, grads, needs)  # one operator would have no second derivative
+
+    def _as_operator(
+        self,
+        operators: Operators,
+        tensors: Tensors,
+        saved: int,
+        grads: Gradients,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        """`tensors` are so many saved ones, and then the gradients that are not None."""
+        wanted = [spec for spec, needed in zip(self.call.inputs, needs, strict=True) if needed]
+        is_given = [grad is not None for grad in grads]
+
+        def step(given: Tensors, shapes: object) -> Tensors:
+            rest = iter(given[saved:])
+            grads = [next(rest) if each else None for each in is_given]
+            found = self._backward(given[:saved], grads, needs)
+            return operators.owned(self._needed(found, needs), given)
+
+        # Taking the turn runs started calls, which must not find themselves inside an operator.
+        show = functools.partial(operators.ordered, f"{self.name}_backward", step, tensors, wanted)
+        results = iter(self.group._owner.together(f"{self.name}.backward", show))
+        return [next(results) if needed else None for needed in needs]
+
+    def _needed(self, grads: Gradients, needs: Sequence[bool]) -> list[Tensor]:
+        """An operator's results are tensors, so zeros stand for a gradient that is None."""
+        return [
+            self.call.framework.zeros(spec) if grad is None else grad
+            for grad, spec, needed in zip(grads, self.call.inputs, needs, strict=True)
+            if needed
+        ]
+
+    def _backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
         framework = self.call.framework
         # An output that this rank's loss ignores may count in another's: its zeros must travel.
         whole = [*grads]

@@ -18,34 +18,33 @@ if TYPE_CHECKING:
 _Layout = tuple[int, int, Sequence[tuple[int, int]]]
 
 
-def admit_out(
-    plan: Plan, tensors: Sequence[Tensor], out: Any, state: Any = None
-) -> tuple[list[Tensor], bool]:
-    """The tensors in `out`, and whether all are dense and clear of the inputs."""
+def admit_out(plan: Plan, tensors: Sequence[Tensor], targets: list[Tensor], state: Any) -> bool:
+    """Whether all the tensors in `out` are dense and clear of the inputs."""
     framework, specs = plan.framework, plan.call.outputs
-    direct = True
+    direct, sizes = True, []
     if state is not None and not specs:
-        plan.expect(specs := plan.op._late_outputs(plan.call, state))
+        specs = plan.op._late_outputs(plan.call, state)
         direct = getattr(plan.runner, "fills_outputs", False)  # a plugin's only appends
-    targets = _targets(out, len(specs))
-    for index, target in enumerate(targets):
-        if type(target) is not type(tensors[0]) or framework.key(target) != plan.out_keys[index]:
-            require_target("out", framework, target, specs[index])
-            plan.out_keys[index] = framework.key(target)
+    for index, target in enumerate(_targets(targets, len(specs))):
+        spec, size, key = plan.known_outs.get(index, (None, 0, None))
+        is_known = spec == specs[index] and type(target) is type(tensors[0])
+        if not is_known or framework.key(target) != key:
+            require_target("out", framework, target, spec := specs[index])
+            plan.known_outs[index] = spec, (size := spec.nbytes), framework.key(target)
+        sizes.append(size)
         if not framework.is_dense(target):
             require_distinct_elements("out", framework, target)
             direct = False
         else:
             start = framework.pointer(target)
-            end = start + plan.output_bytes[index]
             # A strided input is copied before anything is written, so it cannot be overtaken.
             for tensor, nbytes in zip(tensors, plan.input_bytes, strict=True):
                 first = framework.pointer(tensor)
-                if first < end and start < first + nbytes:
+                if first < start + size and start < first + nbytes:
                     direct = direct and plan.op.in_place and first == start
     if len(targets) > 1:
-        _require_disjoint(framework, targets, plan.output_bytes)
-    return targets, direct
+        _require_disjoint(framework, targets, sizes)
+    return direct
 
 
 def admit_unsized_out(framework: Framework, out: Any, results: Sequence[tuple[Spec, int]]) -> None:

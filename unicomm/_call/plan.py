@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from .._contracts.backend import PointerRunner, Runner
 from .._contracts.framework import Framework
@@ -14,6 +15,9 @@ from .._contracts.spec import CPU, Spec, Tensor
 from .._groups.group import Group
 from .._health.history import signature
 from .checks import describe
+
+if TYPE_CHECKING:
+    from .request import Request
 
 
 class Plan:
@@ -35,26 +39,43 @@ class Plan:
         self.runner: Runner | None = None
         self.allocators = tuple(map(self.framework.allocator, checked.outputs))
         self.input_bytes = [spec.nbytes for spec in inputs]
-        self.output_bytes = [spec.nbytes for spec in checked.outputs]
-        #: For each output, the key of a tensor that has passed as its `out`.
-        self.out_keys: list[Hashable] = [None] * len(checked.outputs)
-        self._expected = checked.outputs
+        #: The op's calls and bytes in `Group.stats`, and the bytes that each call adds.
+        self.totals, self.nbytes = group._owner.totals[op.name], op._bytes(self.input_bytes)
+        #: By index of an output: its spec and bytes, and the key of a tensor that has passed as it.
+        self.known_outs: dict[int, tuple[Spec, int, Hashable]] = {}
+        #: For autograd, by output: its spec if it has a gradient.
+        self.moving_outputs: list[Spec | None] | None = None
 
-    def expect(self, outputs: Sequence[Spec]) -> None:
-        """Sets what `out` is checked against, where that differs between calls."""
-        if outputs != self._expected:
-            self.output_bytes = [spec.nbytes for spec in outputs]
-            self.out_keys, self._expected = [None] * len(outputs), outputs
+    def choose(self) -> None:
+        """Collective, as it may connect a backend."""
+        runner = self.op._runner(self)
+        if getattr(runner, "allocates_outputs", False):
+            self.allocators = ()
+        self.runner = runner
 
-    def add_fast_path(self, runner: Runner, args: tuple[Any, ...], out: Any) -> None:
+    def offer_to_fast_path(self, request: Request, record: Callable[..., Any]) -> None:
+        """`record(plan, state, inputs)` makes a call under autograd."""
+        fast_path, runner = self.group._owner.fast_path, self.runner
+        if not self.op._repeats_any_runner:
+            if fast_path.lacks_entry and type(runner) is PointerRunner:
+                recorded = partial(record, self, None) if self.op.differentiable else None
+                self.add_fast_path(request, runner.function, self.framework.needs_grad, recorded)
+        elif runner is None:
+            for tensor in request.tensors:  # a weight often has a type of its own
+                fast_path.add_type_of(tensor)
+        # After a cast, the plan is not that of the arguments.
+        elif fast_path.lacks_entry and all(map(operator.is_, request.tensors, request.args)):
+            self.add_fast_path(request, runner, partial(_needs_grad_or_cast, self.framework), None)
+
+    def add_fast_path(
+        self,
+        request: Request,
+        run: Callable[..., None],
+        needs_python: Callable[[Tensors], bool],
+        record: Callable[[Tensors], Any] | None,
+    ) -> None:
         """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
         op, call, framework = self.op, self.call, self.framework
-        run: Callable[..., None] = runner
-        needs_python: Callable[[Tensors], bool] = framework.needs_grad
-        if op._repeats_any_runner:
-            needs_python = functools.partial(_needs_grad_or_cast, framework)
-        elif isinstance(runner, PointerRunner):
-            run = runner.function
         entry = (
             self.fingerprint,
             self.text,
@@ -62,14 +83,18 @@ class Plan:
             run,
             needs_python,
             self.allocators,
-            functools.partial(op.result, call),
+            partial(op.result, call),
             framework.mark_written,
             *framework.profiler_flag,
             tuple(framework.idle_probes),
             op._repeats_any_runner,
+            record,
+            self.totals.buffer_info()[0],
+            self.nbytes,
         )
         if call.outputs:
-            self.group._owner.fast_path.add(op, args, out, len(call.inputs), entry)
+            fast_path = self.group._owner.fast_path
+            fast_path.add(op, request.args, request.out, len(call.inputs), entry)
 
     def with_outputs(self, outputs: list[Tensor]) -> Plan:
         """For a call that has run already: a copy whose `execute` only gives these."""

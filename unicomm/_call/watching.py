@@ -11,49 +11,78 @@ from functools import partial
 from typing import Any
 
 from .._contracts.compiler import Operators
-from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
-from .._contracts.op import Gradients, Tensors
-from .._contracts.spec import CPU, Device, Spec, Tensor
-from .._registry.frameworks import FRAMEWORK_BY_TYPE, framework_of
-from .._system.interrupts import ignoring, reraise_interrupt
+from .._contracts.op import Tensors
+from .._contracts.spec import Spec, Tensor
+from .._queue.queue import Queue
+from .._registry.frameworks import framework_of
+from .._system.interrupts import reraise_interrupt
 from .checks import describe
-from .node import Node
+from .outputs import listed
 from .plan import Plan
-from .tickets import TICKETED
+from .request import Request
+from .tickets import TICKETED, issue_ticket
 
-#: Makes a traced call: `trace(operators, op, group, tensors, values, out, state)`. It needs the
-#: ops' shapes, so `_tracing` sets it.
-trace: Callable[..., Any]
-
-
-def intercept(tensors: Tensors) -> tuple[Tensors, Operators | None]:
-    """`Framework.intercept`, for operands that have not been checked."""
-    framework = FRAMEWORK_BY_TYPE.get(type(tensors[0])) or framework_of(tensors[0])
-    return framework.intercept(tensors) if framework else (tensors, None)
+#: Makes a call whose tensors have no data. It needs the graph's steps, so `_tracing` sets it.
+trace: Any = None
 
 
 def intercept_and_describe(
     names: Sequence[str], tensors: Tensors
 ) -> tuple[Tensors, Operators | None, Framework, list[Spec]]:
-    tensors, operators = intercept(tensors)
+    """For a local op, which makes no request."""
+    framework = framework_of(tensors[0])
+    tensors, operators = framework.intercept(tensors) if framework else (tensors, None)
     if operators is None:
         return tensors, None, *describe(names, tensors)
     with operators.stand_ins():
         return tensors, operators, *describe(names, tensors)
 
 
-def must_run_at_once(framework: Framework, device: Device, operands: Sequence[Any]) -> bool:
-    """Whether starting a call on another thread or stream would hide it from a tool."""
+def show(
+    request: Request,
+    queue: Queue,
+    enter_and_run: Callable[[Request, Queue, Callable[[Request], Any]], Any],
+    result: Callable[[Request], Any],
+) -> Any:
+    """The tool decides whether the call runs. If so, that is a call of its own within this one."""
+    op, group, operators = request.op, request.group, request.operators
+    assert operators
+    if op._shown:
+        return op._shown(request, queue)
+    if operators.is_tracing(request.tensors):
+        queue.turn.settle()
+        return trace(request)
+    queue.checked(op.name, operators.unwatched, request.admit)
+    queue.turn.settle()
+
+    def check_and_run(given: Tensors) -> Any:  # the tool may have changed the tensors
+        again = Request(op, group, request.args, None, request.state)
+        again.tensors, again.values = given, request.values
+        queue.checked(op.name, again.admit)
+        return enter_and_run(again, queue, lambda _: again.plan.execute(given, again.state, None))
+
+    plan, execute = request.plan, partial(queue.turn.take, op.name, check_and_run)
+    if not op._is_operator:
+        return op.result(plan.call, operators.unwatched(partial(execute, request.tensors)))
+    fills = None if request.subject else request.state
+    calls = queue.monitor.calls
     try:
-        operands, operators = framework.intercept(operands)
-    except UnsupportedError as error:  # the call itself meets it again, and counts
+        outputs = _as_operator(operators, plan, request.tensors, fills, execute)
+    except Exception as error:
         reraise_interrupt(error)
-        return True
-    return operators is not None and (device == CPU or operators.is_tracing(operands))
+        if queue.monitor.calls == calls:  # the tool has refused it
+            queue.refuse(op.name, error)
+        raise
+    if request.targets is None:
+        request.plan = plan.with_outputs(outputs)
+        return result(request)
+    for target, output in zip(listed(request.out), outputs, strict=True):
+        operators.write(target, output)
+    return request.given_out()
 
 
-def as_operator(
+def _as_operator(
     operators: Operators,
     plan: Plan,
     tensors: Tensors,
@@ -72,50 +101,9 @@ def as_operator(
 
     def with_ticket(given: Tensors, shapes: object) -> Tensors:
         outputs, number = execute(given), group._owner.monitor.calls
-        TICKETED[group, number] = fills
-        ticket = framework.from_ints([number], CPU)
-        operators.when_freed(ticket, lambda: TICKETED.pop((group, number)))
-        return [*outputs, ticket]
+        return [*outputs, issue_ticket(framework, operators, group, number, fills)]
 
     *outputs, ticket = operators.ordered(name, with_ticket, tensors, None)
     if (filled := TICKETED[group, framework.unwatched(ticket.item)]) is not fills:
         vars(fills).update(vars(filled))
     return outputs
-
-
-class WatchedNode(Node):
-    """A tool may watch the backward pass, whether or not it has seen the forward one."""
-
-    def backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
-        framework, plain_backward = self.call.framework, super().backward
-        tensors: Tensors = [*saved, *(grad for grad in grads if grad is not None)]
-        operators = None
-        with ignoring(UnsupportedError):  # the gradient's first call meets it again, and counts
-            tensors, operators = framework.intercept(tensors)
-        if operators is None:
-            return plain_backward(saved, grads, needs)
-        if framework.needs_grad(tensors):  # one operator would have no second derivative
-            if operators.is_tracing(tensors):
-                error = UnsupportedError(f"{self.name}: a second derivative cannot be traced")
-                self.group._owner.count_refusal(f"{self.name}.backward", error)
-                raise error
-            return plain_backward(saved, grads, needs)
-        wanted = [spec for spec, needed in zip(self.call.inputs, needs, strict=True) if needed]
-        count, is_given = len(saved), [grad is not None for grad in grads]
-
-        def step(given: Tensors, shapes: object) -> Tensors:
-            rest = iter(given[count:])
-            found = plain_backward(
-                given[:count], [next(rest) if g else None for g in is_given], needs
-            )
-            filled = (
-                framework.zeros(spec) if grad is None else grad
-                for grad, spec, needed in zip(found, self.call.inputs, needs, strict=True)
-                if needed
-            )
-            return operators.owned([*filled], given)
-
-        # Taking the turn runs started calls, which must not find themselves inside an operator.
-        show = partial(operators.ordered, f"{self.name}_backward", step, tensors, wanted)
-        results = iter(self.group._owner.together(f"{self.name}.backward", show))
-        return [next(results) if needed else None for needed in needs]

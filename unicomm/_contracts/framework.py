@@ -111,6 +111,13 @@ class Framework(ABC):
         self.copy(copy, tensor)
         return copy
 
+    def alias(self, tensor: Tensor) -> Tensor:
+        """Another object for an unchecked input of a started op, with its memory and gradient.
+
+        The op then sees nothing of a new shape or new data that the caller gives its own.
+        """
+        return tensor
+
     def join_columns(self, matrix: Tensor, blocks: Sequence[Tensor]) -> None:
         """Fills a dense matrix from dense ones, side by side."""
         first = 0

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .backend import Call
+from .backend import Call, Runner
 from .framework import Framework
 from .params import Schema
 from .spec import FLOATS, Spec, Tensor
@@ -62,6 +62,8 @@ class Op:
     twice_differentiable = False
     #: For a plugin's op: what `call.step` accepts for it. With None, anything passes unchecked.
     step_params: Schema | None = None
+    #: `_shown(request, queue)` makes a call that a tool is watching, if the usual way does not do.
+    _shown: Callable[..., Any] | None = None
 
     def bind(self, *args: Any) -> tuple[Tensors, tuple[Hashable, ...]]:
         """Splits the arguments into tensors and values. It runs on every call."""
@@ -84,6 +86,25 @@ class Op:
         the group's turn, so it must change nothing but the `state`.
         """
         raise NotImplementedError
+
+    def _traced_outputs(self, call: Call, sizes: Any) -> Sequence[Spec]:
+        """For a traced call with a state, whose `_sizes` may be known. Empty if not fixed."""
+        return []
+
+    def _traced_sizes(self, args: tuple[Any, ...], result: Any) -> Any:
+        """The `_sizes` of the state that a traced call leaves."""
+        return None
+
+    def _runner(self, plan: Plan) -> Runner:
+        return plan.group._owner.planner.whole_call_runner(plan.call)
+
+    def _explained(self, plan: Plan) -> tuple[Call, Callable[[Call], object] | None]:
+        """The call that `explain` shows, and what stands in for its portable form, if anything."""
+        return plan.call, None
+
+    def _bytes(self, of_inputs: Sequence[int]) -> int:
+        """What a call adds to `Group.stats`."""
+        return sum(of_inputs)
 
     def _late_outputs(self, call: Call, state: Any) -> Sequence[Spec]:
         """What `out=` must be, for an op whose runner appends outputs that its state sizes."""

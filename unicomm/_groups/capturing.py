@@ -33,7 +33,7 @@ def capturing(owner: CallOwner) -> Iterator[None]:
         yield
     except Exception as error:
         reraise_interrupt(error)
-        owner.count_refusal("capturing", error)
+        owner.queue.count_refusal("capturing", error)
         raise
     finally:
         for planner in planners:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._contracts.arguments import integer
+from .._system.clock import wait_until
 from .._system.settings import split_names
 from .owner import CallOwner
 
@@ -69,7 +70,8 @@ def _chosen(owner: CallOwner, backends: object) -> list[str]:
 
 def _require_no_message_under_way(owner: CallOwner) -> None:
     """Collective. A message that one backend has buffered would never reach another's recv."""
-    owner.lanes.finish_started_sends(_SEND_SECONDS)  # they count only once they have begun
+    sends = owner.lanes.each("send")  # started ones count only once they have begun
+    wait_until(lambda: not any(lane.backlog for lane in sends), _SEND_SECONDS)
     mine = [[lane.op, lane.peer, lane.count] for lane in owner.lanes.each()]
     counts = {
         (rank, op, peer): count

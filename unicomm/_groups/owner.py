@@ -4,67 +4,68 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-from .._contracts.arguments import named
 from .._contracts.errors import CommError, CommTimeoutError, PeerLostError
 from .._contracts.framework import Framework
 from .._contracts.spec import CPU, Device
 from .._discovery.host_sockets import HostSockets
-from .._health.history import refusal_signature, signature
-from .._health.monitor import Monitor
+from .._health.history import signature
+from .._planning.plan_cache import PlanCache
 from .._planning.planner import Planner
-from .._system.interrupts import ignoring, reraise_interrupt
+from .._queue.lanes import Lanes
+from .._queue.queue import Queue, reject
+from .._queue.turns import new_turn
+from .._queue.unseen import UnseenErrors
+from .._queue.work import Work
+from .._system.clock import wait_until
+from .._system.interrupts import ignoring, is_unwinding, note_handlers
 from .._system.native import FastPath
-from .._system.outcome import Outcome
 from .._transport.peers import Peers
 from . import lifetime
-from .backlog import Backlog
 from .forming import Formed
-from .lanes import Lanes
-from .plan_cache import PlanCache
-from .side_stream import SideStreams
-from .turns import new_turn
-from .work import Work
 
 T = TypeVar("T")
 
-_CALL_EXIT_SECONDS = 1.0
+#: What calls under way get to end by themselves, when an exception closes their group.
+_HURRIED_SECONDS = 1.0
 #: Unless configured otherwise, a started op leaves the other SMs to the work that it overlaps.
 _STARTED_SMS = 20
 
 
 class CallOwner:
-    """Holds a group's turn, plans, monitor and planner.
-
-    A collective is `call(op, step)`, whose step does `checked(...)`, then `enter(...)`, then its
-    work. The fast path does the same in native code. turns.py says what an exception does.
-    """
+    """Holds a group's queues, plans, monitor and planner, and ends them."""
 
     def __init__(self, formed: Formed) -> None:
         self.key, self.placement = formed.key, formed.placement
-        self.monitor, self.planner = formed.monitor, formed.planner
-        self.rank, self.size = self.monitor.rank, self.monitor.size
+        self.monitor, self.planner = monitor, _ = formed.monitor, formed.planner
+        self.rank, self.size = monitor.rank, monitor.size
         #: Why the group takes no more calls.
         self.ended: str | None = None
-        self.plans, self.lanes = PlanCache(), Lanes(self.monitor)
-        self._turn = new_turn(self.monitor)
-        self.fast_path = FastPath(self._turn, partial(_reject, self.monitor))
-        self._backlog = Backlog(self._turn, self.monitor)
-        self.side_streams = SideStreams()
+        self.plans, self._unseen = PlanCache(), UnseenErrors(monitor)
+        self.queue, self.lanes = Queue(monitor, self._unseen, {}), Lanes(monitor, self._unseen)
+        self._turn = self.queue.turn
+        self.fast_path = FastPath(self._turn, partial(reject, monitor))
+        #: By op: its calls so far, and their bytes. The fast path adds to them in place.
+        self.totals: dict[str, array[int]] = defaultdict(partial(array, "Q", (0, 0)))
         #: As configured.
         self.max_sms: int | None = None
         #: Used only as a lock that no interrupt can leave held.
-        self._admission = new_turn(self.monitor)
-        self._call_log, self._wire = self.monitor.call_log, formed.wire
+        self._admission = new_turn(monitor, self._unseen)
+        self._call_log, self._wire = monitor.call_log, formed.wire
+        #: `monitor.calls`, for a thread that has the turn and is in haste.
+        self.count_calls = partial(self._call_log.calls, monitor.shared_file.pages[self.rank])
         self._sockets = [formed.sockets]
         #: The device that the group serves, by device type.
         self._devices: dict[str, Device] = {}
         self._pairs: dict[int, Planner] = {}
         self._pairing = threading.RLock()
         self._is_inherited = False
+        note_handlers()
         lifetime.opened(self)
 
     # The ways to take a turn.
@@ -73,17 +74,18 @@ class CallOwner:
         """Runs `step(*args)` as one call, after those that were made or started before it."""
         return self._turn.take(op, step, *args)
 
-    def together(self, op: str, calls: Callable[[], T], origin: int = 0) -> T:
+    def together(
+        self, op: str, calls: Callable[[], T], origin: int = 0, max_sms: int | None = None
+    ) -> T:
         """Runs a function that makes calls, with no other thread's call in between.
 
         `origin` is the number of the call whose backward pass they are.
         """
-        return self.call(op, lambda: self._run_together(calls, origin))
-
-    def start(self, op: str, calls: Callable[[], T]) -> Outcome[T]:
-        """Like `together`, but returns at once. The calls keep their place in the order."""
-        self.require_open()
-        return self._backlog.add(op, calls)
+        if origin:
+            return self._turn.take_settled(op, self._in_backward_pass, origin, calls)
+        if max_sms:
+            return self._turn.take_settled(op, self._within_sms, max_sms, calls)
+        return self._turn.take_settled(op, calls)
 
     def start_on_device(
         self,
@@ -92,25 +94,20 @@ class CallOwner:
         framework: Framework,
         device: Device,
         operands: Sequence[Any],
+        max_sms: int | None = None,
+        after: Any = None,
     ) -> Work[T]:
         """Like `together`, on the group's own stream. `operands` are all that the calls touch."""
-
-        def queue() -> Work[T]:
-            self.settle()
-            outer = self.planner.peers.max_sms
-            try:
-                self._tell_max_sms(self.max_sms or _STARTED_SMS)
-                return self.side_streams.start(framework, device, calls, operands)
-            finally:
-                self._tell_max_sms(outer)
-
-        return self.call(op, queue)
+        start, bound = self.queue.start_on_device, max_sms or self.max_sms or _STARTED_SMS
+        arguments = op, calls, framework, device, operands, after
+        return self._turn.take_settled(op, self._within_sms, bound, start, *arguments)
 
     def collective(self, op: str, check: Callable[[], str], work: Callable[[], T]) -> T:
         """A whole call without tensors. `check` gives the arguments that ranks must agree on."""
 
         def step() -> T:
-            self.enter(*signature(f"{op}({self.checked(op, check)})"))
+            self.queue.enter(*signature(f"{op}({self.queue.checked(op, check)})"))
+            self.totals[op][0] += 1
             return work()
 
         return self.call(op, step)
@@ -125,28 +122,6 @@ class CallOwner:
 
         self._turn.hold(if_open)
 
-    # The steps of a call, for the thread that has the turn.
-
-    def checked(self, op: str, check: Callable[..., T], *args: Any) -> T:
-        """Runs the checks of a call. If they raise, the call is refused and the error named."""
-        try:
-            return check(*args)
-        except Exception as error:
-            reraise_interrupt(error)
-            self.refuse(op, error)
-            raise named(op, error) from error.__cause__
-
-    def refuse(self, op: str, error: BaseException) -> None:
-        """Counts a call that never starts, so that no peer pairs its own with the next one."""
-        if not self._call_log.enter(*refusal_signature(op, error), 0):
-            self.monitor.rejection()
-        self.settle()
-
-    def enter(self, fingerprint: int, text: bytes, subject: int = 0) -> None:
-        """Counts the call and compares it with the peers'. Nothing may be sent before this."""
-        if not self._call_log.enter(fingerprint, text, subject):
-            _reject(self.monitor)
-
     def settle(self) -> None:
         """No peer waits for more from this call, so an ordinary exception now spares the group."""
         self._turn.settle()
@@ -157,10 +132,9 @@ class CallOwner:
         if self.ended:
             raise CommError(self.ended)
 
-    def count_refusal(self, op: str, error: BaseException) -> None:
-        """`refuse`, as a call of its own."""
-        if not self.ended:
-            self.call(op, self.refuse, op, error)
+    def counts(self) -> dict[str, tuple[int, int]]:
+        """By op: the calls so far, and the bytes of their inputs. For any thread."""
+        return {op: (calls, nbytes) for op, (calls, nbytes) in [*self.totals.items()] if calls}
 
     def admit_alone(self, admit: Callable[..., int], *args: Any) -> int:
         """Runs an `Op.admit` while no other thread is in one."""
@@ -236,20 +210,9 @@ class CallOwner:
             self.planner.on_host.peers.threads = threads
         self.forget_plans()
 
-    def within_sms(self, max_sms: int, calls: Callable[[], T]) -> T:
-        """Lowers the bound for some calls of this rank alone. The thread must have the turn."""
-        outer = self.planner.peers.max_sms
-        try:
-            self._tell_max_sms(min(max_sms, outer or max_sms))
-            return calls()
-        finally:
-            self._tell_max_sms(outer)
-
     def forget_plans(self) -> None:
-        self.plans.clear()
+        self.plans = PlanCache()  # a `start` on another thread may yet add to the old one
         self.fast_path.clear()
-        for lane in self.lanes.each():
-            lane.plans.clear()
 
     # Checking and ending.
 
@@ -264,41 +227,34 @@ class CallOwner:
     def abort(self, reason: str) -> None:
         if not self._is_inherited:
             self.monitor.fail_if_open(PeerLostError(f"rank {self.rank} {reason}", [self.rank]))
+            self._unseen.note_seen()
 
     def close(self) -> None:
+        """Delivers what was started, unless an exception is under way. Raises an unseen error."""
         if self._is_inherited:
             return
         if self.is_in_call():
             # A signal handler has interrupted a call, which still uses the group's memory.
-            self.abort("closed the group during a call")
-        else:
-            self._turn.hold(self._close)
-            self._end_threads()
+            return self.abort("closed the group during a call")
+        is_hurried = is_unwinding()
+        if not is_hurried:
+            self._finish_started()
+        elif not wait_until(lambda: not self.has_started_calls(), _HURRIED_SECONDS):
+            self.abort("left started calls unfinished after an exception")
+        errors: list[BaseException | None] = []
+        self._hold(self.queue, is_hurried, lambda: errors.append(self._close(is_hurried)))
+        for queue in (self.queue, *self.lanes.each()):
+            queue.close()
+        if errors and errors[0] and not is_hurried:
+            raise errors[0]
 
     def is_in_call(self) -> bool:
         """Whether this thread is."""
         return self._turn.is_mine or any(lane.turn.is_mine for lane in self.lanes.each())
 
-    def close_at_exit(self) -> None:
-        """Ends a daemon thread's call first. Left in a native wait, it would crash the exit."""
-
-        def within_reach(step: Callable[[], object], hold: Callable[..., bool]) -> bool:
-            if hold(step, 0):
-                return True
-            self.abort("exited during a call")
-            return hold(step, _CALL_EXIT_SECONDS)
-
-        def close_unless_sending() -> None:
-            self.lanes.end("the process is exiting")
-            sends = self.lanes.each("send")
-            if all(within_reach(lambda: None, lane.turn.hold) for lane in sends):
-                self._close()
-
-        finishers = self._backlog.wait_until_empty, self.lanes.finish_started_sends
-        if not all(finish(_CALL_EXIT_SECONDS) for finish in finishers):
-            self.abort("exited during a call")
-        within_reach(close_unless_sending, self._turn.hold)
-        self._end_threads()
+    def has_started_calls(self) -> bool:
+        """Whether any is unfinished that a peer needs."""
+        return any(queue.backlog for queue in (self.queue, *self.lanes.each("send")))
 
     def disown(self) -> None:
         """In a forked child, where the parent's turn may be held for ever."""
@@ -308,19 +264,37 @@ class CallOwner:
         for sockets in self._sockets:
             sockets.close()
 
-    def _end_threads(self) -> None:
-        self._backlog.close()
-        self.lanes.close()
+    def _finish_started(self) -> None:
+        for queue in (self.queue, *self.lanes.each("send")):
+            queue.finish_all()
+
+    def _hold(self, queue: Queue, is_hurried: bool, step: Callable[[], object]) -> bool:
+        """Runs the step once no other thread is in a call. False if the exit could not wait.
+
+        A daemon thread's call is ended first. Left in a native wait, it would crash the exit.
+        """
+        if is_hurried or lifetime.is_exiting:
+            if queue.turn.hold(step, _HURRIED_SECONDS):
+                return True
+            self.abort(f"{'exited' if lifetime.is_exiting else 'closed the group'} during a call")
+        return queue.turn.hold(step, _HURRIED_SECONDS if lifetime.is_exiting else -1)
+
+    def _within_sms(self, max_sms: int, calls: Callable[..., T], *args: Any) -> T:
+        """Lowers the bound for some calls of this rank alone."""
+        outer = self.planner.peers.max_sms
+        try:
+            self._tell_max_sms(min(max_sms, outer or max_sms))
+            return calls(*args)
+        finally:
+            self._tell_max_sms(outer)
 
     def _tell_max_sms(self, max_sms: int | None) -> None:
         self.planner.peers.max_sms = max_sms
         if self.planner.on_host:
             self.planner.on_host.peers.max_sms = max_sms
 
-    def _run_together(self, calls: Callable[[], T], origin: int) -> T:
-        self.settle()
-        outer = self._call_log.origin
-        self._call_log.origin = origin or outer
+    def _in_backward_pass(self, origin: int, calls: Callable[[], T]) -> T:
+        outer, self._call_log.origin = self._call_log.origin, origin
         try:
             return calls()
         finally:
@@ -344,20 +318,26 @@ class CallOwner:
 
     def _end(self, reason: str) -> None:
         self.ended = reason
-        self._turn.end(CommError, reason)
+        self.queue.end(reason)
         self.lanes.end(reason)
 
-    def _close(self) -> None:
+    def _close(self, is_hurried: bool) -> BaseException | None:
+        """With the turn. Returns the error of a started call that the program has not seen."""
         if self.ended:
-            return
-        self.together("close", lambda: None)  # it runs the calls that have been started
-        self.lanes.finish_started_sends()
+            return None
+        self._finish_started()
+        if not is_hurried:
+            self.lanes.receive_what_has_come()
+        elif self._has_device_work_for_late_ranks():
+            self.abort("left calls unfinished after an exception")
+        if not all(self._hold(lane, is_hurried, bool) for lane in self.lanes.each("send")):
+            return None
         self._end(reason := "the group is closed")
+        unseen = self._unseen.take_last()
         lifetime.closed(self)
         self.lanes.drain(CommError(reason))
         self.forget_plans()
         with contextlib.ExitStack() as steps:
-            steps.callback(self.side_streams.close)
             for sockets in self._sockets:
                 steps.callback(sockets.close)
             for planner in self.planners():
@@ -370,7 +350,10 @@ class CallOwner:
                 self.synchronize()
                 if self._wire:
                     self._wire._flush()
+        return unseen
 
-
-def _reject(monitor: Monitor) -> NoReturn:
-    raise monitor.rejection()
+    def _has_device_work_for_late_ranks(self) -> bool:
+        history = self.monitor.history
+        ranks = [*history.near, *self.monitor.watched]
+        on_device = any(each.asynchronous for each, _ in self.planner.connections.values())
+        return on_device and not wait_until(lambda: not history.behind(ranks), _HURRIED_SECONDS)

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
-from .._contracts.errors import CommError, UnsupportedError
-from .._contracts.framework import Framework
-from .._contracts.spec import CPU, Device, Tensor
-from .._registry.frameworks import framework_of
-from .._system.interrupts import ignoring, reraise_interrupt
+from .._contracts.errors import CommError
+from .._system.interrupts import reraise_interrupt
+from . import lifetime
 from .group import Group, in_parents_numbers
-from .work import BackloggedWork, Work
 
 T = TypeVar("T")
 
@@ -23,7 +19,7 @@ def refuse(group: Group, op: str, message: str) -> NoReturn:
     The call counts, so that no peer pairs its own with this rank's next one.
     """
     error = ValueError(f"{op}: {message}")
-    group._owner.count_refusal(op, error)
+    group._owner.queue.count_refusal(op, error)
     raise error
 
 
@@ -33,27 +29,15 @@ def together(group: Group, op: str, calls: Callable[[], T], max_sms: int | None 
     No other thread's call comes in between. An interrupt between two of them fails the group.
     `max_sms` lowers the group's bound on SMs for these calls, and may differ between ranks.
     """
-    owner = group._owner
-    if max_sms is None:
-        return owner.together(op, calls)
-    return owner.together(op, lambda: owner.within_sms(max_sms, calls))
+    return group._owner.together(op, calls, 0, max_sms)
 
 
-def enqueue(
-    group: Group, op: str, calls: Callable[[], T], tensors: Sequence[Tensor] = ()
-) -> Work[T]:
-    """Like `together`, but returns at once. The calls run before any that are made later.
+def close_at_exit(group: Group, close: Callable[[], None], is_busy: Callable[[], bool]) -> None:
+    """Has `close` end the group and its siblings at exit, if it is still open.
 
-    `tensors` are all that they read or write. If the first is on a device, the calls are queued now
-    on the group's stream. Otherwise they may run on any thread, so `calls` must set whatever
-    thread-local state it needs.
+    Groups that are not busy with calls that peers need close first. An error fails the process.
     """
-    framework, device = place_of(tensors)
-    if framework and device != CPU:
-        return group._owner.start_on_device(op, calls, framework, device, tensors)
-    if framework:  # the thread that runs them may by then be tracing something else
-        calls = partial(framework.unwatched, calls)
-    return BackloggedWork(group._owner.start(op, calls))
+    lifetime.hand_over(group._owner, lifetime.Closer(is_busy, close))
 
 
 def compares_messages(group: Group) -> bool:
@@ -85,12 +69,3 @@ def sibling(group: Group, name: str, ranks: Sequence[int]) -> Group:
         reraise_interrupt(error)
         check_parent()
         raise in_parents_numbers(f"the set-up of {name}", error, members) from None
-
-
-def place_of(operands: Sequence[Any]) -> tuple[Framework | None, Device]:
-    """The framework and device of the first tensor among the operands, if it has them."""
-    with ignoring(TypeError, UnsupportedError):  # the call's own checks name the argument
-        for operand in operands:
-            if framework := framework_of(operand):
-                return framework, framework.device(operand)
-    return None, CPU

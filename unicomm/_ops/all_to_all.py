@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .._call.checks import dimension, keywords, lengths, require_lengths, split
+from .._call.node import Node
+from .._call.outputs import admit_unsized_out
+from .._call.plan import Plan
+from .._call.request import ASKING
+from .._call.run import run
 from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.params import MISSING, Param
 from .._contracts.spec import INT64, Spec, Tensor
-from .._engine.checks import dimension, keywords, lengths, require_lengths, split
-from .._engine.node import Node
-from .._engine.outputs import admit_unsized_out
-from .._engine.plan import Plan
-from .._engine.run import Intercepted, run
 from .._groups.resolving import resolve
 from .._registry.steps import Argument, portable
 from .exchange import exchange, slices, spans
@@ -67,10 +69,8 @@ def all_to_all(
     args = (x, split_dim, concat_dim, send_sizes, recv_sizes)
     if send_sizes is None or recv_sizes is not None:
         return run(_ALL_TO_ALL, group, args, out)
-    if group is Intercepted:
-        intercepted = Intercepted(_ALL_TO_ALL, args)
-        intercepted.first_call = _SIZES, args, None, out
-        raise intercepted
+    if group is ASKING:
+        return run(_SIZES, group, args, state=out)
     group = resolve(group)
 
     def sizes_then_data() -> Any:
@@ -234,7 +234,12 @@ class _Sizes(_AllToAll):
                 f"not {', '.join(map(str, inputs))}"
             )
         results = [(y, cut.concat_dim) for y, cut in zip(checked.outputs, cuts, strict=True)]
-        return Checked([], {"tell": told.pop(), "results": results}, f"sizes for {checked.text}")
+        params = {"tell": told.pop(), "results": results, "then": checked}
+        return Checked([], params, f"sizes for {checked.text}")
+
+    def _explained(self, plan: Plan) -> tuple[Call, None]:
+        then = plan.call.params["then"]
+        return replace(plan.call, outputs=then.outputs, params=then.params), None
 
     def admit(self, plan: Plan, tensors: Tensors, out: Any) -> int:
         admit_unsized_out(plan.framework, out, plan.call.params["results"])

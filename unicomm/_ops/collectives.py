@@ -6,12 +6,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .._contracts.arguments import integer
-from .._contracts.backend import Call, Runner
-from .._contracts.op import Checked, Gradients, Op, Site, Tensors
-from .._contracts.params import Param
-from .._contracts.spec import FLOATS, INTEGERS, Spec, Tensor, widened
-from .._engine.checks import (
+from .._call.checks import (
     dimension,
     keywords,
     lengths,
@@ -19,9 +14,14 @@ from .._engine.checks import (
     require_dtype,
     require_lengths,
 )
-from .._engine.checks import split as split_lengths
-from .._engine.node import Node, summed
-from .._engine.run import run
+from .._call.checks import split as split_lengths
+from .._call.node import Node, summed
+from .._call.run import run
+from .._contracts.arguments import integer
+from .._contracts.backend import Call, Runner
+from .._contracts.op import Checked, Gradients, Op, Site, Tensors
+from .._contracts.params import Param
+from .._contracts.spec import FLOATS, INTEGERS, Spec, Tensor, widened
 from .._registry.steps import Argument, Options, operand_options, portable
 from .exchange import exchange, slices, span, spans, whole
 from .formats import QUANTIZABLE, Format, format_of, format_of_scales, quantization

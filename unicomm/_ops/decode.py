@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from .._call.checks import require_dtype, require_shape
+from .._call.node import Node
+from .._call.run import run
 from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Site, Tensors
 from .._contracts.spec import FLOAT32, Spec, Tensor, widened
-from .._engine.checks import require_dtype, require_shape
-from .._engine.node import Node
-from .._engine.run import run
 from .._registry.steps import Argument, portable
 from .all_to_all import Transposing, cuts_param, even_cut, transpose_by_exchange
 

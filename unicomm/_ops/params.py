@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .._call.checks import require_choice
 from .._contracts.arguments import integer
 from .._contracts.backend import Call
 from .._contracts.params import MISSING, Param
 from .._contracts.spec import Spec
-from .._engine.checks import require_choice
 from .._registry.steps import Argument
 
 

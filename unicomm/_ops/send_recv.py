@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from .._call.checks import describe
 from .._call.outputs import require_distinct_elements, require_target
-from .._call.run import Intercepted
-from .._call.watching import intercept
+from .._call.plan import Plan
+from .._call.request import ASKING, Asked, Request
+from .._call.run import run_request
 from .._contracts.arguments import integer, named
 from .._contracts.backend import Call, Runner
 from .._contracts.compiler import Operators
 from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
-from .._contracts.op import Tensors
+from .._contracts.op import Checked, Op, Site, Tensors
 from .._contracts.spec import CPU, UINT8, Spec, Tensor
 from .._groups.group import Group
-from .._groups.lanes import Lane
 from .._groups.resolving import resolve
-from .._groups.work import BackloggedWork, Work
-from .._groups.wrapping import place_of
 from .._planning import crosscheck
 from .._planning.planner import Planner
+from .._queue.lanes import Lane
+from .._queue.work import Work
 from .._system.interrupts import reraise_interrupt
 
 T = TypeVar("T")
-
-_OPERAND = {"send": "x", "recv": "out"}
 
 
 def send(x: Tensor, dst: int, *, group: Any = None) -> None:
@@ -55,7 +54,7 @@ def send(x: Tensor, dst: int, *, group: Any = None) -> None:
         ... else:
         ...     message = uc.recv(np.empty(3, np.int64), src=0)
     """
-    _transfer("send", "x", x, "dst", dst, group)
+    _SEND.run(group, (x, dst), None)
 
 
 def recv(out: Tensor, src: int, *, group: Any = None) -> Tensor:
@@ -83,43 +82,142 @@ def recv(out: Tensor, src: int, *, group: Any = None) -> Tensor:
         ...     uc.send(np.arange(3), dst=0)
         array([0, 1, 2])
     """
-    _transfer("recv", "out", out, "src", src, group)
+    _RECV.run(group, (out, src), out)
     return out
 
 
-def start_message(group: Group, call: partial[T], operands: list[Any]) -> Work[T]:
+class _Message(Op):
+    """Its call takes the turn of a lane, and its runner gets the message's number there."""
+
+    differentiable = False
+    peer_name: str
+
+    def run(self, group: Any, args: tuple[Tensor, int], out: Tensor) -> None:
+        if group is ASKING:
+            raise Asked(self, args, out, None)
+        group = resolve(group)
+        lane = self.lane(group, args[1])
+        lane.message(run_request, Request(self, group, args, out, None), lane)
+
+    def lane(self, group: Group, peer: int) -> Lane:
+        """A message with no peer has no lane to count in."""
+        group._owner.require_open()
+        try:
+            return group._owner.lanes.of(self.name, self._other_rank(peer, group.rank, group.size))
+        except (TypeError, ValueError) as error:
+            raise named(self.name, error) from None
+
+    def bind(self, tensor: Tensor, peer: int) -> Any:
+        return (tensor,), (integer(self.peer_name, peer),)
+
+    def check(self, site: Site, inputs: Sequence[Spec], peer: int) -> Checked:
+        params = {"peer": self._other_rank(peer, site.rank, site.size)}
+        return Checked(inputs if self is _RECV else [], params, str(inputs[0]))
+
+    def result(self, call: Call, outputs: Tensors) -> None:
+        return None
+
+    def describe(self, tensor: Tensor, group: Group) -> tuple[Framework, Spec]:
+        """The checks for a tensor that may have no data."""
+        framework, (spec,) = describe(self.operands, [tensor], group)
+        if self is _RECV:
+            require_target("out", framework, tensor, spec)
+            require_distinct_elements("out", framework, tensor)
+        return framework, spec
+
+    def _shown(self, request: Request, lane: Lane) -> None:  # type: ignore[override]
+        (tensor,), operators = request.tensors, request.operators
+        assert operators
+        with operators.stand_ins():
+            lane.checked(self.name, self.describe, tensor, request.group)
+        lane.turn.settle()
+        as_operator(operators, self.name, tensor, lane.peer, request.group)
+
+    def _explained(self, plan: Plan) -> tuple[Call, None]:
+        return self._step(plan.call, plan.call._planner), None
+
+    def _runner(self, plan: Plan) -> Runner:
+        owner, peer = plan.group._owner, plan.call.params["peer"]
+        # CPU backends have been connected since the group began.
+        planner = owner.planner if plan.on_cpu else owner.pair_planner(peer)
+        step, lane = self._step(plan.call, planner), owner.lanes.of(self.name, peer)
+        move, spec = step._planner.runner(step), plan.call.inputs[0]
+        if not plan.on_cpu and planner.capabilities.checks:
+            compare = partial(crosscheck.compare_message, planner.peers, self.name)
+            move = crosscheck.after(lambda: compare(f"message {lane.count}, {spec}"), move)
+        if self is _SEND:
+            return lambda inputs, outputs: move([inputs[0], lane.count], outputs)
+        return lambda inputs, outputs: move([lane.count], outputs)
+
+    def _step(self, call: Call, planner: Planner) -> Call:
+        """A peer on this host is reached without the network."""
+        near, peer = planner.on_host, call.params["peer"]
+        if near and peer in near.peers.names and near.reaches(call.device):
+            planner = near
+        params = {"peer": planner.peers.names.index(peer)}
+        inputs = call.inputs if self is _SEND else []
+        return planner.call(self.name, inputs, call.outputs, params, call.framework)
+
+    def _other_rank(self, peer: int, rank: int, size: int) -> int:
+        name, peer = self.peer_name, integer(self.peer_name, peer)
+        if not 0 <= peer < size or peer == rank:
+            raise ValueError(f"{name}={peer} is not another rank (this is {rank} of {size})")
+        return peer
+
+
+class _Send(_Message):
+    name, peer_name = "send", "dst"
+
+
+class _Recv(_Message):
+    """Its tensor is its input, which gives the spec, and also its `out`."""
+
+    name, peer_name, operands = "recv", "src", ("out",)
+    in_place = takes_strides = True
+
+    def _bytes(self, of_inputs: Sequence[int]) -> int:
+        return 0
+
+
+_SEND, _RECV = _Send(), _Recv()
+
+
+def start_message(group: Group, call: partial[T]) -> Work[T]:
     """Starts a call of `send` or `recv`, after the earlier messages of its lane."""
+    request = Request.of(call, group)
+    assert request
+    assert isinstance(request.op, _Message)
+    op, lane = request.op, request.op.lane(group, request.args[1])
     try:
-        call(group=Intercepted)
-    except Intercepted as intercepted:
-        op, (name, tensor, peer_name, peer) = intercepted.args
-    lane, (framework, device) = _lane(op, peer_name, peer, group), place_of(operands)
-    try:
-        (ready,), operators = intercept([tensor])
-        if operators and operators.is_tracing([ready]):
-            raise UnsupportedError(f"a started {op} cannot be traced: call {op} itself")
-        if device == CPU:
-            framework, _ = _checked(op, group, name, ready)
+        request.bind()
+        (tensor,), operators = request.tensors, request.operators
+        if operators and operators.is_tracing([tensor]):
+            raise UnsupportedError(f"a started {op.name} cannot be traced: call {op.name} itself")
+        framework, spec = op.describe(tensor, group)
     except (TypeError, ValueError, UnsupportedError) as error:
         reraise_interrupt(error)
-        lane.backlog.add(op, partial(lane.message, _refused))
-        raise named(op, error) from None
-    assert framework
-    if device != CPU:
-        return group._owner.side_streams.start(framework, device, call, operands, lane.peer)
-    works: list[Work[T]] = []
+        lane.start(op.name, partial(lane.count_refusal, op.name, error))
+        raise named(op.name, error) from None
+    if spec.device != CPU:
+        start = lane.start_on_device
+        return lane.turn.take_settled(
+            op.name, start, op.name, call, framework, spec.device, [tensor]
+        )
+    given = request.args[0] if operators or op is _RECV else framework.alias(tensor)
+    call = partial(call.func, given, lane.peer, group=group)
+    modes, works = framework.thread_state([]), list[Work[T]]()
 
-    def start(*unused: object) -> Tensors:
-        works.append(BackloggedWork(lane.backlog.add(op, partial(state.run, call))))
+    def start_now(*unused: object) -> Tensors:
+        works.append(lane.start(op.name, call, modes))
         return []
 
-    state = framework.thread_state([])
     if operators is None:
-        start()
+        start_now()
     else:  # as direct calls, two ranks' messages could wait for each other
-        operators.ordered(op, start, [ready], [])
+        operators.ordered(op.name, start_now, [tensor], [])
     if not works:
-        raise UnsupportedError(f"a dispatch mode has skipped a started {op}: call {op} itself")
+        problem = f"a dispatch mode has skipped a started {op.name}: call {op.name} itself"
+        raise UnsupportedError(problem)
     return works[0]
 
 
@@ -127,7 +225,7 @@ def as_operator(operators: Operators, op: str, tensor: Tensor, peer: int, group:
     """A message as tools see it. A tracer's has no data, so it counts when its graph runs."""
     with operators.stand_ins():
         try:
-            framework, spec = _checked(op, group, _OPERAND[op], tensor)
+            framework, spec = (_SEND if op == "send" else _RECV).describe(tensor, group)
         except (TypeError, ValueError) as error:
             raise named(op, error) from None
     nothing = spec.like([0], UINT8)
@@ -143,105 +241,3 @@ def as_operator(operators: Operators, op: str, tensor: Tensor, peer: int, group:
         return operators.ordered(op, sent, [tensor], [nothing])[0]
     operators.write(tensor, *operators.ordered(op, received, [tensor], [spec]))
     return tensor
-
-
-def message_call(op: str, planner: Planner, framework: Framework, spec: Spec, peer: int) -> Call:
-    """`peer` is a rank of the group. One on this host is reached without the network."""
-    near = planner.on_host
-    if near and peer in near.peers.names and near.reaches(spec.device):
-        planner = near
-    peer = planner.peers.names.index(peer)
-    specs = ([spec], []) if op == "send" else ([], [spec])
-    return planner.call(op, *specs, {"peer": peer}, framework)
-
-
-def other_rank(name: str, peer: int, group: Group) -> int:
-    peer = integer(name, peer)
-    if not 0 <= peer < group.size or peer == group.rank:
-        raise ValueError(
-            f"{name}={peer} is not another rank (this is {group.rank} of {group.size})"
-        )
-    return peer
-
-
-def _transfer(op: str, name: str, tensor: Tensor, peer_name: str, peer: int, group: Any) -> None:
-    if group is Intercepted:
-        raise Intercepted(op, (name, tensor, peer_name, peer))
-    group = resolve(group)
-    lane = _lane(op, peer_name, peer, group)
-    try:
-        (ready,), operators = intercept([tensor])
-        if operators:
-            with operators.stand_ins():
-                _checked(op, group, name, ready)
-    except (TypeError, ValueError, UnsupportedError) as error:
-        reraise_interrupt(error)
-        lane.message(_refused)
-        raise named(op, error) from None
-    if operators:
-        as_operator(operators, op, ready, lane.peer, group)
-    else:
-        lane.message(_check_and_move, group, name, ready)
-
-
-def _refused(lane: Lane) -> None:
-    """A refused message counts, or the next would take its place."""
-
-
-def _lane(op: str, peer_name: str, peer: int, group: Group) -> Lane:
-    group._owner.require_open()
-    try:
-        peer = other_rank(peer_name, peer, group)
-    except (TypeError, ValueError) as error:
-        raise named(op, error) from None
-    return group._owner.lanes.of(op, peer)
-
-
-def _checked(op: str, group: Group, name: str, tensor: Tensor) -> tuple[Framework, Spec]:
-    framework, (spec,) = describe([name], [tensor], group)
-    if op == "recv":
-        require_target(name, framework, tensor, spec)
-        require_distinct_elements(name, framework, tensor)
-    return framework, spec
-
-
-def _check_and_move(lane: Lane, group: Group, name: str, tensor: Tensor) -> None:
-    try:
-        framework, spec = _checked(lane.op, group, name, tensor)
-    except (TypeError, ValueError, UnsupportedError) as error:
-        lane.turn.settle()
-        raise named(lane.op, error) from None
-    group._owner.monitor.check()
-    flags, flag = framework.profiler_flag
-    end_span = framework.begin_span(f"unicomm.{lane.op}") if flags[flag] else None
-    try:
-        key = framework, spec
-        runner = lane.plans.get(key) or lane.plans.add(key, _runner(group, lane, *key))
-        if lane.op == "send":
-            runner([framework.dense(tensor), lane.count], [])
-            return
-        target = tensor if framework.is_dense(tensor) else framework.empty(spec)
-        runner([lane.count], [target])
-        if target is not tensor:
-            framework.copy(tensor, target)
-        framework.mark_written(tensor)
-    except UnsupportedError:
-        lane.turn.settle()  # the peer finds it so too, and nothing has been sent
-        raise
-    finally:
-        if end_span:
-            end_span()
-
-
-def _runner(group: Group, lane: Lane, framework: Framework, spec: Spec) -> Runner:
-    # CPU backends have been connected since the group began.
-    on_cpu = spec.device == CPU
-    planner = group._owner.planner if on_cpu else group._owner.pair_planner(lane.peer)
-    call = message_call(lane.op, planner, framework, spec, lane.peer)
-    runner = call._planner.runner(call)
-    if on_cpu or not planner.capabilities.checks:
-        return runner
-    return crosscheck.after(
-        lambda: crosscheck.compare_message(planner.peers, lane.op, f"message {lane.count}, {spec}"),
-        runner,
-    )

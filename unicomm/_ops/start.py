@@ -7,20 +7,20 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
-from .._call.run import Intercepted, rehearse
-from .._call.watching import must_run_at_once
+from .._call.request import Request
 from .._contracts.arguments import named
 from .._contracts.errors import CommError
+from .._contracts.framework import Framework
 from .._contracts.op import Op
 from .._contracts.spec import CPU
 from .._groups.group import Group
 from .._groups.resolving import resolve
-from .._groups.side_stream import leaves
-from .._groups.turns import abandon
-from .._groups.work import BackloggedWork, MadeWork, Work
-from .._groups.wrapping import place_of
+from .._groups.world import default_group
+from .._queue.operands import fixed, leaves, must_run_at_once, place_of
+from .._queue.work import Work
 from .._registry.plugins import registry
 from .._system.interrupts import is_interrupt, reraise_interrupt
 from .send_recv import recv, send, start_message
@@ -62,25 +62,30 @@ def start(op: Callable[..., T], /, *args: Any, **kwargs: Any) -> Work[T]:
     """
     if not is_op(op):
         raise TypeError(f"start: op must be one of unicomm's ops or a plugin's, not {op!r}")
-    keywords = (value for name, value in kwargs.items() if name not in _NO_OPERANDS)
-    operands = leaves((*args, *keywords))
-    if (given := kwargs.get("group")) is None:
-        given = next((handle._group for handle in filter(_is_handle, operands)), None)
-    group = kwargs["group"] = resolve(given)
-    group._owner.require_open()
-    call = functools.partial(op, *args, **kwargs)
+    operands = leaves(args)
+    if kwargs:
+        operands += leaves([value for name, value in kwargs.items() if name not in _NO_OPERANDS])
+    group = kwargs["group"] = group_of(kwargs.get("group"), operands)
+    (framework, device), owner = place_of(operands), group._owner
+    name, call = getattr(op, "__name__", "start"), functools.partial(op, *args, **kwargs)
     try:
         if op is send or op is recv:
-            return start_message(group, call, operands)
-        return _start_collective(group, call, operands)
+            return start_message(group, call)
+        if framework is None:  # the call only has to say what is wrong
+            return _start_on_cpu(group, name, call, None, operands)
+        if must_run_at_once(framework, device, operands):
+            return owner.queue.make(name, call)
+        if device != CPU:
+            return owner.start_on_device(name, call, framework, device, operands)
+        return _start_on_cpu(group, name, _with_fixed_arguments(call), framework, operands)
     except BaseException as error:
-        if is_interrupt(error):  # the program cannot know whether the call has counted
-            abandon(group._owner.monitor, "start", error)
+        if is_interrupt(error):
+            owner.queue.abandon("start", error)
         raise
 
 
 def is_op(function: object) -> bool:
-    if inspect.isfunction(function) and _is_built_in_op(function):
+    if type(function) is FunctionType and _is_built_in_op(function):
         return True
     return any(function is added.function for added in registry().ops.values())
 
@@ -89,49 +94,54 @@ def is_op(function: object) -> bool:
 def _is_built_in_op(function: Callable[..., Any]) -> bool:
     is_public = getattr(sys.modules[_PACKAGE], function.__name__, None) is function
     communicates = "group" in inspect.signature(function).parameters
-    return is_public and function.__module__.startswith(f"{_PACKAGE}._ops.") and communicates
+    is_op = function.__globals__["__name__"].startswith(f"{_PACKAGE}._ops.")
+    return is_public and is_op and communicates
 
 
-def _is_handle(value: object) -> bool:
-    return hasattr(value, "_group")
+def group_of(given: object, operands: list[Any]) -> Group:
+    """Without `group=`, an argument that has a `_group`, such as a handle, names it."""
+    if given is None:
+        given = next((each._group for each in operands if hasattr(each, "_group")), None)
+    if type(given) is Group:
+        return given
+    return default_group() if given is None else resolve(given)
 
 
-def _start_collective(group: Group, call: functools.partial[T], operands: list[Any]) -> Work[T]:
-    owner, (framework, device) = group._owner, place_of(operands)
-    if framework and must_run_at_once(framework, device, operands):
-        return MadeWork(call)
-    if framework and device != CPU:
-        name = getattr(call.func, "__name__", "start")
-        return owner.start_on_device(name, call, framework, device, operands)
-    if (first := _first_call(call)) is None:
-        return MadeWork(call)
-    definition: Op = first[0]
+def _with_fixed_arguments(call: functools.partial[T]) -> functools.partial[T]:
+    """The call returns the very tensors in `out`, so those get no aliases."""
+    keywords = {name: fixed(value, name != "out") for name, value in call.keywords.items()}
+    for name in _NO_OPERANDS.intersection(keywords):
+        if hasattr(keywords[name], "tolist"):
+            keywords[name] = keywords[name].tolist()
+    return functools.partial(call.func, *fixed(call.args, True), **keywords)
+
+
+def _start_on_cpu(
+    group: Group,
+    name: str,
+    call: functools.partial[T],
+    framework: Framework | None,
+    operands: list[Any],
+) -> Work[T]:
+    """A bad argument raises now, and its refusal keeps the call's place in the order."""
+    queue, fast_path, request = group._owner.queue, group._owner.fast_path, None
+    if queue.ended:
+        raise CommError(queue.ended)
     try:
-        rehearse(group, *first)
+        request = Request.of(call, group)
+        if request and not fast_path.knows(request.op, request.args, request.out):
+            request.check()
     except CommError as error:  # the call itself meets it again, for `wait` to raise
         reraise_interrupt(error)
     except Exception as error:
         reraise_interrupt(error)
-        refusal = functools.partial(owner.count_refusal, definition.name, copy.copy(error))
-        owner.start(definition.name, refusal)
-        raise named(definition.name, error) from error.__cause__
-    if framework is None:
-        return MadeWork(call)
-    state = framework.thread_state([x for x in operands if isinstance(x, framework.tensor_type)])
-    if state.saves_in_order and type(definition).saved is not Op.saved:
-        return MadeWork(call)
-    return BackloggedWork(owner.start(definition.name, functools.partial(state.run, call)), state)
-
-
-def _first_call(call: functools.partial[Any]) -> tuple[Op, Any, Any, Any] | None:
-    """The op, arguments, `out` and state that the function passes to `run`, without running it.
-
-    None if the function does not get there. Called in earnest, it then raises its own error.
-    """
-    try:
-        call(group=Intercepted)
-    except Intercepted as intercepted:
-        return intercepted.first_call
-    except Exception as error:
-        reraise_interrupt(error)
-    return None
+        if request:
+            name = request.op.name
+            queue.start(name, functools.partial(queue.count_refusal, name, copy.copy(error)))
+            raise named(name, error) from error.__cause__
+    if request is None or framework is None:  # in earnest, the function raises its own error
+        return queue.make(name, call)
+    modes = framework.thread_state([x for x in operands if isinstance(x, framework.tensor_type)])
+    if modes.saves_in_order and type(request.op).saved is not Op.saved:
+        return queue.make(name, call)
+    return queue.start(request.op.name, call, modes)

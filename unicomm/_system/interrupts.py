@@ -6,9 +6,19 @@ exception. One that goes on without raising must first call `reraise_interrupt`.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal.getsignal` takes twenty times as long
+import functools
 import inspect
 import sys
-from types import FrameType, TracebackType
+import threading
+from types import CodeType, FrameType, TracebackType
+
+#: kernels/core/turn.h has the same.
+_OWN_MODULES = "unicomm.", "unicomm_", "_unicomm_"
+_SIGNALS = sorted(_signal.valid_signals())
+
+#: The code of every handler that has been seen installed.
+_handlers: set[CodeType] = set()
 
 
 def is_interrupt(error: BaseException) -> bool:
@@ -51,22 +61,52 @@ class ignoring:
         return isinstance(error, self._kinds) and not is_interrupt(error)
 
 
+def is_unwinding() -> bool:
+    """Whether an exception is on its way through this thread, or has ended the program."""
+    error = sys.exc_info()[1]
+    if error is not None:
+        return not (isinstance(error, SystemExit) and not error.code)
+    return not threading.main_thread().is_alive() and hasattr(sys, "last_value")
+
+
 def is_in_handler(since: FrameType | None) -> bool:
     """Whether a signal handler has been entered between that frame and this one."""
     frame = sys._getframe()
     while frame is not since and (caller := frame.f_back):
-        is_own = frame.f_globals.get("__name__", "").startswith(("unicomm.", "unicomm_"))
-        if not is_own and _is_handler(frame, caller):  # looking at a frame's values is slow
+        if _is_handler(frame, caller):
             return True
         frame = caller
     return False
 
 
+def note_handlers() -> None:
+    """Learns the installed handlers now, as one may remove itself before it does anything else."""
+    for handler in filter(callable, map(_signal.getsignal, _SIGNALS)):
+        while isinstance(handler, functools.partial):
+            handler = handler.func
+        handler = inspect.unwrap(handler)  # a decorator's own code serves other functions too
+        if code := getattr(handler, "__code__", None) or getattr(
+            handler.__call__, "__code__", None
+        ):
+            _handlers.add(code)
+
+
 def _is_handler(frame: FrameType, caller: FrameType) -> bool:
-    """A handler is known by its arguments: Python passes it the frame that it interrupts."""
+    """It is installed as one, or has got the frame that it interrupts, as Python passes that."""
+    if frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
+        return False
     code, values = frame.f_code, frame.f_locals
-    arguments = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
+    names = code.co_varnames[: code.co_argcount]
+    arguments = [values.get(name) for name in names]
     if code.co_flags & inspect.CO_VARARGS:
-        rest = values.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        names += (code.co_varnames[code.co_argcount + code.co_kwonlyargcount],)
+        rest = values.get(names[-1])
         arguments += rest if isinstance(rest, tuple) else ()
-    return any(argument is caller for argument in arguments)
+    if any(argument is caller for argument in arguments):
+        return True
+    note_handlers()
+    # One that has removed itself and deleted its arguments is known by that. Nothing else that
+    # unicomm calls has no use for its last two.
+    has_deleted = bool(names) and not any(name in values for name in names[-2:])
+    is_called_by_us = caller.f_globals.get("__name__", "").startswith(_OWN_MODULES)
+    return code in _handlers or (has_deleted and is_called_by_us and len(names) in (2, 3))

@@ -24,8 +24,11 @@ class Outcome(futures.Future[T]):
     This one is read without a lock. It cannot be cancelled.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_error_read: Callable[[], object] | None = None) -> None:
         super().__init__()
+        self._on_error_read = on_error_read
+        #: Whoever takes the one item out tells the base class.
+        self._untold = [True]
         #: The result and the error. Only the first pair counts.
         self._endings: list[tuple[Any, BaseException | None]] = []
         self._callbacks: deque[Callable[[futures.Future[T]], object]] = deque()
@@ -47,7 +50,10 @@ class Outcome(futures.Future[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.wait(timeout):
             raise futures.TimeoutError
-        return self._endings[0][1]
+        error = self._endings[0][1]
+        if error is not None and self._on_error_read:
+            self._on_error_read()
+        return error
 
     def result(self, timeout: float | None = None) -> T:
         if (error := self.exception(timeout)) is not None:
@@ -81,10 +87,12 @@ class Outcome(futures.Future[T]):
 
     def _announce(self) -> None:
         result, error = self._endings[0]
-        if error is None:  # for `concurrent.futures.wait`, which reads the base class's state
-            super().set_result(result)
-        else:
-            super().set_exception(error)
+        with ignoring(IndexError):
+            self._untold.pop()
+            if error is None:  # for `concurrent.futures.wait`, which reads the base class's state
+                super().set_result(result)
+            else:
+                super().set_exception(error)
         self._run_callbacks()
 
     def _run_callbacks(self) -> None:

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 from .._call.checks import describe
 from .._call.outputs import _targets, require_distinct_elements, require_target
+from .._call.request import Request
+from .._call.tickets import State
 from .._contracts.compiler import Operators
 from .._contracts.errors import UnsupportedError
 from .._contracts.op import Op, Tensors
 from .._contracts.spec import Tensor
 from .._groups.group import Group
 from .._groups.resolving import resolve
-from .._ops.moe.handle import Handle
-from .._ops.moe.layouts import RowDims
-from .moe_shapes import fixed_outputs
 from .steps import BoundOp, Steps
 
 
@@ -23,15 +22,13 @@ class UntraceableError(UnsupportedError):
     pass
 
 
-class State(NamedTuple):
+class Known(NamedTuple):
     """What a graph knows of a call's state, such as a MoE handle."""
 
     #: Gives the state when the graph runs, unless a ticket does.
     kind: Callable[[], Any] | None = None
     ticket: Tensor = None
-    #: The tokens and rows of a handle's dispatch.
-    tokens: int | None = None
-    dims: RowDims | None = None
+    sizes: Any = None
 
 
 def checked_steps(
@@ -41,12 +38,12 @@ def checked_steps(
     tensors: Tensors,
     values: tuple[Any, ...],
     out: Any,
-    state: State,
+    state: Known,
 ) -> Steps:
     framework, inputs = describe(op.operand_names(len(tensors), *values), tensors, group)
     bound = BoundOp(op, group, values, framework, operators)
     call = bound.call(inputs)
-    outputs = fixed_outputs(call, state.tokens, state.dims) if state.kind else call.outputs
+    outputs = op._traced_outputs(call, state.sizes) if state.kind else call.outputs
     if not outputs:
         raise UntraceableError(
             f"unicomm's {op.name} cannot be traced: its shapes are known only as it runs"
@@ -58,42 +55,32 @@ def checked_steps(
     return Steps(bound, call, outputs, state.kind, state.ticket)
 
 
-def trace(
-    operators: Operators,
-    op: Op,
-    group: Group,
-    tensors: Tensors,
-    values: tuple[Any, ...],
-    out: Any,
-    state: Any,
-) -> Any:
+def trace(request: Request) -> Any:
     """A call under a tracer that runs our Python code as it is, as make_fx and fake tensors do."""
+    op, group, tensors, values = request.op, request.group, request.tensors, request.values
+    operators, out, state = request.operators, request.out, request.state
+    assert operators
 
     def check() -> Steps:
         with operators.stand_ins():
             return checked_steps(operators, op, group, tensors, values, out, _known(state, group))
 
-    steps = group._owner.checked(op.name, check)
-    is_dispatch = isinstance(state, Handle) and not vars(state)
-    result, ticket = steps.record(tensors, out, is_dispatch)
-    if is_dispatch:
-        give_ticket(state, group, ticket, tensors[1], result[1])
+    steps = group._owner.queue.checked(op.name, check)
+    is_new = isinstance(state, State) and not hasattr(state, "_group")
+    result, ticket = steps.record(tensors, out, is_new)
+    if is_new:
+        state._group, state._ticket = group, ticket
+        state._sizes = op._traced_sizes(request.args, result)
     return result
 
 
-def give_ticket(handle: Any, group: Any, ticket: Tensor, ids: Tensor, row_ids: Tensor) -> None:
-    """A dispatch's ids, as given and as delivered, size the calls on its handle."""
-    handle._group, handle._ticket = group, ticket
-    handle._tokens, handle._dims = ids.shape[0], tuple(row_ids.shape[:-1])
-
-
-def _known(state: Any, group: Group) -> State:
+def _known(state: Any, group: Group) -> Known:
     if state is None:
-        return State()
-    if not (isinstance(state, Handle) and vars(state)):
-        return State(type(state))
+        return Known()
+    if not (isinstance(state, State) and hasattr(state, "_group")):
+        return Known(type(state))
     if resolve(state._group) is not group:
-        raise ValueError(f"the handle is from a dispatch on another group than the given {group!r}")
-    if known := getattr(state, "_routing", None):  # made outside the graph, so a constant of it
-        return State(lambda: state, None, known.tokens, known.dims)
-    return State(Handle, *(vars(state)[name] for name in ("_ticket", "_tokens", "_dims")))
+        raise ValueError(f"the handle is from a call on another group than the given {group!r}")
+    if hasattr(state, "_ticket"):
+        return Known(type(state), state._ticket, state._sizes)
+    return Known(lambda: state, None, state._real_sizes())  # a constant of the graph

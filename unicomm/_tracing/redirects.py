@@ -11,11 +11,11 @@ from typing import Any
 
 from .._call import watching
 from .._call.run import run
-from .._groups.work import Work
 from .._ops.formats.fp8 import fp8_dequantize, fp8_quantize
 from .._ops.formats.mxfp8 import mxfp8_dequantize, mxfp8_quantize
 from .._ops.send_recv import recv, send
 from .._ops.start import start
+from .._queue.work import Work
 
 REDIRECTED: tuple[Callable[..., Any], ...] = (
     run,
@@ -40,10 +40,10 @@ def _stand_in(name: str) -> Callable[..., Any]:
     return stand_in
 
 
-def _trace(*args: Any) -> Any:
+def _trace(request: Any) -> Any:
     from .recording import trace
 
-    return trace(*args)
+    return trace(request)
 
 
 watching.trace = _trace

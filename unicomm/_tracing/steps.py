@@ -14,7 +14,7 @@ from .._call.node import Node
 from .._call.outputs import listed
 from .._call.plan import Plan
 from .._call.run import run
-from .._call.tickets import TICKETED
+from .._call.tickets import TICKETED, issue_ticket
 from .._contracts.backend import Call
 from .._contracts.compiler import Operators
 from .._contracts.framework import Framework
@@ -136,11 +136,8 @@ def _forward(
     outputs, number = group._owner.together(bound.name, call_and_its_number)
     if not numbered:
         return outputs  # type: ignore[no-any-return]
-    ticket = bound.framework.from_ints([number], CPU)
-    if kind and not refers:
-        TICKETED[group, number] = state
-        bound.operators.when_freed(ticket, lambda: TICKETED.pop((group, number)))
-    return [*outputs, ticket]
+    made = None if refers else state
+    return [*outputs, issue_ticket(bound.framework, bound.operators, group, number, made)]
 
 
 def _backward(
@@ -152,7 +149,7 @@ def _backward(
     tensors: Tensors,
     shapes: Sequence[Sequence[int]],
 ) -> Tensors:
-    group, framework = bound.group, bound.framework
+    group = bound.group
     inputs = tuple(map(Spec.like, kinds, shapes))
     call = group._owner.plans.get((bound, inputs))
     call = call or group._owner.plans.add((bound, inputs), bound.call(inputs))
@@ -161,12 +158,7 @@ def _backward(
     state = TICKETED[group, origin.item()] if has_state else None
     node = _Revived(bound.op, group, call, state, ticket.item())
     grads = node._propagate(saved, [next(given) if moves else None for moves in moving], needs)
-    wanted = (
-        framework.zeros(spec) if grad is None else grad
-        for grad, spec, needed in zip(grads, inputs, needs, strict=True)
-        if needed
-    )
-    return bound.operators.owned([*wanted], tensors)
+    return bound.operators.owned(node._needed(grads, needs), tensors)
 
 
 class _Revived(Node):

@@ -18,7 +18,7 @@ from .._ops import send_recv
 from .._ops.formats import fp8, mxfp8
 from .compiler import compiler
 from .escapes import break_graph, object_at
-from .recording import State, UntraceableError, checked_steps, give_ticket
+from .recording import Known, UntraceableError, checked_steps
 from .redirects import REDIRECTED
 from .started import done as done
 from .started import start as start
@@ -40,10 +40,10 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
     kind_id = id(type(state))
     if (ticket := getattr(state, "_ticket", None)) is not None:
         if _group_id(state._group) != group_id:
-            break_graph("its handle is from a dispatch on another group")
-        return _record(id(op), group_id, args, out, kind_id, ticket, state._tokens, state._dims)[0]
+            break_graph("its handle is from a call on another group")
+        return _record(id(op), group_id, args, out, kind_id, ticket, state._sizes)[0]
     result, own = _record(id(op), group_id, args, out, kind_id, None)
-    give_ticket(state, group, own, args[1], result[1])  # only a dispatch gets here
+    state._group, state._ticket, state._sizes = group, own, op._traced_sizes(args, result)
     return result
 
 
@@ -114,12 +114,11 @@ def _record(
     out: Any,
     kind_id: int | None,
     ticket: Tensor,
-    tokens: int | None = None,
-    dims: tuple[int, ...] | None = None,
+    sizes: Any = None,
 ) -> tuple[Any, Tensor]:
     """The call's result, and its ticket if it has made a state of the given kind."""
     op, group = object_at(op_id), object_at(group_id)
-    state = State(object_at(kind_id) if kind_id else None, ticket, tokens, dims)
+    state = Known(object_at(kind_id) if kind_id else None, ticket, sizes)
     try:
         tensors, values = op.bind(*args)
         steps = checked_steps(compiler.operators, op, group, tensors, values, out, state)
@@ -127,7 +126,7 @@ def _record(
         raise compiler.GraphBreak(str(error)) from None
     except (TypeError, ValueError) as error:
         if not compiler.may_break():  # else the eager call will count
-            group._owner.count_refusal(op.name, error)
+            group._owner.queue.count_refusal(op.name, error)
         raise named(op.name, error) from None
     return steps.record(tensors, out, makes_state=kind_id is not None and ticket is None)
 

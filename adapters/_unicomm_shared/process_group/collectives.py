@@ -14,6 +14,13 @@ from .toolkit import Toolkit
 Tensors = list[Tensor]
 
 
+def counts_by_rows(x: Tensor, rows: Sequence[int], size: int) -> list[int]:
+    """The elements in parts of so many rows, or else in equal ones. Empty if they do not fit."""
+    total, *others = x.shape or (1,)
+    split, each = rows or [total // size] * size, math.prod(others)
+    return [count * each for count in split] if sum(split) == total else []
+
+
 class Collectives:
     """Each takes the tensors that it writes, and then those that it only reads.
 
@@ -181,12 +188,11 @@ class Collectives:
         return [*map(self.toolkit.count, tensors)]
 
     def _counts_by_rows(self, name: str, x: Tensor, rows: Sequence[int]) -> list[int]:
-        total = x.shape[0] if x.shape else 1
-        split = rows or [total // self.size] * self.size
-        if sum(split) != total:
+        if not (counts := counts_by_rows(x, rows, self.size)):
             into = f"the sizes {list(rows)}" if rows else f"{self.size} equal parts"
-            refuse(self.group, "all_to_all", f"the {name}'s {total} rows do not split into {into}")
-        return [count * math.prod(x.shape[1:]) for count in split]
+            problem = f"the {name}'s {x.shape[0] if x.shape else 1} rows do not split into {into}"
+            refuse(self.group, "all_to_all", problem)
+        return counts
 
     def _equal_parts(self, op: str, flat: Tensor) -> Tensors:
         each, rest = divmod(flat.shape[0], self.size)

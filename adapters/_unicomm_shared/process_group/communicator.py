@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import sys
 import threading
-import time
 from collections.abc import Callable
-from multiprocessing.util import Finalize
 from typing import Any
 
 import unicomm as uc
-from unicomm.plugin import Outcome, Streams, Tensor, enqueue, sibling, together
+from unicomm.plugin import Streams, Tensor, Work, close_at_exit, enqueue, sibling, together
 
 from .collectives import Collectives, Tensors
 from .device_messages import DeviceMessages
-from .handles import Batch, Handle, Transfer
 from .messages import Messages, Tally
 from .staging import CPU, Staged
 from .toolkit import Toolkit
@@ -24,9 +21,6 @@ from .toolkit import Toolkit
 Collective = Callable[..., None]
 
 _COLLECTIVE = "a process group's collective"
-_THREAD_EXIT_SECONDS = 1.0
-#: For a receiver at exit. It is short, as the peer may instead be waiting for this rank.
-_LAST_SEND_SECONDS = 30.0
 
 
 class Communicator:
@@ -49,14 +43,9 @@ class Communicator:
         self._messages = Messages(group, timeout, tally)
         self._device_messages = DeviceMessages(group, toolkit)
         #: In each order, the latest collective that was started.
-        self._latest: dict[Collectives, Handle] = {}
-        self._batch: list[Handle] | None = None
-        # Before unicomm closes its groups. A thread that is still inside torch aborts the exit.
-        # All groups without sends go first, so that no peer waits in one of them meanwhile.
-        self._at_exit = [
-            Finalize(None, self._leave_unless_sending, exitpriority=11),
-            Finalize(None, self._leave, exitpriority=10),
-        ]
+        self._latest: dict[Collectives, Work[None]] = {}
+        self._batch: list[Work[None]] | None = None
+        close_at_exit(group, self.shutdown, self._is_busy)
 
     def call(
         self,
@@ -78,7 +67,7 @@ class Communicator:
         inputs: Tensors,
         *args: Any,
         timeout: float | None = None,
-    ) -> Handle:
+    ) -> Work[None]:
         """Like `call`, but on the group's own thread or stream."""
         order = self.order(self._is_on_device(outputs or inputs))
         calls = functools.partial(self._run, order, timeout, collective, outputs, inputs, *args)
@@ -90,54 +79,50 @@ class Communicator:
             raise self.ended
         return (self.on_device or self._form_device_order()) if on_device else self.on_cpu
 
-    def start_in(self, order: Collectives, calls: Callable[[], None], tensors: Tensors) -> Handle:
+    def start_in(
+        self, order: Collectives, calls: Callable[[], Any], tensors: Tensors
+    ) -> Work[None]:
         """Starts a function that makes calls on the order's group, and touches only the tensors."""
-        work = enqueue(order.group, _COLLECTIVE, calls, tensors)
-        handle = self._latest[order] = Handle(_COLLECTIVE, work)
-        return self._started(handle)
+        work = self._latest[order] = enqueue(order.group, _COLLECTIVE, calls, tensors)
+        return self._started(work)
 
-    def barrier(self, *, on_device: bool = False, timeout: float | None = None) -> Handle:
+    def barrier(self, *, on_device: bool = False, timeout: float | None = None) -> Work[None]:
         """Started, in either order. When it ends, so have this rank's collectives in both."""
         order = self.order(on_device)
-        earlier = [handle for each, handle in [*self._latest.items()] if each is not order]
+        earlier = [work for each, work in [*self._latest.items()] if each is not order]
 
         def meet(_: Collectives) -> None:
-            for handle in earlier:
-                handle.work.outcome.wait()
+            for work in earlier:
+                work.finish()
             (self.on_device or order).group.check()
             order.group.barrier()
 
         return self.start_in(order, functools.partial(self._run, order, timeout, meet), [])
 
-    def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
+    def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Work[None]:
         """Never blocks. Messages with one tag arrive in order."""
         if streams := self._route("send", tensor, peer, tag):
-            transfer = self._on_device(streams, tensor, self.rank, peer)
-        else:
-            transfer = Transfer(self._messages.send(Staged(self._toolkit, tensor), peer, tag))
-        return self._started(Handle(f"send to rank {peer}", transfer, [peer]))
+            return self._started(self._device_messages.transfer(streams, tensor, self.rank, peer))
+        return self._started(self._messages.send(Staged(self._toolkit, tensor), peer, tag))
 
-    def recv(self, tensor: Tensor, peer: int | None, tag: int = 0) -> Handle:
+    def recv(self, tensor: Tensor, peer: int | None, tag: int = 0) -> Work[None]:
         """Never blocks. With a tally, `peer` may be None for any."""
-        name = "recv" if peer is None else f"recv from rank {peer}"
         if not (streams := self._route("recv", tensor, peer, tag)):
-            receive = self._messages.recv(Staged(self._toolkit, tensor), peer, tag)
-            return self._started(Handle(name, Transfer(receive.outcome), receive.source))
+            return self._started(self._messages.recv(Staged(self._toolkit, tensor), peer, tag))
         if peer is None:
             raise uc.UnsupportedError("recv: a device tensor needs a source, or a tag other than 0")
-        transfer = self._on_device(streams, tensor, peer, self.rank)
-        return self._started(Handle(name, transfer, [peer]))
+        return self._started(self._device_messages.transfer(streams, tensor, peer, self.rank))
 
     def begin_batch(self) -> None:
         """This thread's device messages wait for `end_batch`. Other calls start at once."""
         self._batch = []
         self._device_messages.begin_batch()
 
-    def end_batch(self) -> Batch:
+    def end_batch(self) -> list[Work[None]]:
         """All that has been started since `begin_batch`."""
-        handles, self._batch = self._batch, None
+        works, self._batch = self._batch, None
         self._device_messages.end_batch()
-        return Batch(handles or [])
+        return works or []
 
     def set_timeout(self, seconds: float) -> None:
         for group in self._groups():
@@ -145,11 +130,8 @@ class Communicator:
         self.timeout = self._messages.timeout = seconds
 
     def shutdown(self) -> None:
-        """First finishes the collectives and sends that have been started."""
+        """Delivers what has been started, and raises an error that nobody has waited for."""
         if not self.ended:
-            self._device_messages.end_batch()
-            for outcome in (*self._collectives(), *self._sends()):
-                outcome.wait()
             self._device_messages.finish(self.timeout)
             self._close(uc.CommError("the process group has been destroyed"))
 
@@ -177,8 +159,6 @@ class Communicator:
     def _run(
         self, order: Collectives, timeout: float | None, collective: Collective, *args: Any
     ) -> None:
-        if self.ended:  # while the call was queued
-            raise self.ended
         if timeout:
             uc.adopt(order.group, timeout=timeout)
         try:
@@ -188,14 +168,10 @@ class Communicator:
             if timeout and not self.ended:
                 uc.adopt(order.group, timeout=self.timeout)
 
-    def _started(self, handle: Handle) -> Handle:
+    def _started(self, work: Work[None]) -> Work[None]:
         if self._batch is not None:
-            self._batch.append(handle)
-        return handle
-
-    def _on_device(self, streams: Streams, tensor: Tensor, src: int, dst: int) -> Transfer:
-        messages = self._device_messages
-        return Transfer(messages.transfer(streams, tensor, src, dst), messages.end_batch)
+            self._batch.append(work)
+        return work
 
     def _route(self, op: str, tensor: Tensor, peer: int | None, tag: int) -> Streams | None:
         """The device's streams, if the message stays on it. Only the host can match tags."""
@@ -213,43 +189,16 @@ class Communicator:
     def _groups(self) -> list[uc.Group]:
         return [*(order.group for order in self._orders()), *self._device_messages.groups()]
 
-    def _collectives(self) -> list[Outcome[Any]]:
-        return [handle.work.outcome for handle in [*self._latest.values()]]
-
-    def _sends(self) -> list[Outcome[Any]]:
-        """The last to each peer, as far as the host moves them."""
-        return [*self._messages.latest_sends.values(), *self._device_messages.delayed_sends()]
-
-    def _leave_unless_sending(self) -> None:
-        if all(send.done() for send in self._sends()) and not self._device_messages.is_sending():
-            self._leave()
-
-    def _leave(self) -> None:
-        """Only sends get time to finish, and only if the program has not raised."""
-        has_raised = hasattr(sys, "last_value")
-        for_sends = _THREAD_EXIT_SECONDS if has_raised else min(self.timeout, _LAST_SEND_SECONDS)
-        if _end_within(self._collectives(), _THREAD_EXIT_SECONDS) and _end_within(
-            self._sends(), for_sends
-        ):
-            is_sending = self._device_messages.is_sending()
-            self._device_messages.finish(for_sends if is_sending else _THREAD_EXIT_SECONDS)
-            self.shutdown()
-        else:
-            self.abort()
+    def _is_busy(self) -> bool:
+        works = *self._latest.values(), *self._messages.latest_sends.values()
+        return not all(work.outcome.done() for work in works) or self._device_messages.is_sending()
 
     def _close(self, error: uc.CommError) -> None:
         self.ended = error
-        for step in self._at_exit:
-            step.cancel()
-        self._messages.end(error)
-        for order in self._orders():
-            order.group.close()
-        for part in (self._device_messages, self._messages):
-            part.close(_THREAD_EXIT_SECONDS)
-        while self.when_closed:
-            self.when_closed.pop()()
-
-
-def _end_within(outcomes: list[Outcome[Any]], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    return all(outcome.wait(deadline - time.monotonic()) for outcome in outcomes)
+        with contextlib.ExitStack() as steps:  # last to first, whichever raises
+            while self.when_closed:
+                steps.callback(self.when_closed.pop(0))
+            steps.callback(self._messages.close, error)
+            steps.callback(self._device_messages.close)
+            for order in self._orders():  # a barrier on CPU still needs the device's group
+                steps.callback(order.group.close)

@@ -7,87 +7,99 @@ direction between two ranks has a group and a stream of its own, and no order of
 from __future__ import annotations
 
 import threading
-import time
-from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import unicomm as uc
 from _unicomm_shared.gpu.batching import batch_of
 from unicomm.plugin import (
-    Outcome,
+    Promise,
+    SideStream,
     Streams,
     Tensor,
     Worker,
     compares_messages,
+    is_unwinding,
     reraise_interrupt,
     sibling,
+    wait_until,
 )
 
-from .streams import Mark, mark
 from .toolkit import Toolkit
 
-_POLL_SECONDS = 0.002
 _SENDER, _RECEIVER = 0, 1
+#: At the end, for receives, and for sends too after an exception.
+_LAST_SECONDS = 1.0
+
+
+class Transfer(Promise[None]):
+    """It ends on the host once it is in its direction's stream."""
+
+    def __init__(
+        self, messages: DeviceMessages, streams: Streams, tensor: Tensor, src: int, dst: int
+    ) -> None:
+        self.is_send = src == messages.rank
+        super().__init__(messages.group, *(("send", dst) if self.is_send else ("recv", src)))
+        self._messages, self.tensor, self.ranks = messages, tensor, (src, dst)
+        #: Where the caller's stream was at the call.
+        self.ready = streams.mark(streams.current())
+
+    def expect(self) -> Any:
+        self._messages.end_batch()  # nobody could else wait for a message that it holds back
+        return super().expect()
+
+    def done(self) -> bool:
+        if not self.outcome.done():
+            self._messages.end_batch()
+        return super().done()
 
 
 @dataclass
 class _Direction:
-    stream: Any
+    side: SideStream
     worker: Worker = field(default_factory=Worker)
     group: uc.Group | None = None
-    #: The latest call that had to wait for the connection.
-    delayed: Outcome[Any] | None = None
-    end: Mark | None = None
-    #: The tensors that the allocator does not know to be in use, with the ends of their transfers.
-    kept: deque[tuple[Mark, Tensor]] = field(default_factory=deque)
+    #: The latest message, and the latest that had to wait for the connection.
+    latest: Transfer | None = None
+    delayed: Transfer | None = None
 
     def is_connected(self) -> bool:
         """Whether a message can be queued at once. The first has to wait for the peer's host."""
-        return self.group is not None and (self.delayed is None or self.delayed.done())
+        if self.delayed and self.delayed.outcome.done():
+            self.delayed = None
+        return self.group is not None and self.delayed is None
 
-    def keep(self, end: Mark, tensor: Tensor) -> None:
-        while self.kept and not end.streams.is_capturing() and self.kept[0][0].is_reached():
-            self.kept.popleft()
-        self.kept.append((end, tensor))
-
-
-class _Message(NamedTuple):
-    src: int
-    dst: int
-    tensor: Tensor
-    #: Where the caller's stream was at the call.
-    ready: Mark
+    def is_idle(self) -> bool:
+        return not self.latest or self.latest.is_captured or self.latest.done()
 
 
 class _Thread(threading.local):
-    #: In a batch: the messages that have not been queued, each with its outcome.
-    held: list[tuple[_Message, Outcome[Any]]] | None = None
+    #: In a batch: the messages that have not been queued.
+    held: list[Transfer] | None = None
 
 
 class DeviceMessages:
     def __init__(self, group: uc.Group, toolkit: Toolkit) -> None:
-        self._group, self._toolkit, self._rank = group, toolkit, group.rank
+        self.group, self._toolkit, self.rank = group, toolkit, group.rank
         self._directions: dict[tuple[int, int], _Direction] = {}
         self._thread, self._compares = _Thread(), compares_messages(group)
 
-    def transfer(self, streams: Streams, tensor: Tensor, src: int, dst: int) -> Outcome[Any]:
-        """The outcome is the place in the direction's stream where the transfer ends."""
-        if (src, dst) not in self._directions:
-            self._directions[src, dst] = _Direction(streams.new())
-        direction, message = self._directions[src, dst], _Message(src, dst, tensor, mark(streams))
+    def transfer(self, streams: Streams, tensor: Tensor, src: int, dst: int) -> Transfer:
+        message, held = Transfer(self, streams, tensor, src, dst), self._thread.held
+        if (direction := self._directions.get(message.ranks)) is None:
+            framework = self._toolkit.framework
+            side = SideStream(framework, framework.device(tensor), streams, has_results=False)
+            direction = self._directions[message.ranks] = _Direction(side)
         # Those that wait for the peer's host go by themselves, as it may take them in any order.
-        if not direction.is_connected() or (self._thread.held is not None and self._compares):
-            direction.delayed = direction.worker.submit(partial(self._connect_and_queue, message))
-            return direction.delayed
-        outcome: Outcome[Any] = Outcome()
-        if self._thread.held is None:
-            self._move(message)
-            outcome.set_result(self._end_of(message))
+        if not direction.is_connected() or (held is not None and self._compares):
+            direction.delayed = direction.latest = message
+            direction.worker.submit(partial(self._connect_and_queue, message))
+        elif held is None:
+            self._end(message, self._move(message))
         else:
-            self._thread.held.append((message, outcome))
-        return outcome
+            held.append(message)
+        return message
 
     def begin_batch(self) -> None:
         """Holds back this thread's messages until `end_batch`, or until it waits for one."""
@@ -102,80 +114,77 @@ class DeviceMessages:
         held, self._thread.held = self._thread.held, None
         if not held:
             return
-        held.sort(key=lambda pair: (pair[0].src, pair[0].dst))
+        held.sort(key=lambda message: message.ranks)
+        moved, refused = [], []
         try:
-            with batch_of({self._toolkit.framework.pointer(each.tensor) for each, _ in held}):
-                for message, outcome in held:
+            with batch_of({self._toolkit.framework.pointer(each.tensor) for each in held}):
+                for message in held:
                     try:
-                        self._move(message)
+                        moved.append((message, self._move(message)))
                     except (TypeError, ValueError, uc.UnsupportedError) as refusal:
                         reraise_interrupt(refusal)
-                        outcome.set_exception(refusal)  # the others can still go
-            for message, outcome in held:
-                if not outcome.done():
-                    outcome.set_result(self._end_of(message))
+                        message.end(None, refusal)  # the others can still go
+                        refused.append(message)
+            for message, place in moved:
+                self._end(message, place)
         except BaseException as error:
-            for message, outcome in held:
-                outcome.set_exception(error)
-                if group := self._directions[message.src, message.dst].group:
+            for message in held:
+                message.end(None, error)
+                message.outcome.exception()  # the caller is about to see it
+                if group := self._directions[message.ranks].group:
                     group.abort(f"could not queue a batch of messages: {error!r}")
             raise
-        for _, outcome in held:
-            outcome.result()  # a refusal is raised at once, as it is outside a batch
+        for message in refused:
+            message.wait()  # a refusal is raised at once, as it is outside a batch
 
     def groups(self) -> list[uc.Group]:
         return [direction.group for direction in self._directions.values() if direction.group]
 
-    def delayed_sends(self) -> list[Outcome[Any]]:
-        return [direction.delayed for direction in self._outgoing() if direction.delayed]
-
     def is_sending(self) -> bool:
-        return any(each.end and not each.end.is_reached() for each in self._outgoing())
+        outgoing = (each for (src, _), each in self._directions.items() if src == self.rank)
+        return not all(direction.is_idle() for direction in outgoing)
 
-    def finish(self, seconds: float) -> None:
+    def finish(self, timeout: float) -> None:
         """Ends the transfers that find no partner in time. Closing would wait for them."""
-        deadline = time.monotonic() + seconds
-        for direction in self._directions.values():
-            while direction.group and direction.end and not direction.end.is_reached():
-                if time.monotonic() > deadline:
-                    direction.group.abort("closed the group with a message under way")
-                    break
-                time.sleep(_POLL_SECONDS)
+        self.end_batch()
+        directions = self._directions.values()
+        wait_until(lambda: not self.is_sending(), _LAST_SECONDS if is_unwinding() else timeout)
+        wait_until(lambda: all(each.is_idle() for each in directions), _LAST_SECONDS)
+        for direction in directions:
+            if direction.group and not direction.is_idle():
+                direction.group.abort("closed the group with a message under way")
 
-    def close(self, seconds: float) -> None:
+    def close(self) -> None:
         for _, direction in sorted(self._directions.items()):  # NCCL may wait for the peer's close
             if direction.group:
                 direction.group.close()
-            direction.worker.close(seconds)
-            direction.kept.clear()
+            direction.worker.close(_LAST_SECONDS)
+        self._directions.clear()
 
-    def _connect_and_queue(self, message: _Message) -> Mark:
-        src, dst = message.src, message.dst
-        direction = self._directions[src, dst]
-        if direction.group is None:
-            direction.group = sibling(self._group, f"messages {src} to {dst}", [src, dst])
-        self._move(message)
-        return self._end_of(message)
+    def _connect_and_queue(self, message: Transfer) -> None:
+        (src, dst), direction = message.ranks, self._directions[message.ranks]
+        try:
+            if direction.group is None:
+                direction.group = sibling(self.group, f"messages {src} to {dst}", [src, dst])
+            place = self._move(message)
+            message.tensor = None
+            message.end(None, place=place)
+        except Exception as error:
+            message.end(None, error)
 
-    def _move(self, message: _Message) -> None:
-        direction = self._directions[message.src, message.dst]
+    def _move(self, message: Transfer) -> Any:
+        direction = self._directions[message.ranks]
 
         def move() -> None:
             with self._toolkit.unrecorded():
-                if message.src == self._rank:
+                if message.is_send:
                     uc.send(message.tensor, _RECEIVER, group=direction.group)
                 else:
                     uc.recv(message.tensor, _SENDER, group=direction.group)
 
-        message.ready.then(direction.stream, move)
+        return direction.side.start(move, [message.tensor], message.ready)[1]
 
-    def _end_of(self, message: _Message) -> Mark:
-        """Once it is on its stream."""
-        direction, streams = self._directions[message.src, message.dst], message.ready.streams
-        end = direction.end = mark(streams, direction.stream)
-        if not streams.protect(message.tensor, direction.stream):  # the caller may free it at once
-            direction.keep(end, message.tensor)
-        return end
-
-    def _outgoing(self) -> list[_Direction]:
-        return [direction for (src, _), direction in self._directions.items() if src == self._rank]
+    def _end(self, message: Transfer, place: Any) -> None:
+        """Once it is on its stream, which keeps its tensor for as long as it must."""
+        self._directions[message.ranks].latest, message.tensor = message, None
+        message.end(None, place=place)

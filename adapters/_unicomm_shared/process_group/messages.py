@@ -9,19 +9,28 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import numpy as np
 
 import unicomm as uc
-from unicomm.plugin import Outcome, Worker, awake_seconds
+from unicomm.plugin import (
+    Promise,
+    Work,
+    Worker,
+    awake_seconds,
+    enqueue,
+    is_interrupt,
+    reraise_interrupt,
+    wait_until,
+)
 
+from .matching import Waiting
 from .staging import Bytes, Staged
 
-_POLL_SECONDS = 0.002
+_THREAD_EXIT_SECONDS = 1.0
 
 
 class Tally(Protocol):
@@ -36,123 +45,175 @@ class Tally(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(eq=False)
-class Receive:
-    tensor: Staged
-    tag: int
-    #: Empty for any source, until a message has matched.
-    source: list[int]
-    outcome: Outcome[None] = field(default_factory=Outcome)
+class Receive(Promise[None]):
+    """`peers` is empty for any source, until a message has matched."""
 
-    def takes(self, peer: int, tag: int) -> bool:
-        return tag == self.tag and self.source in ([], [peer])
+    def __init__(self, messages: Messages, tensor: Staged, peer: int | None, tag: int) -> None:
+        super().__init__(messages.group, "recv", peer)
+        self.tensor, self.address, self.tag = tensor, (peer, tag), tag
+        self._messages, self._is_withdrawn = messages, False
+
+    def wait(self, timeout: float | None = None) -> None:
+        """After an interrupt the caller may never look at the tensor, so it must get no message."""
+        try:
+            self._post_again()
+            super().wait(timeout)
+        except BaseException as error:
+            if is_interrupt(error) and not self._is_withdrawn:
+                self._is_withdrawn = self._messages.withdraw(self)
+            raise
+
+    def done(self) -> bool:
+        self._post_again()
+        return super().done()
+
+    def expect(self) -> Callable[[], object]:
+        self._post_again()
+        if self.address[0] is not None:
+            return super().expect()
+        self._messages.expected.setdefault(self, time.monotonic())
+        return functools.partial(self._messages.expected.pop, self, None)
+
+    def _post_again(self) -> None:
+        if self._is_withdrawn:
+            self._is_withdrawn = False
+            self._messages.post(self)
 
 
 class Messages:
     def __init__(self, group: uc.Group, timeout: float, tally: Tally | None) -> None:
-        self._group, self.timeout, self._tally = group, timeout, tally
+        self.group, self.timeout, self._tally = group, timeout, tally
         self._lock = threading.RLock()  # a signal handler may send during a send
-        self._posted: list[Receive] = []
-        #: The peer, tag and bytes of each message that came before its receive.
-        self._early: list[tuple[int, int, Bytes]] = []
+        self._posted: Waiting[Receive] = Waiting()
+        #: The peer and bytes of each message that came before its receive.
+        self._early: Waiting[tuple[int, Bytes]] = Waiting()
+        #: By peer: the messages that have been read, and those that are known to exist.
         self._read: Counter[int] = Counter()
-        self._workers: dict[tuple[str, int], Worker] = defaultdict(Worker)
+        self._known: Counter[int] = Counter()
+        #: The peers that are being read, with None while there is a search for senders.
+        self._heard: set[int | None] = set()
+        self._searcher: Worker | None = None
+        #: The receives from any source that someone waits for, and since when.
+        self.expected: dict[Receive, float] = {}
         #: By peer.
-        self.latest_sends: dict[int, Outcome[None]] = {}
+        self.latest_sends: dict[int, Work[None]] = {}
 
-    def send(self, tensor: Staged, peer: int, tag: int) -> Outcome[None]:
+    def send(self, tensor: Staged, peer: int, tag: int) -> Work[None]:
         job = functools.partial(self._write, tensor, peer, tag)
-        with self._lock:
-            outcome = self.latest_sends[peer] = self._workers["send", peer].submit(job)
-        return outcome
+        work = self.latest_sends[peer] = enqueue(self.group, "send", job, peer=peer)
+        if self._tally and peer != self.group.rank:
+            self._tally.count(peer)
+        return work
 
     def recv(self, tensor: Staged, peer: int | None, tag: int) -> Receive:
-        receive = Receive(tensor, tag, [] if peer is None else [peer])
-        with self._lock:
-            at = next((i for i, early in enumerate(self._early) if receive.takes(*early[:2])), None)
-            if at is None:
-                self._posted.append(receive)
-                if peer is None:
-                    self._workers["search", 0].submit(functools.partial(self._search, receive))
-                elif peer != self._group.rank:
-                    self._listen(peer, 0)
-                return receive
-            source, _, data = self._early.pop(at)
-        self._fill(receive, source, data)
+        if peer is None and self._tally is None:
+            raise uc.UnsupportedError("recv: this process group needs a source")
+        self.post(receive := Receive(self, tensor, peer, tag))
         return receive
 
-    def end(self, error: uc.CommError) -> None:
-        """Comes before the group closes, which ends the reads that are left."""
-        self._fail(error, lambda receive: True)
+    def post(self, receive: Receive) -> None:
+        peer, tag = receive.address
+        sources = range(self.group.size) if peer is None else [peer]
+        try:
+            with self._lock:
+                if not (early := self._early.take((source, tag) for source in sources)):
+                    self._posted.add(receive.address, receive)
+                    return self._listen(peer)
+            self._fill(receive, *early)
+        except BaseException as error:
+            if is_interrupt(error):
+                self._give_up()
+            raise
+
+    def withdraw(self, receive: Receive) -> bool:
+        """False if it has its message already. The group then fails, as that may be lost."""
+        with self._lock:
+            if self._posted.remove(receive.address, receive):
+                return True
+        self._give_up()
+        return False
+
+    def close(self, error: uc.CommError) -> None:
+        """After the group's."""
+        self._fail(error, [None, *range(self.group.size)])
+        if self._searcher:
+            self._searcher.close(_THREAD_EXIT_SECONDS)
         if self._tally:
             self._tally.close()
 
-    def close(self, seconds: float) -> None:
-        for worker in list(self._workers.values()):
-            worker.close(seconds)
+    def _give_up(self) -> None:
+        self.group.abort("was interrupted in a recv")
+        rank = self.group.rank
+        error = uc.PeerLostError(f"rank {rank} was interrupted in a recv", [rank])
+        self._fail(error, [None, *range(self.group.size)])
 
     def _write(self, tensor: Staged, peer: int, tag: int) -> None:
         data = tensor.read()
-        if peer == self._group.rank:
+        if peer == self.group.rank:
             return self._arrive(peer, tag, data.copy())
-        if self._tally:
-            self._tally.count(peer)
-        uc.send(np.array([tag, len(data)], np.int64), peer, group=self._group)
-        uc.send(data, peer, group=self._group)
+        uc.send(np.array([tag, len(data)], np.int64), peer, group=self.group)
+        uc.send(data, peer, group=self.group)
 
-    def _listen(self, peer: int, sent: int) -> Outcome[None]:
-        """Reads while a receive names the peer, and at least the first `sent` messages."""
+    def _listen(self, peer: int | None) -> None:
+        """With the lock."""
+        if peer in self._heard or peer == self.group.rank:
+            return
+        if peer is None:
+            self._searcher = self._searcher or Worker()
+            self._searcher.submit(self._search)
+        else:
+            enqueue(self.group, "recv", functools.partial(self._read_from, peer), peer=peer)
+        self._heard.add(peer)
 
-        def wanted() -> bool:
-            with self._lock:
-                return self._read[peer] < sent or any(r.source == [peer] for r in self._posted)
+    def _is_wanted(self, peer: int | None) -> bool:
+        """If not, the listening ends."""
+        with self._lock:
+            is_behind = peer is not None and self._read[peer] < self._known[peer]
+            if not (wanted := is_behind or self._posted.counts[peer] > 0):
+                self._heard.discard(peer)
+            return wanted
 
-        def listen() -> None:
-            try:
-                while wanted():
-                    self._read_one(peer)
-            except Exception as error:
-                self._fail(error, lambda receive: receive.source in ([], [peer]))
-
-        return self._workers["recv", peer].submit(listen)
+    def _read_from(self, peer: int) -> None:
+        try:
+            while self._is_wanted(peer):
+                self._read_one(peer)
+        except Exception as error:
+            self._fail(error, [peer, None], listener=peer)
 
     def _read_one(self, peer: int) -> None:
         header = np.empty(2, np.int64)
-        tag, nbytes = uc.recv(header, peer, group=self._group).tolist()
+        tag, nbytes = uc.recv(header, peer, group=self.group).tolist()
         self._read[peer] += 1
         with self._lock:
             receive = self._match(peer, tag)
         own = receive.tensor.own_bytes() if receive and receive.tensor.nbytes == nbytes else None
         data = np.empty(nbytes, np.uint8) if own is None else own
         try:
-            uc.recv(data, peer, group=self._group)
+            uc.recv(data, peer, group=self.group)
         except Exception as error:
             if receive:
-                receive.outcome.set_exception(error)
+                receive.end(None, error)
             raise
         if not receive:
             self._arrive(peer, tag, data)
         elif data is own:
-            receive.outcome.set_result(None)
+            receive.end(None)
         else:
             self._fill(receive, peer, data)
 
     def _match(self, peer: int, tag: int) -> Receive | None:
-        receive = next((r for r in self._posted if r.takes(peer, tag)), None)
-        if receive:
-            self._posted.remove(receive)
-            receive.source[:] = [peer]
+        if receive := self._posted.take([(peer, tag), (None, tag)]):
+            receive.peers = [peer]
         return receive
 
     def _arrive(self, peer: int, tag: int, data: Bytes) -> None:
         with self._lock:
             if not (receive := self._match(peer, tag)):
-                return self._early.append((peer, tag, data))
+                return self._early.add((peer, tag), (peer, data))
         self._fill(receive, peer, data)
 
     def _fill(self, receive: Receive, peer: int, data: Bytes) -> None:
-        tensor, rank = receive.tensor, self._group.rank
-        receive.source[:] = [peer]
+        tensor, rank, receive.peers = receive.tensor, self.group.rank, [peer]
         try:
             if len(data) != tensor.nbytes:
                 raise uc.MismatchError(
@@ -163,34 +224,43 @@ class Messages:
             if len(data):
                 tensor.write(data)
         except Exception as error:
-            receive.outcome.set_exception(error)
+            reraise_interrupt(error)
+            receive.end(None, error)
         else:
-            receive.outcome.set_result(None)
+            receive.end(None)
 
-    def _search(self, receive: Receive) -> None:
+    def _search(self) -> None:
         """A read cannot be called off, so none starts before its message is known to exist."""
-        start = time.monotonic()
-        readers: dict[int, Outcome[None]] = {}
-        try:
-            if self._tally is None:
-                raise uc.UnsupportedError("recv: this process group needs a source")
-            while not receive.outcome.done():
-                for peer, sent in self._tally.sent_here().items():
-                    if sent > self._read[peer] and (peer not in readers or readers[peer].done()):
-                        with self._lock:
-                            readers[peer] = self._listen(peer, self._read[peer] + 1)
-                if awake_seconds(time.monotonic() - start) > self.timeout:
-                    raise uc.CommTimeoutError(
-                        f"no rank sent a message with tag {receive.tag} to rank "
-                        f"{self._group.rank} within {self.timeout:g} s"
-                    )
-                receive.outcome.wait(_POLL_SECONDS)
-        except Exception as error:
-            self._fail(error, lambda posted: posted is receive)
 
-    def _fail(self, error: Exception, concerns: Callable[[Receive], bool]) -> None:
+        def has_ended() -> bool:
+            assert self._tally
+            for peer, sent in self._tally.sent_here().items():
+                with self._lock:
+                    if sent > self._read[peer] and self._posted.counts[None]:
+                        self._known[peer] = self._read[peer] + 1
+                        self._listen(peer)
+            for receive, since in [*self.expected.items()]:
+                if awake_seconds(time.monotonic() - since) > self.timeout:
+                    self._time_out(receive)
+            return not self._is_wanted(None)
+
+        try:
+            wait_until(has_ended)
+        except Exception as error:
+            self._fail(error, [None], listener=None)
+
+    def _time_out(self, receive: Receive) -> None:
         with self._lock:
-            failed = [*filter(concerns, self._posted)]
-            self._posted = [receive for receive in self._posted if receive not in failed]
+            if not self._posted.remove(receive.address, receive):
+                return
+        late = f"no rank sent a message with tag {receive.tag} to rank {self.group.rank}"
+        receive.end(None, uc.CommTimeoutError(f"{late} within {self.timeout:g} s"))
+
+    def _fail(
+        self, error: Exception, sources: Iterable[int | None], listener: int | None = -1
+    ) -> None:
+        with self._lock:
+            self._heard.discard(listener)
+            failed = self._posted.take_all(sources)
         for receive in failed:
-            receive.outcome.set_exception(error)
+            receive.end(None, error)

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from unicomm.plugin import Device, Spec, Tensor
 
-from .streams import mark
 from .toolkit import Toolkit
 
 T = TypeVar("T")
@@ -26,12 +25,12 @@ class Staged:
     def __init__(self, toolkit: Toolkit, tensor: Tensor) -> None:
         self._toolkit, self._framework, self._tensor = toolkit, toolkit.framework, tensor
         self._spec = spec = self._framework.spec(tensor)
-        self.nbytes, self._ready = spec.nbytes, None
-        if spec.device != CPU:
-            if streams := toolkit.streams(spec.device):
-                self._ready = mark(streams)
-            else:
-                self._synchronize()
+        self.nbytes = spec.nbytes
+        self._streams = streams = None if spec.device == CPU else toolkit.streams(spec.device)
+        if streams:
+            self._ready = streams.mark(streams.current())
+        elif spec.device != CPU:
+            self._synchronize()
 
     def own_bytes(self) -> Bytes | None:
         """Its own memory, if that is dense and on the host."""
@@ -59,7 +58,10 @@ class Staged:
                 self._on_device(upload)
 
     def _on_device(self, copy: Callable[[], T]) -> T:
-        return self._ready.then(self._ready.streams.new(), copy) if self._ready else copy()
+        if not (streams := self._streams):
+            return copy()
+        streams.hold(stream := streams.new(), self._ready)
+        return streams.call_on(stream, streams.current(), copy)
 
     def _synchronize(self) -> None:
         self._framework.tensor_ops(self._spec.device).synchronize()

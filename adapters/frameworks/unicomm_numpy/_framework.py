@@ -52,6 +52,9 @@ class NumPy(Framework):
         is_scalar_type = isinstance(dtype, type) and issubclass(dtype, np.generic)
         return str(np.dtype(dtype)) if is_scalar_type or isinstance(dtype, np.dtype) else None  # type: ignore[call-overload]
 
+    def alias(self, tensor: Tensor) -> Tensor:
+        return tensor.view()
+
     def pointer(self, tensor: Tensor) -> int:
         return _read_pointer(id(tensor) + _DATA_OFFSET).value
 

@@ -114,6 +114,13 @@ class Paddle(Framework):
     def strides(self, tensor: Tensor) -> Sequence[int]:
         return [stride * tensor.element_size() for stride in tensor.strides]
 
+    def alias(self, tensor: Tensor) -> Tensor:
+        """A view, as Fleet's emptying of a tensor would also empty its `detach()`."""
+        is_plain = tensor.is_dense() and not tensor.is_dist() and tensor._is_initialized()
+        if not (is_plain and tensor.ndim and tensor.is_contiguous()) or self.needs_grad([tensor]):
+            return tensor
+        return self.reshape(tensor.detach(), tensor.shape)
+
     def empty(self, spec: Spec) -> Tensor:
         return paddle._C_ops.empty(list(spec.shape), _native(spec.dtype.name), _place(spec.device))
 

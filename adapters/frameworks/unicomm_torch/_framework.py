@@ -124,6 +124,12 @@ class Torch(Framework):
         # A lazily conjugated or negated view has other values than its memory.
         return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
+    def alias(self, tensor: Tensor) -> Tensor:
+        if type(tensor) not in _modes.PLAIN_TYPES or tensor.layout != torch.strided:
+            return tensor
+        is_recorded = tensor.requires_grad and torch.is_grad_enabled()
+        return tensor[...] if is_recorded and _has_data(tensor) else tensor.detach()
+
     def empty(self, spec: Spec) -> Tensor:
         return _prototype(spec.dtype, spec.device).new_empty(spec.shape)
 

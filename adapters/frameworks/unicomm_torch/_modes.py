@@ -20,19 +20,20 @@ from unicomm.plugin import Tensor
 T = TypeVar("T")
 
 _C, _Key = torch._C, torch._C.DispatchKey
-_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _WATCHING_KEYS = _Key.Python, _Key.PreDispatch, _Key.FuncTorchDynamicLayerFrontMode
 
 #: Tracers pass these in the place of plain tensors.
 STAND_IN_TYPES = FakeTensor, FunctionalTensor
 
-#: For the fast path, which need not ask about torch.func: it cannot view a wrapped tensor.
+#: `is_idle`, for the fast path.
 IDLE_PROBES = (
     (_C._len_torch_dispatch_stack, 0),
     # Modes that come before autograd, as torch.export's does, are on a stack of their own.
     (partial(vars(_python_dispatch).get, "_is_in_torch_dispatch_mode"), False),
     (partial(vars(forward_ad).get, "_current_level"), -1),
     (_C._is_tracing, False),
+    (_C._are_functorch_transforms_active, False),
 )
 
 
@@ -48,7 +49,7 @@ def is_idle() -> bool:
 
 
 def is_plain_call(tensors: Sequence[Tensor]) -> bool:
-    return _PLAIN_TYPES.issuperset(map(type, tensors)) and is_idle()
+    return PLAIN_TYPES.issuperset(map(type, tensors)) and is_idle()
 
 
 def is_watched(tensors: Sequence[Tensor]) -> bool:
@@ -86,6 +87,8 @@ def _has_tangent(tensor: Tensor) -> bool:
 
 def awaited(tensor: Tensor) -> Tensor:
     """The plain tensor behind a functional collective's result, once that has arrived."""
+    if hasattr(tensor, "_as_operand"):  # a layer's divided parameter
+        return tensor._as_operand()
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     is_pending = type(tensor) is getattr(collectives, "AsyncCollectiveTensor", None)
     return _Await.apply(tensor) if is_pending else tensor

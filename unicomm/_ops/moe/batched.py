@@ -58,6 +58,9 @@ class _DispatchBatched(_Dispatch):
     name = "moe_dispatch_batched"
     differentiable = False
 
+    def _traced_outputs(self, call: Call, sizes: None) -> Sequence[Spec]:
+        return []
+
     def result(self, call: Call, outputs: Tensors) -> Any:
         *rows, _, _, counts = outputs
         return *rows, counts

@@ -11,7 +11,7 @@ from ..._call.node import Node, summed
 from ..._call.plan import Plan
 from ..._call.run import run
 from ..._contracts.backend import Call, Runner
-from ..._contracts.op import Checked, Gradients, Op, Site, Tensors, carries_gradient
+from ..._contracts.op import Checked, Gradients, Site, Tensors, carries_gradient
 from ..._contracts.spec import Spec, Tensor
 from ..._registry.steps import portable
 from ..formats import Format, format_of
@@ -19,12 +19,12 @@ from . import payloads
 from .gradients import AlongRoutes
 from .handle import Handle, routes_for
 from .loans import Loans
+from .on_handle import OnHandle
 from .payloads import Form
 
 
-class _Borrow(Op):
+class _Borrow(OnHandle):
     name = "moe_borrow"
-    twice_differentiable = True
 
     def bind(self, w: Any, local: int, spares: int) -> Any:
         if not isinstance(w, (tuple, list)):
@@ -50,6 +50,9 @@ class _Borrow(Op):
     def admit(self, plan: Plan, tensors: Tensors, handle: Handle) -> int:
         routes_for(plan, "w", handle)
         return handle._number
+
+    def _traced_outputs(self, call: Call, sizes: object) -> Sequence[Spec]:
+        return call.outputs if sizes else []
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         return payloads.pack(outputs, call.params["form"])

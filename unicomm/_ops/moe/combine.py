@@ -9,19 +9,19 @@ from ..._call.checks import require_dtype, require_shape
 from ..._call.node import Node
 from ..._call.plan import Plan
 from ..._contracts.backend import Call, Runner
-from ..._contracts.op import Checked, Gradients, Op, Site, Tensors
+from ..._contracts.op import Checked, Gradients, Site, Tensors
 from ..._contracts.spec import FLOAT32, Spec, Tensor, widened
 from ..._registry.steps import Options, operand_options, portable
 from .gradients import SPREAD, SPREAD_WEIGHTED
 from .handle import Handle, routes_for
 from .layouts import RowDims
+from .on_handle import OnHandle
 from .params import flag
 from .routes import Sum
 
 
-class _Combine(Op):
+class _Combine(OnHandle):
     name = "moe_combine"
-    twice_differentiable = True
 
     def bind(self, y: Tensor, weights: Tensor | None, bias: Tensor | None) -> Any:
         tensors = (y,) if weights is None else (y, weights)
@@ -61,6 +61,10 @@ class _Combine(Op):
     def _late_outputs(self, call: Call, handle: Handle) -> Sequence[Spec]:
         y = call.inputs[0]
         return [Spec((handle._routing.tokens, y.shape[-1]), y.dtype, y.device)]
+
+    def _traced_outputs(self, call: Call, sizes: tuple[int, RowDims] | None) -> Sequence[Spec]:
+        y = call.inputs[0]
+        return [y.like((sizes[0], y.shape[-1]))] if sizes else []
 
     def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
         return inputs[:2] if _is_weighted(call) else ()

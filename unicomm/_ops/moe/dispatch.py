@@ -21,7 +21,7 @@ from . import payloads
 from .gradients import RETURN_WITH_WEIGHTS
 from .handle import Handle
 from .ids import checked_ids, host_checks_ids
-from .layouts import LAYOUTS, MAX_SLOTS, Layout
+from .layouts import LAYOUTS, MAX_SLOTS, Layout, RowDims, dispatched_specs
 from .loans import with_spares
 from .params import PLACEMENT, flag, require_align, require_experts, require_spares
 from .payloads import Form
@@ -104,6 +104,14 @@ class _Dispatch(Op):
         if host_checks_ids(plan.call):
             handle._ids = checked_ids(plan.call, plan.framework.dense(tensors[1]))
         return 0
+
+    def _traced_outputs(self, call: Call, sizes: None) -> Sequence[Spec]:
+        limit = call.params["max_tokens"]
+        return [] if limit is None else dispatched_specs(call, Layout.of(call).worst_case(limit))
+
+    def _traced_sizes(self, args: tuple[Any, ...], result: Any) -> tuple[int, RowDims]:
+        """From the ids, as given and as delivered."""
+        return args[1].shape[0], tuple(result[1].shape[:-1])
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         *rows, ids, weights, counts = outputs

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from ..._call.checks import require_same_place
 from ..._call.plan import Plan
+from ..._call.tickets import State
 from ..._contracts.spec import Tensor
-from ..._groups.group import Group
+from .layouts import RowDims
 from .routes import Routes
 
 
-class Handle:
+class Handle(State):
     """Where one dispatch sent its tokens. It has no public fields."""
 
-    _group: Group
     #: The dispatch's number among the group's calls.
     _number: int
     #: An int32 copy of the ids, if the host has checked them.
@@ -20,6 +20,9 @@ class Handle:
     _routing: Routes
     #: L and S. A compiler needs them before the dispatch has run.
     _experts = 0, 0
+
+    def _real_sizes(self) -> tuple[int, RowDims]:
+        return self._routing.tokens, self._routing.dims
 
 
 def routes_for(plan: Plan, operand: str, handle: Handle) -> Routes:

@@ -24,6 +24,7 @@ from .dispatch import DISPATCH
 from .expert_gemms import grouped_gemm_for
 from .handle import Handle
 from .ids import checked_ids, host_checks_ids
+from .layouts import Layout
 from .mlp_passes import Kept
 
 
@@ -69,6 +70,12 @@ class _Mlp(Op):
                 mlp_passes.dispatch_of(call), call.framework.dense(tensors[1])
             )
         return 0
+
+    def _traced_outputs(self, call: Call, sizes: None) -> Sequence[Spec]:
+        if (limit := call.params["max_tokens"]) is None:
+            return []
+        x, dims = call.inputs[0], Layout.of(mlp_passes.dispatch_of(call)).worst_case(limit)
+        return [x, x.like((*dims, call.inputs[3].shape[1]))]
 
     def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
         return index == 0

@@ -8,19 +8,20 @@ from typing import Any
 from ..._call.node import Node
 from ..._call.plan import Plan
 from ..._contracts.backend import Call, Runner
-from ..._contracts.op import Checked, Gradients, Op, Site, Tensors, carries_gradient
+from ..._contracts.op import Checked, Gradients, Site, Tensors, carries_gradient
 from ..._contracts.spec import Spec, Tensor
 from ..._registry.steps import portable
 from ..formats import Format
 from . import payloads
 from .gradients import RETURN
 from .handle import Handle, routes_for
+from .layouts import RowDims, as_rows
+from .on_handle import OnHandle
 from .payloads import Form
 
 
-class _Redispatch(Op):
+class _Redispatch(OnHandle):
     name = "moe_redispatch"
-    twice_differentiable = True
 
     def bind(self, x: Any) -> Any:
         tensors, form = payloads.unpack(x)
@@ -38,6 +39,9 @@ class _Redispatch(Op):
         if tokens != routed:
             raise ValueError(f"x has {tokens} tokens, but the handle's dispatch had {routed}")
         return handle._number
+
+    def _traced_outputs(self, call: Call, sizes: tuple[int, RowDims] | None) -> Sequence[Spec]:
+        return as_rows(call.inputs, sizes[1]) if sizes else []
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         return payloads.pack(outputs, call.params["form"])

@@ -7,11 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..._call.node import summed
 from ..._contracts.backend import Call
 from ..._contracts.errors import CommError
 from ..._contracts.op import Tensors
 from ..._contracts.spec import DType, Spec, Tensor, widened
-from ..._engine.node import summed
 from .layouts import RowDims
 
 if TYPE_CHECKING:

@@ -3,43 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import paddle
 
 import unicomm as uc
-from _unicomm_shared.process_group import Batch, Collectives, Communicator, Handle
-from unicomm.plugin import Tensor
+from _unicomm_shared.process_group import Collectives, Communicator
+from unicomm.plugin import Tensor, Work
 
 from .. import _private
+from .task import Task
 from .toolkit import TOOLKIT, alias
 
 Tensors = Tensor | Sequence[Tensor]
 
 _FLOATS = frozenset({paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64})
-
-
-class Task:
-    """A call that has been made. If it has finished, or is in the current stream, it is empty."""
-
-    def __init__(self, started: Handle | None = None) -> None:
-        self._started = started
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        """On a device the current stream waits. A timeout of 0 is none."""
-        if self._started:
-            self._started.wait(timeout.total_seconds() if timeout else None)
-        return True
-
-    def synchronize(self) -> None:
-        self.wait()
-
-    def is_completed(self) -> bool:
-        return self._started is None or self._started.done()
-
-    def is_sync(self) -> bool:
-        return self._started is None
 
 
 _FINISHED = Task()
@@ -57,9 +35,11 @@ class ProcessGroup:
         """`native` is Paddle's own group of these ranks, on a device."""
         self._communicator, self.native = communicator, native
         #: In a batch: the messages that are waited for at its end.
-        self._postponed: list[Handle] | None = None
+        self._postponed: list[Work[None]] | None = None
+        #: In a batch: its tasks, as dropping a receive's would wait for a send that is yet to come.
+        self._batched: list[Task] = []
         #: The last of each queue of started calls.
-        self._latest: dict[tuple[str, bool], Handle] = {}
+        self._latest: dict[tuple[object, ...], Work[None]] = {}
         ops = _private.reduce_ops.original
         self._op_names = {ops.SUM: "sum", ops.AVG: "avg", ops.MAX: "max", ops.MIN: "min"}
         self._op_names[ops.PRODUCT] = "prod"
@@ -140,6 +120,10 @@ class ProcessGroup:
 
     def send(self, tensor: Tensor, dst: int, sync_op: bool = False) -> Task:
         dense = TOOLKIT.framework.dense(alias(tensor))
+        if (
+            dense.place.is_cpu_place() and not sync_op
+        ):  # with Gloo the caller may write to it at once
+            dense = dense.clone()
         return self._message(sync_op, self._communicator.send(dense, dst), dense)
 
     def recv(self, tensor: Tensor, src: int, sync_op: bool = False) -> Task:
@@ -218,19 +202,26 @@ class ProcessGroup:
     def _end_coalescing(self, tasks: Sequence[Task] = ()) -> None:
         postponed, self._postponed = self._postponed, None
         self._communicator.end_batch()
-        Batch(postponed or []).wait()
+        for work in postponed or []:
+            work.wait()
+        self._batched.clear()
 
-    def _message(self, sync_op: bool, handle: Handle, tensor: Tensor) -> Task:
+    def _message(self, sync_op: bool, work: Work[None], tensor: Tensor) -> Task:
         if sync_op and self._postponed is None:
-            handle.wait()
+            work.wait()
             return _FINISHED
         if sync_op and self._postponed is not None:  # both sides of a pipeline send first
-            self._postponed.append(handle)
-        return self._task(handle, tensor)
+            self._postponed.append(work)
+        task = self._task(work, [tensor])
+        if self._postponed is not None:
+            self._batched.append(task)
+        return task
 
-    def _task(self, handle: Handle, tensor: Tensor) -> Task:
-        self._latest[handle.name, tensor.place.is_cpu_place()] = handle
-        return Task(handle)
+    def _task(self, work: Work[None], tensors: list[Tensor]) -> Task:
+        on_cpu = tensors[0].place.is_cpu_place()
+        self._latest[(work.name, *work.peers, on_cpu)] = work
+        needs_wait = on_cpu and work.name != "send"
+        return Task(work, tensors if needs_wait else (), self._communicator.timeout)
 
     def _run(
         self,
@@ -244,8 +235,8 @@ class ProcessGroup:
         if sync_op or not (written or read):
             self._communicator.call(call, written, read, *args)
             return _FINISHED
-        handle = self._communicator.start(call, written, read, *args)
-        return self._task(handle, (written or read)[0])
+        work = self._communicator.start(call, written, read, *args)
+        return self._task(work, written + read)
 
     def _op(self, op: Any) -> str:
         return "sum" if op is None else self._op_names[op]

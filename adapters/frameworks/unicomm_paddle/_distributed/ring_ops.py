@@ -20,6 +20,7 @@ from .._autograd import Function, last_derivative
 from .._framework import _without_amp
 from .._to_static import refuse_static_graph
 from .process_group import ProcessGroup
+from .task import wait_for_tasks_on
 from .toolkit import TOOLKIT
 
 Step = Callable[[ProcessGroup, Tensor], Tensor]
@@ -134,6 +135,7 @@ def _all_reduce_in_place(x: Tensor, ring: int, op: int) -> Tensor:
 
 
 def _sync_calc_stream(x: Tensor) -> Tensor:
+    wait_for_tasks_on(x)
     framework = TOOLKIT.framework
     framework.tensor_ops(framework.device(x)).synchronize()
     return x

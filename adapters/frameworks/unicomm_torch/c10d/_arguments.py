@@ -14,7 +14,7 @@ from ._joining import seconds
 
 NO_TIME = timedelta()
 _TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
-_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 _STRIDED = torch.strided
 
@@ -39,12 +39,12 @@ def plain(tensors: Any) -> list[Tensor]:
     return [tensors if tensors.is_sparse else tensors.data]
 
 
-def lone_dense_float(tensors: Any) -> Tensor | None:
-    """What `plain` would give, if it is one such tensor."""
-    if type(tensors) is list and len(tensors) == 1 and not _count_modes():
-        x = tensors[0]
-        if type(x) in _PLAIN_TYPES and x.dtype in _FLOATS and x.layout is _STRIDED:
-            return x.data if x.is_contiguous() else None
+def dense_alias(x: Any) -> Tensor | None:
+    """As `plain`, for one ordinary dense tensor, or a list of one. None for anything else."""
+    if type(x) is list and len(x) == 1:
+        x = x[0]
+    if type(x) in _PLAIN_TYPES and x.layout is _STRIDED and not _count_modes():
+        return x.data if x.is_contiguous() else None
     return None
 
 

@@ -2,64 +2,61 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as c10d
 
 import unicomm as uc
-from _unicomm_shared.process_group import Collectives, Communicator, Handle
-from unicomm.plugin import Tensor
+from _unicomm_shared.process_group import Collectives, Communicator, counts_by_rows
+from unicomm.plugin import Tensor, Work
 
 from .._eager import never_traced
 from .._framework import Torch
 from . import _reductions
-from ._arguments import NO_TIME, limit, lone_dense_float, message, options_from, plain
+from ._arguments import FLOATS, NO_TIME, dense_alias, limit, message, options_from, plain
 from ._joining import join, seconds, unused_part
 from ._tally import Tally
 from ._toolkit import TorchToolkit
-from ._work import Coalesced, Finished, Running
+from ._work import Finished, Running
 
 _Method = Callable[..., Finished]
 
 _FLOAT_OPS = {
     key: name for key, name in _reductions.NAMES.items() if name not in ("band", "bor", "bxor")
 }
-_AllreduceOptions = c10d.AllreduceOptions
+_is_graph_waiting = c10d._allow_inflight_collective_as_graph_input
 
 
-def _in_place(collective: Callable[..., None], kind: Any, *fields: str) -> _Method:
-    """`fields` are those of the options that the collective takes after its tensors."""
+def _general(collective: Callable[..., None], kind: Any, *fields: str, lists: int = 2) -> _Method:
+    """It takes so many `lists` of tensors, and then those `fields` of the options."""
 
-    def method(self: Calls, tensors: Any, *rest: Any, **named: Any) -> Finished:
-        options = options_from(kind, rest, named)
-        values = [getattr(options, field) for field in fields]
-        return self._run(collective, plain(tensors), [], values, options)
-
-    return method
-
-
-def _out_of_place(collective: Callable[..., None], kind: Any, *fields: str) -> _Method:
-    def method(self: Calls, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Finished:
-        options = options_from(kind, rest, named)
-        values = [getattr(options, field) for field in fields]
-        return self._run(collective, plain(outputs), plain(inputs), values, options)
+    def method(self: Calls, *args: Any, **named: Any) -> Finished:
+        options = options_from(kind, args[lists:], named)
+        values = [_fixed(getattr(options, field)) for field in fields]
+        inputs = plain(args[1]) if lists == 2 else []
+        return self._run(collective, plain(args[0]), inputs, values, options)
 
     return method
 
 
-def _all_reduce_dense(x: Tensor, op: str, group: uc.Group) -> None:
-    """`x` is an alias that autograd does not know, so it needs no mode that hides the write."""
-    flat = x if x.ndim == 1 else x.flatten()
-    if x.is_inference():
-        with torch.inference_mode():
-            uc.all_reduce(flat, op=op, out=flat, group=group)
-    else:
-        uc.all_reduce(flat, op=op, out=flat, group=group)
+def _fixed(value: Any) -> Any:
+    """A `ReduceOp` is a view of its options, which the caller may change and use again."""
+    return value if type(value) is int else copy.copy(value)
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x if x.ndim == 1 else x.flatten()
+
+
+def _in_inference_mode(call: Callable[[], object]) -> None:
+    with torch.inference_mode():
+        call()
 
 
 def _address(tensor: Tensor) -> int:
@@ -76,6 +73,8 @@ class Calls:
     # With coalescing, `batch_isend_irecv` would give one handle for all its messages.
     supports_coalescing = supports_time_estimate = False
     bound_device_id: Any
+    #: Whether torch leaves it to this class to tell `wait_tensor` of a started call.
+    _registers_works = False
 
     def _join(
         self,
@@ -103,47 +102,76 @@ class Calls:
         self._coalesced: list[Tensor] | None = None
         self._announced = _Announced()
 
-    def allreduce(self, tensors: Any, *rest: Any, **named: Any) -> Finished:
-        """One dense float tensor takes a short way, as it makes most calls and the smallest."""
-        options = options_from(_AllreduceOptions, rest, named)
-        x, op = lone_dense_float(tensors), _FLOAT_OPS.get(hash(options.reduceOp))
-        if x is None or op is None or options.timeout > NO_TIME:
-            return self._run(
-                _reductions.all_reduce, plain(tensors), [], [options.reduceOp], options
-            )
-        self._collectives += 1
-        order = self._communicator.order(not x.is_cpu)
-        if not options.asyncOp:
-            _all_reduce_dense(x, op, order.group)
-            return Finished([x])
-        call = functools.partial(_all_reduce_dense, x, op, order.group)
-        return self._started([x], self._communicator.start_in(order, call, [x]))
+    # Dense tensors take short ways, as they make most calls. Each makes the very call of unicomm's
+    # that the general way would, since a peer's tensors may be strided.
 
-    allreduce_coalesced = _in_place(
-        _reductions.all_reduce_coalesced, c10d.AllreduceCoalescedOptions, "reduceOp"
+    def allreduce(self, tensors: Any, *rest: Any, **named: Any) -> Finished:
+        options = options_from(c10d.AllreduceOptions, rest, named)
+        x, op = dense_alias(tensors), _FLOAT_OPS.get(hash(options.reduceOp))
+        if x is None or op is None or x.dtype not in FLOATS or options.timeout > NO_TIME:
+            return self._allreduce(tensors, options)
+        flat = _flat(x)
+        return self._run_op(options, x, uc.all_reduce, flat, op=op, out=flat)
+
+    def broadcast(self, tensors: Any, *rest: Any, **named: Any) -> Finished:
+        options, x = options_from(c10d.BroadcastOptions, rest, named), dense_alias(tensors)
+        if x is None or options.timeout > NO_TIME:
+            return self._broadcast(tensors, options)
+        flat = _flat(x)
+        return self._run_op(options, x, uc.broadcast, flat, src=options.rootRank, out=flat)
+
+    def all_gather_single(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Finished:
+        options = options_from(c10d.AllgatherOptions, rest, named)
+        out, x = dense_alias(outputs), dense_alias(inputs)
+        # Given an input inside its output, the general way copies it first.
+        is_short = out is not None and x is not None and options.timeout <= NO_TIME
+        if not is_short or 0 <= x.data_ptr() - out.data_ptr() < out.nbytes:
+            return self._all_gather_singles(outputs, inputs, options)
+        return self._run_op(options, out, uc.all_gather, _flat(x), out=_flat(out))
+
+    def reduce_scatter_single(
+        self, outputs: Any, inputs: Any, *rest: Any, **named: Any
+    ) -> Finished:
+        options = options_from(c10d.ReduceScatterOptions, rest, named)
+        out, x = dense_alias(outputs), dense_alias(inputs)
+        op, size = _FLOAT_OPS.get(hash(options.reduceOp)), self._communicator.size
+        is_short = out is not None and x is not None and op and options.timeout <= NO_TIME
+        if not is_short or x.dtype not in FLOATS or x.numel() != size * out.numel():
+            return self._reduce_scatter_singles(outputs, inputs, options)
+        values = {"sizes": [out.numel()] * size, "op": op, "out": _flat(out)}
+        return self._run_op(options, out, uc.reduce_scatter, _flat(x), **values)
+
+    _allreduce = _general(_reductions.all_reduce, c10d.AllreduceOptions, "reduceOp", lists=1)
+    allreduce_coalesced = _general(
+        _reductions.all_reduce_coalesced, c10d.AllreduceCoalescedOptions, "reduceOp", lists=1
     )
     allreduce_sparse = allreduce
-    reduce = _in_place(_reductions.reduce, c10d.ReduceOptions, "reduceOp", "rootRank")
-    broadcast = _in_place(Collectives.broadcast, c10d.BroadcastOptions, "rootRank")
-    allgather = allgather_coalesced = _out_of_place(Collectives.all_gather, c10d.AllgatherOptions)
-    all_gather_single = _out_of_place(Collectives.all_gather_single, c10d.AllgatherOptions)
+    reduce = _general(_reductions.reduce, c10d.ReduceOptions, "reduceOp", "rootRank", lists=1)
+    _broadcast = _general(Collectives.broadcast, c10d.BroadcastOptions, "rootRank", lists=1)
+    allgather = allgather_coalesced = _general(Collectives.all_gather, c10d.AllgatherOptions)
     all_gather_single_coalesced = all_gather_single
-    reduce_scatter = _out_of_place(
-        _reductions.reduce_scatter, c10d.ReduceScatterOptions, "reduceOp"
-    )
-    reduce_scatter_single = reduce_scatter_single_coalesced = _out_of_place(
+    _all_gather_singles = _general(Collectives.all_gather_single, c10d.AllgatherOptions)
+    reduce_scatter = _general(_reductions.reduce_scatter, c10d.ReduceScatterOptions, "reduceOp")
+    reduce_scatter_single_coalesced = reduce_scatter_single
+    _reduce_scatter_singles = _general(
         _reductions.reduce_scatter_single, c10d.ReduceScatterOptions, "reduceOp"
     )
-    gather = _out_of_place(Collectives.gather, c10d.GatherOptions, "rootRank")
-    gather_single = _out_of_place(Collectives.gather_single, c10d.GatherOptions, "rootRank")
-    scatter = _out_of_place(Collectives.scatter, c10d.ScatterOptions, "rootRank")
-    alltoall = _out_of_place(Collectives.all_to_all, c10d.AllToAllOptions)
+    gather = _general(Collectives.gather, c10d.GatherOptions, "rootRank")
+    gather_single = _general(Collectives.gather_single, c10d.GatherOptions, "rootRank")
+    scatter = _general(Collectives.scatter, c10d.ScatterOptions, "rootRank")
+    alltoall = _general(Collectives.all_to_all, c10d.AllToAllOptions)
 
     def all_to_all_single(
         self, out: Tensor, x: Tensor, output_rows: Any, input_rows: Any, *rest: Any, **named: Any
     ) -> Finished:
         rows = [*map(int, output_rows)], [*map(int, input_rows)]
         options = options_from(c10d.AllToAllOptions, rest, named)
+        target, source, size = dense_alias(out), dense_alias(x), self._communicator.size
+        if target is not None and source is not None and options.timeout <= NO_TIME:
+            recvs, sends = map(counts_by_rows, (target, source), rows, (size, size))
+            if recvs and sends:
+                values = {"send_sizes": sends, "recv_sizes": recvs, "out": _flat(target)}
+                return self._run_op(options, target, uc.all_to_all, _flat(source), **values)
         return self._run(Collectives.all_to_all_single, plain(out), plain(x), rows, options)
 
     # The names in older versions of torch.
@@ -156,10 +184,10 @@ class Calls:
         options = options_from(c10d.BarrierOptions, rest, named)
         on_device, timeout = self.bound_device_id is not None, limit(options.timeout)
         self._collectives += 1
-        handle = self._communicator.barrier(on_device=on_device, timeout=timeout)
+        work = self._communicator.barrier(on_device=on_device, timeout=timeout)
         if not options.asyncOp:
-            handle.wait()
-        return self._started([], handle)
+            work.wait()
+        return self._started([], work)
 
     def send(self, tensors: Any, peer: int, tag: int = 0) -> Finished:
         return self._message("send", self._communicator.send, tensors, peer, tag)
@@ -192,7 +220,7 @@ class Calls:
 
     def end_coalescing(self, device: Any = None) -> Finished:
         results, self._coalesced = self._coalesced, None
-        return Coalesced(results or [], self._communicator.end_batch())
+        return Running(results or [], *self._communicator.end_batch())
 
     _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
 
@@ -215,6 +243,21 @@ class Calls:
     def supports_tensor_alloc(self, device: Any) -> bool:
         return False
 
+    def _run_op(
+        self, options: Any, result: Tensor, op: Callable[..., object], x: Tensor, /, **values: Any
+    ) -> Finished:
+        """`result` is an alias that autograd does not know, so no mode has to hide the write."""
+        self._collectives += 1
+        order = self._communicator.order(not result.is_cpu)
+        call = partial(op, x, group=order.group, **values)
+        if result.is_inference():
+            call = partial(_in_inference_mode, call)
+        if not options.asyncOp:
+            call()
+            return Finished([result])
+        tensors = [result] if x is values["out"] else [result, x]
+        return self._collective([result], self._communicator.start_in(order, call, tensors))
+
     def _run(
         self,
         collective: Callable[..., None],
@@ -226,13 +269,13 @@ class Calls:
         self._collectives += 1
         communicator, timeout = self._communicator, limit(options.timeout)
         if options.asyncOp:
-            handle = communicator.start(collective, outputs, inputs, *values, timeout=timeout)
-            return self._started(outputs, handle)
+            work = communicator.start(collective, outputs, inputs, *values, timeout=timeout)
+            return self._collective(outputs, work)
         communicator.call(collective, outputs, inputs, *values, timeout=timeout)
         return Finished(outputs)
 
     def _message(
-        self, op: str, start: Callable[..., Handle], tensors: Any, peer: int | None, tag: int
+        self, op: str, start: Callable[..., Work[None]], tensors: Any, peer: int | None, tag: int
     ) -> Finished:
         announced, self._announced.pointers = self._announced.pointers, ()
         try:
@@ -245,7 +288,13 @@ class Calls:
             if announced and not self._announced.pointers:
                 self._communicator.end_batch()
 
-    def _started(self, results: list[Tensor], handle: Handle) -> Finished:
+    def _collective(self, results: list[Tensor], work: Work[None]) -> Finished:
+        running = self._started(results, work)
+        if self._registers_works and _is_graph_waiting():
+            running.register()
+        return running
+
+    def _started(self, results: list[Tensor], work: Work[None]) -> Running:
         if self._coalesced is not None:
             self._coalesced += results
-        return Running(results, handle)
+        return Running(results, work)

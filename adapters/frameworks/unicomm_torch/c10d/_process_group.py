@@ -25,6 +25,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
     """It is also its own backend."""
 
     supports_splitting = False
+    _registers_works = True
 
     def __init__(
         self,

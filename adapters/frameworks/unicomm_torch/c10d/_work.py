@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -10,8 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from _unicomm_shared.process_group import Batch, Handle
-from unicomm.plugin import Tensor, reraise_interrupt
+from unicomm.plugin import Tensor, Work, reraise_interrupt
 
 from .._eager import never_traced
 from ._arguments import limit
@@ -71,74 +71,66 @@ class Finished(dist.Work):  # type: ignore[misc]
 
 @never_traced
 class Running(Finished):
-    """A call that has been started."""
+    """A call that has been started, or the calls of a coalescing block."""
 
-    def __init__(self, results: list[Tensor], handle: Handle) -> None:
-        super().__init__(results)
-        self._handle = handle
+    #: The results by which `wait_tensor` finds it.
+    _registered: Sequence[Tensor] = ()
 
-    @property
-    def _outcome(self) -> Any:
-        return self._handle.work.outcome
+    def __init__(self, results: list[Tensor], *works: Work[Any]) -> None:
+        dist.Work.__init__(self)
+        self._results, self._works = results, works
+
+    def register(self) -> None:
+        """For a compiled graph that waits for an eager call."""
+        for tensor in self._results:
+            torch._C._distributed_c10d._register_work(tensor, self)
+        self._registered = self._results
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._handle.wait(limit(timeout))
+        for work in self._works:
+            work.wait(limit(timeout) if timeout else None)
+        registered, self._registered = self._registered, ()
+        for tensor in registered:  # nothing else takes it out of torch's registry
+            torch.ops._c10d_functional.wait_tensor(tensor)
         return True
 
     def is_completed(self) -> bool:
-        return self._handle.done()
+        return all(work.done() for work in self._works)
 
     def exception(self) -> BaseException | None:
-        return self._handle.exception()
+        ended = (work.outcome for work in self._works if work.outcome.done())
+        return next(filter(None, (outcome.exception() for outcome in ended)), None)
 
     def source_rank(self) -> int:
-        return (self._handle.peers or ())[0]
+        return self._works[0].peers[0]
 
     _source_rank = source_rank
 
     def _future(self) -> Any:
-        if _thread.in_callback and self._handle.peers is None:
-            self._outcome.wait()  # the callback may wait for the future, on the group's own thread
-        future = self._new_future()
+        if len(self._works) != 1:
+            self.wait()
+            return super()._future()
+        (work,), future = self._works, self._new_future()
+        stop_expecting, outcome = work.expect(), work.outcome
+        if _thread.in_callback and work.name not in ("send", "recv"):
+            work.finish()  # the callback may wait for the future, on the group's own thread
 
-        def settle(outcome: Future[Any]) -> None:
+        def settle(_: Future[Any]) -> None:
+            stop_expecting()
             outer, _thread.in_callback = _thread.in_callback, True
             try:
-                self._handle.work.on_its_stream(lambda: future.set_result(self._results))
+                work.on_its_stream(lambda: future.set_result(self._results))
             finally:
                 _thread.in_callback = outer
 
         def checked(settled: Any) -> list[Tensor]:
-            self._outcome.result()
+            outcome.result()
             return self._results
 
         # torch's C++ takes `set_exception` for a result. Only a callback can fail a future.
         chained = future.then(checked)
-        self._outcome.add_done_callback(settle)
+        outcome.add_done_callback(settle)
         return chained
-
-
-@never_traced
-class Coalesced(Finished):
-    """The calls of a coalescing block."""
-
-    def __init__(self, results: list[Tensor], batch: Batch) -> None:
-        super().__init__(results)
-        self._batch = batch
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self._batch.wait(limit(timeout))
-        return True
-
-    def is_completed(self) -> bool:
-        return self._batch.done()
-
-    def exception(self) -> BaseException | None:
-        return self._batch.exception()
-
-    def _future(self) -> Any:
-        self.wait()
-        return super()._future()
 
 
 def held_by(work: Any) -> Finished | None:

@@ -1,0 +1,225 @@
+"""What a started call promises, from its start to the process's exit."""
+
+import contextlib
+import functools
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import unicomm as uc
+from jobs import blame, wait_until
+from unicomm._system.interrupts import is_interrupt
+from unicomm.plugin import enqueue, refuse
+
+pytestmark = [pytest.mark.cpu_only, pytest.mark.sizes(2), pytest.mark.frameworks("numpy")]
+
+LARGE = np.arange(1 << 20)  # more than any buffer holds
+
+
+@contextlib.contextmanager
+def before_the_peer(me, group):
+    """What rank 0 starts inside cannot run before the block has ended."""
+    if me.rank == 1:
+        me.group.barrier()
+    first = uc.start(uc.all_reduce, np.ones(1), group=group)
+    yield
+    if me.rank == 0:
+        me.group.barrier()
+    first.wait()
+
+
+def start_refused(group):
+    return enqueue(group, "mine", functools.partial(refuse, group, "mine", "it is bad"))
+
+
+def test_lists_and_sizes_are_those_at_the_start(me):
+    with me.group.split(0) as group:
+        bucket, outs, sizes, works = [], [], np.array([1, 2]), []
+        with before_the_peer(me, group):
+            for step in range(3):
+                bucket[:] = np.full(2, step), np.full(2, -step)
+                outs[:] = np.zeros((2, 2), int)
+                works.append(uc.start(uc.all_to_all, bucket, out=outs, group=group))
+            gathered = uc.start(uc.all_gather, np.ones(1 + me.rank), sizes=sizes, group=group)
+            bucket.clear(), outs.clear(), sizes.fill(7)
+        assert [work.wait()[1].tolist() for work in works] == [[0, 0], [-1, -1], [-2, -2]]
+        assert gathered.wait().tolist() == [1] * 3
+
+
+@pytest.mark.frameworks("numpy", "torch", "paddle")
+def test_an_input_may_get_other_data(me):
+    with me.group.split(0) as group:
+        x = me.tensor(np.arange(4, dtype=np.float32))
+        with before_the_peer(me, group):
+            work = uc.start(uc.all_reduce, x, group=group)
+            if isinstance(x, np.ndarray):
+                x.shape = 2, 2
+            elif hasattr(x, "_clear_to_zero_allocation"):
+                x._clear_to_zero_allocation()
+            else:
+                x.data = x.new_zeros(1)
+        assert work.wait().tolist() == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize("then", ["call", "barrier", "check", "wait", "close"])
+def test_an_error_that_nobody_waits_for_is_raised_once(me, then):
+    def total():
+        return uc.all_reduce(np.ones(1), group=group).item()
+
+    with me.group.split(0) as group:
+        total(), total(), total()  # so that the next is on the fast path
+        start_refused(group)
+        later = {"call": total, "wait": lambda: uc.start(uc.all_reduce, LARGE, group=group).wait()}
+        with pytest.raises(ValueError, match="mine: it is bad"):
+            (later.get(then) or getattr(group, then))()
+        assert then == "close" or total() == 2
+
+
+def test_an_error_that_was_waited_for_is_not_raised_again(me):
+    with me.group.split(0) as group:
+        with pytest.raises(ValueError, match="it is bad"):
+            start_refused(group).wait()
+        assert isinstance(start_refused(group).outcome.exception(), ValueError)
+        group.barrier()
+
+
+def test_close_raises_a_failure_only_if_nothing_else_has(me):
+    for has_seen in (False, True):
+        group = me.group.split(0)
+        works = [uc.start(uc.all_reduce, np.ones(1 + me.rank), group=group) for _ in range(2)]
+        with pytest.raises(uc.MismatchError):
+            (works[0].wait if has_seen else group.close)()
+        group.close()
+
+
+def test_close_takes_a_message_that_has_come_or_is_coming(me):
+    for message in [np.ones(3)] * 5 + [LARGE]:
+        inbox = np.zeros_like(message)
+        with me.group.split(0) as group:
+            if me.rank == 0:
+                sending = uc.start(uc.send, message, 1, group=group)
+                wait_until(lambda work=sending: work.done() or work._queue.count)
+            me.group.barrier()
+            if me.rank == 1:
+                uc.start(uc.recv, inbox, 0, group=group)
+        assert me.rank == 0 or (inbox == message).all()
+
+
+@pytest.mark.parametrize("op", [uc.all_reduce, uc.send], ids=["all_reduce", "send"])
+def test_an_exception_does_not_wait(me, op):
+    """The group's timeout is beyond any test's."""
+    group = uc.adopt(me.group.split(0), timeout=1e6)
+    if me.rank == 0:
+        with contextlib.suppress(ZeroDivisionError), group:
+            uc.start(op, LARGE, *[1] * (op is uc.send), group=group)
+            raise ZeroDivisionError
+    me.group.barrier()
+    if me.rank == 1:
+        with pytest.raises(uc.PeerLostError, match="rank 0 left started calls"), group:
+            group.barrier()
+
+
+@pytest.mark.parametrize("waiter", ["wait", "recv"])
+def test_a_receive_times_out_only_once_someone_waits(me, waiter):
+    with me.group.split(0) as group:
+        if me.rank == 1:
+            uc.adopt(group, timeout=0.2)
+            first, second = (uc.start(uc.recv, np.zeros(1), 0, group=group) for _ in range(2))
+            time.sleep(0.5)
+        me.group.barrier()
+        if me.rank == 0:
+            uc.send(np.ones(1), 1, group=group)
+        else:
+            wait_until(first.done)
+            assert first.wait() == 1
+            with pytest.raises(uc.CommTimeoutError):
+                second.wait() if waiter == "wait" else uc.recv(np.zeros(1), 0, group=group)
+        me.group.barrier()
+
+
+def rebinds(number, frame):
+    number = frame = None
+    raise ValueError(number, frame)
+
+
+def removes_itself(number, frame):
+    signal.signal(number, signal.SIG_IGN)
+    del number, frame
+    raise ValueError
+
+
+def takes_any(*arguments):
+    arguments = ()
+    raise ValueError(arguments)
+
+
+class Object:
+    def __call__(self, *arguments):
+        del arguments
+        raise ValueError
+
+    def method(self, tag, number, frame):
+        frame = frame.f_back
+        raise ValueError(frame)
+
+
+@pytest.mark.sizes(1)
+def test_a_handler_is_known_whatever_it_does_with_its_arguments(me):
+    previous = signal.getsignal(signal.SIGUSR2)
+    handlers = rebinds, removes_itself, takes_any, Object(), functools.partial(Object().method, 0)
+    try:
+        for handler in handlers:
+            signal.signal(signal.SIGUSR2, handler)
+            with me.group.split(0) as group:
+                step = functools.partial(signal.raise_signal, signal.SIGUSR2)
+                with pytest.raises(ValueError) as caught:  # noqa: PT011
+                    enqueue(group, "mine", step).wait()
+                assert is_interrupt(caught.value)
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
+
+
+@pytest.mark.one_host
+def test_the_exit_delivers_and_raises(jobs):
+    body = """
+    from unicomm.plugin import enqueue, refuse
+
+    world, message = uc.init(), np.arange(1 << 20)
+    idle, busy = world.split(0), world.split(0)
+    if world.rank == 0:
+        uc.start(uc.send, message, 1, group=busy)
+        uc.start(uc.all_reduce, np.ones(1), group=busy)
+        uc.start(uc.recv, np.ones(1), 1)
+        enqueue(world, "mine", lambda: refuse(world, "mine", "it is bad"))
+    else:
+        error = caught(idle.barrier)  # rank 0 is exiting
+        time.sleep(1.5)
+        found = uc.recv(np.empty_like(message), 0, group=busy)
+        total = uc.all_reduce(np.ones(1), group=busy).item()
+        report(1, [error, (found == message).all().item(), total])
+    """
+    first, second = jobs.start_ranks(2, body)
+    assert "ValueError: mine: it is bad" in jobs.finish(first, status=1).err
+    jobs.finish(second)
+    error, arrived, total = jobs.read(1)
+    assert (blame(error), arrived, total) == (("PeerLostError", [0]), True, 2)
+
+
+@pytest.mark.one_host
+def test_an_exit_after_an_exception_does_not_wait(jobs):
+    body = """
+    world = uc.init(timeout=1e6)
+    if world.rank == 0:
+        uc.start(uc.all_reduce, np.ones(3))
+        uc.start(uc.recv, np.ones(3), 1)
+        uc.start(uc.send, np.ones(3_000_000), 1)
+        1 / 0
+    while not (error := caught(world.check))["type"]:
+        time.sleep(0.01)
+    report(1, error)
+    """
+    first, second = jobs.start_ranks(2, body)
+    jobs.finish(first, status=1), jobs.finish(second)
+    assert blame(jobs.read(1)) == ("PeerLostError", [0])

@@ -1,0 +1,110 @@
+"""A call as a value. Direct, started, explained and traced calls all check it the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from .._contracts.compiler import Operators
+from .._contracts.op import Op, Tensors
+from .._contracts.spec import Tensor
+from .._groups.group import Group
+from .._registry.frameworks import FRAMEWORK_BY_TYPE, framework_of
+from .._system.interrupts import reraise_interrupt
+from .outputs import admit_out, listed
+from .plan import Plan
+from .tickets import redeem
+
+#: Given as `group=`, it asks an op's function for its request.
+ASKING: Any = object()
+
+
+class Asked(Exception):
+    """Stops that function in `run`, as a plugin's may go on to use the result."""
+
+
+class Request:
+    """What an op's function passes to `run`, and then what the checks have found."""
+
+    # From `bind`. `operators` is set if a tool of the framework is watching the call.
+    tensors: Tensors
+    values: tuple[Hashable, ...]
+    operators: Operators | None = None
+    #: The tensors in `out`.
+    targets: list[Tensor] | None = None
+
+    # From `admit`.
+    plan: Plan
+    #: The number of the earlier call that this one refers to, or 0.
+    subject = 0
+    #: Whether the runner may write to the targets itself.
+    is_direct = False
+
+    def __init__(self, op: Op, group: Group, args: tuple[Any, ...], out: Any, state: Any) -> None:
+        self.op, self.group, self.args, self.out, self.state = op, group, args, out, state
+
+    @staticmethod
+    def of(call: Callable[..., object], group: Group) -> Request | None:
+        """The first that `call(group=group)` would make, without making it.
+
+        None if it makes none. It raises what the function raises before that.
+        """
+        try:
+            call(group=ASKING)
+        except Asked as asked:
+            op, args, out, state = asked.args
+            return Request(op, group, args, out, state)
+        return None
+
+    def check(self) -> None:
+        """Raises for a bad argument. It needs no turn. A watched call is only bound."""
+        self.bind()
+        if not self.operators:
+            self.admit()
+
+    def bind(self) -> None:
+        tensors, self.values = self.op.bind(*self.args)
+        operands = tensors if self.out is None else (*tensors, *listed(self.out))
+        if framework := FRAMEWORK_BY_TYPE.get(type(tensors[0])) or framework_of(tensors[0]):
+            operands, self.operators = framework.intercept(operands)
+        if self.out is None:
+            self.tensors = operands
+        else:
+            self.tensors, self.targets = operands[: len(tensors)], [*operands[len(tensors) :]]
+
+    def admit(self) -> None:
+        """Finds the plan, and makes the checks that can differ between calls with one plan."""
+        plan = self.plan = self._find_plan()
+        if self.state is not None:
+            if hasattr(self.state, "_ticket"):
+                self.state = redeem(self.state)
+            if plan.on_cpu:  # `start` checks beside a call, and an op's checks may share scratch
+                admit_alone = self.group._owner.admit_alone
+                self.subject = admit_alone(self.op.admit, plan, self.tensors, self.state)
+            else:
+                self.subject = self.op.admit(plan, self.tensors, self.state)
+        if self.targets is not None:
+            self.is_direct = admit_out(plan, self.tensors, self.targets, self.state)
+
+    def given_out(self) -> Any:
+        """What a call with `out` returns."""
+        return tuple(self.out) if type(self.out) is list else self.out
+
+    def _find_plan(self) -> Plan:
+        op, tensors, values, plans = self.op, self.tensors, self.values, self.group._owner.plans
+        problem = None
+        if framework := FRAMEWORK_BY_TYPE.get(type(tensors[0])):
+            try:
+                key = op, values, *map(framework.key, tensors)
+                plan: Plan | None = plans.get(key)
+            except Exception as error:
+                reraise_interrupt(error)
+                plan, problem = None, error
+            if plan:
+                return plan
+        plan = Plan(op, self.group, tensors, values)  # the op's checks say better what is wrong
+        if problem:
+            raise problem
+        if framework:
+            plans.add(key, plan)
+        return plan

@@ -1,0 +1,149 @@
+"""The one thing to wait for."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from .._contracts.errors import CommError, CommTimeoutError
+from .._contracts.overlap import ThreadState
+from .._system.outcome import Outcome
+
+if TYPE_CHECKING:
+    from .._groups.group import Group
+    from .queue import Queue
+    from .side_stream import Place
+
+T = TypeVar("T")
+
+_WAYS = {"send": "to", "recv": "from"}
+
+_numbers = itertools.count()
+
+
+class Work(Generic[T]):
+    """A call that has been started, as `unicomm.start` and `enqueue` return it.
+
+    Any thread may use it. You may drop it: the call still runs, and the group raises its error.
+    """
+
+    #: The result and the error.
+    _ending: tuple[Any, BaseException | None] | None = None
+    #: Made on demand, as a Future takes as long to make as a small call to run.
+    _outcome: Outcome[T] | None = None
+    #: On a device: where the call ends.
+    _place: Place | None = None
+
+    def __init__(
+        self,
+        name: str,
+        queue: Queue,
+        calls: Callable[[], T] | None = None,
+        modes: ThreadState | None = None,
+    ) -> None:
+        self.name, self._queue, self._modes, self._number = name, queue, modes, next(_numbers)
+        #: Of a message: its peer.
+        self.peers = queue.peers
+        #: None once they have begun.
+        self._calls = calls
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Returns the call's result, or raises its error. It may be repeated.
+
+        On a device it makes the current stream wait, and not the host. It also raises the error of
+        an earlier call on the group that nobody has waited for, once. After `timeout` seconds it
+        raises `CommTimeoutError`, and leaves the call running.
+        """
+        queue = self._queue
+        if self._ending is None:
+            stop_expecting = self.expect()
+            try:
+                if timeout is None:
+                    self.finish()
+                elif not self.outcome.wait(timeout):
+                    whose = "".join(f" {_WAYS[self.name]} rank {peer}" for peer in self.peers)
+                    late = f"{self.name}{whose} did not finish within {timeout:g} s"
+                    raise CommTimeoutError(late, self.peers)
+            finally:
+                stop_expecting()
+        result: T
+        result, error = self._ending  # type: ignore[misc]
+        if self._place:
+            self._place.join(result)
+        if error is not None:
+            queue.unseen.note_seen(self._number)
+            raise error
+        if queue.unseen.works and (earlier := queue.unseen.take(before=self)):
+            raise earlier
+        if self._modes:
+            self._modes.finish()
+        return result
+
+    def done(self) -> bool:
+        """Whether the call has ended, on its device too. It never blocks."""
+        return self._ending is not None and (not self._place or self._place.is_reached())
+
+    @property
+    def outcome(self) -> Outcome[T]:
+        """The host's part of the call. On a device it has ended once the work is queued."""
+        if self._outcome is None:
+            note_seen = partial(self._queue.unseen.note_seen, self._number)
+            vars(self).setdefault("_outcome", Outcome(on_error_read=note_seen))
+            self._announce()
+        return self._outcome  # type: ignore[return-value]
+
+    def expect(self) -> Callable[[], object]:
+        """Starts the timeout of a started `recv`, as `wait` does. Returns what stops it."""
+        return self._queue.expect()
+
+    def on_its_stream(self, step: Callable[[], object]) -> None:
+        """Runs `step` with the call's stream as the current one, if it has one."""
+        if self._place:
+            self._place.side.call(step)
+        else:
+            step()
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether the call has gone into a graph, so that `done` stays false."""
+        return bool(self._place and self._place.is_captured)
+
+    def finish(self) -> None:
+        """Returns when the outcome has ended. It may run the call, but raises no error of it."""
+        self._queue.finish(self)
+
+    def _end(self, result: T | None, error: BaseException | None) -> None:
+        """Wakes the waiters. Only the first ending counts."""
+        if self._ending is None and error is not None:
+            self._queue.unseen.add(self, error)  # first, so that a waiter can take it out again
+        ending = vars(self).setdefault("_ending", (result, error))
+        if self._outcome:
+            self._outcome._end(*ending)
+
+    def _announce(self) -> None:
+        """Runs the outcome's callbacks, if the call has ended."""
+        if self._outcome and self._ending:
+            self._outcome._end(*self._ending)
+            self._outcome._announce()
+
+
+class Promise(Work[T]):
+    """The work of a "send" or "recv" that its maker ends, as one that is matched by a tag."""
+
+    def __init__(self, group: Group, op: str, peer: int | None) -> None:
+        owner = group._owner
+        super().__init__(op, owner.queue if peer is None else owner.lanes.of(op, peer))
+        if self._queue.ended:
+            raise CommError(self._queue.ended)
+
+    def end(self, result: T, error: BaseException | None = None, place: Any = None) -> None:
+        """Only the first call counts. `place` is from `SideStream.start`, and is marked now."""
+        if place:
+            self._place = place.mark()
+        self._end(result, error)
+        self._announce()
+
+    def finish(self) -> None:
+        self.outcome.wait()
