@@ -84,21 +84,52 @@ void quantize_rows(const char* x, size_t first_row, size_t last_row, size_t widt
   }
 }
 
+template <class E>
+constexpr float kLargest = std::is_same_v<E, Float16>    ? 65504.0f
+                           : std::is_same_v<E, BFloat16> ? 0x1.FEp127f
+                                                         : 0x1.FFFFFEp127f;
+
+// Rounding to E4M3 can lift a finite value above its type's largest, by less than an eighth. Such
+// a result becomes the largest. `shrunk` is `total` times kShrink, and so has not overflowed.
+constexpr float kShrink = 0x1p-16f;
+template <class E>
+INLINE Floats saturated(Floats total, Floats shrunk) {
+  constexpr float kBound = kLargest<E> * kShrink;
+  auto magnitude = [](Floats v) INLINE_LAMBDA { return Floats(Words(v) & 0x7FFFFFFF); };
+  const Floats bound = Floats((Words(shrunk) & 0x80000000) | bits<uint32_t>(kBound));
+  const Ints is_lifted = (magnitude(shrunk) > kBound) & (magnitude(shrunk) <= kBound * 1.125f);
+  return magnitude(total) <= kLargest<E> ? total : (is_lifted ? bound : shrunk) / kShrink;
+}
+
 template <class Format, class E>
 void dequantize_rows(const uint8_t* data, const char* scales, int parts, size_t rows,
                      size_t first_row, size_t last_row, size_t width, float divisor, char* out) {
   const size_t blocks = (width + Format::kBlock - 1) / Format::kBlock;
   for (size_t row = first_row; row < last_row; ++row) {
-    for_vectors<E>(0, width, [&](size_t at, size_t count) INLINE_LAMBDA {
+    auto sum = [&](size_t at, size_t count, float factor) INLINE_LAMBDA {
       auto part = [&](size_t p) INLINE_LAMBDA {
         const size_t block = (p * rows + row) * blocks + at / Format::kBlock;
         typename Format::Scale scale;
         std::memcpy(&scale, scales + block * sizeof scale, sizeof scale);
-        return load<E4M3>(data, (p * rows + row) * width + at, count) * Format::value(scale);
+        const float value = Format::value(scale) * factor;
+        return load<E4M3>(data, (p * rows + row) * width + at, count) * value;
       };
       Floats total = part(0);
       for (int p = 1; p < parts; ++p) total += part(p);
-      store<E>(out, row * width + at, count, divisor == 1 ? total : total / divisor);
+      return divisor == 1 ? total : total / divisor;
+    };
+    Ints fits = Ints{} - 1;
+    for_vectors<E>(0, width, [&](size_t at, size_t count) INLINE_LAMBDA {
+      const Floats total = sum(at, count, 1);
+      fits &= Floats(Words(total) & 0x7FFFFFFF) <= kLargest<E>;
+      store<E>(out, row * width + at, count, total);
+    });
+    int32_t all_fit = -1;
+    for (size_t lane = 0; lane < kFloatLanes; ++lane) all_fit &= fits[lane];
+    if (all_fit) continue;
+    for_vectors<E>(0, width, [&](size_t at, size_t count) INLINE_LAMBDA {
+      store<E>(out, row * width + at, count,
+               saturated<E>(sum(at, count, 1), sum(at, count, kShrink)));
     });
   }
 }

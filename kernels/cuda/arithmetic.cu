@@ -142,21 +142,34 @@ struct Dequantizing {
   u64 blocks, width, elements, parts, divisor;
 };
 
+// With every scale multiplied by `factor`.
+template <class Format>
+INLINE Values<8> sum_parts(const Dequantizing& args, const Eighth<Format>& at, float factor) {
+  const auto* const scales = static_cast<const typename Format::Scale*>(args.scales);
+  Values<8> total;
+  for (u64 part = 0; part < args.parts; ++part) {
+    const float scale = Format::widen(scales[part * args.blocks + at.block]) * factor;
+    const Values<8> values =
+        widen<e4m3>(load_some<u8, 8>(args.data + part * args.elements + at.element, at.count));
+    for (int i = 0; i < 8; ++i)
+      total.at[i] = part == 0 ? values.at[i] * scale : total.at[i] + values.at[i] * scale;
+  }
+  if (args.divisor != 1)
+    for (int i = 0; i < 8; ++i) total.at[i] /= float(args.divisor);
+  return total;
+}
+
 template <class Format>
 INLINE void dequantize(const Dequantizing& args) {
-  const auto* const scales = static_cast<const typename Format::Scale*>(args.scales);
   FOR_ITEMS(item, args.blocks * Eighth<Format>::kThreadsOfBlock) {
     const Eighth<Format> at(item, args.width);
-    Values<8> total;
-    for (u64 part = 0; part < args.parts; ++part) {
-      const float scale = Format::widen(scales[part * args.blocks + at.block]);
-      const Values<8> values =
-          widen<e4m3>(load_some<u8, 8>(args.data + part * args.elements + at.element, at.count));
-      for (int i = 0; i < 8; ++i)
-        total.at[i] = part == 0 ? values.at[i] * scale : total.at[i] + values.at[i] * scale;
+    Values<8> total = sum_parts(args, at, 1.0f);
+    bool all_fit = true;
+    for (int i = 0; i < 8; ++i) all_fit &= fabsf(total.at[i]) <= kLargest<Element>;
+    if (!all_fit) {
+      const Values<8> shrunk = sum_parts(args, at, kShrink);
+      for (int i = 0; i < 8; ++i) total.at[i] = saturated(total.at[i], shrunk.at[i]);
     }
-    if (args.divisor != 1)
-      for (int i = 0; i < 8; ++i) total.at[i] /= float(args.divisor);
     store_some(args.out + at.element, at.count, narrow(total));
   }
 }

@@ -36,6 +36,23 @@ struct fp8 {
   }
 };
 
+template <class E>
+constexpr float kLargest = 0x1.FFFFFEp127f;
+template <>
+constexpr float kLargest<bfloat16> = 0x1.FEp127f;
+template <>
+constexpr float kLargest<float16> = 65504.0f;
+
+// Rounding to E4M3 can lift a finite value above its type's largest, by less than an eighth. Such
+// a result becomes the largest. `shrunk` is `total` times kShrink, and so has not overflowed.
+constexpr float kShrink = 0x1p-16f;
+INLINE float saturated(float total, float shrunk) {
+  constexpr float kBound = kLargest<Element> * kShrink;
+  if (fabsf(total) <= kLargest<Element>) return total;
+  const bool is_lifted = fabsf(shrunk) > kBound && fabsf(shrunk) <= kBound * 1.125f;
+  return (is_lifted ? copysignf(kBound, shrunk) : shrunk) / kShrink;
+}
+
 // None of the values is NaN.
 INLINE Array<u8, 8> to_e4m3(const Array<float, 8>& values) {
 #if __CUDA_ARCH__ >= 890

@@ -66,6 +66,29 @@ def test_autocast_leaves_the_scales_alone(me):
     me.assert_close(found, left @ right.T)
 
 
+@pytest.mark.sizes(1)
+def test_scales_that_fit_no_block_get_the_shapes_that_do(me):
+    data, scales = me.tensor(np.zeros((200, 300), np.uint8)), me.tensor(np.ones((2, 3), "f4"))
+    x, options = me.tensor(np.ones((1, 300), "f4")), {"trans_b": True, "group": me.group}
+    listed = r"\[200, 3\] for each 128 .*\[200, 1\] for each row, or \[1\] for the tensor"
+    with pytest.raises(ValueError, match=rf"b.scales .*{listed}, or \[2, 3\] .* tile, not \[2, 2"):
+        uc.all_gather_matmul(x, uc.FP8(data, scales[:, :2]), **options)
+    with pytest.raises(ValueError, match=rf"a.scales .*{listed}, not \[2, 3\]"):
+        uc.matmul_reduce_scatter(uc.FP8(data, scales), x, **options)
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.frameworks("torch", "paddle")
+def test_the_gradient_through_a_weight_with_tile_scales(me):
+    codes, scales = me.random([130, 140]).astype("float8_e4m3fn"), np.float32([[1, 2], [4, 8]])
+    weight = wide(codes) * scales.repeat(128, 0).repeat(128, 1)[:130, :140]
+    b = uc.FP8(me.tensor(codes.view(np.uint8)), me.tensor(scales))
+    for op, ranks in ((uc.all_gather_matmul, 2), (uc.matmul_reduce_scatter, 1)):
+        a = me.mine(me.each([2, 140]), grad=True)
+        op(a, b, trans_b=True, out_dtype="float32", group=me.group).sum().backward()
+        me.assert_close(a.grad, np.tile(ranks * weight.sum(0), (2, 1)))
+
+
 def test_a_pickle_names_only_the_public_class():
     stored = b"cunicomm\nFP8\n"
     assert pickle.dumps(uc.FP8, protocol=0).startswith(stored)

@@ -117,11 +117,10 @@ def test_dequantize(me):
         scales = me.rng.integers(120, 130, (parts, 512, 3), "uint8")
         scales[:, :256] = np.arange(256)[:, None]
         with without_warnings():
-            terms = dense.dequantize(data, scales).astype(np.float32)
-            terms[np.repeat(scales == 0xFF, 32, -1)[..., :70]] = np.nan
-            total = dense.reduce(list(terms)) / np.float32(divisor)
-            results = [rounded(total, dtype) for dtype in ("float32", "bfloat16", "float16")]
-        for expected in results:
+            powers = np.ldexp(np.float32(1), scales.astype(np.int32) - 127)
+        factors = np.where(scales == 0xFF, np.float32("nan"), powers).repeat(32, -1)[..., :70]
+        for dtype in ("float32", "bfloat16", "float16"):
+            expected = rounded(dense.dequantized_sum(data, factors, dtype, divisor), dtype)
             check(me, "dequantize", [data, scales, parts, divisor], expected)
 
 
@@ -142,10 +141,9 @@ def test_dequantize_fp8(me):
     for parts, divisor in ((1, 1), (3, 1), (3, 3)):
         data = random_bits(me.rng, (parts, 64, 270), "uint8")
         scales = awkward(me, (parts, 64, 3), "float32")
-        with without_warnings():
-            total = dense.reduce(list(dense.dequantize_fp8(data, scales))) / np.float32(divisor)
-            results = [rounded(total, dtype) for dtype in ("float32", "bfloat16", "float16")]
-        for expected in results:
+        factors = scales.repeat(128, -1)[..., :270]
+        for dtype in ("float32", "bfloat16", "float16"):
+            expected = rounded(dense.dequantized_sum(data, factors, dtype, divisor), dtype)
             check(me, "dequantize_fp8", [data, scales, parts, divisor], expected)
 
 

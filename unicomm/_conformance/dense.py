@@ -118,6 +118,23 @@ def through(quant: str, x: Array) -> Array:
     return dequantize(data, scales, np.float32)
 
 
+def dequantized_sum(data: Array, factors: Array, dtype: Any, divisor: int = 1) -> Array:
+    """The sum over the first dim of E4M3 bytes times their float32 factors, as `dtype`.
+
+    A result up to 9/8 of the dtype's largest becomes that, even if float32 overflows on the way.
+    """
+    codes = data.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    largest = float(ml_dtypes.finfo(np.float32 if np.dtype(dtype).itemsize == 8 else dtype).max)
+    with np.errstate(all="ignore"):
+        total, shrunk = (
+            fold([*codes * (factors * np.float32(factor))]) / np.float32(divisor)
+            for factor in (1, 2**-16)
+        )
+        large = wide(shrunk) * 2**16
+        large = np.where(abs(large) <= 1.125 * largest, large.clip(-largest, largest), large)
+        return np.where(abs(total) <= largest, total, large.astype(np.float32)).astype(dtype)
+
+
 class Arrivals(NamedTuple):
     """One rank's rows after a dispatch."""
 

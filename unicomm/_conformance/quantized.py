@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 import unicomm as uc
 
 from . import dense
@@ -54,3 +57,23 @@ def check_all_reduce(me: Rank, quant: str, dtype: str, op: str, longest: int) ->
     x = me.mine(parts)[7, ...]  # a 0-d view into a larger tensor
     uc.all_reduce(x, op=op, quant=quant, out=x, group=me.group)
     me.assert_same(x, expected([part[7, ...] for part in parts]))
+
+
+def check_ends_of_the_range(me: Rank, quant: str) -> None:
+    """What has a finite result gets one, and only that."""
+    options: dict[str, Any] = {"quant": quant, "group": me.group}
+    back = uc.fp8_dequantize if quant.startswith("fp8") else uc.mxfp8_dequantize
+
+    def assert_near(found: Any, expected: Any) -> None:
+        np.testing.assert_allclose(dense.wide(me.numpy(found)), expected, rtol=1 / 4)
+
+    for dtype in ("float16", "bfloat16", "float32"):
+        x = np.array([1, -1, 0.99, -0.97] * me.size) * float(ml_dtypes.finfo(dtype).max)
+        whole = me.tensor(x.astype(dtype))
+        assert_near(back(me.quantized(x.astype(dtype), quant), me.kit.dtype(dtype)), x)
+        for op, share in (("sum", me.rank == 0), ("sum", 0.99 / me.size), ("avg", 1)):
+            mine = me.tensor((x * share).astype(dtype))
+            for reduce, expected in ((uc.all_reduce, x), (uc.reduce_scatter, x[:4])):
+                assert_near(reduce(mine, op=op, **options), expected)
+        if me.size > 1:  # a loss scaler must still see a real overflow
+            assert not np.isfinite(dense.wide(me.numpy(uc.all_reduce(whole, **options)))).any()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+
 from .._contracts.kernels import FP8_BLOCK, MXFP8_BLOCK
-from .._contracts.spec import FLOAT32, INT32, UINT8, Tensor
+from .._contracts.spec import FLOAT32, INT32, UINT8, DType, Tensor
 from .fallback_base import TensorOpsKernels, plain
 
 # The fields of a float32.
@@ -11,6 +13,10 @@ _MAGNITUDE, _EXPONENT, _EXPONENT_ONE = 0x7FFFFFFF, 0x7F800000, 1 << 23
 _E4M3_LARGEST, _E4M3_SMALLEST_NORMAL = 0x43E00000, 121 << 23
 #: The bits of 1e-4. A block of smaller values is scaled as if this were its largest.
 _FP8_LEAST_MAGNITUDE = 0x38D1B717
+#: By dtype: the float32 bits of its largest value.
+_LARGEST = {"float16": 0x477FE000, "bfloat16": 0x7F7F0000, "float32": 0x7F7FFFFF}
+#: With its scales multiplied by this, no sum overflows.
+_SHRINK = 2.0**-16
 
 
 class FormatKernels(TensorOpsKernels):
@@ -86,15 +92,28 @@ class FormatKernels(TensorOpsKernels):
         """`factors` holds each block's scale as a float32."""
         rows, width = self.framework.spec(out).matrix
         factors = self._reshape(factors, (parts, rows, (width + block - 1) // block))
-        data, table, total = self._reshape(data, (parts, rows * width)), self._e4m3_values(), None
+        data, table = self._reshape(data, (parts, rows * width)), self._e4m3_values()
+        scalings, totals = (factors, factors * self._number(_SHRINK, FLOAT32)), list[Tensor]()
         for part in range(parts):
             values = self._ops.take(table, self._cast(data[part], INT32))
             blocks = self._in_blocks(self._reshape(values, (rows, width)), block)
-            term = blocks * factors[part][..., None]
-            total = term if total is None else total + term
+            terms = [blocks * scaling[part][..., None] for scaling in scalings]
+            totals = [*map(operator.add, totals, terms)] if part else terms
         if divisor != 1:
-            total = total / self._number(divisor, FLOAT32)
+            totals = [total / self._number(divisor, FLOAT32) for total in totals]
+        total = self._saturated(totals[0], totals[1], self.framework.spec(out).dtype)
         self._round(self._from_blocks(total, width), out)
+
+    def _saturated(self, total: Tensor, shrunk: Tensor, dtype: DType) -> Tensor:
+        """As in kernels/cpu/formats.h: what rounding has lifted above the largest becomes that."""
+        integer, view, largest = self._int, self._ops.view, _LARGEST[dtype.name]
+        bound, bits = largest - 16 * _EXPONENT_ONE, view(shrunk, INT32)
+        limit = view(view(integer(bound)[None], FLOAT32) * self._number(1.125, FLOAT32), INT32)
+        magnitude = bits & integer(_MAGNITUDE)
+        excess = magnitude - self._least(magnitude, bound)
+        bits = self._xp.where(magnitude <= limit, bits - excess, bits)
+        fits = (view(total, INT32) & integer(_MAGNITUDE)) <= integer(largest)
+        return self._xp.where(fits, total, view(bits, FLOAT32) * self._number(1 / _SHRINK, FLOAT32))
 
     def _in_blocks(self, matrix: Tensor, block: int) -> Tensor:
         """float32 `[rows, width]` as `[rows, blocks, block]`, padded with zeros."""

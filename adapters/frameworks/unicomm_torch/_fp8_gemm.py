@@ -1,4 +1,4 @@
-"""cuBLAS's GEMM on FP8 with a scale for each 128 elements along K, through `torch._scaled_mm`."""
+"""cuBLAS's GEMM on FP8 with a scale for each block or tile of 128, through `torch._scaled_mm`."""
 
 from __future__ import annotations
 
@@ -28,12 +28,24 @@ def multiply(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, out: Tens
     if missing := -rows % _ALIGNMENT:
         a, a_scales = (torch.nn.functional.pad(part, (0, 0, 0, missing)) for part in (a, a_scales))
         product = out.new_empty((rows + missing, len(b)))
-    # Both take the scales of one block of K side by side, for all rows.
-    scales = _aligned(a_scales.t()).t(), _aligned(b_scales.t())
+    # It takes the scales of one block of K side by side, for all rows.
+    scales = _aligned(a_scales.t()).t(), _weight_scales(b_scales, len(b))
     a, b = (_aligned(data).view(torch.float8_e4m3fn) for data in (a, b))
     torch._scaled_mm(a, b.t(), *scales, out_dtype=out.dtype, out=product)
     if missing:
         out.copy_(product[:rows])
+
+
+multiply.takes_tiles = True  # type: ignore[attr-defined]
+
+
+def _weight_scales(scales: Tensor, rows: int) -> Tensor:
+    if len(scales) < rows:  # a scale for each tile
+        # Versions of torch disagree on how other shapes are padded.
+        if not (rows % FP8_BLOCK or scales.shape[1] * scales.itemsize % _ALIGNMENT):
+            return _aligned(scales).t()
+        scales = scales.repeat_interleave(FP8_BLOCK, 0)[:rows]
+    return _aligned(scales.t())
 
 
 def _aligned(matrix: Tensor) -> Tensor:

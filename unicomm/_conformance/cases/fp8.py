@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,13 @@ import unicomm as uc
 from .. import dense
 from ..case import WITH_AUTOGRAD, case
 from ..dense import Parts, wide
-from ..quantized import blocks_then_a_tail, check_all_reduce, check_reduce_scatter, matmul_operand
+from ..quantized import (
+    blocks_then_a_tail,
+    check_all_reduce,
+    check_ends_of_the_range,
+    check_reduce_scatter,
+    matmul_operand,
+)
 from ..rank import Rank
 from ..tensors import FLOATS, LAYOUTS
 from .matmul import products
@@ -38,8 +46,7 @@ def dequantize_every_code(me: Rank) -> None:
     scales = np.ldexp(me.rng.uniform(1, 2, (len(exponents), 2)), exponents).astype(np.float32)
     q = uc.FP8(me.tensor(data), me.tensor(scales))
     for dtype in FLOATS:
-        with np.errstate(over="ignore"):
-            expected = dense.dequantize_fp8(data, scales).astype(dtype)
+        expected = dense.dequantized_sum(data[None], scales.repeat(128, -1)[:, : len(codes)], dtype)
         me.assert_same(uc.fp8_dequantize(q, me.kit.dtype(dtype)), expected)
 
 
@@ -102,10 +109,45 @@ def matmuls_that_fit_an_fp8_gemm(me: Rank, rows: int, inner: int) -> None:
         me.assert_close(found, expected, "bfloat16")
 
 
+@case([(144, 300), (256, 512)], sizes=[2], any_size=True)
+def scales_for_a_tensor_a_row_or_a_tile(me: Rank, columns: int, inner: int) -> None:
+    """Each rank has another kind. The second shape fits an FP8 GEMM."""
+    kinds = ("tensor", "row", "block", "tile")
+
+    def operand(names: Sequence[str], *shape: int) -> tuple[uc.FP8, Parts]:
+        pairs, values, rows = [], [], math.prod(shape)
+        for rank in range(me.size):
+            kind = names[rank % len(names)]
+            down = {"tensor": rows, "tile": 128}.get(kind, 1)
+            along = 128 if kind in ("block", "tile") else inner
+            codes = me.random([*shape, inner]).astype("float8_e4m3fn")
+            scales = np.float32(2 ** me.rng.uniform(-2, 2, (-(-rows // down), -(-inner // along))))
+            factors = scales.repeat(down, 0).repeat(along, 1)[:rows, :inner]
+            values.append(codes.astype(np.float32) * factors.reshape(codes.shape))
+            form = {"tensor": (1,), "tile": scales.shape}.get(kind, (*shape, -1))
+            pairs.append((codes.view(np.uint8), scales.reshape(form)))
+        return uc.FP8(*map(me.tensor, pairs[me.rank])), values
+
+    for turn in range(len(kinds)):
+        order = kinds[turn:] + kinds[:turn]
+        a, lefts = operand([kind for kind in order[::-1] if kind != "tile"], me.size, 3)
+        b, rights = operand(order, columns)
+        for op, expected in products(me, [*map(wide, lefts)], [wide(right).T for right in rights]):
+            me.assert_close(op(a, b, trans_b=True, out_dtype="float32", group=me.group), expected)
+            me.assert_close(op(a, b, trans_b=True, group=me.group), expected, "bfloat16")
+        _, gathered = uc.all_gather_matmul(a, b, trans_b=True, return_gathered=True, group=me.group)
+        me.assert_same(uc.fp8_dequantize(gathered), np.concatenate(lefts))
+
+
 @case([("fp8", "bfloat16", "avg"), ("fp8_pow2", "float32", "sum")])
 def quantized_reductions(me: Rank, quant: str, dtype: str, op: str) -> None:
     check_reduce_scatter(me, quant, dtype, op)
     check_all_reduce(me, quant, dtype, op, longest=5001)
+
+
+@case(quant=("fp8", "fp8_pow2"), sizes=[2], any_size=True)
+def the_ends_of_the_range(me: Rank, quant: str) -> None:
+    check_ends_of_the_range(me, quant)
 
 
 @case(sizes=[2], frameworks=WITH_AUTOGRAD)

@@ -11,7 +11,13 @@ import unicomm as uc
 from .. import dense
 from ..case import case
 from ..dense import through_mxfp8
-from ..quantized import blocks_then_a_tail, check_all_reduce, check_reduce_scatter, matmul_operand
+from ..quantized import (
+    blocks_then_a_tail,
+    check_all_reduce,
+    check_ends_of_the_range,
+    check_reduce_scatter,
+    matmul_operand,
+)
 from ..rank import Rank
 from ..tensors import FLOATS, LAYOUTS
 
@@ -33,10 +39,15 @@ def shapes_and_layouts(me: Rank) -> None:
 def dequantize_every_code_at_every_scale(me: Rank, dtype: str) -> None:
     codes = np.array([code for code in range(256) if code & 0x7F != 0x7F], np.uint8)
     data, scales = np.tile(codes, (255, 1)), np.arange(255, dtype=np.uint8)[:, None].repeat(8, 1)
-    with np.errstate(over="ignore"):
-        expected = dense.dequantize(data, scales).astype(np.float32).astype(dtype)
+    factors = np.ldexp(np.float32(1), scales[:, :1].astype(np.int32) - 127)
+    expected = dense.dequantized_sum(data[None], factors, dtype)
     q = uc.MXFP8(me.tensor(data), me.tensor(scales))
     me.assert_same(uc.mxfp8_dequantize(q, me.kit.dtype(dtype)), expected)
+
+
+@case(quant=("mxfp8", "mxfp8_ceil"), sizes=[2], any_size=True)
+def the_ends_of_the_range(me: Rank, quant: str) -> None:
+    check_ends_of_the_range(me, quant)
 
 
 @case(sizes=[1])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._call.checks import require_dtype, require_shape
+from ..._contracts.framework import Framework
 from ..._contracts.kernels import Kernels
 from ..._contracts.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, Spec, Tensor
 
@@ -25,6 +26,8 @@ class Format:
     scale_dtype: DType
     #: Whether dequantising to bfloat16 loses nothing.
     fits_bfloat16: bool
+    #: Whether an operand may instead have a scale for the tensor, for each row or for each tile.
+    has_coarse_scales: bool
     #: These pick the format's two methods from a device's kernels.
     quantizer: Callable[[Kernels], Callable[[Tensor, bool, Tensor, Tensor], None]]
     dequantizer: Callable[[Kernels], Callable[[Tensor, Tensor, int, int, Tensor], None]]
@@ -41,23 +44,50 @@ class Format:
         scales_shape = (*spec.shape[:-1], self.blocks(spec.shape[-1]))
         return spec.like(dtype=UINT8), spec.like(scales_shape, self.scale_dtype)
 
-    def require(self, name: str, data: Spec, scales: Spec) -> None:
+    def scale_shapes(self, data: Spec, coarse: bool, tiled: bool) -> dict[str, tuple[int, ...]]:
+        """By what shares a scale."""
+        blocks = self.specs(data)[1].shape
+        shapes = {f"each {self.block} elements along the last dim": blocks}
+        if coarse and self.has_coarse_scales:
+            shapes |= {"each row": (*blocks[:-1], 1), "the tensor": (1,)}
+            if tiled and len(blocks) == 2:
+                shapes[f"each {self.block} x {self.block} tile"] = self.blocks(blocks[0]), blocks[1]
+        return shapes
+
+    def require(
+        self, name: str, data: Spec, scales: Spec, *, coarse: bool = False, tiled: bool = False
+    ) -> None:
         """Raises unless the two make a tensor of this format."""
         why = f" in {self.name}"
         require_dtype(f"{name}.data", data, [UINT8], why)
         require_dtype(f"{name}.scales", scales, [self.scale_dtype], why)
         require_shape(f"{name}.data", data, len(data.shape) > 0, "[..., K]")
-        expected = self.specs(data)[1].shape
-        if scales.shape != expected:
+        shapes = self.scale_shapes(data, coarse, tiled)
+        if scales.shape not in shapes.values():
+            fitting = ", or ".join(f"{list(shape)} for {what}" for what, shape in shapes.items())
             raise ValueError(
-                f"{name}.scales must have shape {list(expected)}, not {list(scales.shape)}: "
-                f"{self.name} has a scale for each {self.block} elements along the last dim of "
-                f"{name}.data {data}"
+                f"{name}.scales must have shape {fitting}, not {list(scales.shape)}: "
+                f"{name}.data is {self.name} {data}"
             )
+
+    def by_block(self, framework: Framework, pair: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The data, and a scale for each block, whichever of `scale_shapes` the given ones have."""
+        data, scales = pair
+        given, wanted = framework.spec(scales), self.specs(framework.spec(data))[1]
+        if given.shape == wanted.shape:
+            return data, scales
+        if not wanted.numel:
+            return data, framework.empty(wanted)
+        (given_rows, given_blocks), (rows, blocks) = given.matrix, wanted.matrix
+        repeats = 1 if given_rows == rows else rows if given_rows == 1 else self.block
+        scales = framework.reshape(framework.dense(scales), (given_rows, 1, given_blocks))
+        scales = framework.namespace.broadcast_to(scales, (given_rows, repeats, blocks))
+        scales = framework.reshape(framework.dense(scales), (given_rows * repeats, blocks))
+        return data, framework.reshape(scales[:rows], wanted.shape)
 
     def dequantize(self, kernels: Kernels, pair: Sequence[Tensor], dtype: DType) -> Tensor:
         framework = kernels.framework
-        data, scales = map(framework.dense, pair)
+        data, scales = map(framework.dense, self.by_block(framework, pair))
         computed = FLOAT32 if dtype == FLOAT64 else dtype
         out = framework.empty(framework.spec(data).like(dtype=computed))
         self.dequantizer(kernels)(data, scales, 1, 1, out)

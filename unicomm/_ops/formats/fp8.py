@@ -15,7 +15,8 @@ class FP8(NamedTuple):
 
     #: uint8 `[..., K]`, holding E4M3.
     data: Tensor
-    #: float32 `[..., ceil(K / 128)]`. A value is its E4M3 times its block's scale.
+    #: float32 `[..., ceil(K / 128)]`. A value is its E4M3 times its block's scale. A matmul's
+    #: operand may instead have `[..., 1]` or `[1]`, and its `b` `[ceil(N / 128), ceil(K / 128)]`.
     scales: Tensor
 
 
@@ -25,6 +26,7 @@ FORMAT = Format(
     FP8_BLOCK,
     scale_dtype=FLOAT32,
     fits_bfloat16=False,
+    has_coarse_scales=True,
     quantizer=lambda kernels: kernels.quantize_fp8,
     dequantizer=lambda kernels: kernels.dequantize_fp8,
 )

@@ -27,6 +27,7 @@ FORMAT = Format(
     MXFP8_BLOCK,
     scale_dtype=UINT8,
     fits_bfloat16=True,
+    has_coarse_scales=False,
     quantizer=lambda kernels: kernels.quantize,
     dequantizer=lambda kernels: kernels.dequantize,
 )

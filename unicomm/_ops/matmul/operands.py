@@ -46,14 +46,16 @@ def _plain_dtypes(form: Operands, inputs: Sequence[Spec]) -> list[DType]:
     return [parts[0].dtype for parts in form.split(inputs)[:2] if len(parts) == 1]
 
 
-def compute_dtype(form: Operands, inputs: Sequence[Spec]) -> DType:
+def compute_dtype(form: Operands, inputs: Sequence[Spec], result: DType) -> DType:
     """The type that the GEMM takes, unless it takes FP8 itself."""
     plain = _plain_dtypes(form, inputs)
     if len(plain) == 2:
         return plain[0]
     if plain and plain != [BFLOAT16]:  # quantised values can overflow float16
         return widened(plain[0])
-    return BFLOAT16 if all(format.fits_bfloat16 for format in form.formats) else FLOAT32
+    # Tensor cores take bfloat16, and only a result of that type hides the rounding to it.
+    is_exact = all(format.fits_bfloat16 for format in form.formats)
+    return BFLOAT16 if is_exact or result == BFLOAT16 else FLOAT32
 
 
 def is_token_major(form: Operands, inputs: Sequence[Spec]) -> bool:
@@ -100,7 +102,9 @@ def _check_form(form: Any, step: Call) -> Operands:
 
 def _check_compute_dtype(dtype: Any, step: Call) -> Any:
     if dtype is None:
-        dtype = compute_dtype(step.params["form"], step.inputs)
+        dtype = compute_dtype(
+            step.params["form"], step.inputs, spec_at(step.outputs, 0, "outputs").dtype
+        )
     if dtype not in FLOATS:
         raise TypeError(f"compute_dtype must be the DType of a float, not {dtype!r}")
     return dtype

@@ -168,7 +168,7 @@ class _Matmul(Op):
             result = float_dtype("out_dtype", out_dtype, site.framework)
         params = {
             "form": form,
-            "compute_dtype": compute_dtype(form, inputs),
+            "compute_dtype": compute_dtype(form, inputs, result),
             "token_major": is_token_major(form, inputs),
         }
         product = a.like((*a.shape[:-1], b.shape[1]), result)
@@ -253,7 +253,7 @@ class _AllGatherMatmul(_Matmul):
         gathered, b, _ = form._replace(has_bias=False).split(saved)
         grad, grad_a = framework.cast(grads[0], call.params["compute_dtype"]), None
         if node.needs[0]:
-            weight = as_matrix(call, operand_values(call, b))
+            weight = as_matrix(call, operand_values(call, form.format_b, b))
             grad_a = _gradient_of_shard(node, grad, weight, grads[1])
         a = gathered_values(call, gathered)
         return self.gradients(call, node.needs, grad_a, a, grad, grads[0])
@@ -331,7 +331,9 @@ class _AllGatherMatmulOfSeveral(Op):
         grad_a = None
         if node.needs[0]:  # side by side, they are the gradient and weight of one product
             owns = inputs_by_weight([form] * count, saved)
-            weights = [as_matrix(call, operand_values(call, own[first_b:])) for own in owns]
+            weights = [
+                as_matrix(call, operand_values(call, form.format_b, own[first_b:])) for own in owns
+            ]
             grad = joined(call, [as_matrix(call, grad) for grad in cast], 1)
             grad = framework.reshape(grad, (*cast[0].shape[:-1], grad.shape[1]))
             weight = joined(call, weights, 0 if form.trans_b else 1)
@@ -378,12 +380,12 @@ class _MatmulReduceScatter(_Matmul):
         if needs_a[0] or needs_b[0]:
             grad_a, grad = all_gather_matmul(
                 grad,
-                as_matrix(call, operand_values(call, b)),
+                as_matrix(call, operand_values(call, form.format_b, b)),
                 trans_b=not form.trans_b,
                 return_gathered=True,
                 group=node.group,
             )
-        left = operand_values(call, a, form.trans_a)
+        left = operand_values(call, form.format_a, a, form.trans_a)
         return self.gradients(call, node.needs, grad_a, left, grad, grads[0])
 
 
@@ -391,7 +393,7 @@ def _factors(form: Operands, a_parts: Sequence[Spec], b_parts: Sequence[Spec]) -
     """The operands as they enter the product: `[S, ..., K]` and `[K, N]`."""
     for name, parts, format in (("a", a_parts, form.format_a), ("b", b_parts, form.format_b)):
         if format:
-            format.require(name, *parts)
+            format.require(name, *parts, coarse=True, tiled=name == "b")
         else:
             require_dtype(name, parts[0])
     a, b = a_parts[0], b_parts[0]

@@ -77,7 +77,9 @@ def _multiply_gathered(call: Call) -> Runner:
         _, b, bias = form.split(inputs)
         out = as_matrix(call, outputs[0])
         if in_fp8:
-            in_fp8(*(as_matrix(call, part) for part in outputs[1:]), *b, out)
+            in_fp8(
+                *(as_matrix(call, part) for part in outputs[1:]), *_fp8_weight(call, in_fp8, b), out
+            )
             if bias is not None:
                 framework.add_to(out, bias)
         else:
@@ -106,7 +108,7 @@ def _multiply_as_rows_arrive(calls: Sequence[Call]) -> Callable[..., None] | Non
             gemms.append((_right(one, b), as_matrix(one, product), bias))
 
         def multiply(rows: slice) -> None:
-            left = operand_values(call, [gathered[rows]])
+            left = operand_values(call, None, [gathered[rows]])
             for right, product, bias in gemms:
                 call.framework.matmul(left, right, product[rows], bias)
 
@@ -150,10 +152,11 @@ def _multiply_then_scatter(call: Call) -> Runner:
         product = new_product()
         out = as_matrix(call, product)
         if in_fp8:
-            gemm, left, right = in_fp8, [as_matrix(call, part) for part in a], b
+            left = [as_matrix(call, part) for part in fp8.FORMAT.by_block(framework, a)]
+            gemm, right = in_fp8, _fp8_weight(call, in_fp8, b)
         else:
-            values = as_matrix(call, operand_values(call, a, form.trans_a))
-            gemm, left, right = framework.matmul, [values], [_right(call, b)]
+            values = as_matrix(call, operand_values(call, form.format_a, a, form.trans_a))
+            gemm, left, right = framework.matmul, [values], (_right(call, b),)
         total = outputs[0] if share == result else framework.empty(share)
         if overlaps:
             scatter(
@@ -187,13 +190,28 @@ def _fp8_gemm(call: Call) -> Callable[..., None] | None:
     return call.framework.fp8_gemm(b) if product.numel and b.numel else None
 
 
+def _fp8_weight(call: Call, gemm: Callable[..., None], b: Tensors) -> Tensors:
+    """With a scale for each tile where that can be, as the GEMM is then faster."""
+    data, scales = b
+    if getattr(gemm, "takes_tiles", False):
+        tiles = tuple(map(fp8.FORMAT.blocks, data.shape))
+        if tuple(scales.shape) == (1,):
+            return data, call.framework.namespace.broadcast_to(scales, tiles)
+        if tuple(scales.shape) == tiles:
+            return b
+    return fp8.FORMAT.by_block(call.framework, b)
+
+
 def _shard(call: Call, a: Tensors) -> list[Tensor]:
-    """This rank's `a` as it travels."""
+    """This rank's `a` as it travels. Ranks may differ in the shape of their scales until then."""
     framework, form = call.framework, call.params["form"]
-    if form.trans_a and not form.quantized_a:
+    if form.format_a:
+        a = form.format_a.by_block(framework, a)
+    elif form.trans_a:
         a = [framework.transpose(as_matrix(call, a[0]))]
     return [*map(framework.dense, a)]
 
 
 def _right(call: Call, b: Tensors) -> Tensor:
-    return as_matrix(call, operand_values(call, b, call.params["form"].trans_b))
+    form = call.params["form"]
+    return as_matrix(call, operand_values(call, form.format_b, b, form.trans_b))

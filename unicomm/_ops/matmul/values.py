@@ -7,14 +7,15 @@ import math
 from ..._contracts.backend import Call
 from ..._contracts.op import Tensors
 from ..._contracts.spec import DType, Tensor
-from ..formats import format_of_scales
+from ..formats import Format
 
 
-def operand_values(call: Call, parts: Tensors, transposed: bool = False) -> Tensor:
+def operand_values(
+    call: Call, format: Format | None, parts: Tensors, transposed: bool = False
+) -> Tensor:
     """An operand as a plain tensor of the type that the GEMM takes."""
     dtype: DType = call.params["compute_dtype"]
-    if len(parts) == 2:
-        format = format_of_scales(call.framework.spec(parts[1]))
+    if format:
         tensor = format.dequantize(call.kernels, parts, dtype)
     else:
         tensor = call.framework.cast(parts[0], dtype)
@@ -24,7 +25,7 @@ def operand_values(call: Call, parts: Tensors, transposed: bool = False) -> Tens
 def gathered_values(call: Call, parts: Tensors) -> Tensor:
     """The left factor of `all_gather_matmul`, from what has been gathered."""
     framework, form = call.framework, call.params["form"]
-    values = as_matrix(call, operand_values(call, parts))
+    values = as_matrix(call, operand_values(call, form.format_a, parts))
     if not (form.trans_a and form.quantized_a):
         return values
     # Each rank's part has yet to be transposed.
