@@ -62,9 +62,8 @@ def main():
 
     if rank == 0:
         expected, _ = generate(load())
-        show(
-            f"one process: {expected}\n{tokenizer.decode(expected, clean_up_tokenization_spaces=False)!r}"
-        )
+        text = tokenizer.decode(expected, clean_up_tokenization_spaces=False)
+        show(f"one process: {expected}\n{text!r}")
 
     seconds = {}
     for backend in EXPERTS if options.compare else ["unicomm"]:

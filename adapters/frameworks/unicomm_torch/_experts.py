@@ -81,7 +81,7 @@ class ByOwnForward:
 
 
 def on_shared_batch(mix: Mix, sharers: uc.Group, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """For ranks that hold the same tokens. Each sends its share, or experts would count them all."""
+    """For ranks that hold the same tokens. Each sends its share, so a token counts once."""
     sizes = shares.sizes(len(x), sharers.size)
     x, weights = (replicas.take_part(_KIT, sharers, t, 0, sizes) for t in (x, weights))
     y = mix(x, ids.split(sizes)[sharers.rank], weights)

@@ -6,6 +6,7 @@ and v at once. Here the first Linear gathers as it multiplies, and later ones us
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -64,23 +65,17 @@ def gather_linear(
         and id(user) not in latest.users
         and latest.rows.dtype == x.dtype
     ):
-
-        def multiply() -> Tensor:
-            return torch.nn.functional.linear(latest.rows, weight, bias)
-
+        multiply = functools.partial(torch.nn.functional.linear, latest.rows, weight, bias)
     else:
         with torch.no_grad():
             product, rows = uc.all_gather_matmul(
                 x, weight, bias=bias, trans_b=True, return_gathered=True, group=group
             )
         terms: _Terms = {}
-        rows = _Gather.apply(lambda: rows, group, terms, x)
+        rows = _Gather.apply(rows.detach, group, terms, x)
         reference = weakref.ref(source, lambda _: _latest.pop(group, None))
         latest = _latest[group] = _Gathered(reference, conditions, rows, terms)
-
-        def multiply() -> Tensor:
-            return product
-
+        multiply = product.detach
     latest.users.add(id(user))
     return _Multiply.apply(multiply, latest.terms, latest.rows, weight, bias)
 
@@ -147,7 +142,7 @@ class _Multiply(torch.autograd.Function):  # type: ignore[misc]
     ) -> Tensor:
         ctx.terms = terms
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
-        return multiply().detach()
+        return multiply()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
