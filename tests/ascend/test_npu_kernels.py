@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from stand_in.counting import fused_ops
+from stand_in.counting import fused_ops, torch_ops
 
 import unicomm as uc
 from unicomm._conformance import dense
+from unicomm._conformance.layers import check
 from unicomm._conformance.moe_layer import random_routing
+from unicomm._conformance.moe_mlp import mlp, skewed_routing
 from unicomm._registry.fallback_kernels import FrameworkKernels
 from unicomm.plugin import framework_of
 
@@ -36,6 +38,21 @@ def test_the_950_quantises_with_the_vendors_kernel(me):
         usual.quantize(tensor, rounding == "ceil", *found)
         for part, expected in zip(uc.mxfp8_quantize(tensor, rounding=rounding), found, strict=True):
             me.assert_same(part, me.numpy(expected))
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize(("spares", "gemms"), [(0, 6), (1, 12)])
+def test_the_moe_layer_uses_the_vendors_grouped_matmul(me, spares, gemms):
+    routing = skewed_routing(me, [5, 4], 2, 4)
+    layer = mlp(me, "bfloat16", routing, max_tokens=5, spare_experts=spares)
+    with fused_ops(npu_grouped_matmul=gemms):
+        check(me, layer, "bfloat16")
+    x, weights, *matrices = (me.mine(parts, grad=True) for parts in layer.operands)
+    ids, options = me.mine(routing[0]), {"max_tokens": 5, "spare_experts": spares}
+    with torch_ops() as found:
+        uc.moe_mlp(x, ids, weights, *matrices, **options, group=me.group).backward(x.detach())
+    assert found["host reads"] == 0
 
 
 @pytest.mark.frameworks("paddle")

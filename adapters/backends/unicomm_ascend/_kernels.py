@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch_npu
 
-from unicomm.plugin import MXFP8_BLOCK, Cell, FrameworkKernels, Tensor
+from unicomm.plugin import MXFP8_BLOCK, Cell, FrameworkKernels, Spec, Tensor
 
 from . import _cann
 
 _NAN_SCALE, _NAN_CODE = 0xFF, 0x7F
+_MOST_GROUPS, _LONGEST_ROW = 1024, 65535
 
 
 class TorchNpuKernels(FrameworkKernels):
@@ -39,6 +41,19 @@ class TorchNpuKernels(FrameworkKernels):
             blocks.copy_(codes.view(torch.uint8).view(blocks.shape))
             # The vendor leaves the codes of a block with NaN or infinity open.
             blocks.masked_fill_(exponents[..., None] == _NAN_SCALE, _NAN_CODE)
+
+    def grouped_gemm(self, b: Spec) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        groups, *lengths = b.shape
+        fits = groups <= _MOST_GROUPS and all(0 < length <= _LONGEST_ROW for length in lengths)
+        return _grouped_matmul if fits and b.dtype.name != "float64" else None
+
+
+def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    grouped_dim = 0 if b.ndim == 3 else 2  # m or k of C[m, n] = A[m, k] B[k, n]
+    (product,) = torch_npu.npu_grouped_matmul(
+        [a], [b], group_list=ends.long(), split_item=3, group_type=grouped_dim, group_list_type=0
+    )
+    return product
 
 
 def _has_vendor_quantizer(x: Tensor, round_up: bool) -> bool:

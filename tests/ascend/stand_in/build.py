@@ -29,6 +29,7 @@ _LOOKED_UP = """
 _FUSED = """
     AllGatherMatmul AllGatherMatmulV2 MatmulReduceScatter MatmulReduceScatterV2
     MoeDistributeDispatchV2 MoeDistributeCombineV2 DynamicMxQuant DynamicMxQuantV2
+    GroupedMatmulV4 GroupedMatmulV5
 """
 
 

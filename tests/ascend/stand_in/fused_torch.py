@@ -1,6 +1,7 @@
 """torch_npu's fused ops. Its C++ checks the arguments and makes the results, which NumPy fills."""
 
 import functools
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ def install():
         ("npu_moe_distribute_dispatch_v2", _dispatch),
         ("npu_moe_distribute_combine_v2", _combine),
         ("npu_dynamic_mx_quant", _quantize),
+        ("npu_grouped_matmul", _grouped),
     ):
         setattr(torch_npu, name, functools.partial(_run, name, getattr(torch_npu, name), fill))
 
@@ -42,7 +44,7 @@ def _run(name, op, fill, *args, **kwargs):
     results = op(*args, **kwargs)
     kernels.calls[name] += 1
     launched[name] += 1
-    outputs = results if isinstance(results, tuple) else [results]
+    outputs = results if isinstance(results, (tuple, list)) else [results]
     with torch.profiler.record_function("stand-in"):
         arrays = [*map(_array, outputs)], *map(_array, args)
         queue(functools.partial(fill, *arrays, **{k: _array(v) for k, v in kwargs.items()}))
@@ -50,10 +52,28 @@ def _run(name, op, fill, *args, **kwargs):
 
 
 def _array(value):
+    if isinstance(value, list):
+        return [*map(_array, value)]
     if not isinstance(value, torch.Tensor):
         return value
     bits = alias(value).view(getattr(torch, f"int{8 * value.itemsize}"))
     return bits.numpy().view(str(value.dtype).removeprefix("torch."))
+
+
+def _grouped(outputs, x, weight, *, group_list, split_item, group_type, group_list_type):
+    """What the manual leaves unspecified is NaN."""
+    (out,), (a,), (b,) = outputs, x, weight
+    assert (split_item, group_list_type, group_list.dtype) == (3, 0, np.int64)
+    assert len(group_list) <= 1024
+    assert (a if group_type == 0 else a.T).flags.c_contiguous, "x is transposed only if k is cut"
+    assert group_type == 0 or b.flags.c_contiguous
+    assert group_list[-1] <= a.shape[group_type // 2]
+    a, b, out[...] = a.astype(np.float32), b.astype(np.float32), np.nan
+    for group, (start, end) in enumerate(pairwise([0, *group_list])):
+        if group_type == 0:
+            out[start:end] = a[start:end] @ b[group]
+        elif start < end:
+            out[group] = a[:, start:end] @ b[start:end]
 
 
 def _check_base(x1, x2, name, size, bias=None, comm_mode=None):
