@@ -75,12 +75,12 @@ void take_rows(const Threads& threads, const char* rows, size_t row_bytes, const
 }
 
 void plan_loans(const int64_t* counts, int64_t* table, int64_t ranks, int64_t local, int64_t spares,
-                int64_t rank) {
+                int64_t rank, int64_t slack) {
   std::vector<int64_t> scratch(ranks * (local + 2));
   const LoanPlanner<int64_t> planner{{table, ranks, local, spares}, counts, scratch.data()};
   for (int64_t expert = 0; expert < planner.experts(); ++expert) planner.count_expert(expert);
   for (int64_t each = 0; each < ranks; ++each) planner.count_rank(each);
-  planner.lend();
+  planner.lend(slack);
   for (int64_t loan = 0; loan < planner.loans.count(); ++loan) planner.localize(loan, rank);
 }
 

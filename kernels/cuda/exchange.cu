@@ -55,14 +55,17 @@ template <class Unit, int kUnroll>
 INLINE void copy_units(const End& from, const End& to, u64 first, u32 units) {
   for (u32 at = threadIdx.x % kTeam; at < units; at += kUnroll * kTeam) {
     Unit values[kUnroll] = {};
+    u32 picked = 0;  // other rows stay off the link
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u)
       if (const u32 i = at + u * kTeam; i < units)
-        if (const char* source = from.at(first + i * sizeof(Unit)))
+        if (const char* source = from.at(first + i * sizeof(Unit))) {
           values[u] = __ldcg(reinterpret_cast<const Unit*>(source));
+          picked |= 1 << u;
+        }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u)
-      if (const u32 i = at + u * kTeam; i < units)
+      if (const u32 i = at + u * kTeam; i < units && (picked >> u & 1))
         *reinterpret_cast<Unit*>(to.at(first + i * sizeof(Unit))) = values[u];
   }
 }

@@ -4,13 +4,13 @@
 #include "spares.h"
 
 // One block.
-KERNEL(plan_loans, const i64* counts; i64 * scratch; Loans<i64> loans; i64 rank;) {
+KERNEL(plan_loans, const i64* counts; i64 * scratch; Loans<i64> loans; i64 rank, slack;) {
   const LoanPlanner<i64> planner{args.loans, args.counts, args.scratch};
   FOR_ITEMS(expert, u64(planner.experts())) planner.count_expert(expert);
   __syncthreads();
   FOR_ITEMS(rank, u64(args.loans.ranks)) planner.count_rank(rank);
   __syncthreads();
-  if (threadIdx.x == 0) planner.lend();
+  if (threadIdx.x == 0) planner.lend(args.slack);
   __syncthreads();
   FOR_ITEMS(loan, u64(args.loans.count())) planner.localize(loan, args.rank);
 }

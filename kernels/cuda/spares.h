@@ -62,13 +62,13 @@ struct LoanPlanner {
 
   // The busiest rank lends its largest expert to the idlest rank with a spare, which fills up to
   // the mean. A lender that falls below the mean may then borrow.
-  ANY_DEVICE void lend() const {
+  ANY_DEVICE void lend(Int slack) const {
     Int total = 0;
     for (Int rank = 0; rank < loans.ranks; ++rank) total += load()[rank];
     const Int mean = (total + loans.ranks - 1) / loans.ranks;
     for (;;) {
       const Int lender = largest(load(), 0, loans.ranks), borrower = idlest_with_a_spare(mean);
-      if (load()[lender] <= mean || borrower < 0) return;
+      if (load()[lender] <= mean + mean * slack / 100 || borrower < 0) return;
       // One lender has enough rows to fill a rank, so with a spare for each of its experts, every
       // borrower ends at the mean, and no rank stays above it.
       do lend_largest(lender, borrower, mean);

@@ -81,7 +81,7 @@ def test_rows_that_the_device_picks(me):
         me.assert_same(out, np.where([[0], [1], [0], [1]], part, np.float32(0))[:, None])
 
 
-def assigned(me, kernels, all_ids, local, spares):
+def assigned(me, kernels, all_ids, local, spares, slack=0):
     """The experts that the spares serve, and all ranks' new ids."""
     size, servers = len(all_ids), []
     counts = np.stack([np.bincount(ids[ids >= 0], minlength=size * local) for ids in all_ids])
@@ -90,7 +90,7 @@ def assigned(me, kernels, all_ids, local, spares):
         position, out = (garbage(me, ids.shape, "int32") for _ in range(2))
         scratch = garbage(me, size * local, "int64"), garbage(me, ids.size, "int32")
         kernels.sort_ids(given, Buckets(0, 1, size * local), *scratch, position, None)
-        kernels.plan_loans(me.tensor(counts), rank, loans)
+        kernels.plan_loans(me.tensor(counts), rank, slack, loans)
         kernels.assign_slots(given, position, loans, local, out)
         servers.append(me.numpy(out))
     return me.numpy(loans)[0], np.concatenate(servers, None)
@@ -117,3 +117,10 @@ def test_any_plan_serves_each_slot_with_its_expert(me):
                 assigned(me, fallback, all_ids, local, spares), (lent, servers), strict=True
             ):
                 np.testing.assert_array_equal(theirs, ours)
+
+
+def test_a_rank_within_the_slack_lends_nothing(me):
+    for kernels in both_kernels(me):
+        for busier, slack, expected in ((102, 2, -1), (103, 2, 0), (101, 0, 0)):
+            all_ids = [np.zeros((busier, 1), int), np.ones((200 - busier, 1), int)]
+            assert assigned(me, kernels, all_ids, 1, 1, slack)[0].tolist() == [[-1], [expected]]

@@ -203,14 +203,15 @@ class Kernels(ABC):
         """Adds each `rows[i]` in turn to `out[index[i]]`, and rounds. A negative int32 skips it."""
         self._in_framework_ops().add_rows(rows, index, out)
 
-    def plan_loans(self, counts: Tensor, rank: int, loans: Tensor) -> None:
+    def plan_loans(self, counts: Tensor, rank: int, slack: int, loans: Tensor) -> None:
         """Evens the ranks' rows, given the int64 `[W, E]` slots that each has for each expert.
 
         `loans` is int64 `[3, W, S]`. For each spare it gets the expert or -1, the rows, and where
         those begin among this rank's slots as `sort_ids` orders them, which may be outside them.
         All ranks must make the same plan. Idle spares come last, and have zeros for the rest.
+        A rank that is within `slack` percent of the mean lends nothing.
         """
-        self._in_framework_ops().plan_loans(counts, rank, loans)
+        self._in_framework_ops().plan_loans(counts, rank, slack, loans)
 
     def assign_slots(
         self, ids: Tensor, position: Tensor, loans: Tensor, local: int, servers: Tensor

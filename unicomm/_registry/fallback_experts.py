@@ -91,7 +91,7 @@ class ExpertKernels(TensorOpsKernels):
         self._store(self._choose(ends > starts, matrix, zero), out)
 
     @plain
-    def plan_loans(self, counts: Tensor, rank: int, loans: Tensor) -> None:
+    def plan_loans(self, counts: Tensor, rank: int, slack: int, loans: Tensor) -> None:
         """The plan of kernels/cuda/spares.h. It takes as many steps as any plan can need."""
         ops, xp, integer = self._ops, self._xp, self._int
         (size, experts), spares = counts.shape, loans.shape[2]
@@ -100,13 +100,14 @@ class ExpertKernels(TensorOpsKernels):
         owners, kept = ids // integer(local), self._sum(counts, 0)
         load, borrowed = self._sum(self._reshape(kept, (size, local)), 1), ranks - ranks
         mean = (self._sum(load) + integer(size - 1)) // integer(size)
+        tolerated = mean + mean * integer(slack) // integer(100)
         table = [ops.full([size * spares], value, INT32) for value in (-1, 0, 0)]
         lender, borrower, is_filling = integer(0), integer(0), integer(0) > integer(0)
         for _ in range(size * spares):
             room = self._where(borrowed < integer(spares), self._most(mean - load, 0), 0)
             lender = xp.where(is_filling, lender, self._first_largest(load))
             borrower = xp.where(is_filling, borrower, self._first_largest(room))
-            is_due = is_filling | (self._entry(load, ranks == lender) > mean)
+            is_due = is_filling | (self._entry(load, ranks == lender) > tolerated)
             is_lent = ids == (
                 expert := self._first_largest(self._where(owners == lender, kept, -1))
             )

@@ -179,10 +179,10 @@ class CudaKernels(Kernels):
         blocks = self._grid(spec.shape[1] * spec.dtype.itemsize / 16)
         self._launch("add_rows", spec.dtype, blocks, (rows, index, out), spec.shape)
 
-    def plan_loans(self, counts: Tensor, rank: int, loans: Tensor) -> None:
+    def plan_loans(self, counts: Tensor, rank: int, slack: int, loans: Tensor) -> None:
         (size, experts), spares = counts.shape, loans.shape[2]
         scratch = self.framework.empty(self.framework.spec(counts).like([experts + 2 * size]))
-        words = size, experts // size, spares, rank
+        words = size, experts // size, spares, rank, slack
         self._launch("plan_loans", None, 1, (counts, scratch, loans), words)
 
     def assign_slots(

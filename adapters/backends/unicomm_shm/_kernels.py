@@ -180,10 +180,10 @@ class CpuKernels(Kernels):
         words = *pointers, *used.tolist(), spec.shape[1]
         _engine.activate_backward(self._threads, _dtype(spec), kind, *words)
 
-    def plan_loans(self, counts: Tensor, rank: int, loans: Tensor) -> None:
+    def plan_loans(self, counts: Tensor, rank: int, slack: int, loans: Tensor) -> None:
         _, size, spares = loans.shape
         _engine.plan_loans(
-            *self.pointers(counts, loans), size, counts.shape[1] // size, spares, rank
+            *self.pointers(counts, loans), size, counts.shape[1] // size, spares, rank, slack
         )
 
     def assign_slots(

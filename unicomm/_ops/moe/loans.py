@@ -33,7 +33,7 @@ def with_spares(call: Call, send: Runner) -> Runner:
         everyones = tables.empty((call.size, experts), INT64)
         gather([framework.reshape(mine.counts, counts.shape)], [everyones])
         table = tables.empty((3, call.size, call.params["spare_experts"]), INT64)
-        kernels.plan_loans(everyones, call.rank, table)
+        kernels.plan_loans(everyones, call.rank, call.params.get("slack", 0), table)
         servers = handle._ids = tables.empty(ids_spec.shape)
         kernels.assign_slots(narrow, mine.position, table, experts // call.size, servers)
         loans = kind(call, narrow, table)

@@ -19,6 +19,10 @@ from .expert_gemms import ExpertGemms, Gemm, Stack, expert_gemms, grouped_gemm_f
 from .handle import Handle
 from .routes import Routes, Sum
 
+#: A rank that is within so many percent of the mean keeps its experts. Chance alone makes routing
+#: that uneven, and moving an expert's weights three times would cost more than it saves.
+SLACK = 2
+
 
 class Kept:
     """What a forward pass leaves for its backward pass, beside the saved tensors."""
@@ -31,15 +35,21 @@ class Kept:
 
 def dispatch_of(layer: Call) -> Call:
     """The dispatch within a call of `moe_mlp`."""
+    local, limit, spares = (
+        layer.inputs[3].shape[0],
+        layer.params["max_tokens"],
+        layer.params["spare_experts"],
+    )
     params = {
-        "num_experts": layer.size * layer.inputs[3].shape[0],
+        "num_experts": layer.size * local,
         "layout": "expert",
         "quant": None,
-        "max_tokens": layer.params["max_tokens"],
+        "max_tokens": limit,
         "align": 1,
         "zero_fill": False,
         "presum": True,
-        "spare_experts": layer.params["spare_experts"],
+        "spare_experts": spares,
+        "slack": SLACK if limit is None or spares < local else 0,  # else the room is the mean
     }
     return replace(layer, op="moe_dispatch", inputs=layer.inputs[:3], outputs=[], params=params)
 
