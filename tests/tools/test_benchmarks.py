@@ -24,6 +24,7 @@ def test_all_import(jobs):
     [
         needs("torch", None, "c10d_host_time.py cpu", "async_op"),
         needs("torch", 1, "new_shapes.py", "moe_combine, each count 3x"),
+        needs("torch", 2, "moe_spares_cpu.py", "times as fast"),
         needs("torch", None, "two_hosts.py 0", "ratio"),
         needs("mixed", 2, "paddle_tensors.py --kib 1 --batches 1", "all_to_all"),
     ],

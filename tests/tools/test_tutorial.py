@@ -26,7 +26,7 @@ def test_every_check_holds(jobs, framework):
     (jobs.folder / "tutorial.py").write_text(program(framework))
     output = jobs.run(*UNICOMM, "run", "-n", 2, "tutorial.py").out
     checks = re.findall(r'^check\("(.*?)"', PAGE, re.MULTILINE)
-    assert len(checks) == 5
+    assert len(checks) == 6
     for name in checks:
         assert f"rank 0: {name}: True" in output
         assert f"rank 1: {name}: True" in output
