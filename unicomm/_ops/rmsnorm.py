@@ -28,6 +28,7 @@ def all_reduce_rmsnorm(
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     quant: str | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
     group: Any = None,
 ) -> tuple[Any, Any]:
     """Sums `x` over the ranks, adds the residual, and applies RMSNorm to each row.
@@ -45,6 +46,8 @@ def all_reduce_rmsnorm(
         weight_offset: A finite number, for models that store the weight minus 1.
         quant: "mxfp8", "mxfp8_ceil", "fp8" or "fp8_pow2". `normed` is then returned quantised, as
             an `MXFP8` or `FP8`. The sum itself travels unquantised.
+        out: Where to write `(normed, h)`, on all ranks or on none, and not with `quant`. Either
+            may be `x` or `residual`.
         group: The ranks that take part. By default, `init()`.
 
     Returns:
@@ -64,7 +67,8 @@ def all_reduce_rmsnorm(
         >>> h, normed.round(2)
         (array([[ 4., -3.]]), array([[ 1.13, -0.85]]))
     """
-    result: tuple[Any, Any] = run(_RMSNORM, group, (x, residual, weight, eps, weight_offset, quant))
+    args = x, residual, weight, eps, weight_offset, quant, out is not None
+    result: tuple[Any, Any] = run(_RMSNORM, group, args, out)
     return result
 
 
@@ -94,10 +98,17 @@ def _with_offset(call: Call, weight: Tensor) -> Tensor:
 class _AllReduceRMSNorm(Op):
     name = "all_reduce_rmsnorm"
     twice_differentiable = True
+    in_place = True
     operands = ("x", "residual", "weight")
 
     def check(
-        self, site: Site, inputs: Sequence[Spec], eps: Any, offset: Any, quant: str | None
+        self,
+        site: Site,
+        inputs: Sequence[Spec],
+        eps: Any,
+        offset: Any,
+        quant: str | None,
+        in_place: bool,
     ) -> Checked:
         x, residual, weight = inputs
         for name, spec in zip(self.operands, inputs, strict=True):
@@ -107,10 +118,13 @@ class _AllReduceRMSNorm(Op):
         require_shape("weight", weight, weight.shape == x.shape[-1:], f"[{x.shape[-1]}]")
         eps, offset, normed = _checked_eps(eps), _checked_offset(offset), [x]
         if way := quantization(quant):
+            if in_place:
+                raise ValueError("out cannot be given with quant")
             require_dtype("x", x, QUANTIZABLE, " with quant")
             normed = [*way.format.specs(x)]
-        text = f"{x}, eps={eps}{keywords(weight_offset=offset or None, quant=quant)}"
-        return Checked([*normed, x], {"eps": eps, "weight_offset": offset, "quant": quant}, text)
+        options = keywords(weight_offset=offset or None, quant=quant, out=in_place or None)
+        params = {"eps": eps, "weight_offset": offset, "quant": quant, "in_place": in_place}
+        return Checked([*normed, x], params, f"{x}, eps={eps}{options}")
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         if len(outputs) == 2:
@@ -155,6 +169,7 @@ class _AllReduceRMSNorm(Op):
     eps=Argument(1e-6, lambda eps, step: _checked_eps(eps)),
     weight_offset=Param(0.0, lambda offset, step: _checked_offset(offset)),
     quant=one_of("quant", QUANTS),
+    in_place=Param(False),
 )
 def _in_steps(call: Call) -> Runner:
     way = quantization(call.params["quant"])
@@ -184,11 +199,18 @@ def _reduce_then_normalize(call: Call) -> Runner:
         total = framework.empty(wide) if x == wide else summand
         reduce([summand], [total])
         residual, weight = map(framework.cast, inputs[1:], dtypes)
+        if call.params["in_place"]:  # the kernels may write before they have read
+            residual, weight = (_copy_of(call, each) for each in (residual, weight))
         if call.params["weight_offset"]:
             weight = _with_offset(call, weight)
         kernels.add_rmsnorm(total, residual, weight, call.params["eps"], outputs[0], outputs[1])
 
     return run
+
+
+def _copy_of(call: Call, tensor: Tensor) -> Tensor:
+    call.framework.copy(copy := call.framework.empty(call.framework.spec(tensor)), tensor)
+    return copy
 
 
 _RMSNORM = _AllReduceRMSNorm()

@@ -76,7 +76,12 @@ def _moe(op: str, module: str, **understands: Collection[Any]) -> Implementation
 
 IMPLEMENTATIONS = [
     _implementation(
-        "all_reduce_rmsnorm", "_fused", _declines_norm, weight_offset=ANY, quant=_QUANTS
+        "all_reduce_rmsnorm",
+        "_fused",
+        _declines_norm,
+        weight_offset=ANY,
+        quant=_QUANTS,
+        in_place=[True],
     ),
     _implementation("helix_merge", "_fused", _declines_merge),
     _moe("count_rows", "_moe_dispatch"),

@@ -31,6 +31,22 @@ def against_the_formula(me: Rank, dtype: str) -> None:
             me.assert_same(tensor, array)
 
 
+@case(dtype=["bfloat16", "float32"], sizes=[2, 3])
+def the_results_may_overwrite_the_inputs(me: Rank, dtype: str) -> None:
+    for shape in ([3, 45], [300, 4096]):
+        parts, residual = me.each(shape, dtype), me.random(shape, dtype)
+        weight, total = me.random(shape[-1:], dtype), sum(map(wide, parts)) + wide(residual)
+        for places in ((0, 1), (1, 0), (2, 0)):
+            tensors = [me.tensor(each.copy()) for each in (parts[me.rank], residual, residual)]
+            out = tensors[places[0]], tensors[places[1]]
+            x, given, _ = tensors
+            normed, h = uc.all_reduce_rmsnorm(x, given, me.tensor(weight), out=out, group=me.group)
+            assert normed is out[0]
+            assert h is out[1]
+            me.assert_close(normed, dense.rmsnorm(total, wide(weight), 1e-6), dtype)
+            me.assert_close(h, total, dtype)
+
+
 @case(other=["float32", "float16", "float64"], sizes=[2])
 def residual_and_weight_may_have_another_dtype(me: Rank, other: str) -> None:
     parts, residual, weight = (
