@@ -7,23 +7,36 @@ EXPERTS = SIZE * LOCAL
 FP8_BLOCK = 128
 
 
+def quantized(x, *unused, **options):
+    """In the place of the engines' GPU kernels, with their column-major scales."""
+    blocks = x.float().view(len(x), HIDDEN // FP8_BLOCK, FP8_BLOCK)
+    scales = blocks.abs().amax(-1).clamp_min(1e-10) / 448
+    data = (blocks / scales[..., None]).to(torch.float8_e4m3fn).view(x.shape)
+    return data, scales.t().contiguous().t()
+
+
+def dequantized(rows, scales):
+    return rows if scales is None else rows.float() * scales.repeat_interleave(FP8_BLOCK, -1)
+
+
 class Layer:
-    def __init__(self, rank, tokens):
+    def __init__(self, rank, tokens, padding=0):
+        """The last `padding` tokens have no expert."""
         torch.manual_seed(rank + SIZE * tokens)
         self.first = rank * LOCAL
         self.x = torch.randn(tokens, HIDDEN).bfloat16()
         self.weights, self.ids = torch.rand(tokens, EXPERTS).topk(TOP_K)
+        self.weights[tokens - padding :], self.ids[tokens - padding :] = 0, -1
 
-    def by_rank(self, rows, global_ids, weights):
+    def by_rank(self, rows, scales, global_ids, weights):
         """The weighted sum over each row's experts on this rank."""
         is_here = (global_ids >= self.first) & (global_ids < self.first + LOCAL)
         factors = torch.where(is_here, weights * (global_ids + 1), 0).sum(1, keepdim=True)
-        return (rows * factors).bfloat16()
+        return (dequantized(rows, scales) * factors).bfloat16()
 
     def batched(self, rows, scales, counts):
         """Unweighted, as `[LOCAL, rows, HIDDEN]`, and with NaN beyond each count."""
-        if scales is not None:
-            rows = rows.float() * scales.repeat_interleave(FP8_BLOCK, -1)
+        rows = dequantized(rows, scales)
         results = torch.full(rows.shape, torch.nan, dtype=torch.bfloat16)
         for expert, count in enumerate(counts.tolist()):
             results[expert, :count] = rows[expert, :count] * (self.first + expert + 1)

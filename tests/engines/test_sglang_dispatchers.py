@@ -7,11 +7,13 @@ import pytest
 pytestmark = pytest.mark.frameworks("torch")
 
 JOB = """
+import itertools
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from engine_moe import EXPERTS, HIDDEN, LOCAL, MOST, SIZE, TOP_K, Layer
+from engine_moe import dequantized, quantized
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.dp_attention import set_is_extend_in_batch
 from sglang.srt.layers.moe import utils
@@ -28,7 +30,7 @@ def dispatch(dispatcher, layer):
 
 def by_rank(layer, sent):
     ids = torch.where(sent.topk_ids < 0, -1, sent.topk_ids + layer.first)
-    return layer.by_rank(sent.hidden_states, ids, sent.topk_weights)
+    return layer.by_rank(sent.hidden_states, sent.hidden_states_scale, ids, sent.topk_weights)
 
 def check_first(layer, is_prefill, dtype, waits_late):
     dispatcher = deepep.DeepEPDispatcher(
@@ -43,35 +45,39 @@ def check_first(layer, is_prefill, dtype, waits_late):
         y = layer.batched(sent.hidden_states, sent.hidden_states_scale, sent.masked_m)
     layer.assert_dense(dispatcher.combine((y, sent.topk_ids, sent.topk_weights)), dtype == "fp8")
 
-def check_second(layer, is_prefill, expands_prefill):
+def check_second(layer, is_prefill, is_fp8, expands_prefill):
     with deepep_v2.envs.SGLANG_DEEPEP_V2_ENABLE_PREFILL_EXPAND.override(expands_prefill):
-        dispatcher = deepep_v2.DeepEPv2Dispatcher(dist.group.WORLD, **SHAPE, use_fp8_dispatch=False)
+        dispatcher = deepep_v2.DeepEPv2Dispatcher(dist.group.WORLD, **SHAPE, use_fp8_dispatch=is_fp8)
     sent = dispatch(dispatcher, layer)
+    assert (sent.hidden_states_scale is not None) == is_fp8
     assert sent.is_expanded == (expands_prefill or not is_prefill)
     if sent.is_expanded:
-        y, start = torch.full_like(sent.hidden_states, torch.nan), 0
+        rows = dequantized(sent.hidden_states, sent.hidden_states_scale)
+        y, start = torch.full(rows.shape, torch.nan, dtype=torch.bfloat16), 0
         for expert, end in enumerate(sent.psum_num_recv_tokens_per_expert.tolist(), layer.first):
             factors = sent.topk_weights[start:end, None] * (expert + 1)
-            y[start:end] = sent.hidden_states[start:end] * factors
+            y[start:end] = rows[start:end] * factors
             start = end + -end % sent.expert_alignment
     else:
         y = by_rank(layer, sent)
-    layer.assert_dense(dispatcher.combine(deepep_v2.DeepEPv2CombineInput(y, None)))
+    layer.assert_dense(dispatcher.combine(deepep_v2.DeepEPv2CombineInput(y, None)), is_fp8)
 
 def run_rank(rank):
     dist.init_process_group("gloo", f"file://{HERE}/store", rank=rank, world_size=SIZE)
-    for is_prefill, dtype in ((True, "bf16"), (False, "bf16"), (False, "fp8")):
+    for is_prefill, dtype in itertools.product((True, False), ("bf16", "fp8")):
         set_is_extend_in_batch(is_prefill)
-        for layer in (Layer(rank, MOST - rank), Layer(rank, 3 * rank)):
+        for layer in (Layer(rank, MOST - rank, 2), Layer(rank, 3 * rank)):
             for option in (False, True):
                 check_first(layer, is_prefill, dtype, option)
-                check_second(layer, is_prefill, option)
+                check_second(layer, is_prefill, dtype == "fp8", option)
     report(rank)
 
 # What a server and its GPU would have settled.
 with (
     mock.patch("torch.cuda.get_device_properties", **{"return_value.multi_processor_count": 20}),
     mock.patch.object(deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", True),
+    mock.patch.object(deepep, "sglang_per_token_group_quant_fp8", quantized),
+    mock.patch.object(deepep_v2, "sglang_per_token_group_quant_fp8", quantized),
     mock.patch.object(utils, "get_server_args", lambda: None),
     mock.patch.multiple(deepep_v2, _get_allow_hybrid_mode=lambda: True, get_parallel=mock.Mock()),
     torch.inference_mode(),

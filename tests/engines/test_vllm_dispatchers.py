@@ -10,7 +10,7 @@ JOB = """
 from unittest import mock
 
 import torch
-from engine_moe import EXPERTS, HIDDEN, LOCAL, MOST, SIZE, TOP_K, Layer
+from engine_moe import EXPERTS, HIDDEN, LOCAL, MOST, SIZE, TOP_K, Layer, quantized
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators import all2all
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
@@ -24,11 +24,13 @@ def exchange(dispatcher, layer, is_async, quant=PLAIN):
     given = layer.x, layer.weights, layer.ids, EXPERTS, None, False, quant
     prepared = finish(dispatcher.prepare_async(*given)) if is_async else dispatcher.prepare(*given)
     rows, scales, counts, ids, weights = prepared
+    assert (scales is not None) == (quant is BLOCK_FP8)
     if ids is None:
         y = layer.batched(rows, scales, counts.expert_num_tokens)
         reduction = reductions.TopKWeightAndReduceDelegate()
     else:
-        y, reduction = layer.by_rank(rows, ids, weights), reductions.TopKWeightAndReduceNoOP()
+        y = layer.by_rank(rows, scales, ids, weights)
+        reduction = reductions.TopKWeightAndReduceNoOP()
     given = (out := torch.empty_like(layer.x)), y, layer.weights, layer.ids, False, reduction
     finish(dispatcher.finalize_async(*given)) if is_async else dispatcher.finalize(*given)
     layer.assert_dense(out, quant is BLOCK_FP8)
@@ -53,11 +55,18 @@ def run_rank(rank):
     buffer = elastic.get_handle(dict(
         num_max_tokens_per_rank=MOST, hidden=HIDDEN, num_topk=TOP_K, use_fp8_dispatch=False
     ))
-    fixed = deepep_v2.DeepEPV2PrepareAndFinalize(buffer, SIZE, SIZE, rank * LOCAL, EXPERTS, TOP_K)
+    shape = buffer, SIZE, SIZE, rank * LOCAL, EXPERTS, TOP_K
+    fixed = deepep_v2.DeepEPV2PrepareAndFinalize(*shape)
+    expanded = deepep_v2.DeepEPV2PrepareAndFinalize(*shape, do_expand=True, expert_alignment=4)
+    # Looking ids up, as for round-robin placement, turns each -1 into the last expert.
+    batched.global_to_physical = torch.arange(EXPERTS)
     for is_async in (False, True):
-        exchange(fixed, Layer(rank, MOST - rank), is_async)
-        for layer in (Layer(rank, MOST - rank), Layer(rank, 3 * rank)):
+        for quant in (PLAIN, BLOCK_FP8):
+            exchange(fixed, Layer(rank, MOST - rank, 2), is_async, quant)
+            exchange(expanded, Layer(rank, MOST - rank, 2), is_async, quant)
+        for layer in (Layer(rank, MOST - rank, 2), Layer(rank, 3 * rank)):
             exchange(normal, layer, is_async)
+            exchange(normal, layer, is_async, BLOCK_FP8)
             exchange(batched, layer, is_async)
             exchange(fp8, layer, is_async, BLOCK_FP8)
     for manager in managers:
@@ -69,8 +78,14 @@ def global_ids(ids, ends, first, experts):
     is_used = (ids >= 0) & (torch.arange(len(ids))[:, None] < ends[-1])
     return torch.where(is_used, ids + first, -1)
 
-config = mock.Mock(**{"parallel_config.enable_fault_tolerance": False})
+def quantize(x, scale, quant_dtype, **options):
+    return quantized(x) if quant_dtype else (x, None)
+
+config = mock.Mock()
+config.parallel_config.configure_mock(enable_fault_tolerance=False, all2all_timeout_seconds=60)
 with (
+    mock.patch.object(deepep_ht, "moe_kernel_quantize_input", quantize),
+    mock.patch.object(deepep_v2, "moe_kernel_quantize_input", quantize),
     mock.patch.object(deepep_v2, "_globalize_recv_topk_idx", global_ids),
     mock.patch.object(all2all, "get_current_vllm_config", lambda: config),
     mock.patch.object(all2all.DeepEPV2All2AllManager, "_check_gin_support"),  # asks a GPU

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.frameworks("torch")
 JOB = """
 from unittest import mock
 
+import flashinfer_stand_in
 import torch
 from torch.testing import assert_close
 from vllm.distributed import parallel_state
@@ -50,6 +51,7 @@ def check_collectives(tp):
     assert communicator.broadcast(mine := x.clone(), src=2) is mine
     assert_close(mine, parts[2])
     assert communicator.group._owner.monitor.calls == before + 13
+    assert_close(tp.all_reduce(x.t()), total.t(), check_stride=True)  # as vLLM tells the compiler
 
     tp.send(x)
     assert_close(tp.recv(x.shape, x.dtype), parts[rank - 1])
@@ -62,6 +64,56 @@ def check_capture(tp):
         with tp.graph_capture(parallel_state.GraphCaptureContext(mock.Mock())):
             assert tp.all_reduce(torch.ones(1)).item() == SIZE
             assert tp.device_communicator.group._owner.planner.peers.notes_graphs
+
+def check_fused_norm(tp):
+    '''vLLM's operator, which its compiler pass and its hand-fused models call.'''
+    patterns, parts = flashinfer_stand_in.PATTERNS, [part(peer, 4, 32) / 64 for peer in range(SIZE)]
+    weight, residual, scale = torch.linspace(-1, 1, 32), part(-1, 4, 32) / 8, torch.tensor([0.01])
+    h = sum(parts) + residual
+    normed = torch.nn.functional.rms_norm(h, [32], weight + 1, 1e-5)
+
+    def fused(pattern, **results):
+        x, kept = parts[tp.rank_in_group].clone(), residual.clone()
+        with mock.patch.object(parallel_state, "_TP", tp):
+            torch.ops.vllm.flashinfer_trtllm_fused_allreduce_norm(
+                x, kept, weight, 1e-5, SIZE, True, True, 64, pattern, weight_bias=1.0, **results
+            )
+        return x, kept
+
+    assert_close(fused(patterns.kARResidualRMSNorm), (normed, h))
+    apart = torch.empty(4, 32)
+    assert_close((*fused(patterns.kARResidualRMSNorm, norm_out=apart), apart), (h, residual, normed))
+    data = torch.empty(4, 32, dtype=torch.float8_e4m3fn)
+    assert_close(fused(patterns.kARResidualRMSNormFP8Quant, quant_out=data, scale_factor=scale)[1], h)
+    assert_close(data.float() * scale, normed, rtol=0.07, atol=1e-3)
+    outputs = dict(quant_out=data.view(torch.uint8), scale_out=data.clone(), scale_factor=scale)
+    fused(patterns.kARResidualRMSNormFP4Quant, **outputs)
+    assert_close(flashinfer_stand_in.quantize_fp4.call_args.args[0], normed)
+    assert flashinfer_stand_in.quantize_fp4.call_args.kwargs["output_scale"].dtype == torch.int32
+    assert "pattern 7" in caught(lambda: fused(7))["text"]
+    assert not (flashinfer_stand_in.create.called or flashinfer_stand_in.fuse.called)
+    tp.device_communicator.suspend()
+    tp.device_communicator.resume()
+
+    comm, stranger = sys.modules["flashinfer.comm"], mock.Mock()
+    workspace = comm.create_allreduce_fusion_workspace(backend="mnnvl", group=stranger)
+    comm.allreduce_fusion(input=h, workspace=workspace, pattern=1)
+    flashinfer_stand_in.fuse.assert_called_once_with(h, flashinfer_stand_in.create.return_value, 1)
+
+def check_settings():
+    ours = current_platform.get_device_communicator_cls()
+    with mock.patch.object(parallel_state, "_ENABLE_CUSTOM_ALL_REDUCE", False):
+        assert current_platform.get_device_communicator_cls() != ours
+    with mock.patch("vllm.config.vllm._current_vllm_config") as config:
+        config.parallel_config.enable_elastic_ep = False
+        assert current_platform.get_device_communicator_cls() != ours
+        config.model_config.enable_nccl_comm_suspend = False
+        config.parallel_config.configure_mock(distributed_timeout_seconds=None, nnodes=1)
+        assert current_platform.get_device_communicator_cls() == ours
+        config.use_cumem_cudagraph_pool = True
+        communicator = unicomm_vllm._cuda.Communicator(torch.distributed.group.WORLD)
+    assert communicator.ca_comm is None  # so no graph's tensors are registered
+    assert "--disable-custom-all-reduce" in caught(communicator.checkpoint_prepare)["text"]
 
 def check_group(expected_base, *checks):
     tp = parallel_state.init_model_parallel_group([[*range(SIZE)]], 0, "gloo", group_name="tp")
@@ -80,11 +132,15 @@ def run_rank(rank):
     check_group(cpu_communicator.CpuCommunicator, check_collectives)
     with mock.patch.multiple(type(current_platform), is_cpu=lambda _: 0, is_cuda=lambda _: 1):
         unicomm_vllm.register()
-    check_group(cuda_communicator.CudaCommunicator, check_collectives, check_capture)
+    check_group(cuda_communicator.CudaCommunicator, check_collectives, check_capture, check_fused_norm)
+    check_settings()
 
 theirs = current_platform.get_device_communicator_cls()
 load_general_plugins()
 import unicomm_vllm
+
+flashinfer_stand_in.install()
+import vllm.compilation.passes.fusion.allreduce_rms_fusion
 
 with mock.patch("vllm.config.vllm._current_vllm_config") as config:
     config.parallel_config.enable_elastic_ep = True

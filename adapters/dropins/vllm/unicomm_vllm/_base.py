@@ -23,6 +23,7 @@ class Base(Collectives):
         unique_name: str = "",
         **options: Any,
     ) -> None:
+        self.is_tensor_parallel = unique_name.partition(":")[0] == "tp"
         # For a group named "tp", vLLM sets up all-reduces of its own, which would never run.
         name = f"unicomm-{unique_name}" if unique_name.startswith("tp") else unique_name
         super().__init__(cpu_group, device, device_group, name, **options)  # type: ignore[call-arg]

@@ -20,7 +20,9 @@ class Collectives:
     device: Any
 
     def all_reduce(self, input_: Tensor) -> Tensor:
-        return uc.all_reduce(input_, group=self.group)
+        # vLLM's operator tells the compiler that the result has the input's strides.
+        out = None if input_.is_contiguous() else torch.empty_like(input_)
+        return uc.all_reduce(input_, out=out, group=self.group)
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
         return uc.all_gather(input_, dim=dim, group=self.group)
