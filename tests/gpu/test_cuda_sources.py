@@ -11,7 +11,8 @@ BUILDS = [
     ("sm_90", DType("bfloat16", 2), 8, 16),
     ("sm_90", DType("float64", 8), 1, 64),
     ("sm_100", DType("float32", 4), 5, 64),
-    ("sm_100", DType("int8", 1), 3, 32),
+    ("sm_120", DType("bfloat16", 2), 2, 32),
+    ("sm_120", DType("int8", 1), 3, 32),
 ]
 FLOAT_MODULES = [
     ("experts", {}, b"activate_backward"),

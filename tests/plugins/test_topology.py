@@ -3,6 +3,7 @@
 import sys
 import uuid
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -150,3 +151,31 @@ def test_a_connection_defers_only_where_another_backend_can_carry_the_bytes(jobs
     assert jobs.ranks(1, body, PYTHONPATH=jobs.plugin(plugin)) == [
         [-1, 1, "its links are slow", -1]
     ]
+
+
+@pytest.mark.sizes(3)
+def test_peers_are_not_mapped_until_a_call_needs_them(me):
+    from unicomm_cuda._unmapped import Unmapped, build_on_arena
+
+    assert topology_on(me, "NVSwitch").leaves_all_to_nccl(me.size) is None
+    map_peers, build = mock.Mock(), mock.Mock()
+    connection = Unmapped(topology_on(me, "PCIe").leaves_all_to_nccl(me.size), map_peers)
+    assert "needs NVLink between all pairs" in connection.defers_call(None)
+    connection.synchronize()
+    assert connection.fault() is None
+    map_peers.assert_not_called()
+    for _ in range(2):
+        build_on_arena(build, "a call", connection)
+        build.assert_called_with("a call", map_peers.return_value)
+    connection.close()
+    assert map_peers.mock_calls == [mock.call(), mock.call().close()]
+
+
+@pytest.mark.parametrize(("version", "is_old"), [(11080, True), (12030, True), (12040, False)])
+def test_an_old_driver_leaves_the_calls_to_nccl(monkeypatch, version, is_old):
+    import unicomm_cuda
+
+    monkeypatch.setattr(unicomm_cuda, "cuda_problem", lambda: None)
+    monkeypatch.setattr(unicomm_cuda, "_no_gpu_has_kernels", lambda: None)
+    monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, version))
+    assert ("a driver for CUDA 12.4" in str(unicomm_cuda.Cuda().unavailable())) == is_old

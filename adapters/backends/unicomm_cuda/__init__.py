@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 from _unicomm_shared.gpu.probe import cuda_problem
 from unicomm import UnsupportedError
 from unicomm.plugin import (
@@ -17,6 +20,11 @@ from unicomm.plugin import (
     hookimpl,
 )
 
+from ._unmapped import build_on_arena
+
+#: The first that lists a module's kernels, so that all can be loaded at once.
+_OLDEST_DRIVER = 12, 4
+
 # CUDA's Python packages are optional and slow to import, so modules that need them load late.
 
 
@@ -25,7 +33,7 @@ class Cuda(Backend):
     device_type = "cuda"
 
     def unavailable(self) -> str | None:
-        return cuda_problem() or _no_gpu_has_kernels()
+        return cuda_problem() or _old_driver() or _no_gpu_has_kernels()
 
     def describe_hardware(self) -> dict[str, str]:
         from ._topology import describe_links
@@ -39,6 +47,15 @@ class Cuda(Backend):
         from ._connect import connect
 
         return connect(peers, device)
+
+
+def _old_driver() -> str | None:
+    from cuda.bindings import driver
+
+    major, rest = divmod(driver.cuDriverGetVersion()[1], 1000)
+    if (found := (major, rest // 10)) >= _OLDEST_DRIVER:
+        return None
+    return "its kernels need a driver for CUDA {}.{}, not {}.{}".format(*_OLDEST_DRIVER, *found)
 
 
 def _no_gpu_has_kernels() -> str | None:
@@ -59,7 +76,7 @@ def _load_kernels(framework: Framework, device: Device) -> Kernels:
     from ._compile import compile_problem
     from ._kernels import CudaKernels
 
-    if compile_problem(f"sm_{gpu(device.ordinal).capability}"):
+    if _old_driver() or compile_problem(f"sm_{gpu(device.ordinal).capability}"):
         return FrameworkKernels(framework, device)
     return CudaKernels(framework, device)
 
@@ -73,7 +90,8 @@ def unicomm_backends() -> list[Backend]:
 def unicomm_implementations() -> list[Implementation]:
     from . import _choices, _fused_choices
 
-    return [*_choices.IMPLEMENTATIONS, *_fused_choices.IMPLEMENTATIONS]
+    offered = *_choices.IMPLEMENTATIONS, *_fused_choices.IMPLEMENTATIONS
+    return [replace(each, build=partial(build_on_arena, each.build)) for each in offered]
 
 
 @hookimpl

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 from cuda.bindings import driver as cu
 
 from _unicomm_shared.gpu.driver import CudaError, checked, gpu
 from unicomm import UnsupportedError
-from unicomm.plugin import Device, DType, Peers
+from unicomm.plugin import Connection, Device, DType, Peers
 
 from . import _layout
 from ._all_reduce import AllReduce
 from ._arena import Arena
-from ._topology import agree_on_topology
+from ._topology import Topology, agree_on_topology
+from ._unmapped import Unmapped
 
 _MIN_CAPABILITY = 80
 _SELF_TEST_SECONDS = 20
@@ -20,11 +23,18 @@ _SELF_TEST_ELEMENTS = 2048
 _FLOAT32 = DType("float32", 4)
 
 
-def connect(peers: Peers, device: Device) -> Arena:
+def connect(peers: Peers, device: Device) -> Connection:
     capability = gpu(device.ordinal).capability
     too_old = capability < _MIN_CAPABILITY
     peers.agree(f"sm_{capability} is older than sm_{_MIN_CAPABILITY}" if too_old else None)
-    arena = Arena(peers, device, agree_on_topology(peers, gpu(device.ordinal).uuid))
+    topology = agree_on_topology(peers, gpu(device.ordinal).uuid)
+    map_peers = partial(_tested_arena, peers, device, topology)
+    reason = topology.leaves_all_to_nccl(peers.size)
+    return Unmapped(reason, map_peers) if reason else map_peers()
+
+
+def _tested_arena(peers: Peers, device: Device, topology: Topology) -> Arena:
+    arena = Arena(peers, device, topology)
     try:
         arena.set_timeout(_SELF_TEST_SECONDS)
         for algorithm in ("push", "two_shot"):

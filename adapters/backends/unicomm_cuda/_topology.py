@@ -39,12 +39,17 @@ class Topology:
             return 730e9
         return 40e9 if self.missing_link else 370e9
 
+    def leaves_all_to_nccl(self, ranks: int) -> str | None:
+        """Our kernels use all pairs at once. A ring crosses the slow links between sockets less."""
+        if self.has_own_gpus and self.missing_link and ranks > 2:
+            return f"above 2 ranks it needs NVLink between all pairs, and {self.missing_link}"
+        return None
+
     def leaves_to_nccl(self, call: Call) -> str | None:
         if not self.has_own_gpus or call.size == 1:
             return None
-        # Our kernels use all pairs at once. A ring crosses the slow links between sockets less.
-        if self.missing_link and call.size > 2:
-            return f"above 2 ranks it needs NVLink between all pairs, and {self.missing_link}"
+        if reason := self.leaves_all_to_nccl(call.size):
+            return reason
         # Above 4 ranks, the whole input from each peer is more than an all-reduce in float32.
         is_wide_norm = call.op == "all_reduce_rmsnorm" and call.size > 4
         if is_wide_norm and (call.size - 1) * call.inputs[0].nbytes > _LATENCY_BOUND_BYTES:
