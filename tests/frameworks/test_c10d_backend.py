@@ -16,13 +16,31 @@ needs_backend = pytest.mark.skipif(not has_python_backends(), reason="needs torc
 
 @pytest.mark.sizes(1)
 @pytest.mark.skipif(has_python_backends(), reason="needs an older torch")
-def test_an_older_torch_is_named(me):
+def test_an_older_torch_is_named(me, tmp_path):
     import torch.distributed as dist
 
     from unicomm_torch.c10d import Backend
 
     with pytest.raises(uc.UnsupportedError, match=r"needs torch 2\.14"):
         Backend(dist.HashStore(), 0, 1)
+    with initialized(me, tmp_path):
+        for call in (dist.monitored_barrier, lambda: dist.split_group(None, [[0]])):
+            with pytest.raises(uc.UnsupportedError, match=r"needs torch 2\.14"):
+                call()
+        dist.monitored_barrier(group=dist.new_group(backend="gloo"))
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.cpu_only
+def test_a_functional_gather_into_a_given_tensor(me, tmp_path):
+    import torch
+    import torch.distributed as dist
+
+    ops, x = torch.ops._c10d_functional, torch.tensor([me.rank + 1.0])
+    with initialized(me, tmp_path):
+        for group in (dist.group.WORLD, dist.new_group(backend="gloo")):
+            out = ops.all_gather_into_tensor_out(x, 2, group.group_name, out=torch.zeros(2))
+            assert ops.wait_tensor(out).tolist() == [1, 2]
 
 
 @needs_backend

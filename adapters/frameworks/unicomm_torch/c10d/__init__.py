@@ -4,7 +4,7 @@ from typing import Any as _Any
 
 import torch.distributed as _dist
 
-from . import _backend, _process_group
+from . import _backend, _older_torch, _process_group
 from ._backend import Backend
 
 __all__ = ["Backend"]
@@ -13,6 +13,8 @@ Backend.__module__ = __name__  # what pickles name
 
 def _create(common: _Any, options: object) -> _Any:
     kind = Backend if _backend.IS_SUPPORTED else _process_group.ProcessGroup
+    if not _backend.IS_SUPPORTED:
+        _older_torch.patch()
     place = common.store, common.group_rank, common.group_size, common.timeout
     return kind(*place, global_ranks=common.global_ranks_in_group or None)
 
