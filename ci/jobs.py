@@ -131,11 +131,12 @@ def both(session: nox.Session) -> None:
 
 @nox.session
 def engines(session: nox.Session) -> None:
-    """torch 2.14, where the backend is a c10d Backend, and the classes of vLLM and SGLang."""
+    """torch 2.14, where the backend is a c10d Backend, and the engines' own classes."""
     install(session, "torch", torch="torch==2.14.1")
     requirements = ROOT / "tests" / "engines" / "requirements.txt"
     session.install("--no-compile", "--requirement", requirements)
-    session.install("--no-compile", "--no-deps", "vllm==0.35.0", "sglang==1.0.1", VLLM_PLUGIN)
+    wheels = "vllm==0.36.0", "sglang==1.0.1", "torchtitan==0.5.0"
+    session.install("--no-compile", "--no-deps", *wheels, VLLM_PLUGIN)
     session.run("python", "-c", "import unicomm_vllm")  # without it, its tests are not collected
     chosen = f"({TORCH_INTERNALS}) and not smollm2"  # the slowest, and the torch job has it
     pytest(session, "--frameworks=torch", "-k", chosen, path="tests/frameworks")

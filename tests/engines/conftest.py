@@ -1,4 +1,4 @@
-"""These tests need vLLM, SGLang, torchtitan and both of our small distributions. One CI job has them."""
+"""These tests need the engines and both of our small distributions. One CI job has them."""
 
 import importlib.util
 from pathlib import Path

@@ -47,7 +47,9 @@ def check_first(layer, is_prefill, dtype, waits_late):
 
 def check_second(layer, is_prefill, is_fp8, expands_prefill):
     with deepep_v2.envs.SGLANG_DEEPEP_V2_ENABLE_PREFILL_EXPAND.override(expands_prefill):
-        dispatcher = deepep_v2.DeepEPv2Dispatcher(dist.group.WORLD, **SHAPE, use_fp8_dispatch=is_fp8)
+        dispatcher = deepep_v2.DeepEPv2Dispatcher(
+            dist.group.WORLD, **SHAPE, use_fp8_dispatch=is_fp8
+        )
     sent = dispatch(dispatcher, layer)
     assert (sent.hidden_states_scale is not None) == is_fp8
     assert sent.is_expanded == (expands_prefill or not is_prefill)

@@ -82,9 +82,11 @@ def check_fused_norm(tp):
 
     assert_close(fused(patterns.kARResidualRMSNorm), (normed, h))
     apart = torch.empty(4, 32)
-    assert_close((*fused(patterns.kARResidualRMSNorm, norm_out=apart), apart), (h, residual, normed))
+    assert_close(fused(patterns.kARResidualRMSNorm, norm_out=apart), (h, residual))
+    assert_close(apart, normed)
     data = torch.empty(4, 32, dtype=torch.float8_e4m3fn)
-    assert_close(fused(patterns.kARResidualRMSNormFP8Quant, quant_out=data, scale_factor=scale)[1], h)
+    _, kept = fused(patterns.kARResidualRMSNormFP8Quant, quant_out=data, scale_factor=scale)
+    assert_close(kept, h)
     assert_close(data.float() * scale, normed, rtol=0.07, atol=1e-3)
     outputs = dict(quant_out=data.view(torch.uint8), scale_out=data.clone(), scale_factor=scale)
     fused(patterns.kARResidualRMSNormFP4Quant, **outputs)
@@ -132,7 +134,8 @@ def run_rank(rank):
     check_group(cpu_communicator.CpuCommunicator, check_collectives)
     with mock.patch.multiple(type(current_platform), is_cpu=lambda _: 0, is_cuda=lambda _: 1):
         unicomm_vllm.register()
-    check_group(cuda_communicator.CudaCommunicator, check_collectives, check_capture, check_fused_norm)
+    checks = check_collectives, check_capture, check_fused_norm
+    check_group(cuda_communicator.CudaCommunicator, *checks)
     check_settings()
 
 theirs = current_platform.get_device_communicator_cls()

@@ -168,6 +168,19 @@ def test_ep_buffer_defers_its_results_and_reads_the_bias_at_the_wait(me):
 
 @pytest.mark.frameworks("torch")
 @pytest.mark.sizes(2)
+@pytest.mark.parametrize(("allows", "expected"), [(True, 256), (False, 258)])
+def test_multiple_reductions_add_on_the_experts_rank(me, allows, expected):
+    """In bfloat16, 256 + 1 is 256."""
+    buffer = module_for(me).ElasticBuffer(me.group, allow_multiple_reduction=allows)
+    ids, weights = me.tensor(np.array([[0, 1, 2]])), me.tensor(np.float32([[256, 1, 1]]))
+    x = me.tensor(np.ones((1, 8), "bfloat16"))
+    rows, _, weights, handle, _ = buffer.dispatch(x, ids, weights, num_experts=4, do_expand=True)
+    total, *_ = buffer.combine((rows * weights[:, None]).bfloat16(), handle)
+    me.assert_same(total, np.full((1, 8), expected, "bfloat16"))
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.sizes(2)
 def test_what_an_elastic_buffer_tells_of_itself(me):
     deep_ep = module_for(me)
     sizes = (128, 2048, 4), (129, 2048, 4), (129, 2049, 4), (129, 2049, 5)

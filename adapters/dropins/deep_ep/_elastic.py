@@ -263,9 +263,12 @@ class ElasticBuffer(BaseBuffer):
         self._require_count(op, "num_max_tokens_per_rank", most, least=0)
         self._require_count(op, "expert_alignment", alignment)
         _, ids = self._describe(op, "topk_idx", topk_idx, 2)
-        return EPHandle(
+        handle = EPHandle(
             self._queue, ids, is_exact, do_expand, num_experts, alignment, most, num_sms
         )
+        if do_expand:
+            handle._placement["presum"] = bool(self.allow_multiple_reduction)
+        return handle
 
     def _send_exactly(
         self,
