@@ -89,7 +89,7 @@ def publish(*modules: ModuleType) -> None:
     for module in modules:
         for name in module.__all__:
             value = public[name] = getattr(module, name)
-            is_named = inspect.isclass(value)
+            is_named = inspect.isclass(value) or inspect.isfunction(value)
             if is_named and value.__module__.startswith("unicomm._"):
                 value.__module__ = module.__name__
     for path, names in _STORED.items():
