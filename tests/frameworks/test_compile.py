@@ -67,6 +67,7 @@ def test_every_fixed_shape_op(me):
             uc.swap_batch_vocab(normed, group=group),
             uc.helix_merge(partial, stats, group=group),
             uc.helix_all_to_all(partial, stats, group=group)[0],
+            *uc.helix_all_to_all(partial.unbind(1), stats, group=group)[0],
             uc.all_reduce(x, op="max", group=group),
             uc.reduce_scatter(bias, sizes=[0, 32], group=group),
             ids,

@@ -139,6 +139,10 @@ BAD = {
         (lambda t: call(t(3, 4), t(3, 2)), ValueError, r"partial_o.*\[3, 4\]"),
         (lambda t: call(t(2, 4), t(2, 3)), ValueError, "stats.*even"),
         (lambda t: call(t(2, 4), t(2, 2, dtype="float16")), TypeError, "stats is float16"),
+        (lambda t: call([t(4)] * 3, t(2, 2)), ValueError, "partial_o holds 3 tensors, for 2"),
+        (lambda t: call([t(4), t(5)], t(2, 2)), ValueError, r"partial_o\[1\] is float32\[5\]"),
+        (lambda t: call(t(2, 4), [t(2), 1.0]), TypeError, r"stats\[1\] must be a"),
+        (lambda t: call(t(2, 4), []), TypeError, "stats must be a tensor, or hold"),
     ],
     "helix_merge": [
         (lambda t: call(t(2, 4), t(2, 4)), ValueError, r"stats.*\[2, 4\]"),

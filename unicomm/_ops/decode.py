@@ -14,6 +14,7 @@ from .._contracts.arguments import integer
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Site, Tensors
 from .._contracts.spec import FLOAT32, Spec, Tensor, widened
+from .._registry.frameworks import framework_of
 from .._registry.steps import Argument, portable
 from .all_to_all import Transposing, cuts_param, even_cut, transpose_by_exchange
 
@@ -44,19 +45,20 @@ def swap_batch_vocab(logits: Tensor, *, tokens_per_request: int = 1, group: Any 
     return run(_SWAP, group, (logits, tokens_per_request))
 
 
-def helix_all_to_all(partial_o: Tensor, stats: Tensor, *, group: Any = None) -> tuple[Any, Any]:
+def helix_all_to_all(partial_o: Any, stats: Any, *, group: Any = None) -> tuple[Any, Any]:
     """Exchanges partial attention outputs and their statistics, as Helix parallelism needs.
 
     Each rank has attended to its own shard of the keys. Entry p of the W dimension is for rank p.
     `helix_merge` does this exchange and the merge that follows it.
 
     Args:
-        partial_o: `[..., W, D]`, of any dtype.
-        stats: float32 `[..., W, S]`, with S even.
+        partial_o: `[..., W, D]` of any dtype, or a list or tuple of W tensors of `[..., D]`.
+        stats: float32 `[..., W, S]` with S even, or W tensors of `[..., S]`.
         group: The ranks that take part. By default, `init()`.
 
     Returns:
         Both tensors, in their shapes. On rank r, `result[..., p, :]` is rank p's `[..., r, :]`.
+        What was given as W tensors comes back as a list, whose entry p is rank p's entry r.
 
     Gradient:
         The same exchange in reverse.
@@ -70,8 +72,13 @@ def helix_all_to_all(partial_o: Tensor, stats: Tensor, *, group: Any = None) -> 
         >>> outputs, stats = uc.helix_all_to_all(partial_o, np.ones((2, 2), np.float32))
         >>> outputs.tolist()
         [[0.0], [10.0]]
+        >>> uc.helix_all_to_all([*partial_o], stats)[0]
+        [array([0.]), array([10.])]
     """
-    result: tuple[Any, Any] = run(_HELIX_ALL_TO_ALL, group, (partial_o, stats))
+    has_list = isinstance(partial_o, (list, tuple)) or isinstance(stats, (list, tuple))
+    result: tuple[Any, Any] = run(
+        _HELIX_LISTS if has_list else _HELIX_ALL_TO_ALL, group, (partial_o, stats)
+    )
     return result
 
 
@@ -146,6 +153,56 @@ class _HelixAllToAll(Transposing):
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         return tuple(outputs)
+
+
+class _HelixLists(_HelixAllToAll):
+    """A list travels as one tensor of `[W, ..., D]`."""
+
+    def bind(self, *fields: Any) -> Any:
+        are_lists = tuple(isinstance(field, (list, tuple)) for field in fields)
+        tensors = [
+            _stacked(name, field) if is_list else field
+            for name, field, is_list in zip(self.operands, fields, are_lists, strict=True)
+        ]
+        return tensors, are_lists
+
+    def check(self, site: Site, inputs: Sequence[Spec], *are_lists: bool) -> Checked:
+        usual, cuts = [], []
+        for name, spec, is_list in zip(self.operands, inputs, are_lists, strict=True):
+            if is_list:
+                count, *shape = spec.shape
+                if count != site.size:
+                    raise ValueError(f"{name} holds {count} tensors, for {site.size} ranks")
+                require_shape(f"{name}[0]", spec.like(shape), len(shape) > 0, "[..., D]")
+                spec = spec.like((*shape[:-1], count, shape[-1]))
+            usual.append(spec)
+        text = super().check(site, usual).text
+        for name, spec, is_list in zip(self.operands, inputs, are_lists, strict=True):
+            dim = 0 if is_list else len(spec.shape) - 2
+            cuts.append(even_cut(name, spec, dim, dim, site.size))
+            text += f", {name} as a list" * is_list
+        checked = self.checked(site, inputs, cuts, text)
+        return checked._replace(params={**checked.params, "are_lists": are_lists})
+
+    def result(self, call: Call, outputs: Tensors) -> Any:
+        return tuple(
+            [output[rank] for rank in range(call.size)] if is_list else output
+            for output, is_list in zip(outputs, call.params["are_lists"], strict=True)
+        )
+
+
+def _stacked(name: str, tensors: Sequence[Any]) -> Tensor:
+    framework = framework_of(tensors[0]) if tensors else None
+    if framework is None:
+        raise TypeError(f"{name} must be a tensor, or hold a tensor for each rank")
+    first = tensors[0]
+    for index, tensor in enumerate(tensors):
+        if framework_of(tensor) is not framework:
+            raise TypeError(f"{name}[{index}] must be a {framework.name} tensor like {name}[0]")
+        if tensor.shape != first.shape or tensor.dtype != first.dtype:
+            found, wanted = framework.spec(tensor), framework.spec(first)
+            raise ValueError(f"{name}[{index}] is {found}, but {name}[0] is {wanted}")
+    return framework.namespace.stack([*tensors])
 
 
 class _HelixMerge(_HelixAllToAll):
@@ -226,3 +283,4 @@ def _exchange_then_merge(call: Call) -> Runner:
 
 
 _SWAP, _HELIX_ALL_TO_ALL, _HELIX_MERGE = _Swap(), _HelixAllToAll(), _HelixMerge()
+_HELIX_LISTS = _HelixLists()

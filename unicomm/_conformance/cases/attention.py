@@ -32,6 +32,22 @@ def helix_all_to_all(me: Rank) -> None:
             me.assert_same(found, np.stack([part[..., me.rank, :] for part in parts], -2))
 
 
+@case(dtype=("bfloat16", "float16"), sizes=[1, 3], any_size=True)
+def helix_all_to_all_with_lists(me: Rank, dtype: str) -> None:
+    for _ in range(3):  # a repeated call must read the lists again
+        outputs, stats = me.each([me.size, 2, 5], dtype), me.each([me.size, 2, 2])
+        lists = [[*map(me.tensor, parts[me.rank])] for parts in (outputs, stats)]
+        results = uc.helix_all_to_all(*lists, group=me.group)
+        for found, parts in zip(results, (outputs, stats), strict=True):
+            assert type(found) is list
+            for tensor, part in zip(found, parts, strict=True):
+                me.assert_same(tensor, part[me.rank])
+    whole = me.tensor(stats[me.rank].swapaxes(0, 1).copy())
+    found, whole = uc.helix_all_to_all(tuple(lists[0]), whole, group=me.group)
+    me.assert_same(found[-1], outputs[-1][me.rank])
+    me.assert_same(whole, np.stack([part[me.rank] for part in stats], 1))
+
+
 def attend(logits: Array, values: Array) -> tuple[Array, Array, Array]:
     """The output over these keys, the largest logit and the sum of exponentials."""
     largest = logits.max(-1, initial=-np.inf)
