@@ -193,6 +193,7 @@ WHOLE, STRIDED = (Region(0, 1, 96, 96),), (Region(0, 4, 8, 24),)
         ("all_reduce", {"qaunt": None}, TypeError, "'qaunt', only op, quant; did you mean 'quant'"),
         ("broadcast", {"root": 0}, TypeError, "it has no parameter 'root', only src"),
         ("broadcast", {"src": 1}, ValueError, "src=1 is not a rank of a group of 1"),
+        ("all_gather", {"format": "FP8"}, ValueError, "format='FP8' does not fit inputs of"),
         ("all_gather", {"dim": 2}, ValueError, "dim=2 is out of range for the output"),
         ("all_gather", {"sizes": [2, 2]}, ValueError, "sizes must hold a length"),
         ("all_gather", {"sizes": [5]}, ValueError, "sizes=[5] overrun dim 0"),

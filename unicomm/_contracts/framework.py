@@ -48,7 +48,7 @@ class Framework(ABC):
     name: str
     tensor_type: type
     #: For gradients: NumPy's `exp`, `where`, `sum`, `amax`, `stack`, `full_like`, `real` and
-    #: `imag`, and `complex(real, imag)`.
+    #: `imag`, `broadcast_to` for FP8's scales, and `complex(real, imag)`.
     namespace: ModuleType
     #: The shared library that runs its CPU ops, if it does so on OpenMP threads. unicomm's CPU
     #: kernels then use the same threads.
@@ -153,7 +153,8 @@ class Framework(ABC):
         """A GEMM that takes FP8 as it is, if there is one for the data `b` of `[N, K]`.
 
         `gemm(a, a_scales, b, b_scales, out)` writes `a @ b.T` to a dense bfloat16 `out`.
-        The operands are matrices of any strides, and `a` has any number of rows above 0.
+        The operands are matrices of any strides, and `a` has any number of rows above 0. Scales
+        are for blocks of 128. With `gemm.takes_tiles`, those of `b` may be for tiles instead.
         """
         return None
 

@@ -22,9 +22,9 @@ from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.params import Param
 from .._contracts.spec import FLOATS, INTEGERS, Spec, Tensor, widened
-from .._registry.steps import Argument, Options, operand_options, portable
+from .._registry.steps import Argument, portable
 from .exchange import exchange, slices, span, spans, whole
-from .formats import QUANTIZABLE, Format, format_of, format_of_scales, quantization
+from .formats import FORMATS, QUANTIZABLE, Format, format_of, quantization
 from .formats.format import operand_names
 from .params import a_rank, one_of, spec_at
 from .quantized_reductions import quantized_all_reduce, quantized_reduce_scatter
@@ -292,10 +292,12 @@ class _AllGather(Op):
                 )
             shown, outputs = f"{format.name} {shown}", format.specs(outputs[0])
         text = f"{shown}{keywords(dim=dim, sizes=sizes)}"
-        return Checked(outputs, {"dim": dim, "sizes": joined}, text)
+        return Checked(
+            outputs, {"dim": dim, "sizes": joined, "format": format and format.name}, text
+        )
 
     def result(self, call: Call, outputs: Tensors) -> Any:
-        format = _gathered_format(call)
+        format = FORMATS.get(call.params["format"])
         return format.pair(*outputs) if format else outputs[0]
 
     def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
@@ -303,25 +305,27 @@ class _AllGather(Op):
         return index == 0 and super().has_gradient(call, index, output)
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
-        scatter = functools.partial(reduce_scatter, **node.call.params, group=node.group)
+        dim, sizes = node.call.params["dim"], node.call.params["sizes"]
+        scatter = functools.partial(reduce_scatter, dim=dim, sizes=sizes, group=node.group)
         return [summed(node.call.framework, scatter, grads[0])]
 
 
-def _gathered_format(call: Call) -> Format | None:
-    return format_of_scales(call.inputs[1]) if len(call.inputs) == 2 else None
+def _check_format(name: Any, step: Call) -> Any:
+    """By default, the first format whose tensors the inputs can be."""
+    dtypes = [spec.dtype for spec in step.inputs]
+    fitting = [key for key, format in FORMATS.items() if dtypes == format.dtypes]
+    if name is None and len(dtypes) == 1:
+        return None
+    if not fitting or name not in (None, *fitting):
+        raise ValueError(f"format={name!r} does not fit inputs of {', '.join(map(str, dtypes))}")
+    return name or fitting[0]
 
 
-@operand_options("all_gather")
-def _format_option(call: Call) -> Options:
-    if format := _gathered_format(call):
-        yield "format", format.name
-
-
-@portable("all_gather", **_slicing_params(gathers=True))
+@portable("all_gather", **_slicing_params(gathers=True), format=Param(None, _check_format))
 def _gather_by_exchange(call: Call) -> Runner:
     dim, sizes = call.params["dim"], call.params["sizes"]
     recvs = [slices(call.outputs[0], dim, sizes)]
-    if format := _gathered_format(call):
+    if format := FORMATS.get(call.params["format"]):
         pieces = (format.specs(call.inputs[0].resized(dim, n))[1] for n in sizes)
         recvs.append(slices(call.outputs[1], dim, [scales.shape[dim] for scales in pieces]))
     sends = [whole(spec, call.size) for spec in call.inputs]

@@ -71,7 +71,8 @@ def quantized_all_reduce(call: Call, way: Quantization) -> Runner:
     total = flat.like([sizes[call.rank]], FLOAT32)
     scatter = quantized_reduce_scatter(call, way, flat, 0, sizes)
     mine, everyone = format.specs(total), format.specs(flat)
-    recvs = [spans(sizes), spans(format.blocks(n) * format.scale_dtype.itemsize for n in sizes)]
+    pieces = [format.specs(flat.like([length])) for length in sizes]
+    recvs = [spans(piece[i].nbytes for piece in pieces) for i in (0, 1)]
     gather = exchange(call, mine, everyone, [whole(spec, size) for spec in mine], recvs)
 
     def run(inputs: Sequence[Tensor], outputs: list[Tensor]) -> None:

@@ -18,10 +18,10 @@ __all__ = [
     "quantization",
 ]
 
-FORMATS = (mxfp8.FORMAT, fp8.FORMAT)
+#: By the name that a step's `format` holds.
+FORMATS = {format.name: format for format in (mxfp8.FORMAT, fp8.FORMAT)}
 _BY_QUANT = {way.name: way for way in (mxfp8.FLOOR, mxfp8.CEIL, fp8.EXACT, fp8.POWER_OF_TWO)}
-_BY_TYPE: dict[type, Format] = {format.pair: format for format in FORMATS}
-_BY_SCALE_DTYPE = {format.scale_dtype: format for format in FORMATS}
+_BY_TYPE: dict[type, Format] = {format.pair: format for format in FORMATS.values()}
 
 #: What `quant=` takes.
 QUANTS: tuple[str | None, ...] = (None, *_BY_QUANT)
@@ -33,8 +33,7 @@ def format_of(value: object) -> Format | None:
 
 
 def format_of_scales(scales: Spec) -> Format:
-    """For a step, which has only specs. To API 1, any two tensors are MXFP8."""
-    return _BY_SCALE_DTYPE.get(scales.dtype, mxfp8.FORMAT)
+    return next(format for format in FORMATS.values() if format.dtypes[1] == scales.dtype)
 
 
 def quantization(quant: str | None) -> Quantization | None:

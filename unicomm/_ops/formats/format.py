@@ -9,21 +9,21 @@ from typing import Any
 from ..._call.checks import require_dtype, require_shape
 from ..._contracts.framework import Framework
 from ..._contracts.kernels import Kernels
-from ..._contracts.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, Spec, Tensor
+from ..._contracts.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Spec, Tensor
 
 QUANTIZABLE = (FLOAT16, BFLOAT16, FLOAT32)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Format:
-    """A byte for each element, and a scale for each block of the last dimension."""
+    """Codes, and a scale for each block of the last dimension. `specs` gives the sizes of both."""
 
     name: str
     #: The named tuple of `data` and `scales` that users hold.
     pair: type[Any]
     block: int
-    #: Steps tell the formats apart by this.
-    scale_dtype: DType
+    #: Those of `data` and `scales`.
+    dtypes: list[DType]
     #: Whether dequantising to bfloat16 loses nothing.
     fits_bfloat16: bool
     #: Whether an operand may instead have a scale for the tensor, for each row or for each tile.
@@ -42,7 +42,7 @@ class Format:
     def specs(self, spec: Spec) -> tuple[Spec, Spec]:
         """The data and the scales of a tensor of this shape."""
         scales_shape = (*spec.shape[:-1], self.blocks(spec.shape[-1]))
-        return spec.like(dtype=UINT8), spec.like(scales_shape, self.scale_dtype)
+        return spec.like(dtype=self.dtypes[0]), spec.like(scales_shape, self.dtypes[1])
 
     def scale_shapes(self, data: Spec, coarse: bool, tiled: bool) -> dict[str, tuple[int, ...]]:
         """By what shares a scale."""
@@ -59,8 +59,8 @@ class Format:
     ) -> None:
         """Raises unless the two make a tensor of this format."""
         why = f" in {self.name}"
-        require_dtype(f"{name}.data", data, [UINT8], why)
-        require_dtype(f"{name}.scales", scales, [self.scale_dtype], why)
+        require_dtype(f"{name}.data", data, self.dtypes[:1], why)
+        require_dtype(f"{name}.scales", scales, self.dtypes[1:], why)
         require_shape(f"{name}.data", data, len(data.shape) > 0, "[..., K]")
         shapes = self.scale_shapes(data, coarse, tiled)
         if scales.shape not in shapes.values():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..._contracts.kernels import FP8_BLOCK
-from ..._contracts.spec import FLOAT32, Tensor
+from ..._contracts.spec import FLOAT32, UINT8, Tensor
 from . import convert
 from .format import Format, Quantization
 
@@ -24,7 +24,7 @@ FORMAT = Format(
     "FP8",
     FP8,
     FP8_BLOCK,
-    scale_dtype=FLOAT32,
+    dtypes=[UINT8, FLOAT32],
     fits_bfloat16=False,
     has_coarse_scales=True,
     quantizer=lambda kernels: kernels.quantize_fp8,

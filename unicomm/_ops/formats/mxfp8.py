@@ -25,7 +25,7 @@ FORMAT = Format(
     "MXFP8",
     MXFP8,
     MXFP8_BLOCK,
-    scale_dtype=UINT8,
+    dtypes=[UINT8, UINT8],
     fits_bfloat16=True,
     has_coarse_scales=False,
     quantizer=lambda kernels: kernels.quantize,

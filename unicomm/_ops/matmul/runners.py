@@ -28,7 +28,8 @@ def _gather_then_multiply(call: Call) -> Runner:
     framework, form = call.framework, call.params["form"]
     product, *gathered = call.outputs
     shards = [spec.resized(0, spec.shape[0] // call.size) for spec in gathered]
-    gather, multiply = call.step("all_gather", shards, gathered), _multiply_gathered(call)
+    gather = call.step("all_gather", shards, gathered, format=form.format_a and form.format_a.name)
+    multiply = _multiply_gathered(call)
     is_flat, whole_matrix, product_matrix = (
         len(product.shape) == 2,
         gathered[0].matrix,
