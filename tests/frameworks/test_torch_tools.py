@@ -50,11 +50,13 @@ def operands(me, grad=True):
 def every_op(me, x, w, gates, ids, max_tokens=4):
     """Each op once, on the inputs alone, so that torch has no arithmetic to do in between."""
     group, stats = me.group, x.detach()[:, :4].reshape(4, 2, 2).abs()
+    experts = w.detach().view(2, 16, 32), w.detach()[:16].view(2, 32, 8)
     d = uc.moe_dispatch(x, ids, gates, 4, max_tokens=max_tokens, group=group)
     return [
         d.tokens_per_expert,
         uc.moe_redispatch(x, d.handle),
         uc.moe_combine(d.x, d.handle, weights=d.topk_weights),
+        uc.moe_mlp(x, ids, gates, *experts, max_tokens=max_tokens, spare_experts=1, group=group),
         uc.all_reduce(x, group=group),
         uc.all_gather(x, dim=1, group=group),
         uc.reduce_scatter(x, quant="fp8", group=group),
@@ -70,8 +72,8 @@ def every_op(me, x, w, gates, ids, max_tokens=4):
     ]
 
 
-FORWARD = """moe_dispatch moe_redispatch moe_combine all_reduce all_gather reduce_scatter all_to_all
-    broadcast fp8_quantize all_gather_matmul matmul_reduce_scatter all_reduce_rmsnorm
+FORWARD = """moe_dispatch moe_redispatch moe_combine moe_mlp all_reduce all_gather reduce_scatter
+    all_to_all broadcast fp8_quantize all_gather_matmul matmul_reduce_scatter all_reduce_rmsnorm
     swap_batch_vocab helix_merge mxfp8_quantize mxfp8_dequantize moe_combine""".split()  # noqa: SIM905
 BACKWARD = [f"{name}_backward" for name in reversed(FORWARD[:-1]) if "quantize" not in name]
 
