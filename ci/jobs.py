@@ -21,7 +21,10 @@ WHEELS = ROOT / ".nox" / "wheel"
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 EXTRAS = PROJECT["project"]["optional-dependencies"]
 #: What the `test` extra holds only for one framework's sake, by the start of its name.
-FRAMEWORK_PACKAGES = {"torch": ("torch", "transformers", "accelerate"), "paddle": ("paddle",)}
+FRAMEWORK_PACKAGES = {
+    "torch": ("torch", "transformers", "accelerate", "peft"),
+    "paddle": ("paddle",),
+}
 QUICK_PACKAGES = ("torch", "cloudpickle", "gfloat", "hypothesis", "matplotlib", "mpi", "pytest")
 DEEP_EP, VLLM_PLUGIN = ROOT / "adapters" / "deep_ep", ROOT / "adapters" / "vllm"
 SOURCE_FOLDERS = (".", "adapters/backends", "adapters/dropins", "adapters/frameworks", "adapters")

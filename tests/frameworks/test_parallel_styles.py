@@ -323,3 +323,40 @@ def test_a_later_class_and_a_tied_weight_of_another_placement(me, tmp_path):
                 me, lambda x, model=model: model(x * 1) + 0, dense, x, grad, tokens, tokens
             )
             assert_same_gradients(me, model, dense)
+
+
+@pytest.mark.sizes(2)
+def test_lora_as_the_manual_has_it(me, tmp_path):
+    import peft
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard
+    from torch.distributed.tensor.parallel import SequenceParallel
+
+    from unicomm_torch.parallel import ColwiseParallel, RowwiseParallel
+
+    torch = me.kit.module
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=["q", "k", "v", "out"], init_lora_weights=False)
+    dense = peft.inject_adapter_in_model(config, block(me))
+    column, row = ColwiseParallel(input_layouts=Shard(1)), RowwiseParallel(output_layouts=Shard(1))
+    plan = {
+        "[qkv].base_layer": column,
+        "[qkv].lora_A.default": SequenceParallel(),
+        "[qkv].lora_B.default": column,
+        "out.base_layer": row,
+        "out.lora_A.default": row,
+        "out.lora_B.default": SequenceParallel(use_local_output=True),
+    }
+    with initialized(me, tmp_path):
+        model, x = (
+            styled(dense, init_device_mesh(me.device, (2,)), [plan]),
+            me.random([2, 4, HIDDEN]),
+        )
+        for module, given in ((model, part(me, x, 1)), (dense, x)):
+            optimizer = torch.optim.SGD(module.parameters(), 0.01)
+            for _ in range(2):
+                module(me.tensor(given)).sin().sum().backward()
+                optimizer.step()
+        for found, expected in zip(model.parameters(), dense.parameters(), strict=True):
+            assert found.requires_grad == expected.requires_grad
+            me.assert_close(found.full_tensor() + 0, me.numpy(expected), scale=100)

@@ -142,7 +142,7 @@ class _Multiply(torch.autograd.Function):  # type: ignore[misc]
     ) -> Tensor:
         ctx.terms = terms
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
-        return multiply()
+        return multiply().detach()  # autograd would not let a view be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
