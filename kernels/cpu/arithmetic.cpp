@@ -189,6 +189,12 @@ void quantize(const Threads& threads, DType dtype, const char* x, size_t rows, s
   });
 }
 
+void quantize_fp8(const Threads& threads, DType dtype, const char* x, size_t rows, size_t width,
+                  bool round_up, bool keeps_tiny, uint8_t* data, char* scales) {
+  (keeps_tiny ? quantize<FP8<true>> : quantize<FP8<>>)(threads, dtype, x, rows, width, round_up,
+                                                       data, scales);
+}
+
 template <class Format>
 void dequantize(const Threads& threads, DType dtype, const uint8_t* data, const char* scales,
                 int parts, size_t rows, size_t width, float divisor, char* out) {
@@ -263,8 +269,8 @@ void activate_backward(const Threads& threads, DType dtype, Activation activatio
 
 }  // namespace
 
-const Math MATH_TABLE{kInstructionSet,   reduce,         sum_rows,        quantize<MXFP8>,
-                      dequantize<MXFP8>, quantize<FP8>,  dequantize<FP8>, add_rmsnorm,
-                      merge_attention,   weigh_backward, activate,        activate_backward};
+const Math MATH_TABLE{kInstructionSet,   reduce,         sum_rows,          quantize<MXFP8>,
+                      dequantize<MXFP8>, quantize_fp8,   dequantize<FP8<>>, add_rmsnorm,
+                      merge_attention,   weigh_backward, activate,          activate_backward};
 
 }  // namespace unicomm

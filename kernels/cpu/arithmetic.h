@@ -32,7 +32,7 @@ struct Math {
   void (*dequantize)(const Threads&, DType, const uint8_t* data, const char* scales, int parts,
                      size_t rows, size_t width, float divisor, char* out);
   void (*quantize_fp8)(const Threads&, DType, const char* x, size_t rows, size_t width,
-                       bool round_up, uint8_t* data, char* scales);
+                       bool round_up, bool keeps_tiny, uint8_t* data, char* scales);
   void (*dequantize_fp8)(const Threads&, DType, const uint8_t* data, const char* scales, int parts,
                          size_t rows, size_t width, float divisor, char* out);
   void (*add_rmsnorm)(const Threads&, DType, const char* sum, const char* residual,

@@ -27,6 +27,9 @@ struct MXFP8 {
   }
 };
 
+// A block of smaller values is scaled as if its largest were 1e-4, as DeepEP does. With kKeepsTiny
+// that bound is only what keeps the scale a normal float.
+template <bool kKeepsTiny = false>
 struct FP8 {
   using Scale = uint32_t;  // a float's bits
   static constexpr size_t kBlock = 128;
@@ -34,7 +37,8 @@ struct FP8 {
 
   static INLINE Scale scale_for(int32_t largest, bool round_up) {
     const float magnitude = bits<float>(largest);
-    const Scale scale = bits<Scale>((magnitude > 1e-4f ? magnitude : 1e-4f) / 448.0f);
+    constexpr float kLeast = kKeepsTiny ? 0x1.Cp-118f : 1e-4f;
+    const Scale scale = bits<Scale>((magnitude > kLeast ? magnitude : kLeast) / 448.0f);
     return round_up ? (scale + 0x7FFFFF) & 0x7F800000 : scale;
   }
   // Multiplying by the reciprocal would round twice, and give other bits than a GPU.

@@ -176,6 +176,9 @@ INLINE void dequantize(const Dequantizing& args) {
 
 extern "C" __global__ void quantize_mxfp8(const Quantizing args) { quantize<mxfp8>(args); }
 extern "C" __global__ void quantize_fp8(const Quantizing args) { quantize<fp8>(args); }
+extern "C" __global__ void quantize_fp8_summand(const Quantizing args) {
+  quantize<fp8_summand>(args);
+}
 extern "C" __global__ void dequantize_mxfp8(const Dequantizing args) { dequantize<mxfp8>(args); }
 extern "C" __global__ void dequantize_fp8(const Dequantizing args) { dequantize<fp8>(args); }
 #endif

@@ -22,19 +22,22 @@ struct mxfp8 {
   }
 };
 
-struct fp8 {
+template <bool kKeepsTiny>
+struct float_scaled {
   static constexpr u32 kBlock = 128;
   using Scale = float;
   static INLINE Scale nan_scale() { return __uint_as_float(kNaNBits); }
   static INLINE float widen(Scale scale) { return scale; }
   static INLINE Scale scale_down(Array<float, 8>& values, u32 largest, bool round_up) {
-    float scale = max(__uint_as_float(largest), 1e-4f) / 448.0f;
+    float scale = max(__uint_as_float(largest), kKeepsTiny ? 0x1.Cp-118f : 1e-4f) / 448.0f;
     if (round_up) scale = __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & kInfinityBits);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values.at[i] /= scale;
     return scale;
   }
 };
+using fp8 = float_scaled<false>;
+using fp8_summand = float_scaled<true>;
 
 template <class E>
 constexpr float kLargest = 0x1.FFFFFEp127f;

@@ -124,17 +124,20 @@ def test_dequantize(me):
             check(me, "dequantize", [data, scales, parts, divisor], expected)
 
 
-def test_quantize_fp8(me):
+@pytest.mark.parametrize(
+    ("kernel", "least"), [("quantize_fp8", 1e-4), ("quantize_fp8_summand", 448 / 2**126)]
+)
+def test_quantize_fp8(me, kernel, least):
     for dtype in ("float32", "bfloat16", "float16"):
         blocks = test_fp8.awkward_blocks(me.rng, dtype)
         x = np.concatenate([blocks, blocks[::-1], blocks[:, :13]], 1)
         x[3] = ml_dtypes.finfo(dtype).max
         for power_of_two in (False, True):
-            data, scales = dense.quantize_fp8(x, power_of_two)
+            data, scales = dense.quantize_fp8(x, power_of_two, least)
             broken = x.copy()
             broken[:3, 140] = np.inf, -np.inf, np.nan
             data[:3, 128:256], scales.view(np.uint32)[:3, 1] = 0x7F, 0x7FFFFFFF
-            check(me, "quantize_fp8", [broken, power_of_two], data, scales)
+            check(me, kernel, [broken, power_of_two], data, scales)
 
 
 def test_dequantize_fp8(me):

@@ -86,11 +86,11 @@ def through_mxfp8(x: Array) -> Array:
     return dequantize(*quantize(x), np.float32)
 
 
-def quantize_fp8(x: Array, power_of_two: bool = False) -> tuple[Array, Array]:
+def quantize_fp8(x: Array, power_of_two: bool = False, least: float = 1e-4) -> tuple[Array, Array]:
     """FP8 of finite values, as data bytes and float32 scales."""
     x, width = x.astype(np.float32), x.shape[-1]
     largest = np.maximum.reduceat(np.abs(x), np.arange(0, width, 128), -1)
-    scales = np.maximum(largest, np.float32(1e-4)) / np.float32(448)
+    scales = np.maximum(largest, np.float32(least)) / np.float32(448)
     if power_of_two:
         scales = np.exp2(np.ceil(np.log2(wide(scales)))).astype(np.float32)
     scaled = np.clip(x / scales.repeat(128, -1)[..., :width], -448, 448)
@@ -116,6 +116,13 @@ def through(quant: str, x: Array) -> Array:
     if scales.dtype == np.float32:
         return dequantize_fp8(data, scales)
     return dequantize(data, scales, np.float32)
+
+
+def through_reduction(quant: str, x: Array) -> Array:
+    """`through` for a summand or a sum, whose FP8 scales may be as small as a normal float32."""
+    if not quant.startswith("fp8"):
+        return through(quant, x)
+    return dequantize_fp8(*quantize_fp8(x, quant == "fp8_pow2", 448 / 2**126))
 
 
 def dequantized_sum(data: Array, factors: Array, dtype: Any, divisor: int = 1) -> Array:

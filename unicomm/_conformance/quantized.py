@@ -40,15 +40,17 @@ def check_reduce_scatter(me: Rank, quant: str, dtype: str, op: str) -> None:
     ):
         parts = me.each((sum(sizes), other) if dim == 0 else (other, sum(sizes)), dtype)
         options: dict[str, Any] = {"dim": dim, "sizes": sizes, "op": op, "quant": quant}
-        wire = [dense.through(quant, dense.cut(part, sizes, dim)[me.rank]) for part in parts]
+        wire = [
+            dense.through_reduction(quant, dense.cut(part, sizes, dim)[me.rank]) for part in parts
+        ]
         found = uc.reduce_scatter(me.mine(parts), **options, group=me.group)
         me.assert_same(found, dense.reduce(wire, op).astype(dtype))
 
 
 def check_all_reduce(me: Rank, quant: str, dtype: str, op: str, longest: int) -> None:
     def expected(parts: dense.Parts) -> dense.Array:
-        total = dense.reduce([dense.through(quant, part.ravel()) for part in parts], op)
-        return dense.through(quant, total).astype(dtype).reshape(parts[0].shape)
+        total = dense.reduce([dense.through_reduction(quant, part.ravel()) for part in parts], op)
+        return dense.through_reduction(quant, total).astype(dtype).reshape(parts[0].shape)
 
     for shape in ([], [0], [7, 15], [longest]):
         parts = me.each(shape, dtype)
@@ -60,7 +62,7 @@ def check_all_reduce(me: Rank, quant: str, dtype: str, op: str, longest: int) ->
 
 
 def check_ends_of_the_range(me: Rank, quant: str) -> None:
-    """What has a finite result gets one, and only that."""
+    """What has a finite result gets one, and only that. Tiny gradients do not become zeros."""
     options: dict[str, Any] = {"quant": quant, "group": me.group}
     back = uc.fp8_dequantize if quant.startswith("fp8") else uc.mxfp8_dequantize
 
@@ -77,3 +79,7 @@ def check_ends_of_the_range(me: Rank, quant: str) -> None:
                 assert_near(reduce(mine, op=op, **options), expected)
         if me.size > 1:  # a loss scaler must still see a real overflow
             assert not np.isfinite(dense.wide(me.numpy(uc.all_reduce(whole, **options)))).any()
+    for dtype, tiny in (("float16", 2**-20), ("bfloat16", 1e-10), ("float32", 1e-34)):
+        x = np.array([1, -0.5] * me.size) * tiny
+        assert_near(uc.all_reduce(me.tensor(x.astype(dtype)), **options), x * me.size)
+        assert_near(uc.reduce_scatter(me.tensor(x.astype(dtype)), **options), x[:2] * me.size)

@@ -125,7 +125,10 @@ class Kernels(ABC):
     def dequantize(
         self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
     ) -> None:
-        """The float32 sum of `parts` stacked MXFP8 tensors of `out`'s shape, over `divisor`."""
+        """The float32 sum of `parts` stacked MXFP8 tensors of `out`'s shape, over `divisor`.
+
+        What is above the largest value of `out`'s dtype by at most an eighth becomes that value.
+        """
 
     def quantize_fp8(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
         """FP8 along the last dimension, with the bits that docs/formats.md gives.
@@ -133,6 +136,10 @@ class Kernels(ABC):
         `round_up` makes the scales powers of two. By default it uses the framework's operations.
         """
         self._in_framework_ops().quantize_fp8(x, round_up, data, scales)
+
+    def quantize_fp8_summand(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        """The same for a reduction: a block's largest counts as at least 448 / 2**126, not 1e-4."""
+        self._in_framework_ops().quantize_fp8_summand(x, round_up, data, scales)
 
     def dequantize_fp8(
         self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor

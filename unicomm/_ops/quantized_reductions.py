@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from .._contracts.backend import Call, Runner
@@ -16,6 +17,7 @@ def quantized_reduce_scatter(
 ) -> Runner:
     """Each slice is quantised along its last dimension, so no block spans two ranks."""
     framework, kernels, size, format = call.framework, call.kernels, call.size, way.format
+    way = replace(way, is_summand=True)
     bounds = list(accumulate(sizes, initial=0))
     # Slices of the last dimension need quantising one by one only if they cut through a block.
     cuts_blocks = dim == len(x.shape) - 1 and any(
@@ -64,6 +66,7 @@ def quantized_reduce_scatter(
 def quantized_all_reduce(call: Call, way: Quantization) -> Runner:
     """Blocks are consecutive elements. The sum is quantised again, so all ranks get its bits."""
     framework, kernels, size, format = call.framework, call.kernels, call.size, way.format
+    way = replace(way, is_summand=True)
     flat = call.inputs[0].like([call.inputs[0].numel])
     blocks_per_rank = (format.blocks(flat.numel) + size - 1) // size
     share = blocks_per_rank * format.block

@@ -16,7 +16,7 @@ from .._engine.node import Node
 from .._engine.run import run
 from .._registry.steps import Argument, portable
 from .collectives import all_reduce
-from .formats import QUANTIZABLE, QUANTS, Quantization, format_of_scales, quantization
+from .formats import QUANTIZABLE, QUANTS, Quantization, quantization
 from .params import one_of
 
 
@@ -127,10 +127,9 @@ class _AllReduceRMSNorm(Op):
         return Checked([*normed, x], params, f"{x}, eps={eps}{options}")
 
     def result(self, call: Call, outputs: Tensors) -> Any:
-        if len(outputs) == 2:
-            return tuple(outputs)
-        data, scales, h = outputs
-        return format_of_scales(call.outputs[1]).pair(data, scales), h
+        if call.params["quant"] and (way := quantization(call.params["quant"])):
+            return way.format.pair(*outputs[:2]), *outputs[2:]
+        return tuple(outputs)
 
     def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
         return call.params["quant"] is None or index == 2

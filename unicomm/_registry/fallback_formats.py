@@ -11,8 +11,8 @@ from .fallback_base import TensorOpsKernels, plain
 # The fields of a float32.
 _MAGNITUDE, _EXPONENT, _EXPONENT_ONE = 0x7FFFFFFF, 0x7F800000, 1 << 23
 _E4M3_LARGEST, _E4M3_SMALLEST_NORMAL = 0x43E00000, 121 << 23
-#: The bits of 1e-4. A block of smaller values is scaled as if this were its largest.
-_FP8_LEAST_MAGNITUDE = 0x38D1B717
+#: 1e-4, and 448 / 2**126. A block of smaller values is scaled as if this were its largest.
+_FP8_LEAST, _FP8_SUMMAND_LEAST = 0x38D1B717, 0x04E00000
 #: By dtype: the float32 bits of its largest value.
 _LARGEST = {"float16": 0x477FE000, "bfloat16": 0x7F7F0000, "float32": 0x7F7FFFFF}
 #: With its scales multiplied by this, no sum overflows.
@@ -44,13 +44,21 @@ class FormatKernels(TensorOpsKernels):
         factors = self._ops.view(self._where(scales == integer(0xFF), _MAGNITUDE, factors), FLOAT32)
         self._sum_parts(data, factors, MXFP8_BLOCK, parts, divisor, out)
 
-    @plain
     def quantize_fp8(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        self._quantize_fp8(_FP8_LEAST, x, round_up, data, scales)
+
+    def quantize_fp8_summand(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        self._quantize_fp8(_FP8_SUMMAND_LEAST, x, round_up, data, scales)
+
+    @plain
+    def _quantize_fp8(
+        self, least: int, x: Tensor, round_up: bool, data: Tensor, scales: Tensor
+    ) -> None:
         if 0 in x.shape:
             return
         integer, view = self._int, self._ops.view
         bits, magnitude, largest, finite = self._measure_blocks(x, FP8_BLOCK)
-        largest = view(self._most(largest, _FP8_LEAST_MAGNITUDE), FLOAT32)
+        largest = view(self._most(largest, least), FLOAT32)
         scale = view(largest / self._number(448, FLOAT32), INT32)
         if round_up:
             scale = (scale + integer(_EXPONENT_ONE - 1)) & integer(_EXPONENT)

@@ -108,6 +108,9 @@ class CudaKernels(Kernels):
     def quantize_fp8(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
         self._quantize("fp8", x, round_up, data, scales)
 
+    def quantize_fp8_summand(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        self._quantize("fp8_summand", x, round_up, data, scales)
+
     def dequantize(
         self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor
     ) -> None:

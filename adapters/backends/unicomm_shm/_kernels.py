@@ -118,8 +118,16 @@ class CpuKernels(Kernels):
         )
 
     def quantize_fp8(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
-        spec, (source, *targets) = self.framework.spec(x), self.pointers(x, data, scales)
-        _engine.quantize_fp8(self._threads, _dtype(spec), source, *spec.matrix, round_up, *targets)
+        self._quantize_fp8(x, round_up, False, data, scales)
+
+    def quantize_fp8_summand(self, x: Tensor, round_up: bool, data: Tensor, scales: Tensor) -> None:
+        self._quantize_fp8(x, round_up, True, data, scales)
+
+    def _quantize_fp8(self, x: Tensor, round_up: bool, keeps_tiny: bool, *outputs: Tensor) -> None:
+        spec, (source, *targets) = self.framework.spec(x), self.pointers(x, *outputs)
+        _engine.quantize_fp8(
+            self._threads, _dtype(spec), source, *spec.matrix, round_up, keeps_tiny, *targets
+        )
 
     def dequantize_fp8(
         self, data: Tensor, scales: Tensor, parts: int, divisor: int, out: Tensor

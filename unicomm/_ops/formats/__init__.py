@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ..._call.checks import require_choice
-from ..._contracts.spec import Spec
 from . import fp8, mxfp8
 from .format import QUANTIZABLE, Format, Quantization
 
@@ -14,7 +13,6 @@ __all__ = [
     "Format",
     "Quantization",
     "format_of",
-    "format_of_scales",
     "quantization",
 ]
 
@@ -30,10 +28,6 @@ QUANTS: tuple[str | None, ...] = (None, *_BY_QUANT)
 def format_of(value: object) -> Format | None:
     """None for anything but a quantised tensor."""
     return _BY_TYPE.get(type(value))
-
-
-def format_of_scales(scales: Spec) -> Format:
-    return next(format for format in FORMATS.values() if format.dtypes[1] == scales.dtype)
 
 
 def quantization(quant: str | None) -> Quantization | None:

@@ -12,6 +12,7 @@ from ..._contracts.kernels import Kernels
 from ..._contracts.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Spec, Tensor
 
 QUANTIZABLE = (FLOAT16, BFLOAT16, FLOAT32)
+Quantizer = Callable[[Kernels], Callable[[Tensor, bool, Tensor, Tensor], None]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,8 +29,10 @@ class Format:
     fits_bfloat16: bool
     #: Whether an operand may instead have a scale for the tensor, for each row or for each tile.
     has_coarse_scales: bool
-    #: These pick the format's two methods from a device's kernels.
-    quantizer: Callable[[Kernels], Callable[[Tensor, bool, Tensor, Tensor], None]]
+    #: These pick the format's methods from a device's kernels.
+    quantizer: Quantizer
+    #: For a reduction, which must keep gradients of any size.
+    summand_quantizer: Quantizer
     dequantizer: Callable[[Kernels], Callable[[Tensor, Tensor, int, int, Tensor], None]]
 
     def __repr__(self) -> str:
@@ -102,6 +105,7 @@ class Quantization:
     format: Format
     #: Whether a scale is rounded up to a power of two.
     round_up: bool
+    is_summand: bool = False
 
     def quantize(self, kernels: Kernels, x: Tensor) -> Any:
         """The format's pair for a dense `x`."""
@@ -111,7 +115,8 @@ class Quantization:
         return self.format.pair(data, scales)
 
     def quantize_into(self, kernels: Kernels, x: Tensor, data: Tensor, scales: Tensor) -> None:
-        self.format.quantizer(kernels)(x, self.round_up, data, scales)
+        quantizer = self.format.summand_quantizer if self.is_summand else self.format.quantizer
+        quantizer(kernels)(x, self.round_up, data, scales)
 
 
 def operand_names(name: str, format: Format | None) -> list[str]:

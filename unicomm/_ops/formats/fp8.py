@@ -28,6 +28,7 @@ FORMAT = Format(
     fits_bfloat16=False,
     has_coarse_scales=True,
     quantizer=lambda kernels: kernels.quantize_fp8,
+    summand_quantizer=lambda kernels: kernels.quantize_fp8_summand,
     dequantizer=lambda kernels: kernels.dequantize_fp8,
 )
 EXACT = Quantization("fp8", FORMAT, round_up=False)

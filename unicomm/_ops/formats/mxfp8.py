@@ -29,6 +29,7 @@ FORMAT = Format(
     fits_bfloat16=True,
     has_coarse_scales=False,
     quantizer=lambda kernels: kernels.quantize,
+    summand_quantizer=lambda kernels: kernels.quantize,
     dequantizer=lambda kernels: kernels.dequantize,
 )
 FLOOR = Quantization("mxfp8", FORMAT, round_up=False)

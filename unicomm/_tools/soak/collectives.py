@@ -38,8 +38,8 @@ def all_reduce(t: Trial) -> None:
     shape = [] if t.maybe(0.02) else t.shape(t.count(dtype))
     parts = t.each(shape, dtype)
     if quant:
-        arrived = dense.through(quant, np.stack([part.ravel() for part in parts]))
-        total = dense.through(quant, dense.fold([*arrived], op)).reshape(shape)
+        arrived = dense.through_reduction(quant, np.stack([part.ravel() for part in parts]))
+        total = dense.through_reduction(quant, dense.fold([*arrived], op)).reshape(shape)
     else:
         total = dense.fold(parts, op)
     t.collective(uc.all_reduce, parts[t.rank], total.astype(dtype), op=op, quant=quant)
@@ -51,7 +51,7 @@ def reduce_scatter(t: Trial) -> None:
     parts = t.each(_with(shape, dim, sum(lengths)), dtype)
     arrived = [dense.piece(part, lengths, t.rank, dim) for part in parts]
     if quant:
-        arrived = [*dense.through(quant, np.stack(arrived))]
+        arrived = [*dense.through_reduction(quant, np.stack(arrived))]
     total = dense.fold(arrived, op).astype(dtype)
     t.collective(uc.reduce_scatter, parts[t.rank], total, dim=dim, sizes=sizes, op=op, quant=quant)
 
