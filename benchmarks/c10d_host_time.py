@@ -1,12 +1,13 @@
-"""The host's time for a small `dist.all_reduce`: `python benchmarks/c10d_host_time.py [cpu|cuda]`.
+"""The host's time for small calls: `python benchmarks/c10d_host_time.py [cpu|cuda]`.
 
-On CPU it stands beside Gloo, `uc.all_reduce`, and torch's dispatch to a backend that does nothing.
-On a GPU, which the two ranks may share, it stands beside NCCL; the clock stops once the calls are
-queued. Each batch's result is checked.
+Each call of the torch.distributed backend stands beside Gloo's, or on a GPU beside NCCL's. The two
+ranks may share the GPU, as the clock stops once the calls are queued. Each batch's result is
+checked.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -16,72 +17,101 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from sizes import IS_TINY
 
 RANKS, ELEMENTS = 2, 1024
-#: Each call doubles the sum, so a batch must stay within float32's range.
-CALLS = {"cpu": 3 if IS_TINY else 100, "cuda": 30}
-BATCHES = {"cpu": 1 if IS_TINY else 41, "cuda": 5}
-CPU_ALLOWANCE_MICROSECONDS = 6
+CALLS = {"cpu": 3 if IS_TINY else 100, "cuda": 12}
+BATCHES = {"cpu": 1 if IS_TINY else 21, "cuda": 5}
+#: On a GPU: over NCCL's time, or in microseconds for unicomm's own ops.
+SYNCHRONOUS, ASYNCHRONOUS, NEW_SPLITS, BATCH, OWN_MICROSECONDS = 1, 1.25, 1.5, 2, 20
 
 
-def idle_group() -> Any:
-    """A group of the same kind as unicomm's on this torch, whose all-reduce returns at once."""
+class Case(NamedTuple):
+    call: Callable[[], object]
+    #: Whether the latest call's result is right.
+    is_right: Callable[[], bool]
+    target: float | None
+
+
+def c10d_cases(group: Any, device: str) -> dict[str, Case]:
     import torch
     import torch.distributed as dist
 
-    class Done(dist.Work):
-        def wait(self, timeout=None):
-            return True
+    rank, peer = dist.get_rank(), 1 - dist.get_rank()
+    x = torch.full([RANKS * ELEMENTS], rank + 1.0, device=device)
+    part, out, half = x[:ELEMENTS], torch.empty_like(x), torch.empty(ELEMENTS, device=device)
+    largest, copy = x.clone(), x.clone()
+    by_rank = torch.arange(1.0, RANKS + 1).repeat_interleave(ELEMENTS)
 
-    class Idle(
-        torch._C._distributed_c10d.Backend if torch.__version__ >= "2.14" else dist.ProcessGroup
-    ):
-        def allreduce(self, tensors, options):
-            return done
+    def holds(tensor: Any, expected: Any) -> Callable[[], bool]:
+        def is_right() -> bool:
+            found = tensor.cpu().clone()
+            tensor.fill_(rank + 1)  # so the next batch has to get it right by itself
+            return bool((found == expected).all())
 
-    def create(store, rank, size, timeout):
-        return Idle(rank, size)
+        return is_right
 
-    done = Done()
-    dist.Backend.register_backend("idle", create, devices=["cpu"])
-    return dist.new_group(backend="idle")
+    collectives = {
+        "all_reduce": (partial(dist.all_reduce, largest, dist.ReduceOp.MAX), holds(largest, 2)),
+        "broadcast": (partial(dist.broadcast, copy, 1), holds(copy, 2)),
+        "all_gather": (partial(dist.all_gather_into_tensor, out, part), holds(out, by_rank)),
+        "reduce_scatter": (partial(dist.reduce_scatter_tensor, half, x), holds(half, 3)),
+        "all_to_all": (partial(dist.all_to_all_single, out, x), holds(out, by_rank)),
+    }
+    cases = {}
+    for name, (call, is_right) in collectives.items():
+        cases[name] = Case(partial(call, group=group), is_right, SYNCHRONOUS)
+        started = partial(call, group=group, async_op=True)
+        cases[f"{name}, async"] = Case(lambda s=started: s().wait(), is_right, ASYNCHRONOUS)
+
+    shifts, arrived = itertools.count(1), [0]
+
+    def new_splits() -> None:
+        arrived[0] = foreign = next(shifts) % len(x)
+        splits = [foreign, len(x) - foreign] if rank else [len(x) - foreign, foreign]
+        dist.all_to_all_single(out, x, splits, splits, group=group)
+
+    def swap() -> None:
+        ops = dist.P2POp(dist.isend, x, peer, group), dist.P2POp(dist.irecv, out, peer, group)
+        for work in dist.batch_isend_irecv([*ops]):
+            work.wait()
+
+    def has_foreign() -> bool:
+        return int((out == peer + 1).sum()) == arrived[0]
+
+    cases["all_to_all, new splits"] = Case(new_splits, has_foreign, NEW_SPLITS)
+    cases["batch_isend_irecv"] = Case(swap, holds(out, peer + 1), BATCH)
+    return cases
 
 
-def contenders(x: Any) -> dict[str, Callable[[], object]]:
+def own_cases(device: str) -> dict[str, Case]:
+    import torch
     import torch.distributed as dist
 
     import unicomm as uc
 
-    def started(group: Any) -> None:
-        dist.all_reduce(x, group=group, async_op=True).wait()
+    group, x = uc.adopt(dist.group.WORLD), torch.ones(ELEMENTS, device=device)
+    leaf = x.clone().requires_grad_()
 
-    world, peer = dist.group.WORLD, "Gloo" if x.is_cpu else "NCCL"
-    groups = {"unicomm": world, peer: dist.new_group(backend=peer.lower())}
-    calls = {"uc.all_reduce": partial(uc.all_reduce, x, out=x, group=uc.adopt(world))}
-    for name, group in groups.items():
-        calls[name] = partial(dist.all_reduce, x, group=group)
-        calls[f"{name}, async_op"] = partial(started, group)
-    if x.is_cpu:
-        calls["dispatch"] = partial(dist.all_reduce, x, group=idle_group())
-    return calls
+    def case(call: Callable[[], Any], target: float | None) -> Case:
+        return Case(call, lambda: bool((call() == RANKS).all()), target)
+
+    return {
+        "uc.all_reduce": case(partial(uc.all_reduce, x, group=group), None),
+        "with a gradient": case(partial(uc.all_reduce, leaf, group=group), OWN_MICROSECONDS),
+        "started": case(lambda: uc.start(uc.all_reduce, x, group=group).wait(), OWN_MICROSECONDS),
+    }
 
 
-def microseconds(name: str, call: Callable[[], object], x: Any, count: int) -> float:
-    import torch
-    import torch.distributed as dist
-
-    pattern, rank = torch.arange(ELEMENTS, dtype=x.dtype), dist.get_rank()
-    x.copy_(pattern * (rank + 1))
-    call()  # lines the ranks up, and leaves the sum in `x`
+def microseconds(name: str, case: Case, count: int) -> float:
+    case.call()  # lines the ranks up
     start = time.perf_counter()
     for _ in range(count):
-        call()
+        case.call()
     elapsed = time.perf_counter() - start
-    factor = rank + 1 if name == "dispatch" else sum(range(RANKS + 1)) * float(RANKS) ** count
-    if not torch.equal(x.cpu(), pattern * factor):
+    if not case.is_right():
         sys.exit(f"{name} gave a wrong result")
     return elapsed / count * 1e6
 
@@ -98,30 +128,27 @@ def rank_main(device: str, rank: int, store_path: str) -> None:
             os.environ["NCCL_HOSTID"] = f"{os.getppid()}-{rank}"
     store, timeout = dist.FileStore(store_path), timedelta(seconds=60)
     dist.init_process_group("unicomm", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    x = torch.empty(ELEMENTS, device=device)
-    calls = contenders(x)
-    for name, call in calls.items():
-        microseconds(name, call, x, 3)
-    batches = [
-        {name: microseconds(name, call, x, CALLS[device]) for name, call in calls.items()}
-        for _ in range(BATCHES[device])
-    ]
+    peer = "gloo" if device == "cpu" else "nccl"
+    ours = c10d_cases(dist.group.WORLD, device) | own_cases(device)
+    theirs = c10d_cases(dist.new_group(backend=peer), device)
     if rank == 0:
-        print(f"torch {torch.__version__}, {device}, {RANKS} ranks, {x.nbytes} bytes: µs a call")
-        report({name: statistics.median(batch[name] for batch in batches) for name in calls})
+        print(f"torch {torch.__version__}, {device}, {RANKS} ranks: µs a call")
+        print(f"{'':<24}{'unicomm':>8}{peer:>8}{'ratio':>8}{'target' * (device == 'cuda'):>8}")
+    for name, case in ours.items():
+        rivals = [case, theirs[name]] if name in theirs else [case]
+        for rival in rivals:
+            microseconds(name, rival, 3)
+        batches = [
+            [microseconds(name, rival, CALLS[device]) for rival in rivals]
+            for _ in range(BATCHES[device])
+        ]
+        mine, *other = map(statistics.median, zip(*batches, strict=True))
+        beside = f"{other[0]:8.1f}{mine / other[0]:8.2f}" if other else " " * 16
+        target = f"{case.target:8g}" if case.target and device == "cuda" else ""
+        if rank == 0:
+            print(f"{name:<24}{mine:8.1f}{beside}{target}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
-
-
-def report(times: dict[str, float]) -> None:
-    for name, value in times.items():
-        print(f"  {name:<20}{value:8.1f}")
-    if "dispatch" in times:
-        extra = times["unicomm"] - times["uc.all_reduce"] - times["dispatch"]
-        print(f"The backend adds {extra:.1f} µs; the target is {CPU_ALLOWANCE_MICROSECONDS}.")
-    else:
-        ratio = times["unicomm, async_op"] / times["NCCL, async_op"]
-        print(f"With async_op it takes {ratio:.2f} of NCCL's time; the target is 1.")
 
 
 def main(device: str = "cpu") -> None:

@@ -65,3 +65,28 @@ def test_a_full_cache_drops_one_plan_at_a_time(plans, reduce):
         reduce(tokens), reduce(tokens), reduce(tokens)
         assert alive(plans) == 1024
     reduce(1)
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.frameworks("numpy")
+def test_new_row_counts_need_no_new_checks_or_choices(me):
+    def step(tokens):
+        x, ids = np.arange(2.0 * tokens).reshape(tokens, 2), np.arange(tokens)[:, None] % 2
+        d = uc.moe_dispatch(x, ids, np.ones((tokens, 1)), 2, group=group)
+        assert (uc.moe_combine(d.x, d.handle, weights=d.topk_weights) == x).all()
+        sends = [tokens - 1, 1] if me.rank == 0 else [1, tokens - 1]
+        rows = uc.all_to_all(x + me.rank, send_sizes=sends, recv_sizes=sends, group=group)
+        expected = [[*x[:-1], x[0] + 1], [x[-1], *(x[1:] + 1)]][me.rank]
+        assert (rows == expected).all()
+
+    with me.group.split(0) as group:
+        step(2)
+        with mock.patch.object(Plan, "__init__", side_effect=AssertionError):
+            for tokens in range(3, 9):
+                step(tokens)
+        x, weights = np.ones((3, 2)), np.ones((3, 1))
+        with pytest.raises(ValueError, match="topk_ids must have shape"):
+            uc.moe_dispatch(x, np.zeros((4, 1), int), weights, 2, group=group)
+        for sends, recvs in (([1, 1], [1, 1]), ([4, -1], [4, -1]), ([1, 2], [2, 1])):
+            with pytest.raises(ValueError, match="_sizes"):
+                uc.all_to_all(x, send_sizes=sends, recv_sizes=recvs, group=group)

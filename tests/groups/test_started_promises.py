@@ -139,6 +139,18 @@ def test_a_receive_times_out_only_once_someone_waits(me, waiter):
         me.group.barrier()
 
 
+@pytest.mark.sizes(3)
+def test_a_subgroup_forms_beside_a_started_call(me):
+    with me.group.split(0) as group:
+        if me.rank == 0:
+            work = uc.start(uc.all_reduce, np.ones(1), group=group)
+            wait_until(lambda: group._owner.monitor.calls)
+        if me.rank < 2:
+            with group.subgroup((0, 1)) as pair:
+                assert uc.all_reduce(np.ones(1), group=pair) == 2
+        assert (uc.all_reduce(np.ones(1), group=group) if me.rank else work.wait()) == 3
+
+
 def rebinds(number, frame):
     number = frame = None
     raise ValueError(number, frame)

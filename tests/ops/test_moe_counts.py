@@ -37,12 +37,14 @@ def dispatch(me, max_tokens=None):
 def test_counts_of_an_exchange(me, tokens, slots, max_tokens, message):
     construct = ExchangeRoutes.__init__
 
-    def with_damage(self, call, exchange_counts, *args):
+    def with_damage(self, sender, ids):
         def exchange_then_damage(inputs, outputs):
-            exchange_counts(inputs, outputs)
+            sender.exchange_counts(inputs, outputs)
             outputs[0][2:, 1] = tokens, slots
 
-        construct(self, call, exchange_then_damage, *args)
+        damaged = sender.resized(sender.call)
+        damaged.exchange_counts = exchange_then_damage
+        construct(self, damaged, ids)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ExchangeRoutes, "__init__", with_damage)

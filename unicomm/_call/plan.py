@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -36,11 +36,33 @@ class Plan:
         self.fingerprint, self.text = signature(
             f"{op.name}({checked.text}) on {self.call.device.type}{mode}"
         )
+        #: The op's calls and bytes in `Group.stats`.
+        self.totals = group._owner.totals[op.name]
         self.runner: Runner | None = None
-        self.allocators = tuple(map(self.framework.allocator, checked.outputs))
-        self.input_bytes = [spec.nbytes for spec in inputs]
-        #: The op's calls and bytes in `Group.stats`, and the bytes that each call adds.
-        self.totals, self.nbytes = group._owner.totals[op.name], op._bytes(self.input_bytes)
+        self._size()
+
+    def resized(self, inputs: Sequence[Spec], values: tuple[Any, ...]) -> Plan | None:
+        """The plan of a call that differs in its row counts, if the op finds nothing wrong.
+
+        A runner with a method `resized(call)` is not chosen and built again.
+        """
+        model = self.call
+        if (checked := self.op._resized(model, inputs, *values)) is None:
+            return None
+        plan = object.__new__(Plan)
+        vars(plan).update(vars(self))
+        plan.call = model._planner.call(
+            model.op, inputs, checked.outputs, checked.params, model.framework
+        )
+        resize = getattr(self.runner, "resized", None)
+        plan.runner = resize(plan.call) if resize else None
+        plan._size()
+        return plan
+
+    def _size(self) -> None:
+        self.allocators = tuple(map(self.framework.allocator, self.call.outputs))
+        self.input_bytes = [spec.nbytes for spec in self.call.inputs]
+        self.nbytes = self.op._bytes(self.input_bytes)
         #: By index of an output: its spec and bytes, and the key of a tensor that has passed as it.
         self.known_outs: dict[int, tuple[Spec, int, Hashable]] = {}
         #: For autograd, by output: its spec if it has a gradient.

@@ -6,9 +6,11 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._contracts.compiler import Operators
+from .._contracts.framework import Framework
 from .._contracts.op import Op, Tensors
 from .._contracts.spec import Tensor
 from .._groups.group import Group
+from .._planning.plan_cache import PlanCache
 from .._registry.frameworks import FRAMEWORK_BY_TYPE, framework_of
 from .._system.interrupts import reraise_interrupt
 from .outputs import admit_out, listed
@@ -79,7 +81,7 @@ class Request:
             if hasattr(self.state, "_ticket"):
                 self.state = redeem(self.state)
             if plan.on_cpu:  # `start` checks beside a call, and an op's checks may share scratch
-                admit_alone = self.group._owner.admit_alone
+                admit_alone = self.group._owner.queue.admit_alone
                 self.subject = admit_alone(self.op.admit, plan, self.tensors, self.state)
             else:
                 self.subject = self.op.admit(plan, self.tensors, self.state)
@@ -92,19 +94,32 @@ class Request:
 
     def _find_plan(self) -> Plan:
         op, tensors, values, plans = self.op, self.tensors, self.values, self.group._owner.plans
-        problem = None
-        if framework := FRAMEWORK_BY_TYPE.get(type(tensors[0])):
-            try:
-                key = op, values, *map(framework.key, tensors)
-                plan: Plan | None = plans.get(key)
-            except Exception as error:
-                reraise_interrupt(error)
-                plan, problem = None, error
-            if plan:
-                return plan
-        plan = Plan(op, self.group, tensors, values)  # the op's checks say better what is wrong
-        if problem:
-            raise problem
-        if framework:
-            plans.add(key, plan)
-        return plan
+        if (framework := FRAMEWORK_BY_TYPE.get(type(tensors[0]))) is None:
+            return Plan(op, self.group, tensors, values)
+        try:
+            key = op, values, *map(framework.key, tensors)
+            plan: Plan | None = plans.get(key)
+        except Exception as error:
+            reraise_interrupt(error)
+            problem = error
+        else:
+            return plan or plans.add(key, self._new_plan(framework, plans))  # type: ignore[no-any-return]
+        Plan(op, self.group, tensors, values)  # the op's own checks say better what is wrong
+        raise problem
+
+    def _new_plan(self, framework: Framework, plans: PlanCache) -> Plan:
+        """A training step has new row counts, which must not cost it the whole planning."""
+        op, tensors, values = self.op, self.tensors, self.values
+        if (family := op._family(*values)) is None:
+            return Plan(op, self.group, tensors, values)
+        try:
+            specs = [*map(framework.spec, tensors)]
+        except (TypeError, AttributeError) as error:
+            reraise_interrupt(error)
+            specs = []
+        rowless = [(shape[1:], len(shape), dtype, device) for shape, dtype, device in specs]
+        key = family, op, *map(type, tensors), *rowless
+        model: Plan | None = plans.get(key)
+        if model and model.runner and (plan := model.resized(specs, values)):
+            return plan
+        return plans.add(key, Plan(op, self.group, tensors, values))  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .errors import CommError
@@ -83,7 +84,7 @@ class Call:
     #: The label of the implementation that is looking at it or building it, which errors name.
     _builder: str | None = field(default=None, repr=False, compare=False)
 
-    @property
+    @cached_property
     def kernels(self) -> Kernels:
         """The local steps on the call's device."""
         return self._planner.kernels(self)

@@ -87,6 +87,20 @@ class Op:
         """
         raise NotImplementedError
 
+    def _family(self, *values: Any) -> Hashable:
+        """Equal for values that change with the row counts, at most. None if plans are not shared.
+
+        Calls of one family whose specs differ only in dim 0 get their plans through `_resized`.
+        """
+        return None
+
+    def _resized(self, model: Call, inputs: Sequence[Spec], *values: Any) -> Checked | None:
+        """A quick `check`, given that of another call of the family, whose text it keeps.
+
+        None leaves the call to `check`, so only that has to say what is wrong.
+        """
+        return Checked([], dict(model.params), "")
+
     def _traced_outputs(self, call: Call, sizes: Any) -> Sequence[Spec]:
         """For a traced call with a state, whose `_sizes` may be known. Empty if not fixed."""
         return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -47,6 +48,7 @@ class Group:
         #: What `shrink` has put in this group's place.
         self._successor: Group | None = None
         self._subgroups: dict[tuple[int, ...], Group] = {}
+        self._forming: dict[tuple[int, ...], threading.RLock] = {}
         #: How often each has been formed, as a closed one's key cannot be used again.
         self._times_formed: Counter[tuple[int, ...]] = Counter()
 
@@ -137,7 +139,10 @@ class Group:
             self._times_formed[members] += 1
 
         if not self._cached_subgroup(members):
-            self._owner.between_calls(form_if_missing)
+            self._owner.require_open()
+            # Not with the turn, which a started call may hold until these ranks go on.
+            with self._forming.setdefault(members, threading.RLock()):
+                form_if_missing()
         return self._subgroups[members]._latest()
 
     def configure(
@@ -218,6 +223,7 @@ class Group:
         if any(monitor.hosts):
             raise UnsupportedError("shrink: the group spans several hosts; restart the job")
         self._successor = owner.call("shrink", find_survivors)
+        owner.abort("has called shrink")  # so `close` has no failure left to raise
         owner.close()
         return self._successor
 
@@ -270,11 +276,15 @@ class Group:
         self._owner.abort(reason)
 
     def close(self) -> None:
-        """Waits for started calls and device work, and frees the group.
+        """Delivers the started calls, waits for device work, and frees the group.
 
         Ranks that still need this one get a `PeerLostError`. It waits for other threads' calls too,
-        but ends a waiting `recv` with `CommError`. From a signal handler that has interrupted a
-        call, it acts as `abort`.
+        but ends a `recv` whose message is not coming with `CommError`. While an exception is under
+        way it waits for a second, and then acts as `abort`. So it does at once from a signal
+        handler that has interrupted a call.
+
+        Raises:
+            CommError: A started call has failed, and nobody has seen its error.
 
         Examples:
             >>> group = uc.init().split(0)
@@ -325,9 +335,13 @@ class Group:
         """Ends a set-up if one of its ranks exits. It leaves this group as it is."""
         near, monitor = self._owner.on_this_host(ranks), self._owner.monitor
 
-        def poll() -> None:
+        def look() -> None:
             if gone := [ranks.index(rank) for rank in near if monitor.is_gone(rank)]:
                 raise PeerLostError(f"{name_ranks(gone)} exited or closed the parent group", gone)
+
+        def poll() -> None:
+            self._owner.require_open()
+            monitor.look_if_open(look)
 
         return poll
 

@@ -19,7 +19,6 @@ from .._planning.plan_cache import PlanCache
 from .._planning.planner import Planner
 from .._queue.lanes import Lanes
 from .._queue.queue import Queue, reject
-from .._queue.turns import new_turn
 from .._queue.unseen import UnseenErrors
 from .._queue.work import Work
 from .._system.clock import wait_until
@@ -54,8 +53,6 @@ class CallOwner:
         self.totals: dict[str, array[int]] = defaultdict(partial(array, "Q", (0, 0)))
         #: As configured.
         self.max_sms: int | None = None
-        #: Used only as a lock that no interrupt can leave held.
-        self._admission = new_turn(monitor, self._unseen)
         self._call_log, self._wire = monitor.call_log, formed.wire
         #: `monitor.calls`, for a thread that has the turn and is in haste.
         self.count_calls = partial(self._call_log.calls, monitor.shared_file.pages[self.rank])
@@ -135,15 +132,6 @@ class CallOwner:
     def counts(self) -> dict[str, tuple[int, int]]:
         """By op: the calls so far, and the bytes of their inputs. For any thread."""
         return {op: (calls, nbytes) for op, (calls, nbytes) in [*self.totals.items()] if calls}
-
-    def admit_alone(self, admit: Callable[..., int], *args: Any) -> int:
-        """Runs an `Op.admit` while no other thread is in one."""
-        subject: list[int] = []
-        if not self._admission.hold(lambda: subject.append(admit(*args)), self.monitor.timeout):
-            # Its thread is in a signal handler, which waits for this call.
-            stuck = CommError(f"rank {self.rank} made a call in the middle of start", [self.rank])
-            raise self.monitor.fail_if_open(stuck)
-        return subject[0]
 
     def require_device(self, name: str, device: Device) -> None:
         """A rank uses a group on one device of each type: the first that it names."""

@@ -60,7 +60,7 @@ def sibling(group: Group, name: str, ranks: Sequence[int]) -> Group:
 
     def poll() -> None:
         check_parent()
-        owner.monitor.look_if_open(raise_if_exited)
+        raise_if_exited()
 
     check_parent()
     try:

@@ -13,7 +13,7 @@ from .._call.plan import Plan
 from .._call.request import ASKING
 from .._call.run import run
 from .._contracts.arguments import integer
-from .._contracts.backend import Call, Runner
+from .._contracts.backend import Call, Route, Runner
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.params import MISSING, Param
 from .._contracts.spec import INT64, Spec, Tensor
@@ -151,10 +151,19 @@ class Transposing(Op):
 
 
 def transpose_by_exchange(call: Call) -> Runner:
-    cuts: list[Cut] = call.params["cuts"]
-    sends = (slices(x, c.split_dim, c.send_sizes) for x, c in zip(call.inputs, cuts, strict=True))
-    recvs = (slices(y, c.concat_dim, c.recv_sizes) for y, c in zip(call.outputs, cuts, strict=True))
-    return exchange(call, call.inputs, call.outputs, sends, recvs)
+    move: Any = call.step("exchange", call.inputs, call.outputs, routes=_routes(call))
+    if reroute := getattr(move, "rerouted", None):
+        move.resized = lambda other: reroute(_routes(other))
+    return move  # type: ignore[no-any-return]
+
+
+def _routes(call: Call) -> list[Route]:
+    return [
+        Route(at, at, slices(x, c.split_dim, c.send_sizes), slices(y, c.concat_dim, c.recv_sizes))
+        for at, (x, y, c) in enumerate(
+            zip(call.inputs, call.outputs, call.params["cuts"], strict=True)
+        )
+    ]
 
 
 class _AllToAll(Transposing):
@@ -211,6 +220,18 @@ class _AllToAll(Transposing):
         checked = self.checked(site, inputs, cuts, "; ".join(texts))
         checked.params["several"] = several
         return checked
+
+    def _family(self, several: bool, split_dim: int, concat_dim: int, *sizes: Any) -> Hashable:
+        """The uneven exchange of one tensor's rows, as an MoE layer makes it."""
+        return True if not (several or split_dim or concat_dim or None in sizes) else None
+
+    def _resized(self, model: Call, inputs: Sequence[Spec], *values: Any) -> Checked | None:
+        (x,), (sends, recvs), rank = inputs, values[3:], model.rank
+        is_valid = len(sends) == len(recvs) == model.size and min(*sends, *recvs) >= 0
+        if not (is_valid and sum(sends) == x.shape[0] and sends[rank] == recvs[rank]):
+            return None
+        params = {"cuts": [Cut(0, 0, sends, recvs)], "several": False}
+        return Checked([x.resized(0, sum(recvs))], params, "")
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         return tuple(outputs) if call.params["several"] else outputs[0]

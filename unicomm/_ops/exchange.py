@@ -14,6 +14,9 @@ from .._contracts.spec import Spec, Tensor
 from .._registry.steps import declare_step, portable
 from .params import a_rank
 
+#: Calls with new row counts make regions, and their own constructor is slow.
+_region = tuple.__new__
+
 
 def span(offset: int, nbytes: int) -> Region:
     return Region(offset if nbytes else 0, 1, nbytes, nbytes)
@@ -21,8 +24,12 @@ def span(offset: int, nbytes: int) -> Region:
 
 def spans(lengths: Iterable[int], unit: int = 1) -> tuple[Region, ...]:
     """Consecutive runs of so many units of bytes."""
-    nbytes = [length * unit for length in lengths]
-    return tuple(map(span, accumulate(nbytes, initial=0), nbytes))
+    regions, offset = [], 0
+    for length in lengths:
+        nbytes = length * unit
+        regions.append(_region(Region, (offset if nbytes else 0, 1, nbytes, nbytes)))
+        offset += nbytes
+    return tuple(regions)
 
 
 def whole(spec: Spec, size: int) -> tuple[Region, ...]:
@@ -32,6 +39,8 @@ def whole(spec: Spec, size: int) -> tuple[Region, ...]:
 def slices(spec: Spec, dim: int, lengths: Sequence[int]) -> tuple[Region, ...]:
     """The regions of consecutive slices of a dense tensor along `dim`, for a `Route`."""
     rows, unit = prod(spec.shape[:dim]), prod(spec.shape[dim + 1 :]) * spec.dtype.itemsize
+    if rows == 1:
+        return spans(lengths, unit)
     pitch = spec.shape[dim] * unit
     return tuple(
         Region(run.offset, rows, run.nbytes, pitch)

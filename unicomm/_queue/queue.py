@@ -92,6 +92,8 @@ class Queue:
         self.backlog: deque[Work[Any]] = deque()
         self.turn = new_turn(monitor, unseen)
         self.turn.set_backlog(self.backlog, unseen.works, self._before_direct_call)
+        #: Used only as a lock that no interrupt can leave held.
+        self._admission = new_turn(monitor, unseen)
         #: The calls whose callbacks have yet to run. On the queue's thread no interrupt loses one.
         self._unannounced: deque[Work[Any]] = deque()
         self._worker: Worker | None = None
@@ -120,6 +122,16 @@ class Queue:
         if not self._call_log.enter(fingerprint, text, subject):
             reject(self.monitor)
 
+    def admit_alone(self, admit: Callable[..., int], *args: Any) -> int:
+        """Runs an `Op.admit` while no other thread is in one."""
+        subject: list[int] = []
+        if not self._admission.hold(lambda: subject.append(admit(*args)), self.monitor.timeout):
+            # Its thread is in a signal handler, which waits for this call.
+            rank = self.monitor.rank
+            stuck = CommError(f"rank {rank} made a call in the middle of start", [rank])
+            raise self.monitor.fail_if_open(stuck)
+        return subject[0]
+
     def count_refusal(self, op: str, error: BaseException) -> None:
         """`refuse`, as a call of its own."""
         if not self.ended:
@@ -131,7 +143,8 @@ class Queue:
         """The calls keep their place in the order, and run under the caller's `modes`."""
         if self.ended:
             raise CommError(self.ended)
-        work: Work[T] = Work(op, self, partial(modes.run, calls) if modes else calls, modes)
+        finish = modes.finish if modes and type(modes).finish is not ThreadState.finish else None
+        work: Work[T] = Work(op, self, partial(modes.run, calls) if modes else calls, finish)
         try:
             if self.turn.is_mine:  # later calls in this turn would not wait for the backlog
                 self._run(work)

@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .._contracts.errors import CommError, CommTimeoutError
-from .._contracts.overlap import ThreadState
 from .._system.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -41,9 +40,10 @@ class Work(Generic[T]):
         name: str,
         queue: Queue,
         calls: Callable[[], T] | None = None,
-        modes: ThreadState | None = None,
+        before_result: Callable[[], None] | None = None,
     ) -> None:
-        self.name, self._queue, self._modes, self._number = name, queue, modes, next(_numbers)
+        self.name, self._queue, self._number = name, queue, next(_numbers)
+        self._before_result = before_result
         #: Of a message: its peer.
         self.peers = queue.peers
         #: None once they have begun.
@@ -77,8 +77,8 @@ class Work(Generic[T]):
             raise error
         if queue.unseen.works and (earlier := queue.unseen.take(before=self)):
             raise earlier
-        if self._modes:
-            self._modes.finish()
+        if self._before_result:
+            self._before_result()
         return result
 
     def done(self) -> bool:

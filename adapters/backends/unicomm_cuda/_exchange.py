@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import struct
 from collections.abc import Callable, Sequence
 from itertools import chain
 
@@ -13,6 +15,8 @@ from ._kernels import BYTES, REDUCE_OPS
 from ._launch import PeerLaunch
 
 _MAX_ROUTES = 4
+#: In Args, after the addresses and three more words.
+_REGIONS_AT = 3 * _MAX_ROUTES + 3
 
 
 def exchange(call: Call, arena: Arena) -> Runner:
@@ -26,7 +30,33 @@ def exchange(call: Call, arena: Arena) -> Runner:
         for batch in batches:
             batch(*addresses)
 
-    return PointerRunner(call.framework, batches[0] if len(batches) == 1 else run)
+    if len(batches) > 1:
+        return PointerRunner(call.framework, run)
+    runner = PointerRunner(call.framework, batches[0])
+    runner.rerouted = _rerouting(call, arena)  # type: ignore[attr-defined]
+    return runner
+
+
+def _rerouting(call: Call, arena: Arena) -> Callable[[Sequence[Route]], Runner]:
+    """Its runners share one more launch, to which each writes its own regions."""
+    routes = call.params["routes"]
+    regions = struct.Struct(f"{8 * call.size * len(routes)}Q")
+    shared = functools.cache(lambda: _launcher(call, arena, routes, BYTES, None))
+
+    def rerouted(routes: Sequence[Route]) -> Runner:
+        launch, words = shared(), _regions(routes)
+
+        def run(*addresses: int) -> None:
+            regions.pack_into(launch.words, 8 * _REGIONS_AT, *words)  # type: ignore[attr-defined]
+            launch(*addresses)
+
+        return arena.releasing_stream(PointerRunner(call.framework, run))
+
+    return rerouted
+
+
+def _regions(routes: Sequence[Route]) -> list[int]:
+    return [word for r in routes for region in (*r.send, *r.recv) for word in region]
 
 
 def reduce_scatter(call: Call, arena: Arena) -> Runner:
@@ -43,9 +73,8 @@ def _launcher(
 ) -> Callable[..., None]:
     function = arena.function("exchange", dtype, "exchange", REDUCES=int(op is not None))
     window = arena.round_bytes // arena.bulk_blocks // call.size // 512 * 512
-    regions = [word for r in routes for region in (*r.send, *r.recv) for word in region]
     words = [0] * 3 * _MAX_ROUTES + [len(routes), window, REDUCE_OPS.index(op or "sum")]
-    words += *regions, *[0] * 8 * call.size * (_MAX_ROUTES - len(routes))
+    words += *_regions(routes), *[0] * 8 * call.size * (_MAX_ROUTES - len(routes))
     launch = PeerLaunch(arena, arena.bulk_blocks, _layout.THREADS, words)
     stream, live = arena.stream_getter(call), launch.words
     places = [(r.source, len(call.inputs) + r.target, r.picks) for r in routes]
@@ -56,4 +85,5 @@ def _launcher(
             live[word] = addresses[at]
         launch(function, stream())
 
+    run.words = live  # type: ignore[attr-defined]
     return run

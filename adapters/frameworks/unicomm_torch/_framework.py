@@ -24,7 +24,7 @@ from unicomm.plugin import (
 
 from . import _fp8_gemm, _grouped_gemm, _modes
 from ._autograd import Bridge
-from ._overlap import TorchStreams, TorchThreadState
+from ._overlap import CudaStreams, TorchStreams, TorchThreadState
 from ._tensor_ops import TorchOps
 
 T = TypeVar("T")
@@ -202,14 +202,10 @@ class Torch(Framework):
         return bool(identity == 0 or identity != self.stream(device))  # else it is the handle
 
     def streams(self, device: Device) -> Streams | None:
+        if device.type == "cuda":
+            return CudaStreams(device.ordinal, lambda: not self.stream_is_permanent(device))
         module = getattr(torch, device.type, None)
-        if not hasattr(module, "set_stream"):
-            return None
-
-        def is_external() -> bool:
-            return device.type == "cuda" and not self.stream_is_permanent(device)
-
-        return TorchStreams(module, device.ordinal, is_external)
+        return TorchStreams(module, device.ordinal) if hasattr(module, "set_stream") else None
 
     def thread_state(self, inputs: Sequence[Tensor]) -> ThreadState:
         return TorchThreadState(inputs, self.needs_grad(inputs))

@@ -85,28 +85,17 @@ def _take_sequence_number() -> int:
 
 
 class TorchStreams(Streams):
-    def __init__(self, module: Any, ordinal: int, is_external: Callable[[], bool]) -> None:
+    def __init__(self, module: Any, ordinal: int) -> None:
         """`module` is torch.cuda, or another device's counterpart."""
-        self._module, self._ordinal, self._is_external = module, ordinal, is_external
+        self._module, self._ordinal = module, ordinal
         self._is_capturing = getattr(module, "is_current_stream_capturing", lambda: False)
-        # Only torch's own devices have this. A vendor's takes neither of the shortcuts below.
-        device_type = getattr(module, "__name__", "").rpartition(".")[2]
-        self._current_handle = getattr(torch._C, f"_{device_type}_getCurrentRawStream", None)
-        #: torch takes microseconds to make a stream's object, or an event.
-        self._by_handle: dict[int, Any] = {}
-        self._spare_events: list[Any] = []
 
     def new(self) -> Any:
         # torch deals streams from small pools. A program's own come from the ordinary one.
         return self._module.Stream(self._ordinal, priority=-1)
 
     def current(self) -> Any:
-        if self._current_handle is None:
-            return self._module.current_stream(self._ordinal)
-        handle = self._current_handle(self._ordinal)
-        if handle not in self._by_handle:
-            self._by_handle[handle] = self._module.current_stream(self._ordinal)
-        return self._by_handle[handle]
+        return self._module.current_stream(self._ordinal)
 
     def call_on(self, stream: Any, current: Any, call: Callable[[], T]) -> T:
         # torch's own context manager looks the streams up again, at several times the cost.
@@ -123,21 +112,6 @@ class TorchStreams(Streams):
     def mark(self, stream: Any) -> Any:
         return stream.record_event()
 
-    def follow(self, stream: Any, other: Any) -> None:
-        if self._current_handle is None:
-            return super().follow(stream, other)
-        try:
-            event = self._spare_events.pop()  # so no other thread records it meanwhile
-        except IndexError as error:
-            reraise_interrupt(error)
-            event = self._module.Event()
-        event.record(other)
-        event.wait(stream)  # for the place that it marks now, whatever it marks later
-        self._spare_events.append(event)
-
-    def is_borrowed(self) -> bool:
-        return self._is_external()
-
     def is_capturing(self) -> bool:
         return bool(self._is_capturing())
 
@@ -148,3 +122,52 @@ class TorchStreams(Streams):
             return False
         tensor.record_stream(stream)
         return True
+
+
+class CudaStreams(TorchStreams):
+    """The same through torch's C functions. Their Python wrappers take microseconds each."""
+
+    def __init__(self, ordinal: int, is_external: Callable[[], bool]) -> None:
+        super().__init__(torch.cuda, ordinal)
+        torch.cuda.init()
+        self._is_external = is_external
+        self._is_capturing = torch._C._cuda_isCurrentStreamCapturing
+        self._by_handle: dict[int, Any] = {}
+        self._spare_events: list[Any] = []
+
+    def current(self) -> Any:
+        handle = torch._C._cuda_getCurrentRawStream(self._ordinal)
+        if handle not in self._by_handle:
+            self._by_handle[handle] = torch.cuda.current_stream(self._ordinal)
+        return self._by_handle[handle]
+
+    def call_on(self, stream: Any, current: Any, call: Callable[[], T]) -> T:
+        ordinal, set_stream = torch._C._cuda_getDevice(), torch._C._cuda_setStream
+        try:
+            set_stream(stream.stream_id, stream.device_index, stream.device_type)
+            return call()
+        finally:
+            set_stream(current.stream_id, current.device_index, current.device_type)
+            if ordinal != self._ordinal:
+                torch.cuda.set_device(ordinal)
+
+    def mark(self, stream: Any) -> Any:
+        event = torch._C._CudaEventBase()
+        event.record(stream)
+        return event
+
+    def hold(self, stream: Any, event: Any) -> None:
+        event.wait(stream)
+
+    def follow(self, stream: Any, other: Any) -> None:
+        try:
+            event = self._spare_events.pop()  # so no other thread records it meanwhile
+        except IndexError as error:
+            reraise_interrupt(error)
+            event = torch._C._CudaEventBase()
+        event.record(other)
+        event.wait(stream)  # for the place that it marks now, whatever it marks later
+        self._spare_events.append(event)
+
+    def is_borrowed(self) -> bool:
+        return self._is_external()

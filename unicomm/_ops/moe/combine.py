@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..._call.checks import require_dtype, require_shape
@@ -15,7 +15,7 @@ from ..._registry.steps import Options, operand_options, portable
 from .gradients import SPREAD, SPREAD_WEIGHTED
 from .handle import Handle, routes_for
 from .layouts import RowDims
-from .on_handle import OnHandle
+from .on_handle import OnHandle, for_any_rows
 from .params import flag
 from .routes import Sum
 
@@ -47,6 +47,13 @@ class _Combine(OnHandle):
             require_shape("bias", bias, fits, f"[T, {width}]")
         text = y.text(0) + ", weighted" * weighted + ", biased" * biased
         return Checked([], {"biased": biased}, text)
+
+    def _family(self, *values: Any) -> Hashable:
+        return values
+
+    def _resized(self, model: Call, inputs: Sequence[Spec], biased: bool) -> Checked | None:
+        fits = not _is_weighted(model) or inputs[1].shape[0] == inputs[0].shape[0]
+        return super()._resized(model, inputs) if fits else None
 
     def admit(self, plan: Plan, tensors: Tensors, handle: Handle) -> int:
         call, routes = plan.call, routes_for(plan, "y", handle)
@@ -131,7 +138,7 @@ def _layout_option(call: Call) -> Options:
         yield "layout", "padded"
 
 
-portable("moe_combine", biased=flag(False))(_ReturnAndSum)
+portable("moe_combine", biased=flag(False))(for_any_rows(_ReturnAndSum))
 
 
 @operand_options("moe_combine.backward")
@@ -141,6 +148,7 @@ def _weighted_option(call: Call) -> Options:
 
 
 @portable("moe_combine.backward")
+@for_any_rows
 def _spread_gradient(call: Call) -> Runner:
     specs = tuple(call.inputs)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..._call.checks import keywords, require_choice, require_dtype, require_shape
@@ -23,6 +23,7 @@ from .handle import Handle
 from .ids import checked_ids, host_checks_ids
 from .layouts import LAYOUTS, MAX_SLOTS, Layout, RowDims, dispatched_specs
 from .loans import with_spares
+from .on_handle import for_any_rows
 from .params import PLACEMENT, flag, require_align, require_experts, require_spares
 from .payloads import Form
 from .routes_direct import DirectRoutes
@@ -38,9 +39,12 @@ class _Dispatch(Op):
     def bind(self, *args: Any) -> Any:
         x, ids, weights, experts, layout, quant, limit, align, zero_fill, presum, spares = args
         (first, *others), form = payloads.unpack(x)
-        experts, align = integer("num_experts", experts), integer("align", align)
-        limit = None if limit is None else integer("max_tokens", limit)
-        options = bool(zero_fill), bool(presum), integer("spare_experts", spares)
+        if not type(experts) is type(align) is type(spares) is int:
+            experts, align = integer("num_experts", experts), integer("align", align)
+            spares = integer("spare_experts", spares)
+        if limit is not None and type(limit) is not int:
+            limit = integer("max_tokens", limit)
+        options = bool(zero_fill), bool(presum), spares
         values = form, experts, layout, quant, limit, align, *options
         return (first, ids, weights, *others), values
 
@@ -98,9 +102,20 @@ class _Dispatch(Op):
             params["form"] = form
         return Checked([], params, text)
 
+    def _family(self, *values: Any) -> Hashable:
+        return values
+
+    def _resized(self, model: Call, inputs: Sequence[Spec], *values: Any) -> Checked | None:
+        (tokens, top_k), params = inputs[1].shape, model.params
+        if (most := params["max_tokens"]) is None:  # this errs on the safe side
+            most = (MAX_SLOTS - 2 * params["align"] * params["num_experts"]) // model.size
+            most //= max(top_k, 1)
+        fits = tokens <= most and payloads.have_equal_rows(inputs)
+        return super()._resized(model, inputs) if fits else None
+
     def admit(self, plan: Plan, tensors: Tensors, handle: Handle) -> int:
         group = handle._group = plan.group
-        handle._number = group._owner.monitor.calls + 1
+        handle._number = group._owner.count_calls() + 1
         if host_checks_ids(plan.call):
             handle._ids = checked_ids(plan.call, plan.framework.dense(tensors[1]))
         return 0
@@ -192,6 +207,7 @@ def route_and_send(call: Call) -> Runner:
 
 
 @portable("moe_dispatch.backward")
+@for_any_rows
 def _return_gradients(call: Call) -> Runner:
     def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
         weights, *rows, handle = inputs

@@ -5,7 +5,7 @@ Spreading tokens to rows and summing rows into tokens are each other's gradient.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..._call.node import Node
@@ -31,6 +31,9 @@ class AlongRoutes(Op):
 
     def check(self, site: Site, inputs: Sequence[Spec], *values: Any) -> Checked:
         return Checked([], {}, ", ".join(spec.text(0) for spec in inputs))
+
+    def _family(self, *values: Any) -> Hashable:
+        return values
 
     def admit(self, plan: Plan, tensors: Tensors, handle: Handle) -> int:
         return handle._number

@@ -66,3 +66,7 @@ def in_place_of(grads: Gradients, returned: Tensors) -> Gradients:
     """`returned` has a tensor for each of the `present` gradients."""
     remaining = iter(returned)
     return [None if grad is None else next(remaining) for grad in grads]
+
+
+def have_equal_rows(specs: Sequence[Spec]) -> bool:
+    return len({spec.shape[0] for spec in specs}) == 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..._call.node import Node
@@ -16,7 +16,7 @@ from . import payloads
 from .gradients import RETURN
 from .handle import Handle, routes_for
 from .layouts import RowDims, as_rows
-from .on_handle import OnHandle
+from .on_handle import OnHandle, for_any_rows
 from .payloads import Form
 
 
@@ -33,6 +33,12 @@ class _Redispatch(OnHandle):
     def check(self, site: Site, inputs: Sequence[Spec], form: Form) -> Checked:
         payloads.require_tokens(inputs, form)
         return Checked([], {"form": form}, payloads.text(inputs, form))
+
+    def _family(self, *values: Any) -> Hashable:
+        return values
+
+    def _resized(self, model: Call, inputs: Sequence[Spec], form: Form) -> Checked | None:
+        return super()._resized(model, inputs) if payloads.have_equal_rows(inputs) else None
 
     def admit(self, plan: Plan, tensors: Tensors, handle: Handle) -> int:
         tokens, routed = plan.call.inputs[0].shape[0], routes_for(plan, "x", handle).tokens
@@ -54,6 +60,7 @@ class _Redispatch(OnHandle):
 
 
 @portable("moe_redispatch")
+@for_any_rows
 def _send_again(call: Call) -> Runner:
     specs = tuple(call.inputs)
 
@@ -66,6 +73,7 @@ def _send_again(call: Call) -> Runner:
 
 
 @portable("moe_redispatch.backward")
+@for_any_rows
 def _return_gradients(call: Call) -> Runner:
     def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
         *rows, handle = inputs

@@ -151,6 +151,9 @@ class _Dispatcher:
         self._casts_weights = call.inputs[2].dtype != FLOAT32
         self._sized = lru_cache(_KEPT)(partial(_Runners, call))
 
+    def resized(self, call: Call) -> _Dispatcher:
+        return _Dispatcher(call, self._batched)
+
     def __call__(self, inputs: Sequence[Any], outputs: list[Tensor]) -> None:
         x, ids, weights, *others, handle = inputs
         if self._casts_weights:

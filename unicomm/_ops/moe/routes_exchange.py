@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from ..._contracts.kernels import Buckets
 from ..._contracts.op import Tensors
 from ..._contracts.spec import CPU, FLOAT32, INT64, Spec, Tensor, widened
 from ..exchange import span, spans
-from ..formats import quantization
+from ..formats import Quantization, quantization
 from .ids import narrowed_ids, stray_cell
 from .layouts import MAX_SLOTS, Layout
 from .routes import Routes, Sum, impossible, read_counts
@@ -32,47 +32,60 @@ class _Leg(NamedTuple):
     received: Sequence[int]
 
 
+class _Sender:
+    """The runner of `moe_dispatch`. What it builds serves any number of tokens."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, size = call, call.size
+        # A table of the tokens and slots that leave for each rank, then of those that arrive.
+        table = [call.inputs[0].like((4, size), INT64)]
+        cells = [tuple(span(8 * (row * size + p), 8) for p in range(size)) for row in range(4)]
+        routes = [Route(0, 0, cells[0], cells[2]), Route(0, 0, cells[1], cells[3])]
+        self.exchange_counts = call.step("exchange", table, table, routes=routes)
+        self.only_carries_bytes = cache(
+            lambda: not call.has_step("exchange", table, table, routes=routes)
+        )
+        #: By which tensors are picked: the `rerouted` of an exchange's runner.
+        self.reroutes: dict[tuple[bool, ...], Callable[[Sequence[Route]], Runner] | None] = {}
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.call)
+
+    @cached_property
+    def quant(self) -> Quantization | None:
+        return quantization(self.call.params["quant"])
+
+    def resized(self, call: Call) -> _Sender:
+        other = object.__new__(_Sender)
+        vars(other).update(vars(self), call=call)
+        return other
+
+    def __call__(self, inputs: Sequence[Any], outputs: list[Tensor]) -> None:
+        call, cast, (x, ids, weights, *others, handle) = self.call, self.call.framework.cast, inputs
+        if (narrow := handle._ids) is None:
+            narrow = narrowed_ids(call, ids, stray_cell(call, watched=True))
+        routing = ExchangeRoutes(self, narrow)
+        *rows, ids, weights, counts = routing.dispatch([x, *others], cast(weights, FLOAT32))
+        handle._routing = routing
+        outputs += *rows, cast(ids, call.inputs[1].dtype), weights, counts
+
+
 class ExchangeRoutes(Routes):
     #: The slots that have arrived, sorted by local expert, and by source rank.
     _experts: Sorted
     _sources: Sorted
 
-    @staticmethod
-    def plan(call: Call) -> Runner:
-        # A table of the tokens and slots that leave for each rank, then of those that arrive.
-        table, size, cast = (
-            call.inputs[0].like((4, call.size), INT64),
-            call.size,
-            call.framework.cast,
-        )
-        cells = [tuple(span(8 * (row * size + p), 8) for p in range(size)) for row in range(4)]
-        routes = [Route(0, 0, cells[0], cells[2]), Route(0, 0, cells[1], cells[3])]
-        exchange_counts = call.step("exchange", [table], [table], routes=routes)
+    plan = _Sender
 
-        @cache
-        def only_carries_bytes() -> bool:
-            return not call.has_step("exchange", [table], [table], routes=routes)
-
-        def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
-            x, ids, weights, *others, handle = inputs
-            if (narrow := handle._ids) is None:
-                narrow = narrowed_ids(call, ids, stray_cell(call, watched=True))
-            routing = ExchangeRoutes(call, exchange_counts, narrow, only_carries_bytes)
-            *rows, ids, weights, counts = routing.dispatch([x, *others], cast(weights, FLOAT32))
-            handle._routing = routing
-            outputs += *rows, cast(ids, call.inputs[1].dtype), weights, counts
-
-        return run
-
-    def __init__(
-        self, call: Call, exchange_counts: Runner, ids: Tensor, only_bytes: Callable[[], bool]
-    ) -> None:
-        self.call, self._ids, self._only_carries_bytes = call, ids, only_bytes
+    def __init__(self, sender: _Sender, ids: Tensor) -> None:
+        call = self.call = sender.call
+        self._sender, self._ids = sender, ids
         self._framework, self._kernels = call.framework, call.kernels
-        self._layout, self._limit = Layout.of(call), call.params["max_tokens"]
+        self._layout, self._limit = sender.layout, call.params["max_tokens"]
         tables = self._tables = Tables(call)
         local, top_k = self._layout.local_experts, self._layout.top_k
-        tokens, size = self.tokens, call.size
+        tokens, size = call.inputs[1].shape[0], call.size
         self._row_per_slot = self._layout.name != "rank"
         # Reading counts would make a device wait, so there every rank gets room for the limit.
         self._sends_room = self._limit is not None and call.device != CPU
@@ -86,9 +99,10 @@ class ExchangeRoutes(Routes):
         if self._sends_room:
             counts = [[room] * size, [room * top_k] * size] * 2
         else:
-            exchange_counts([table], [table])
+            sender.exchange_counts([table], [table])
             counts = table.tolist()
-            call._planner.monitor.check()  # a device that gave up has left garbage
+            if call.device != CPU:  # one that gave up has left garbage
+                call._planner.monitor.check()
             self._check_arrivals(counts[2], counts[3])
         self._out, self._tokens_back = _Leg(counts[0], counts[2]), _Leg(counts[2], counts[0])
         self._back = _Leg(counts[3], counts[1]) if self._row_per_slot else self._tokens_back
@@ -100,7 +114,7 @@ class ExchangeRoutes(Routes):
 
     def dispatch(self, payloads: Tensors, weights: Tensor) -> list[Tensor]:
         """The rows, their local ids and weights, and the experts' counts."""
-        if quant := quantization(self.call.params["quant"]):
+        if quant := self._sender.quant:
             payloads = quant.quantize(self._kernels, payloads[0])
         tables, picks = self._tables, self._by_token.order
         # Padding must arrive as id -1, which picking would leave unspecified.
@@ -233,7 +247,7 @@ class ExchangeRoutes(Routes):
             return False
         dtype, width = kind.y.dtype, kind.y.shape[-1]
         unreduced = self._layout.top_k * (width * dtype.itemsize + kind.weighted * FLOAT32.itemsize)
-        return width * widened(dtype).itemsize < unreduced and self._only_carries_bytes()
+        return width * widened(dtype).itemsize < unreduced and self._sender.only_carries_bytes()
 
     def _sum_by_arrival(self, y: Tensor, *weights: Tensor) -> Tensor:
         return self._sum(y, self._experts.position, self._experts.keys, weights)
@@ -289,7 +303,12 @@ class ExchangeRoutes(Routes):
                 routes.append(Route(index, index, send, recv, len(inputs)))
                 inputs.append(picks)
         outputs = [*map(self._kernels.empty, targets)]
-        self.call.step("exchange", [*map(framework.spec, inputs)], targets, routes=routes)(
-            inputs, outputs
-        )
+        kind, reroutes = tuple(picks is None for _, picks in items), self._sender.reroutes
+        if reroute := reroutes.get(kind):
+            move = reroute(routes)
+        else:
+            specs = [*map(framework.spec, inputs)]
+            move = self.call.step("exchange", specs, targets, routes=routes)
+            reroutes[kind] = getattr(move, "rerouted", None)
+        move(inputs, outputs)
         return outputs
