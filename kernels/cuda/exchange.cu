@@ -6,6 +6,11 @@
 
 #include "peers.cuh"
 
+// For the step exchange_entries: `picks` holds its choices.
+#ifndef CHOSEN
+#define CHOSEN 0
+#endif
+
 constexpr int kMaxRoutes = 4;
 
 // See unicomm.plugin.Region and Route.
@@ -22,6 +27,16 @@ struct Args {
   u64 routes, window, op;
   Region regions[kMaxRoutes][2][RANKS];  // what is sent, then what is received
   Peers peers;
+
+  INLINE Region region(u32 route, int side, u32 peer) const {
+    Region region = regions[route][side][peer];
+    if (CHOSEN) {
+      const int entry = tensors[route].picks[side * RANKS + peer];
+      if (entry < 0) region.rows = 0;
+      if (entry >= 0 && side == 0) region.offset = entry * region.row_bytes;
+    }
+    return region;
+  }
 };
 
 // One end of a copy: maps a position in a region to an address.
@@ -55,17 +70,14 @@ template <class Unit, int kUnroll>
 INLINE void copy_units(const End& from, const End& to, u64 first, u32 units) {
   for (u32 at = threadIdx.x % kTeam; at < units; at += kUnroll * kTeam) {
     Unit values[kUnroll] = {};
-    u32 picked = 0;  // other rows stay off the link
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u)
       if (const u32 i = at + u * kTeam; i < units)
-        if (const char* source = from.at(first + i * sizeof(Unit))) {
+        if (const char* source = from.at(first + i * sizeof(Unit)))
           values[u] = __ldcg(reinterpret_cast<const Unit*>(source));
-          picked |= 1 << u;
-        }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u)
-      if (const u32 i = at + u * kTeam; i < units && (picked >> u & 1))
+      if (const u32 i = at + u * kTeam; i < units)
         *reinterpret_cast<Unit*>(to.at(first + i * sizeof(Unit))) = values[u];
   }
 }
@@ -87,8 +99,8 @@ struct Slice {
   INLINE Slice(const Args& args, int side, u32 peer) {
     u64 padded = 0;
     for (u32 route = 0; route < args.routes; ++route) {
-      stream_bytes += args.regions[route][side][peer].bytes();
-      padded += ceil_div(args.regions[route][side][peer].bytes(), 16) * 16;
+      stream_bytes += args.region(route, side, peer).bytes();
+      padded += ceil_div(args.region(route, side, peer).bytes(), 16) * 16;
     }
     const u64 per_block = ceil_div(padded, BULK_BLOCKS * 512) * 512;
     first = min(padded, args.peers.block() * per_block);
@@ -101,7 +113,7 @@ struct Slice {
     const u64 from = first + round * args.window, to = min(end, from + args.window);
     u64 start = 0;
     for (u32 route = 0; route < args.routes; ++route) {
-      const u64 bytes = args.regions[route][side][peer].bytes();
+      const u64 bytes = args.region(route, side, peer).bytes();
       const u64 low = max(from, start), high = min(to, start + bytes);
       if (low < high) visit(route, low - start, u32(high - low), low - from);
       start += ceil_div(bytes, 16) * 16;
@@ -117,8 +129,9 @@ INLINE void exchange_rounds(const Args& args) {
   const Slice sent(args, 0, peer), received(args, 1, peer);
   auto end_of = [&](u32 route, int side) {
     const auto& tensors = args.tensors[route];
-    const Region& region = args.regions[route][side][peer];
-    return side ? End(tensors.target, region, nullptr) : End(tensors.source, region, tensors.picks);
+    const Region region = args.region(route, side, peer);
+    return side ? End(tensors.target, region, nullptr)
+                : End(tensors.source, region, CHOSEN ? nullptr : tensors.picks);
   };
   auto window = [&](u32 to, u32 from) {
     return reinterpret_cast<char*>(block_team.stage(to)) + from * args.window;

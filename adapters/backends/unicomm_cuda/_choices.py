@@ -73,6 +73,7 @@ def _declines_sharing(call: Call) -> str | None:
 
 
 _exchange = late(f"{__package__}._exchange", "exchange")
+_exchange_entries = late(f"{__package__}._exchange", "exchange_entries")
 _reduce_scatter = late(f"{__package__}._exchange", "reduce_scatter")
 _shared_like = late(f"{__package__}._memory", "shared_like")
 _offer = functools.partial(Implementation, declines=too_many_ranks, priority=100)
@@ -93,6 +94,7 @@ IMPLEMENTATIONS = [
     ),
     _offer("reduce_scatter", "cuda", "reduce_scatter", _reduce_scatter, understands=_OPS),
     _offer("exchange", "cuda", "exchange", _exchange),
+    _offer("exchange_entries", "cuda", "exchange", _exchange_entries),
     _offer("all_gather", "cuda", "exchange", _by_exchange, understands={"format": ANY}),
     _offer("broadcast", "cuda", "exchange", _by_exchange),
     _offer("shared_like", "cuda", "ipc", _shared_like, declines=_declines_sharing),

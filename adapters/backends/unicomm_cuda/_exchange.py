@@ -59,6 +59,13 @@ def _regions(routes: Sequence[Route]) -> list[int]:
     return [word for r in routes for region in (*r.send, *r.recv) for word in region]
 
 
+def exchange_entries(call: Call, arena: Arena) -> Runner:
+    nbytes = call.outputs[0].nbytes // call.size
+    places = tuple(Region(peer * nbytes, 1, nbytes, nbytes) for peer in range(call.size))
+    route = Route(0, 0, places, places, picks=1)  # the kernel puts in the chosen rows
+    return PointerRunner(call.framework, _launcher(call, arena, [route], BYTES, None, CHOSEN=1))
+
+
 def reduce_scatter(call: Call, arena: Arena) -> Runner:
     (x,), nbytes = call.inputs, call.outputs[0].nbytes
     sends = slices(x, call.params["dim"], call.params["sizes"])
@@ -69,9 +76,9 @@ def reduce_scatter(call: Call, arena: Arena) -> Runner:
 
 
 def _launcher(
-    call: Call, arena: Arena, routes: Sequence[Route], dtype: DType, op: str | None
+    call: Call, arena: Arena, routes: Sequence[Route], dtype: DType, op: str | None, **macros: int
 ) -> Callable[..., None]:
-    function = arena.function("exchange", dtype, "exchange", REDUCES=int(op is not None))
+    function = arena.function("exchange", dtype, "exchange", REDUCES=int(op is not None), **macros)
     window = arena.round_bytes // arena.bulk_blocks // call.size // 512 * 512
     words = [0] * 3 * _MAX_ROUTES + [len(routes), window, REDUCE_OPS.index(op or "sum")]
     words += *_regions(routes), *[0] * 8 * call.size * (_MAX_ROUTES - len(routes))

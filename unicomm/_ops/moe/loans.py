@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..._contracts.backend import Call, Region, Route, Runner
 from ..._contracts.kernels import Buckets
 from ..._contracts.op import Tensors
 from ..._contracts.spec import INT32, INT64, Spec, Tensor
+from ..._registry.steps import portable
 from ..exchange import span
 from .ids import host_checks_ids, narrowed_ids, stray_cell
 from .routes import read_counts
@@ -65,10 +66,6 @@ class Loans(ABC):
     def repay(self, borrowed: Tensors, own: Tensors) -> None:
         """Collective: adds the spares' floats to their owners', by rising spare and then rank."""
 
-    def _exchange(self, sources: Tensors, targets: Tensors, routes: list[Route]) -> None:
-        specs = ([*map(self._framework.spec, side)] for side in (sources, targets))
-        self._call.step("exchange", *specs, routes=routes)(sources, [*targets])
-
 
 class _KnownLoans(Loans):
     """The host has read the plan, so it moves the lent experts and nothing else."""
@@ -113,6 +110,10 @@ class _KnownLoans(Loans):
             for place, expert in enumerate(experts if 0 not in totals.shape else ()):
                 framework.add_to(totals[expert : expert + 1], parts[place : place + 1])
 
+    def _exchange(self, sources: Tensors, targets: Tensors, routes: list[Route]) -> None:
+        specs = ([*map(self._framework.spec, side)] for side in (sources, targets))
+        self._call.step("exchange", *specs, routes=routes)(sources, [*targets])
+
     def _to_lender(self, spare: int, like: Tensor) -> tuple[Region, ...]:
         entries = {self._mine[spare] // self._local: spare} if spare < self.busy else {}
         return self._regions(entries, like)
@@ -127,55 +128,71 @@ class _KnownLoans(Loans):
 
 
 class _HiddenLoans(Loans):
-    """Only the device has the plan. For one spare at a time, each peer gets room for an entry."""
+    """Only the device has the plan. So the entries move for one spare at a time."""
 
     def __init__(self, call: Call, ids: Tensor, table: Tensor) -> None:
         super().__init__(call, ids)
         self._table, self.busy = table, table.shape[2]
 
     def lend(self, own: Tensors, borrowed: Tensors) -> None:
-        given, lenders = self._lookups()
+        lenders, given, taken = self._lookups()
+        choices = self._framework.dense(self._framework.namespace.stack([given, taken], 1))
         for source, target in zip(own, borrowed, strict=True):
-            for spare in range(self.busy if 0 not in source.shape else 0):
-                arrived, entry = self._swap(source, given[spare]), slice(spare, spare + 1)
+            for spare, arrived in self._swaps(source, choices):
+                entry = slice(spare, spare + 1)
                 self._call.kernels.take_rows(arrived, lenders[entry], 1, 0, target[entry])
 
     def repay(self, borrowed: Tensors, own: Tensors) -> None:
-        framework, xp = self._framework, self._framework.namespace
-        given, lenders = self._lookups()
-        is_lender = lenders[:, None] == Tables(self._call).numbers(self._call.size)
-        picks = framework.cast(is_lender, INT32) - xp.full_like(given, 1)
+        framework, (_, given, taken) = self._framework, self._lookups()
+        choices = framework.dense(framework.namespace.stack([taken, given], 1))
         for source, target in zip(borrowed, own, strict=True):
-            for spare in range(self.busy if 0 not in source.shape else 0):
-                arrived = self._swap(source[spare : spare + 1], picks[spare])
+            for spare, arrived in self._swaps(source, choices):
                 totals = framework.reshape(target, (self._local, arrived.shape[1]))
                 self._call.kernels.add_rows(arrived, given[spare], totals)
 
-    def _lookups(self) -> tuple[Tensor, Tensor]:
-        """The own expert that each `[spare, rank]` serves, and the lender of each of our spares.
-
-        Both have -1 for none. They are not kept, as a graph's replay changes the plan.
+    def _lookups(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each spare's lender. By `[spare, rank]`, the own expert that we give, and our spare that
+        takes one. All have -1 for none, and none is kept, as a graph's replay changes the plan.
         """
         framework, xp, rank = self._framework, self._framework.namespace, self._call.rank
         lent = framework.dense(framework.transpose(framework.cast(self._table[0], INT32)))
         # Paddle would take plain numbers through floats.
         none, local, mine = (xp.full_like(lent, n) for n in (-1, self._local, rank))
         owners = xp.where(lent > none, lent // local, none)
-        given = framework.dense(xp.where(owners == mine, lent % local, none))
-        return given, framework.dense(owners[:, rank])
+        given, lenders = (
+            xp.where(owners == mine, lent % local, none),
+            framework.dense(owners[:, rank]),
+        )
+        numbers = Tables(self._call).numbers(max(lent.shape))
+        is_lender = lenders[:, None] == numbers[: self._call.size]
+        return (
+            lenders,
+            framework.dense(given),
+            xp.where(is_lender, numbers[: self.busy, None], none),
+        )
 
-    def _swap(self, entries: Tensor, picks: Tensor) -> Tensor:
-        """Sends each peer the entry that it picks. Returns what each rank has sent, flattened."""
+    def _swaps(self, entries: Tensor, choices: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """For each spare in turn: the flattened entry that each rank has sent, if it has."""
         framework, call = self._framework, self._call
         spec = framework.spec(entries)
-        nbytes, width = _entry_bytes(spec), math.prod(spec.shape[1:])
-        arrived = framework.empty(spec.like((call.size, width)))
-        counts = [int(peer != call.rank) for peer in range(call.size)]
-        send = tuple(Region(peer, count, nbytes, nbytes) for peer, count in enumerate(counts))
-        recv = tuple(span(peer * nbytes, count * nbytes) for peer, count in enumerate(counts))
-        rows = framework.reshape(entries, (spec.shape[0], width))
-        self._exchange([rows, picks], [arrived], [Route(0, 0, send, recv, 1)])
-        return arrived
+        if not spec.numel:
+            return
+        rows = spec.like((spec.shape[0], math.prod(spec.shape[1:])))
+        inputs, room = [rows, spec.like((2, call.size), INT32)], rows.resized(0, call.size)
+        swap, arrived = call.step("exchange_entries", inputs, [room]), framework.empty(room)
+        for spare in range(self.busy):
+            swap([framework.reshape(entries, rows.shape), choices[spare]], [arrived])
+            yield spare, arrived
+
+
+@portable("exchange_entries")
+def _with_room_for_each_peer(call: Call) -> Runner:
+    """The host cannot see the choices, so a row crosses whether or not it is chosen."""
+    nbytes = _entry_bytes(call.inputs[0])
+    counts = [int(peer != call.rank) for peer in range(call.size)]
+    send = tuple(Region(peer, count, nbytes, nbytes) for peer, count in enumerate(counts))
+    recv = tuple(span(peer * nbytes, count * nbytes) for peer, count in enumerate(counts))
+    return call.step("exchange", call.inputs, call.outputs, routes=[Route(0, 0, send, recv, 1)])
 
 
 def _entry_bytes(spec: Spec) -> int:
