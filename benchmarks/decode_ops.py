@@ -79,6 +79,30 @@ def rmsnorm() -> None:
         print(f"quant={quant}: {summary(values)}")
 
 
+def rmsnorm_unfused() -> None:
+    for size in SIZES:
+        with OneGpu(size) as ranks:
+            for tokens in (16, 64, 256, 2048):
+                fused, unfused = _beside_unfused(ranks, tokens)
+                print(f"W={size} {tokens:4} x 7168: fused {fused:.1f}, unfused {unfused:.1f}")
+
+
+def _beside_unfused(ranks: OneGpu, tokens: int) -> tuple[float, float]:
+    x, residual = (randoms(ranks, tokens, 7168) for _ in range(2))
+    weight, total = randoms(ranks, 7168)[0], sum(part.float() for part in x)
+    norm, calls = torch.nn.functional.rms_norm, 20 if tokens < 1000 else 3
+    expected = [norm(total + r, [7168], weight.float(), 1e-6) for r in residual]
+
+    def fused(r: int) -> Any:
+        return uc.all_reduce_rmsnorm(x[r], residual[r], weight, group=ranks.groups[r])[0]
+
+    def unfused(r: int) -> Any:
+        return norm(uc.all_reduce(x[r], group=ranks.groups[r]) + residual[r], [7168], weight, 1e-6)
+
+    norm(x[0] + x[0], [7168], weight, 1e-6)  # loading these would wait for a rank that waits
+    return timed(ranks, fused, expected, 0.01, calls), timed(ranks, unfused, expected, 0.05, calls)
+
+
 def _rmsnorm(
     ranks: OneGpu, peers: PeerLibraries, tokens: int, quant: str | None
 ) -> tuple[float, float]:

@@ -83,9 +83,24 @@ def fp8() -> None:
         fused = partial(uc.all_gather_matmul, trans_b=True, group=alone.groups[0])
         expected, plain = [left @ right.T], (left.bfloat16(), right.bfloat16())
         calls = {
+            "FP8 beside bfloat16": lambda rank: fused(quantized[0], plain[1]),
             "FP8": lambda rank: fused(*quantized),
             "FP8 with a float32 result": lambda rank: fused(*quantized, out_dtype="float32"),
             "bfloat16": lambda rank: fused(*plain),
+        }
+        for name, call in calls.items():
+            print(f"4096 x 8192 x 7168, {name}: {timed(alone, call, expected, 0.05, 3):.0f}")
+
+        tiles = uc.FP8(quantized[1].data, quantized[1].scales[::128].contiguous())
+        by_block = uc.FP8(tiles.data, tiles.scales.repeat_interleave(128, 0))
+        expected = [left @ uc.fp8_dequantize(by_block).T]
+        codes = [q.data.view(torch.float8_e4m3fn) for q in quantized]
+        scales = quantized[0].scales.t().contiguous().t(), tiles.scales.t()
+        calls = {
+            "FP8 with tiles": lambda rank: fused(quantized[0], tiles),
+            "torch's own": lambda rank: torch._scaled_mm(
+                codes[0], codes[1].t(), *scales, out_dtype=torch.bfloat16
+            ),
         }
         for name, call in calls.items():
             print(f"4096 x 8192 x 7168, {name}: {timed(alone, call, expected, 0.05, 3):.0f}")

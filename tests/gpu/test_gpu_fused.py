@@ -83,6 +83,16 @@ def test_rmsnorm(me, shape):
     me.assert_close(normed, h / scale * dense.wide(weight), "bfloat16")
 
 
+@pytest.mark.sizes(4)
+@pytest.mark.parametrize("shape", [(135, 4099), (700, 7168), (9000, 72)])
+def test_rmsnorm_in_two_shots(me, shape):
+    test_rmsnorm(me, shape)
+    x = me.mine(me.each(shape))
+    normed, _ = uc.all_reduce_rmsnorm(x, x, x[0], group=me.group)
+    few, _ = uc.all_reduce_rmsnorm(x[:2], x[:2], x[0], group=me.group)
+    me.assert_same(normed[:2], me.numpy(few))
+
+
 @pytest.mark.sizes(3)
 @pytest.mark.parametrize(("rows", "width"), [(700, 128), (3000, 72), (40_000, 64), (9, 2001)])
 def test_helix_merge(me, rows, width):
