@@ -80,7 +80,7 @@ def test_what_hccl_lacks_runs_in_the_portable_form(me):
         x = me.each([100], dtype)
         declined = uc.explain("all_reduce", me.mine(x), op=op, group=group).declined
         assert reason in declined["hccl.all_reduce"]
-        with hccl_calls("BatchSendRecv"):
+        with hccl_calls("AlltoAllV"):
             me.assert_same(uc.all_reduce(me.mine(x), op=op, group=group), dense.reduce(x, op))
     assert (
         me.numpy(uc.all_reduce(me.mine(x), group=me.group)).tobytes() != dense.reduce(x).tobytes()

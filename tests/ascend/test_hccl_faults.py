@@ -89,6 +89,7 @@ def test_a_rank_that_goes_while_links_are_made_does_not_hold_the_host(me):
         with pytest.raises(uc.CommError) as caught:
             uc.all_gather(ones(me), group=me.group)
         assert list(caught.value.ranks) == [1]
+    cann().StandInGiveUp()
 
 
 def test_all_ranks_learn_at_once_that_one_cannot_join(me):
@@ -96,6 +97,7 @@ def test_all_ranks_learn_at_once_that_one_cannot_join(me):
     failing = variables(**{"STAND_IN_FAILS_INIT": "1"} if me.rank else {})
     with me.group.split(0) as group, failing, refused:
         uc.all_reduce(ones(me), group=group)
+    cann().StandInGiveUp()
 
 
 def test_a_refused_communicator_for_experts_is_asked_for_once(me):

@@ -58,6 +58,21 @@ def test_messages_go_through_hccl(me, tmp_path):
         assert me.rank == 0 or out.tolist() == [1] * 4
 
 
+@pytest.mark.sizes(4)
+def test_a_ring_connects_one_direction_at_a_time_beside_collectives(me, tmp_path):
+    """The stand-in refuses a call while another thread is in one."""
+    with initialized(me, tmp_path) as (torch, dist):
+        x, neighbours = torch.full([4], float(me.rank), device="npu"), (me.rank + 1, me.rank - 1)
+        arrived, total = torch.zeros(2, 4, device="npu"), torch.ones(4, device="npu")
+        works = [dist.isend(x, peer % 4) for peer in neighbours]
+        works += [dist.irecv(out, peer % 4) for out, peer in zip(arrived, neighbours, strict=True)]
+        for _ in range(3):
+            dist.all_reduce(total)
+        assert all(work.wait() for work in works)
+        assert arrived.cpu()[:, 0].tolist() == [peer % 4 for peer in neighbours]
+        assert total.tolist() == [64] * 4
+
+
 def test_a_batch_goes_in_one_order_on_all_ranks_and_a_wait_releases_it(me, tmp_path):
     with initialized(me, tmp_path) as (torch, dist):
         peer, group = 1 - me.rank, dist.group.WORLD

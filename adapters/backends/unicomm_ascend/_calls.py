@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from unicomm.plugin import Call, DType, Implementation, Runner, Spec
+from unicomm.plugin import Call, DType, Implementation, Region, Runner, Spec
 
 from . import _cann
-from ._cann import BYTE, Item
+from ._cann import BYTE
 from ._communicator import Communicator
 from ._linking import size_class
 from ._memory import address
 
-_BATCH = "HcclBatchSendRecv"
+_ALL_TO_ALL = "HcclAlltoAllV"
 
 
 def _reduction(function: str) -> Callable[[Call, Communicator], Runner]:
@@ -59,44 +60,48 @@ def _broadcast(call: Call, communicator: Communicator) -> Runner:
 
 
 def _exchange_bytes(call: Call, communicator: Communicator) -> Runner:
-    """In batches, as a lone send blocks the stream until its receive runs.
-
-    Each route has its own, as CANN 8.0 takes only one send and one receive for each peer.
-    """
+    """HcclAlltoAllV uses all links at once, where HcclBatchSendRecv serves one peer at a time."""
+    routes = call.params["routes"]
+    sides = [(_Side.of(each.send, call.rank), _Side.of(each.recv, call.rank)) for each in routes]
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
-        if not communicator.is_linked(_BATCH):
-            _link_every_pair(call, communicator)
-        for route in call.params["routes"]:
+        for route, (send, recv) in zip(routes, sides, strict=True):
             source = address(call, inputs[route.source])
             target = address(call, outputs[route.target])
-            items = [
-                Item(kind, base + region.offset, region.nbytes, BYTE, peer)
-                for peer, pair in enumerate(zip(route.send, route.recv, strict=True))
-                for kind, base, region in zip(_cann.SEND_RECV, (source, target), pair, strict=True)
-                if region.nbytes and peer != call.rank
-            ]
             sent, received = route.send[call.rank], route.recv[call.rank]
+            buffers = [source + send.start, target + recv.start]
+            if send.is_empty or recv.is_empty:  # HCCL wants two different buffers all the same
+                unused = call.framework.empty(Spec((2,), DType("uint8", 1), call.device))
+                buffers[0] = address(call, unused) if send.is_empty else buffers[0]
+                buffers[1] = address(call, unused) + 1 if recv.is_empty else buffers[1]
             with communicator.queueing(call) as (comm, stream):
                 _copy(target + received.offset, source + sent.offset, sent.nbytes, stream)
-                if items:
-                    batch = (Item * len(items))(*items)
-                    _cann.call(_BATCH, batch, len(items), comm, stream)
+                if call.size > 1:
+                    both = *send.arguments(buffers[0]), *recv.arguments(buffers[1])
+                    communicator.launch(_ALL_TO_ALL, _ALL_TO_ALL, *both, comm, stream)
 
     return run
 
 
-def _link_every_pair(call: Call, communicator: Communicator) -> None:
-    """A byte each way. No rank knows when its peers will first have something for each other."""
-    scratch = call.framework.empty(Spec((2, call.size), DType("uint8", 1), call.device))
-    items = [
-        Item(kind, address(call, scratch) + kind * call.size + peer, 1, BYTE, peer)
-        for peer in range(call.size)
-        for kind in _cann.SEND_RECV
-        if peer != call.rank
-    ]
-    with communicator.queueing(call) as place:
-        communicator.launch(_BATCH, _BATCH, (Item * len(items))(*items), len(items), *place)
+class _Side(NamedTuple):
+    """What a rank sends to its peers or receives from them, counted from its first byte."""
+
+    start: int
+    is_empty: bool
+    counts: Any
+    offsets: Any
+
+    @staticmethod
+    def of(regions: Sequence[Region], rank: int) -> _Side:
+        counts = [0 if peer == rank else region.nbytes for peer, region in enumerate(regions)]
+        used = [region.offset if n else None for region, n in zip(regions, counts, strict=True)]
+        start = min((offset for offset in used if offset is not None), default=0)
+        offsets = [0 if offset is None else offset - start for offset in used]
+        array = ctypes.c_uint64 * len(regions)
+        return _Side(start, not any(counts), array(*counts), array(*offsets))
+
+    def arguments(self, buffer: int) -> tuple[Any, ...]:
+        return buffer, self.counts, self.offsets, BYTE
 
 
 def _message(call: Call, communicator: Communicator) -> Runner:
@@ -107,7 +112,7 @@ def _message(call: Call, communicator: Communicator) -> Runner:
         if nbytes:
             buffer = address(call, (outputs or inputs)[0])
             with communicator.queueing(call) as place:
-                _cann.call(function, buffer, nbytes, BYTE, peer, *place)
+                communicator.issue(function, buffer, nbytes, BYTE, peer, *place)
                 communicator.watch_message()
 
     return run

@@ -26,7 +26,6 @@ REDUCIBLE = {
 }
 BYTE = 7
 REDUCE_OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3}
-SEND_RECV = 0, 1
 DEVICE_TO_DEVICE = 3
 EVENT_SYNC = 1
 _VERSION_BYTES = 128
@@ -39,18 +38,6 @@ _GENERATIONS = {
     "Ascend950DT": "950DT",
     "Ascend950": "950",
 }
-
-
-class Item(ctypes.Structure):
-    """HcclSendRecvItem."""
-
-    _fields_ = (
-        ("kind", c_int),
-        ("buffer", c_void_p),
-        ("count", c_uint64),
-        ("dtype", c_int),
-        ("peer", c_uint32),
-    )
 
 
 class Config(ctypes.Structure):
@@ -100,7 +87,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "HcclBroadcast": (c_void_p, c_uint64, c_int, c_uint32, *_QUEUED),
     "HcclSend": (c_void_p, c_uint64, c_int, c_uint32, *_QUEUED),
     "HcclRecv": (c_void_p, c_uint64, c_int, c_uint32, *_QUEUED),
-    "HcclBatchSendRecv": (POINTER(Item), c_uint32, *_QUEUED),
+    "HcclAlltoAllV": (*2 * (c_void_p, c_void_p, c_void_p, c_int), *_QUEUED),
     "aclrtSetDevice": (c_int,),
     "aclrtGetCurrentContext": (_HANDLE,),
     "aclrtSetCurrentContext": (c_void_p,),

@@ -15,7 +15,7 @@ from typing import Any
 from unicomm import CommError, UnsupportedError
 from unicomm.plugin import Call, Connection, Device, Peers, awake_seconds
 
-from . import _cann, _linking, _topology
+from . import _cann, _linking, _serial, _topology
 from ._agreement import Agreements
 from ._cann import CannError
 from ._joining import join
@@ -90,15 +90,18 @@ class Communicator(Connection):
 
     def launch(self, kind: Hashable, function: str, *arguments: Any) -> None:
         """While `queueing`, on all ranks. Calls of one `kind` use the same links."""
+        if kind in self._linked or self.peers.size == 1:
+            self.issue(function, *arguments)
+            return
         launch = functools.partial(_cann.call, function, *arguments)
-        if self.is_linked(kind):
-            launch()
-        else:
+        with _serial.together(self.peers, self._ordinal):
             _linking.first_call(self.peers, self._context, launch)
-            self._linked.add(kind)
+        self._linked.add(kind)
 
-    def is_linked(self, kind: Hashable) -> bool:
-        return kind in self._linked or self.peers.size == 1
+    def issue(self, function: str, *arguments: Any) -> None:
+        """While `queueing`, for a call whose links exist."""
+        with _serial.alone(self.peers, self._ordinal):
+            _cann.call(function, *arguments)
 
     def watch_message(self) -> None:
         """While `queueing`. A message is none of the group's calls, so only `fault` can time it."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from unicomm.plugin import Peers, awake_seconds
 
-from . import _cann
+from . import _cann, _serial
 from ._linking import TICK_SECONDS, in_thread, link_pair
 
 _MIN_JOIN_SECONDS = 120.0  # HCCL's own minimum
@@ -38,7 +38,8 @@ def join(peers: Peers, ordinal: int) -> tuple[int, int]:
 
     _together(peers, prepare)
     root.raw = bytes.fromhex(peers.gather(root.raw.hex() if peers.rank == 0 else None)[0])
-    _together(peers, connect)
+    with _serial.together(peers, ordinal):
+        _together(peers, connect)
     return comm.value or 0, context.value or 0
 
 

@@ -38,13 +38,12 @@ def in_thread(work: Callable[[], None]) -> Outcome[_cann.CannError | None]:
 
 
 def first_call(peers: Peers, context: int, launch: Callable[[], None]) -> None:
-    """Collective."""
+    """Once the hosts have met."""
 
     def work() -> None:
         _cann.call("aclrtSetCurrentContext", context)
         launch()
 
-    peers.gather(None)
     outcome = in_thread(work)
     while not outcome.wait(TICK_SECONDS):
         peers.check()

@@ -9,7 +9,7 @@ from unicomm.plugin import Peers
 
 from . import cann, kernels
 
-_HCCL = ("AllReduce", "ReduceScatter", "AllGather", "Broadcast", "BatchSendRecv", "Send", "Recv")
+_HCCL = ("AllReduce", "ReduceScatter", "AllGather", "Broadcast", "AlltoAllV", "Send", "Recv")
 
 
 def _hccl_calls():

@@ -36,6 +36,18 @@ std::mutex mutex;
 auto& comms = *new std::map<std::string, Comm*>;
 auto& counts = *new std::map<std::string, int>;
 
+// A device takes one call at a time. This holds the one that is under way.
+std::atomic<void*> caller = nullptr;
+
+struct Serial {
+  void* none = nullptr;
+  const bool is_alone = caller.compare_exchange_strong(none, this);
+  ~Serial() {
+    void* self = this;
+    caller.compare_exchange_strong(self, nullptr);
+  }
+};
+
 // The token lies behind NULs at the end, so only a whole copy of the root info connects.
 constexpr size_t kTokenAt = HCCL_ROOT_INFO_BYTES - 32;
 
@@ -183,16 +195,13 @@ HcclResult link(Comm& comm, const std::string& tag, const std::set<uint32_t>& pe
 
 HcclResult link_for(const std::string& function, Comm& comm, const Items& buffers) {
   std::set<uint32_t> peers;
+  for (uint32_t peer = 0; peer < comm.size(); ++peer) peers.insert(peer);
+  if (function == "HcclAlltoAllV") return link(comm, function, peers);
   auto& first = buffers.front();
   if (function == "HcclSend" || function == "HcclRecv") {
     auto sender = first.sendRecvType == HCCL_SEND ? comm.rank : first.remoteRank;
     return link(comm, "from" + std::to_string(sender), {first.remoteRank});
   }
-  if (function == "HcclBatchSendRecv") {
-    for (auto& item : buffers) peers.insert(item.remoteRank);
-    return link(comm, function, peers);
-  }
-  for (uint32_t peer = 0; peer < comm.size(); ++peer) peers.insert(peer);
   bool is_small = first.count * itemsize(first.dataType) <= 512 << 10;
   return link(comm, function + (is_small ? "Small" : "Large"), peers);
 }
@@ -210,6 +219,8 @@ HcclResult launch(const char* function, HcclComm handle, aclrtStream stream, con
     if (uintptr_t(item.buf) % size || item.remoteRank >= comm->size() || !item.count)
       return HCCL_E_PARA;
   }
+  Serial serial;
+  if (!serial.is_alone) return HCCL_E_AGAIN;
   if (auto problem = link_for(function, *comm, buffers)) return problem;
   int queued = !is_capturing(stream);
   std::unique_lock lock(mutex);
@@ -272,6 +283,8 @@ HcclResult HcclCommInitRootInfo(uint32_t size, const HcclRootInfo* info, uint32_
     std::lock_guard lock(mutex);
     return ++counts["failed init"], HCCL_E_OOM;
   }
+  Serial serial;
+  if (!serial.is_alone) return HCCL_E_AGAIN;
   auto* comm = new Comm{name, rank, std::vector<int>(size, -1), HCCL_COMM_DEFAULT_BUFFSIZE};
   int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   auto own = address(name, rank);
@@ -365,16 +378,34 @@ HcclResult HcclRecv(void* buffer, uint64_t count, HcclDataType type, uint32_t pe
   return message(__func__, {HCCL_RECV, buffer, count, type, peer}, comm, stream);
 }
 
-HcclResult HcclBatchSendRecv(HcclSendRecvItem* first, uint32_t number, HcclComm handle,
-                             aclrtStream stream) {
-  Items items(first, first + number);
-  std::set<std::pair<HcclSendRecvType, uint32_t>> seen;
-  for (auto& item : items) {
-    if (handle && item.remoteRank == static_cast<Comm*>(handle)->rank) return HCCL_E_PARA;
-    if (!seen.emplace(item.sendRecvType, item.remoteRank).second) return HCCL_E_PARA;  // CANN 8.0
+HcclResult HcclAlltoAllV(const void* source, const void* sent, const void* sent_at,
+                         HcclDataType sent_type, const void* target, const void* received,
+                         const void* received_at, HcclDataType received_type, HcclComm handle,
+                         aclrtStream stream) {
+  if (!handle || !source || !target) return HCCL_E_PTR;
+  if (source == target) return HCCL_E_PARA;
+  Items items;
+  auto add = [&](HcclSendRecvType kind, const void* buffer, const void* counts, const void* starts,
+                 HcclDataType type, uint32_t peer) {
+    char* at = (char*)buffer + static_cast<const uint64_t*>(starts)[peer] * itemsize(type);
+    if (auto count = static_cast<const uint64_t*>(counts)[peer])
+      items.push_back({kind, at, count, type, peer});
+  };
+  for (uint32_t peer = 0; peer < static_cast<Comm*>(handle)->size(); ++peer) {
+    add(HCCL_SEND, source, sent, sent_at, sent_type, peer);
+    add(HCCL_RECV, target, received, received_at, received_type, peer);
   }
-  auto work = [=](Comm& comm) { transfer(comm, items); };
-  return number ? launch(__func__, handle, stream, items, work) : HCCL_E_PARA;
+  // Ranks that have nothing for each other still meet, so one that skips the call is noticed.
+  auto work = [=](Comm& comm) {
+    Items all = items;
+    char token = 0, answer;
+    for (uint32_t peer = 0; peer < comm.size(); ++peer)
+      if (peer != comm.rank)
+        all.insert(all.end(), {{HCCL_SEND, &token, 1, HCCL_DATA_TYPE_INT8, peer},
+                               {HCCL_RECV, &answer, 1, HCCL_DATA_TYPE_INT8, peer}});
+    transfer(comm, all);
+  };
+  return launch(__func__, handle, stream, items, work);
 }
 
 // For the tests, and for the fused ops' stand-ins.
@@ -396,6 +427,9 @@ int StandInCallsOn(const char* name) {
   std::lock_guard lock(mutex);
   return comms.at(name)->calls;
 }
+
+// As if HCCL's own timeout had ended the call that waits for a rank that will never come.
+void StandInGiveUp() { caller = nullptr; }
 
 void StandInBreakLinks() {
   std::lock_guard lock(mutex);
