@@ -18,7 +18,8 @@ from .layouts import dispatched_specs
 
 def moe_sent_ids(handle: Handle) -> Tensor:
     """Local: the `[T, K]` ids of this rank's dispatch, as int32. They must not be written to."""
-    return handle._routing.sent_ids()
+    routes = handle._routing
+    return routes.loans.ids if routes.loans else routes.sent_ids()
 
 
 def moe_tokens_by_source(handle: Handle) -> Tensor:
