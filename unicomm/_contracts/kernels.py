@@ -192,6 +192,27 @@ class Kernels(ABC):
             activation, hidden, weights, used, grad, grad_hidden, grad_weights
         )
 
+    def sum_exponentials(self, logits: Tensor, peaks: Tensor, totals: Tensor) -> None:
+        """Each row's largest value, though never -inf, and its sum of `exp(logits - peak)`.
+
+        The vectors here and in the next step have the widened type. Rows are not empty.
+        """
+        self._in_framework_ops().sum_exponentials(logits, peaks, totals)
+
+    def sum_exponentials_backward(
+        self,
+        logits: Tensor,
+        peaks: Tensor,
+        scales: Tensor,
+        columns: Tensor,
+        addends: Tensor,
+        out: Tensor,
+    ) -> None:
+        """A row of `out` is `exp(logits - peak) * scale`, with its addend at its int32 column."""
+        self._in_framework_ops().sum_exponentials_backward(
+            logits, peaks, scales, columns, addends, out
+        )
+
     def grouped_gemm(self, b: Spec) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
         """By default, `Framework.grouped_gemm`."""
         return self.framework.grouped_gemm(b)

@@ -14,6 +14,7 @@ from .._contracts.spec import FLOAT32, FLOATS, INT32, INT64, UINT8, Tensor, wide
 from .fallback_base import WORDS, plain
 from .fallback_experts import ExpertKernels
 from .fallback_formats import FormatKernels
+from .fallback_softmax import SoftmaxKernels
 
 
 class _Mirror(ctypes.c_int64):
@@ -23,7 +24,7 @@ class _Mirror(ctypes.c_int64):
     on_device: Tensor
 
 
-class FrameworkKernels(FormatKernels, ExpertKernels):
+class FrameworkKernels(FormatKernels, ExpertKernels, SoftmaxKernels):
     """A plugin may replace some steps. The `host` of a cell has the tensors of `_Mirror`."""
 
     @plain

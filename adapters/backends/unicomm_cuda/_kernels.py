@@ -34,6 +34,7 @@ _MODULES = {
     **dict.fromkeys(["activate", "activate_backward", "weigh_backward"], "experts"),
     **dict.fromkeys(["zero_idle", "copy_span", "add_rows"], "experts"),
     **dict.fromkeys(["plan_loans", "assign_slots"], "spares"),
+    **dict.fromkeys(["sum_exponentials", "sum_exponentials_backward"], "softmax"),
 }
 
 
@@ -163,6 +164,23 @@ class CudaKernels(Kernels):
         tensors = hidden, weights, used, grad, grad_hidden, grad_weights
         words, blocks = (*spec.shape, ACTIVATIONS.index(activation)), self._grid(32 * spec.shape[0])
         self._launch("activate_backward", spec.dtype, blocks, tensors, words)
+
+    def sum_exponentials(self, logits: Tensor, peaks: Tensor, totals: Tensor) -> None:
+        spec, tensors = self.framework.spec(logits), (logits, peaks, totals)
+        self._launch("sum_exponentials", spec.dtype, spec.shape[0], tensors, spec.shape[1:])
+
+    def sum_exponentials_backward(
+        self,
+        logits: Tensor,
+        peaks: Tensor,
+        scales: Tensor,
+        columns: Tensor,
+        addends: Tensor,
+        out: Tensor,
+    ) -> None:
+        spec, tensors = self.framework.spec(logits), (logits, peaks, scales, columns, addends, out)
+        rows, width = spec.shape
+        self._launch("sum_exponentials_backward", spec.dtype, rows, tensors, (width,))
 
     def zero_idle(self, ends: Tensor, out: Tensor) -> None:
         spec = self.framework.spec(out)
