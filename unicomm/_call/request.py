@@ -103,7 +103,7 @@ class Request:
             reraise_interrupt(error)
             problem = error
         else:
-            return plan or plans.add(key, self._new_plan(framework, plans))  # type: ignore[no-any-return]
+            return plan or plans.add(key, self._new_plan(framework, plans))
         Plan(op, self.group, tensors, values)  # the op's own checks say better what is wrong
         raise problem
 

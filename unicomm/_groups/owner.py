@@ -23,7 +23,7 @@ from .._queue.unseen import UnseenErrors
 from .._queue.work import Work
 from .._system.clock import wait_until
 from .._system.interrupts import ignoring, is_unwinding, note_handlers
-from .._system.native import FastPath
+from .._system.native import FastPath, Turn
 from .._transport.peers import Peers
 from . import lifetime
 from .forming import Formed
@@ -47,7 +47,7 @@ class CallOwner:
         self.ended: str | None = None
         self.plans, self._unseen = PlanCache(), UnseenErrors(monitor)
         self.queue, self.lanes = Queue(monitor, self._unseen, {}), Lanes(monitor, self._unseen)
-        self._turn = self.queue.turn
+        self._turn: Turn = self.queue.turn
         self.fast_path = FastPath(self._turn, partial(reject, monitor))
         #: By op: its calls so far, and their bytes. The fast path adds to them in place.
         self.totals: dict[str, array[int]] = defaultdict(partial(array, "Q", (0, 0)))

@@ -7,13 +7,13 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from .._call.checks import keywords, require_dtype, require_shape
+from .._call.node import Node
+from .._call.run import run
 from .._contracts.backend import Call, Runner
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.params import Param
 from .._contracts.spec import Spec, Tensor, widened
-from .._engine.checks import keywords, require_dtype, require_shape
-from .._engine.node import Node
-from .._engine.run import run
 from .._registry.steps import Argument, portable
 from .collectives import all_reduce
 from .formats import QUANTIZABLE, QUANTS, Quantization, quantization

@@ -125,7 +125,7 @@ class _Message(Op):
             require_distinct_elements("out", framework, tensor)
         return framework, spec
 
-    def _shown(self, request: Request, lane: Lane) -> None:  # type: ignore[override]
+    def _shown(self, request: Request, lane: Lane) -> None:
         (tensor,), operators = request.tensors, request.operators
         assert operators
         with operators.stand_ins():

@@ -25,6 +25,9 @@ _STALLED_SECONDS = 0.5
 class Lane(Queue):
     """This rank's sends to one peer, or its receives from one."""
 
+    #: The caller of a message often goes on to wait for another, which depends on it.
+    _grace_seconds = 0
+
     def __init__(
         self, monitor: Monitor, unseen: UnseenErrors, side_streams: SideStreams, op: str, peer: int
     ) -> None:

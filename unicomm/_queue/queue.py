@@ -17,6 +17,7 @@ from .._contracts.spec import CPU, Device, Tensor
 from .._health.history import refusal_signature
 from .._health.monitor import Monitor
 from .._system.interrupts import reraise_interrupt
+from .._system.native import Turn
 from .._system.worker import Worker
 from .operands import place_of
 from .side_stream import SideStream
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 SideStreams = dict[tuple[Framework, Device], SideStream | None]
 
-# Many callers wait at once, and handing their call to another thread costs more than the call.
-_GRACE_SECONDS = 0.0003
 _RETRY_SECONDS = 0.002
 _THREAD_EXIT_SECONDS = 1.0
 #: They take the turn, but peers make no such call.
@@ -82,6 +81,8 @@ class Queue:
 
     #: For messages: the one peer.
     peers: Sequence[int] = ()
+    #: Many callers wait at once, and handing their call to another thread costs more than the call.
+    _grace_seconds = 0.0003
 
     def __init__(self, monitor: Monitor, unseen: UnseenErrors, side_streams: SideStreams) -> None:
         self.monitor, self.unseen, self._side_streams = monitor, unseen, side_streams
@@ -90,7 +91,7 @@ class Queue:
         self.ended: str | None = None
         #: A call stays here while it runs.
         self.backlog: deque[Work[Any]] = deque()
-        self.turn = new_turn(monitor, unseen)
+        self.turn: Turn = new_turn(monitor, unseen)
         self.turn.set_backlog(self.backlog, unseen.works, self._before_direct_call)
         #: Used only as a lock that no interrupt can leave held.
         self._admission = new_turn(monitor, unseen)
@@ -189,10 +190,8 @@ class Queue:
         """With the turn."""
         if (framework, device) not in self._side_streams:
             streams = framework.streams(device)
-            self._side_streams.setdefault(
-                (framework, device),
-                streams and SideStream(framework, device, streams, not self.peers),
-            )
+            new = SideStream(framework, device, streams, not self.peers) if streams else None
+            self._side_streams.setdefault((framework, device), new)
         if not (side := self._side_streams[framework, device]):
             return self._made(op, calls)
         work, place = side.start(partial(self._made, op, calls), operands, after)
@@ -273,7 +272,8 @@ class Queue:
 
     def _serve(self) -> None:
         while self._bell.get():
-            time.sleep(_GRACE_SECONDS)
+            if self._grace_seconds:
+                time.sleep(self._grace_seconds)
             self._has_rung = False  # first, so that a call that is added from now on is not missed
             for _ in range(len(self._unannounced)):
                 self._attend(self._unannounced.popleft())

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import time
 from collections.abc import Callable
+
+from unicomm.plugin import wait_until
 
 from . import _cann
 
@@ -43,7 +44,7 @@ class StreamOrder:
         A replayed graph is on the current stream, and not on the one that captured it.
         """
         if self._is_marked:
-            _poll_until(lambda: is_reached(self._event), poll)
+            wait_until(lambda: is_reached(self._event) or poll())
             _cann.call("aclrtSynchronizeEvent", self._event)
         for stream in {self.last, current} if self._is_permanent else {current}:
             if not _cann.is_capturing(stream):
@@ -85,12 +86,5 @@ def _drain_stream(stream: int, poll: Callable[[], None]) -> None:
         _cann.call("aclrtStreamQuery", stream, ctypes.byref(busy))
         return not busy.value
 
-    _poll_until(is_idle, poll)
+    wait_until(lambda: is_idle() or poll())
     _cann.call("aclrtSynchronizeStream", stream)  # to the query, failed work is complete
-
-
-def _poll_until(is_done: Callable[[], bool], poll: Callable[[], None]) -> None:
-    pause = 1e-5
-    while not is_done():
-        poll()
-        time.sleep(pause := min(2 * pause, 1e-3))

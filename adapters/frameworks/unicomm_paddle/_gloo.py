@@ -12,7 +12,6 @@ import json
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
@@ -24,7 +23,7 @@ import paddle
 from paddle.base import core
 
 from unicomm import CommError, PeerLostError
-from unicomm.plugin import Channel, Message, Network, Rendezvous, Worker
+from unicomm.plugin import Channel, Message, Network, Rendezvous, Worker, wait_until
 
 from ._listening import at_address
 
@@ -47,9 +46,7 @@ def _inside_paddle() -> Iterator[None]:
 
 def _await_abandoned_calls() -> None:
     """One that returns while Python shuts down aborts the process, and a peer's exit ends it."""
-    deadline = time.monotonic() + _EXIT_SECONDS
-    while _calls_in_paddle and time.monotonic() < deadline:
-        time.sleep(0.05)
+    wait_until(lambda: not _calls_in_paddle, _EXIT_SECONDS)
 
 
 def launched(rank: int) -> Network:

@@ -19,7 +19,8 @@ from unicomm.plugin import DType, Tensor, reraise_interrupt
 
 from .. import _private
 from .._framework import _without_amp
-from .process_group import ProcessGroup, Task
+from .process_group import ProcessGroup
+from .task import Task
 from .toolkit import TOOLKIT, alias
 
 _framework = TOOLKIT.framework

@@ -123,9 +123,9 @@ class Calls:
     def all_gather_single(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Finished:
         options = options_from(c10d.AllgatherOptions, rest, named)
         out, x = dense_alias(outputs), dense_alias(inputs)
-        # Given an input inside its output, the general way copies it first.
-        is_short = out is not None and x is not None and options.timeout <= NO_TIME
-        if not is_short or 0 <= x.data_ptr() - out.data_ptr() < out.nbytes:
+        if out is None or x is None or options.timeout > NO_TIME:
+            return self._all_gather_singles(outputs, inputs, options)
+        if 0 <= x.data_ptr() - out.data_ptr() < out.nbytes:  # the general way copies it first
             return self._all_gather_singles(outputs, inputs, options)
         return self._run_op(options, out, uc.all_gather, _flat(x), out=_flat(out))
 
@@ -135,8 +135,9 @@ class Calls:
         options = options_from(c10d.ReduceScatterOptions, rest, named)
         out, x = dense_alias(outputs), dense_alias(inputs)
         op, size = _FLOAT_OPS.get(hash(options.reduceOp)), self._communicator.size
-        is_short = out is not None and x is not None and op and options.timeout <= NO_TIME
-        if not is_short or x.dtype not in FLOATS or x.numel() != size * out.numel():
+        if out is None or x is None or op is None or options.timeout > NO_TIME:
+            return self._reduce_scatter_singles(outputs, inputs, options)
+        if x.dtype not in FLOATS or x.numel() != size * out.numel():
             return self._reduce_scatter_singles(outputs, inputs, options)
         values = {"sizes": [out.numel()] * size, "op": op, "out": _flat(out)}
         return self._run_op(options, out, uc.reduce_scatter, _flat(x), **values)
@@ -249,7 +250,7 @@ class Calls:
         """`result` is an alias that autograd does not know, so no mode has to hide the write."""
         self._collectives += 1
         order = self._communicator.order(not result.is_cpu)
-        call = partial(op, x, group=order.group, **values)
+        call: Callable[[], object] = partial(op, x, group=order.group, **values)
         if result.is_inference():
             call = partial(_in_inference_mode, call)
         if not options.asyncOp:
