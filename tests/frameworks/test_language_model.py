@@ -2,8 +2,6 @@
 
 import copy
 import itertools
-import sys
-import warnings
 from unittest import mock
 
 import numpy as np
@@ -173,9 +171,9 @@ def test_clipping_with_gradients_on_one_rank_and_with_an_overflow(me):
     nn, (_, model) = layers(me), modules.mlp(me, False)
     me.assert_close(nn.clip_grad_norm_(model, 1), 0)
     if me.rank == 0:
-        model[0].bias.sum().backward()
+        nn.local(model[0].bias).sum().backward()
     me.assert_close(nn.clip_grad_norm_(model, 1), 6**0.5)
-    (model[0].bias * [np.inf, 1][me.rank]).sum().backward()
+    (nn.local(model[0].bias) * [np.inf, 1][me.rank]).sum().backward()
     assert not np.isfinite(me.numpy(nn.clip_grad_norm_(model, 1)))
     assert np.isnan(me.numpy(model[0].bias.grad)).all()
 
@@ -283,21 +281,6 @@ def test_the_ends_compile_and_have_second_derivatives(me):
     me.assert_close(compiled, me.numpy(expected), scale=30)
     for loss, weight in ((expected, dense.weight), (parallel(), layer.weight)):
         (slope,) = torch.autograd.grad(loss.sum(), weight, create_graph=True)
-        slope.square().sum().backward()
+        nn.local(slope).square().sum().backward()
     whole = me.numpy(dense.weight.grad)
     me.assert_close(layer.weight.grad, part(me, whole, 0), scale=10 * np.abs(whole).max())
-
-
-@pytest.mark.frameworks("torch", "paddle")
-@pytest.mark.sizes(2)
-def test_the_frameworks_own_clipping_warns_if_it_would_clip_slices(me):
-    (dense, model), clip = modules.mlp(me, False), me.kit.module.nn.utils.clip_grad_norm_
-    for each in (dense, model):
-        each(me.tensor(me.random([4, HIDDEN]))).sum().backward()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        clip(dense.parameters(), 1.0)
-        clip(model.parameters(), np.inf)
-    with pytest.warns(UserWarning, match=f"unicomm_{me.framework}.nn.clip_grad_norm_") as caught:
-        clip(model.parameters(), 1.0)
-    assert caught[0].filename == sys._getframe().f_code.co_filename

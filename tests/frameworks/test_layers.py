@@ -198,6 +198,68 @@ def test_moe_takes_another_routing_rule(me):
     me.assert_close(LastExpert.from_dense(dense, group=me.group)(x), me.numpy(expected))
 
 
+@alone
+@pytest.mark.sizes(3)
+def test_a_balancing_loss_has_the_dense_gradient_under_every_convention(me):
+    softmax = me.kit.module.nn.functional.softmax
+
+    class Balanced(layers(me).ExpertParallelMoE):
+        def route(self, logits):
+            self.load = softmax(logits, -1).sum(0)
+            return super().route(logits)
+
+    for split, mean in [(False, None), (False, True), (True, False), (True, True)]:
+        dense, array = modules.moe(me, 4, 2), me.random([6, HIDDEN])
+        x, tokens = me.tensor(array, grad=True), cut(me, 0 if split else None)
+        (dense(x).square().sum() + softmax(dense.gate(x), -1).sum(0).square().sum()).backward()
+
+        layer = Balanced.from_dense(dense, sequence_parallel=split, mean=mean, group=me.group)
+        loss = layer(mine := me.tensor(tokens(array), grad=True)).square().sum()
+        if split:  # the ranks' losses add up to the dense one, or have it as their mean
+            loss += uc.all_reduce(layer.load, group=me.group).square().sum() / me.size
+        else:
+            loss += layer.load.square().sum()
+        factor = me.size if split and mean else 1
+        (loss * factor).backward()
+        assert_moe_gradients(me, layer, dense)
+        me.assert_close(mine.grad / factor, tokens(me.numpy(x.grad)), scale=30)
+
+
+@alone
+@pytest.mark.sizes(2)
+def test_low_rank_adapters_that_are_divided_like_their_base(me):
+    class Adapted(modules.module_class(me)):
+        def __init__(self, base, a, b):
+            super().__init__()
+            self.base, self.a, self.b = base, a, b
+
+        def forward(self, x):
+            return self.base(x) + self.b(self.a(x))
+
+    def adapted(inputs, outputs):
+        base = modules.linear(me, inputs, outputs)
+        for parameter in base.parameters():
+            parameter.requires_grad = False
+        return Adapted(
+            base, modules.linear(me, inputs, 3, False), modules.linear(me, 3, outputs, False)
+        )
+
+    column = functools.partial(layers(me).ColumnParallelLinear.from_dense, group=me.group)
+    row = functools.partial(layers(me).RowParallelLinear.from_dense, group=me.group)
+    for split in BOTH:
+        up, down, sp = adapted(HIDDEN, 7), adapted(7, 5), {"sequence_parallel": split}
+        model = modules.sequence(
+            me,
+            Adapted(column(up.base, **sp), column(up.a, gather_output=True, **sp), column(up.b)),
+            Adapted(row(down.base, **sp), row(down.a), row(down.b, input_is_parallel=False, **sp)),
+        )
+        x, grad, tokens = me.random([4, HIDDEN]), me.random([4, 5]), cut(me, 0 if split else None)
+        assert_acts_alike(me, model, modules.sequence(me, up, down), x, grad, tokens, tokens)
+        for found, dense in ((model[0], up), (model[2], down)):
+            for name in ("base", "a", "b"):
+                assert_linear_gradients(me, getattr(found, name), getattr(dense, name))
+
+
 @pytest.mark.frameworks("torch")
 @pytest.mark.sizes(2)
 def test_autocast(me):
@@ -364,7 +426,7 @@ def test_a_layer_can_start_on_the_meta_device(me):
 
 @alone
 @pytest.mark.sizes(2)
-def test_an_initialiser_that_takes_the_parts_for_the_whole_is_refused(me):
+def test_seeds_that_repeat_the_experts_or_part_the_whole_parameters_are_refused(me):
     def initialize(parameter):
         if me.framework == "torch":
             parameter.data.normal_()
@@ -373,8 +435,6 @@ def test_an_initialiser_that_takes_the_parts_for_the_whole_is_refused(me):
 
     x = me.mine(me.each([2, HIDDEN]))
     for same_seed, chosen, problem in [
-        (True, "0.weight", "ColumnParallelLinear: every rank holds the same values"),
-        (True, "1.weight", "RowParallelLinear: every rank holds the same values"),
         (True, "2.experts", "ExpertParallelMoE: every rank holds the same values"),
         (False, "1.bias", "RowParallelLinear: the ranks disagree"),
         (False, "2.router", "ExpertParallelMoE: the ranks disagree"),

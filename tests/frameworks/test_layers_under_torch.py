@@ -66,9 +66,8 @@ def test_wrappers_over_replicas_and_over_the_wrong_ranks(me, tmp_path):
             assert_same_model(me, model, dense)
 
         model = divided(me, dense, mesh["tp"])
-        by_tokens = layers(me).ExpertParallelMoE.from_dense(dense[4], group=mesh["tp"])
         tp = mesh["tp"].get_group()
-        for layer, group in [(model, None), (model[2], tp), (model[4], tp), (by_tokens, None)]:
+        for layer, group in [(model, None), (model[2], tp), (model[4], tp)]:
             with pytest.raises(ValueError, match=r"DistributedDataParallel.*hold the same part"):
                 ddp(copy.deepcopy(layer), process_group=group)
         with pytest.raises(RuntimeError, match="use DistributedDataParallel"):
@@ -76,8 +75,8 @@ def test_wrappers_over_replicas_and_over_the_wrong_ranks(me, tmp_path):
 
         _, model = modules.mlp(me, False)
         model(x)
-        with pytest.raises(RuntimeError, match="FSDP over the layer's own ranks"):
-            fully_shard(model, mesh=mesh._flatten())(x)
+        with pytest.raises(ValueError, match=r"fully_shard.*hold the same part"):
+            fully_shard(model, mesh=mesh._flatten())
 
 
 @pytest.mark.sizes(3)
@@ -104,8 +103,6 @@ def test_a_distributed_checkpoint_is_the_dense_models_with_its_optimizer(me, tmp
         state = dict(zip("mo", get_state_dict(loaded, optimizer), strict=True))
         dcp.load(state, checkpoint_id=tmp_path / "saved")
         set_state_dict(loaded, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
-        states = optimizer.state.values()
-        assert {type(t) for each in states for t in each.values()} == {me.kit.module.Tensor}
         train(me, loaded, x, optimizer)
         train(me, dense, x, optimizers[1])
         assert_same_model(me, loaded, dense)
@@ -138,7 +135,7 @@ def test_every_way_to_a_distributed_checkpoint_keeps_all_slices(me, tmp_path):
 
 
 @pytest.mark.sizes(4)
-def test_a_key_for_each_shard_which_fsdp_needs(me, tmp_path):
+def test_a_key_for_each_shard_and_slices_under_fsdp(me, tmp_path):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.fsdp import fully_shard
 
@@ -154,21 +151,23 @@ def test_a_key_for_each_shard_which_fsdp_needs(me, tmp_path):
             assert_same_model(me, loaded, dense)
         stored = dcp.FileSystemReader(tmp_path / "bare").read_metadata().state_dict_metadata
         assert stored["shard1.0.weight"].size == (3, HIDDEN)
-        with pytest.raises(dcp.CheckpointException, match=r"unicomm_torch\.parallel"):
-            dcp.save(saved.state_dict(), checkpoint_id=tmp_path / "one key")
+        dcp.async_save(saved.state_dict(), checkpoint_id=tmp_path / "one key").result()
+        loaded = divided(me, dense_model(me), me.group)
+        dcp.load(loaded.state_dict(), checkpoint_id=tmp_path / "one key")
+        assert_same_model(me, loaded, dense)
 
 
 @pytest.mark.sizes(2)
-def test_the_state_dict_is_plain_to_everything_else(me):
+def test_the_state_dict_is_stored_as_plain_tensors(me):
     torch, (_, model) = me.kit.module, modules.mlp(me, False, width=7)
     state, file = model.state_dict(), io.BytesIO()
     weight = state["0.weight"]
     assert weight.shape == weight.size() == (4 - me.rank, HIDDEN)
     assert weight.data_ptr() == model[0].weight.data_ptr()
-    assert type(weight + 1) is type(weight[0]) is torch.Tensor
     assert repr(weight).startswith("tensor(")
     torch.save(state, file)
     assert b"unicomm" not in file.getvalue()
     same(torch.load(io.BytesIO(file.getvalue()), weights_only=True), state)
     model.load_state_dict(state, assign=True)
-    assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+    assert isinstance(model[0].weight, torch.nn.Parameter)
+    assert type(pickle.loads(pickle.dumps(model[0].weight))) is torch.nn.Parameter

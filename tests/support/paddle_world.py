@@ -7,7 +7,7 @@ import numpy as np
 from jobs import free_port
 from ranks import TIMEOUT_SECONDS, WORLD
 
-_AXES = ("dp", "mp", "pp", "sharding")
+_AXES = ("dp", "mp", "pp", "sharding", "ep", "moe_sharding")
 
 
 def variables():
@@ -43,6 +43,8 @@ def start_fleet(me, strategy=None, **degrees):
 
     strategy = strategy or dist.fleet.DistributedStrategy()
     strategy.hybrid_configs = {f"{name}_degree": degrees.get(name, 1) for name in _AXES}
+    if "ep" in degrees:
+        strategy.hybrid_parallel_order = ["pp", "moe_sharding", "ep", "dp", "sharding", "sep", "mp"]
     topology._HYBRID_PARALLEL_GROUP = None
     dist.fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
     tracker = dist.fleet.meta_parallel.get_rng_state_tracker()

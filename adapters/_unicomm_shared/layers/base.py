@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import unicomm as uc
 from unicomm.plugin import Tensor
 
-from . import shares, verifying
+from . import parts, shares, ties, verifying
+from .parts import Part
 from .shares import Cut
 from .toolkit import Toolkit
 
@@ -26,6 +27,7 @@ class Layer:
     group: uc.Group
     sequence_parallel: bool
     training: bool
+    _parameters: dict[str, Tensor | None]
     #: Whether the next forward pass first compares the ranks' parameters.
     _unverified = True
     _vouched = b""
@@ -43,6 +45,30 @@ class Layer:
         slices = [tensor for name in self._cuts() if (tensor := getattr(self, name)) is not None]
         return [*slices, *self._expert_parameters().values()] if self.group.size > 1 else []
 
+    def _parts(self) -> Iterator[tuple[str, Tensor, Part]]:
+        """Those parameters, each with its name and its mark."""
+        group = self.group
+        if group.size > 1:
+            known = type(self).__name__, group.rank, (group,)
+            for name, cut in self._cuts().items():
+                if (tensor := self._parameters.get(name)) is not None:
+                    yield name, tensor, Part(*known, cut)
+            for name, tensor in self._expert_parameters().items():
+                yield name, tensor, Part(*known, None, name)
+
+    def _mark(self) -> None:
+        """Runs whenever a tool walks the model, as parameters may have been added or replaced."""
+        self._kit.mark(self)
+
+    def _running_model(self) -> list[Any]:
+        """The modules whose methods have led to this call, and all that lie below them."""
+        selves = (frame.f_locals.get("self") for frame in parts.frames())
+        found: dict[int, Any] = {}
+        for module in selves:
+            if isinstance(module, self._kit.module_type) and id(module) not in found:
+                found |= {id(each): each for each in self._kit.modules(module)}
+        return [*found.values()]
+
     def _samples(self) -> verifying.Samples:
         raise NotImplementedError
 
@@ -54,12 +80,15 @@ class Layer:
     def _vouch(self) -> None:
         """Notes that the divided parameters are now a dense layer's, whatever they look like."""
         self._unverified = True
-        self._vouched = self._samples().divided.tobytes() if self.group.size > 1 else b""
+        with parts.locally():
+            self._vouched = self._samples().divided.tobytes() if self.group.size > 1 else b""
 
     def _verify(self) -> None:
         """Collective, if it is due. A layer that fails goes on failing."""
         if self._unverified and self.group.size > 1:
-            samples = self._samples()
+            self._mark()
+            with parts.locally():
+                samples = self._samples()
             if not self._kit.has_values(samples.like):
                 return
             if problem := verifying.find_problem(self._kit, self.group, samples, self._vouched):
@@ -94,9 +123,20 @@ class Layer:
             found = f"{type(module).__module__}.{type(module).__name__}"
             raise TypeError(self._message(f"{name} must be a {wanted}, not a {found}"))
 
+    def _require_bare(self, name: str, module: Any, kind: str) -> None:
+        """For a module of which only the parameters are taken."""
+        self._require_plain(name, module, kind)
+        is_computed = "weight" not in module._parameters
+        if is_computed or "forward" in vars(module) or self._kit.has_forward_hooks(module):
+            problem = (
+                f"{name} has a hook or a parametrization, as from spectral_norm, weight_norm or "
+                "prune, which would be lost. Remove it first"
+            )
+            raise ValueError(self._message(problem))
+
     def _linear_sizes(self, name: str, linear: Any) -> tuple[int, int]:
         """The in and out features of a Linear."""
-        self._require_plain(name, linear, "Linear")
+        self._require_bare(name, linear, "Linear")
         out_dim = self._kit.out_dim
         return linear.weight.shape[1 - out_dim], linear.weight.shape[out_dim]
 
@@ -117,7 +157,8 @@ class Layer:
 
     @contextlib.contextmanager
     def _seeded(self, like: Tensor, seed: int) -> Iterator[None]:
-        with contextlib.ExitStack() as restore:
+        """For the layer's own draws, which know what is divided."""
+        with parts.locally(), contextlib.ExitStack() as restore:
             for generator in self._kit.generators(like):
                 restore.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(seed)
@@ -159,6 +200,11 @@ class Sliced(Layer):
     def _divide_weight(self, name: str, total: int, axis: int) -> None:
         mine = self._share(name, total)
         self._cut = Cut(axis, mine.start, mine.stop, total)
+
+    def _verify(self) -> None:
+        if self._unverified:
+            ties.require_none_lost(self)
+        super()._verify()
 
     @property
     def _is_transposed(self) -> bool:

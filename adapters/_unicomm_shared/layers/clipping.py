@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import unicomm as uc
 from unicomm.plugin import Tensor
 
+from . import parts
 from .base import Layer
 from .moe import MoE
 from .toolkit import Toolkit
@@ -35,7 +35,7 @@ def clip_grad_norm(kit: Toolkit, module: Any, max_norm: float) -> Tensor:
         if (grad := kit.gradient_to_clip(parameter)) is not None:
             grads[dividers.get(id(parameter), ())].append(grad)
 
-    with xp.no_grad():
+    with parts.locally(), xp.no_grad():
         norm = dense_norm(kit, grads, parameters)
         zero = xp.zeros_like(norm)
         factor = xp.where(norm > max_norm, max_norm / (norm + 1e-6), zero + 1)
@@ -60,19 +60,6 @@ def dense_norm(
             squares = uc.all_reduce(squares, group=group)
         total = total + squares
     return total.sqrt()
-
-
-def warn_of_slices(framework: str, max_norm: float, stacklevel: int) -> None:
-    """For the framework's own `clip_grad_norm_`, when it is given a divided parameter.
-
-    That cannot take the dense norm instead: a program may call it on one rank, or sum its results.
-    """
-    if math.isfinite(max_norm):
-        warnings.warn(
-            f"{framework}'s clip_grad_norm_ sees only this rank's part of a unicomm layer, so the "
-            f"ranks clip differently. Use unicomm_{framework}.nn.clip_grad_norm_(model, max_norm)",
-            stacklevel=stacklevel + 1,
-        )
 
 
 def _dividers(kit: Toolkit, module: Any, outer: Groups) -> Iterator[tuple[int, Groups]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -58,6 +59,12 @@ def load_full_state_dict(kit: Toolkit, module: Any, state: Mapping[str, Array]) 
         for prefix, each in modules
         for name, entry in _entries(kit, each).items()
     }
+    for key in [key for key in state if key not in entries]:
+        # A dense layer may call `gate` what its parallel copy calls `router`, or the reverse.
+        for name, other in (("gate", "router"), ("router", "gate")):
+            renamed = re.sub(rf"\b{name}(?=\.\w+$)", other, key)
+            if renamed in entries and renamed not in state:
+                state[renamed] = state.pop(key)
     for keys, problem in (
         ([key for key in entries if key not in state], "the state lacks"),
         ([key for key in state if key not in entries], "the module lacks"),
@@ -86,6 +93,8 @@ def _entries(kit: Toolkit, module: Any) -> dict[str, _Entry]:
             raise TypeError(module._message(problem))
         cuts = module._cuts() | {"weight": module._cut._replace(axis=module._torch_axis)}
         is_transposed = module._is_transposed
+    elif isinstance(module, Layer):
+        cuts, is_transposed = module._cuts(), False
     else:
         cuts, is_transposed = {}, bool(kit.out_dim) and isinstance(module, kit.namespace.nn.Linear)
     return {
@@ -95,13 +104,11 @@ def _entries(kit: Toolkit, module: Any) -> dict[str, _Entry]:
 
 
 def _leave_own_part(layer: MoE, prefix: str, state: State) -> None:
-    """Drops the other ranks' experts, and calls a dense layer's `gate` by the router's name."""
+    """Drops the other ranks' experts."""
     others = set(map(str, range(layer.num_experts))) - set(layer.experts.keys())
     for key in [key for key in state if key.startswith(prefix)]:
         name, *rest = key.removeprefix(prefix).split(".")
-        if name == "gate" and not hasattr(layer, "gate"):
-            state[".".join([f"{prefix}router", *rest])] = state.pop(key)
-        elif name == "experts" and rest and rest[0] in others:
+        if name == "experts" and rest and rest[0] in others:
             del state[key]
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import unicomm as uc
 from unicomm.plugin import Tensor
 
-from . import replicas
+from . import replicas, ties
 from .base import Sliced
 from .shares import Cut
 
@@ -51,7 +51,7 @@ class _Linear(Sliced):
         self._divide(*self._linear_sizes("dense", dense))
         cuts = self._cuts()
         outputs = cuts["bias"].where if "bias" in cuts else (slice(None),)
-        self.weight = kit.copy_parameter(dense.weight, self._cut.where)
+        self.weight = ties.slice_of(self, dense)
         self.bias = None if dense.bias is None else kit.copy_parameter(dense.bias, outputs)
         self.training = dense.training
         self._vouch()
@@ -59,7 +59,8 @@ class _Linear(Sliced):
         return self
 
     def _fused(self, op: Callable[..., Tensor], x: Tensor, bias: Tensor | None) -> Tensor:
-        x, weight, bias = self._kit.autocast(x, self.weight, bias)
+        kit = self._kit
+        x, weight, bias = kit.autocast(x, kit.local(self.weight), kit.local(bias))
         return op(x, weight, bias=bias, trans_b=not self._is_transposed, group=self.group)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,11 +13,10 @@ import unicomm as uc
 from unicomm.plugin import Tensor
 
 from . import replicas, verifying
-from .base import Layer
-from .toolkit import Array
+from .routed import Routed
 
 
-class MoE(Layer):
+class MoE(Routed):
     def __init__(
         self,
         hidden_size: int,
@@ -27,12 +26,14 @@ class MoE(Layer):
         *,
         normalize: bool = True,
         sequence_parallel: bool = True,
+        mean: bool | None = None,
         group: Any = None,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         """Collective. `make_expert()` builds one expert, from `[rows, hidden_size]` to rows."""
         self._join(group, sequence_parallel)
+        self._take_mean(mean)
         mine, kit = self._divide(hidden_size, num_experts, top_k, normalize), self._kit
         if hasattr(type(make_expert), "forward") or not callable(make_expert):
             problem = f"make_expert must build a module, not be a {type(make_expert).__name__}"
@@ -61,6 +62,7 @@ class MoE(Layer):
         top_k: int | None = None,
         normalize: bool | None = None,
         sequence_parallel: bool = True,
+        mean: bool | None = None,
         group: Any = None,
     ) -> MoE:
         """Copies the router and this rank's experts from a layer that all ranks hold alike.
@@ -70,7 +72,8 @@ class MoE(Layer):
         """
         self = cls.__new__(cls)
         self._join(group, sequence_parallel)
-        router, experts = self._parts(dense)
+        self._take_mean(mean)
+        router, experts = self._take_apart(dense)
         if top_k is None:
             top_k = getattr(dense, "top_k", None)
         if normalize is None:
@@ -90,7 +93,7 @@ class MoE(Layer):
         return self
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """From this rank's `[T, num_experts]` logits to `[T, K]` expert ids and weights.
+        """From the `[T, num_experts]` logits of the input's tokens to `[T, K]` ids and weights.
 
         Override it for another rule, or to keep the logits for a balancing loss.
         """
@@ -109,26 +112,35 @@ class MoE(Layer):
         self._require_features(x, self.hidden_size)
         count = math.prod(x.shape[:-1])
         tokens = x.reshape([count, self.hidden_size])
+        scoring: Sequence[Tensor] = self.router.weight, self.router.bias
         if self.sequence_parallel:
-            y = self._mix(tokens)
-        else:  # or the experts would work on every token W times
+            divisor = self._divisor
+            tokens, *scoring = replicas.apply_to_parts(
+                kit, group, tokens, *scoring, divisor=divisor
+            )
+            y = self._mix(tokens, *self.route(kit.linear(tokens, *scoring)))
+        else:
+            # Every rank routes all tokens, so that a balancing loss is the dense one. It then
+            # sends only a share, or the experts would work on every token W times.
             sizes = [(count + rank) // group.size for rank in range(group.size)]
-            y = self._mix(replicas.take_part(kit, group, tokens, 0, sizes))
+            routed = tokens, *self.route(kit.linear(tokens, *scoring))
+            y = self._mix(*replicas.take_rows(kit, group, routed, sizes))
             y = replicas.join_parts(kit, group, y, 0, sizes)
         return y.reshape([*x.shape[:-1], y.shape[-1]])
 
     def extra_repr(self) -> str:
-        return self._describe("num_experts", "top_k", "normalize")
+        return self._describe("num_experts", "top_k", "normalize", "mean")
 
-    def _mix(self, tokens: Tensor) -> Tensor:
-        kit, group, router = self._kit, self.group, self.router
-        tokens, *scoring = replicas.apply_to_parts(kit, group, tokens, router.weight, router.bias)
-        ids, weights = self.route(kit.linear(tokens, *scoring))
-        d = uc.moe_dispatch(tokens, *self._padded(ids, weights), group=group)
+    def _mix(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return self._through_experts(functools.partial(self._send, ids), tokens, weights)
+
+    def _send(self, ids: Tensor, tokens: Tensor, weights: Tensor) -> Tensor:
+        kit = self._kit
+        d = uc.moe_dispatch(tokens, *self._padded(ids, weights), group=self.group)
         counts = d.tokens_per_expert.tolist()[: len(self.experts)]
         # An expert with no rows runs too, so that it gets a gradient and every rank one graph.
         batches = zip(self.experts.values(), kit.split(d.x, counts), strict=True)
-        rows = kit.namespace.concat([kit.call(expert, batch) for expert, batch in batches])
+        rows = kit.namespace.concat([kit.call_expert(expert, batch) for expert, batch in batches])
         return uc.moe_combine(rows, d.handle, weights=d.topk_weights)
 
     def _padded(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, int]:
@@ -152,14 +164,11 @@ class MoE(Layer):
     def _samples(self) -> verifying.Samples:
         kit, router = self._kit, self.router.weight
 
-        def of_first_matrix(expert: Any) -> Array:
-            matrices = (p for p in expert.parameters() if kit.has_values(p) and p.ndim > 1)
-            return verifying.sample(kit, next(matrices, None))
+        def first_matrix(expert: Any) -> Tensor | None:
+            return next((p for p in expert.parameters() if kit.has_values(p) and p.ndim > 1), None)
 
-        first, *others = map(of_first_matrix, [*self.experts.values()][:2])
-        are_copies = any(first.tobytes() == other.tobytes() for other in others)
-        whole = verifying.sample(kit, router.T if kit.out_dim else router)
-        return verifying.Samples(router, first, whole, are_copies)
+        matrices = [*map(first_matrix, [*self.experts.values()][:2])]
+        return verifying.of_experts(kit, router, matrices, router.T if kit.out_dim else router)
 
     def _divide(self, hidden_size: int, num_experts: int, top_k: Any, normalize: bool) -> range:
         """Records the settings. Returns the numbers of this rank's experts."""
@@ -170,8 +179,12 @@ class MoE(Layer):
             raise ValueError(self._message(f"top_k={top_k} exceeds num_experts={num_experts}"))
         return self._share("num_experts", self.num_experts)
 
-    def _parts(self, dense: Any) -> tuple[Any, list[Any]]:
+    def _take_apart(self, dense: Any) -> tuple[Any, list[Any]]:
         name = "router" if hasattr(dense, "router") else "gate"
+        experts = getattr(dense, "experts", dense)
+        if any(p is not None and p.ndim == 3 for p in getattr(experts, "_parameters", {}).values()):
+            problem = "keeps its experts in stacked weights. Divide those with GatedExperts"
+            raise TypeError(self._message(f"dense, a {type(dense).__name__}, {problem}"))
         if not hasattr(dense, name) or not hasattr(getattr(dense, "experts", None), "__iter__"):
             problem = "must have a `router` or `gate`, and a list of `experts`"
             raise TypeError(self._message(f"dense, a {type(dense).__name__}, {problem}"))
@@ -179,4 +192,8 @@ class MoE(Layer):
         if lost:
             problem = f"dense holds more than a router and experts: {', '.join(lost)}"
             raise ValueError(self._message(problem))
-        return getattr(dense, name), [*dense.experts]
+        trained = [id(p) for expert in experts for p in expert.parameters() if p.requires_grad]
+        if len({*trained}) < len(trained):
+            problem = "the experts share a trainable parameter, whose copies would part"
+            raise ValueError(self._message(f"{problem}. Apply it outside the layer"))
+        return getattr(dense, name), [*experts]

@@ -6,7 +6,8 @@ for each rank, so their own backward passes would give W times too much.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 import unicomm as uc
 from unicomm.plugin import Tensor
@@ -24,30 +25,57 @@ def use_in_parts(kit: Toolkit, group: uc.Group, x: Tensor) -> Tensor:
 
 
 def apply_to_parts(
-    kit: Toolkit, group: uc.Group, x: Tensor, *parameters: Tensor | None
+    kit: Toolkit, group: uc.Group, x: Tensor, *parameters: Tensor | None, divisor: int = 1
 ) -> Sequence[Tensor | None]:
     """This rank's tokens `x`, and replicated parameters for them, whose gradients are summed.
 
     `x` passes through so that the sums precede earlier layers' backward passes. As a branch of
     their own, torch and Paddle would run them at different times.
     """
-    given = [x, *parameters]
-    live = [i for i, tensor in enumerate(given) if tensor is not None and tensor.requires_grad]
 
     def total(grad: Tensor) -> Tensor:
+        grad = grad if divisor == 1 else grad / divisor
         if grad.ndim == 2 and kit.out_dim:  # a group may mix frameworks: weights travel [out, in]
             return uc.all_reduce(grad.T, group=group).T.contiguous()
         return uc.all_reduce(grad, group=group)
 
-    def backward(*grads: Tensor) -> tuple[Tensor, ...]:
-        pairs = zip(live, grads, strict=True)
-        return tuple(total(grad) if i else grad for i, grad in pairs)
+    if not any(parameter is not None and parameter.requires_grad for parameter in parameters):
+        return [x, *parameters]
+    return _with_gradients(kit, [x, *parameters], [lambda grad: grad, *[total] * len(parameters)])
 
-    if any(live):  # not `x` alone
-        results = kit.with_backward(_unchanged, backward, *[given[i] for i in live])
+
+def as_mean(
+    kit: Toolkit,
+    ranks: int,
+    compute: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """`compute(x, weights)`, for parameters in it that serve the losses of several `ranks`.
+
+    They get the gradient of those losses' mean. The arguments get that of this rank's loss, as a
+    data-parallel wrapper expects. Tokens are scaled, as they are smaller than the parameters.
+    """
+    if ranks == 1:
+        return compute(x, weights)
+    y = compute(*_with_gradients(kit, [x, weights], [lambda grad: grad * ranks] * 2))
+    return _with_gradients(kit, [y], [lambda grad: grad / ranks])[0]
+
+
+def _with_gradients(
+    kit: Toolkit, tensors: list[Tensor | None], changes: Sequence[Callable[[Tensor], Tensor]]
+) -> list[Tensor]:
+    """The same tensors, from one node that applies a change to each one's gradient."""
+    live = [i for i, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad]
+
+    def backward(*grads: Tensor) -> tuple[Tensor, ...]:
+        return tuple(changes[i](grad) for i, grad in zip(live, grads, strict=True))
+
+    if live:
+        results = kit.with_backward(_unchanged, backward, *[tensors[i] for i in live])
         for i, result in zip(live, results, strict=True):
-            given[i] = result
-    return given
+            tensors[i] = result
+    return tensors
 
 
 def sum_parts(kit: Toolkit, group: uc.Group, x: Tensor) -> Tensor:
@@ -60,6 +88,18 @@ def take_part(kit: Toolkit, group: uc.Group, x: Tensor, dim: int, sizes: list[in
     return kit.with_backward(*_cut_and_join(group, dim, sizes), x)[0]
 
 
+def take_rows(
+    kit: Toolkit, group: uc.Group, replicas: Sequence[Tensor], sizes: list[int]
+) -> list[Tensor]:
+    """This rank's rows of each. One node gathers their gradients, in one order on every rank."""
+    cut, join = _cut_and_join(group, 0, sizes)
+    # In Paddle, ids claim to need a gradient.
+    is_live = [tensor.requires_grad and tensor.is_floating_point() for tensor in replicas]
+    live = [*itertools.compress(replicas, is_live)]
+    taken = iter(kit.with_backward(cut, join, *live) if live else ())
+    return [next(taken) if on else cut(x)[0] for x, on in zip(replicas, is_live, strict=True)]
+
+
 def join_parts(kit: Toolkit, group: uc.Group, x: Tensor, dim: int, sizes: list[int]) -> Tensor:
     """The ranks' slices joined into a replica."""
     cut, join = _cut_and_join(group, dim, sizes)
@@ -68,6 +108,6 @@ def join_parts(kit: Toolkit, group: uc.Group, x: Tensor, dim: int, sizes: list[i
 
 def _cut_and_join(group: uc.Group, dim: int, sizes: list[int]) -> tuple[Step, Step]:
     return (
-        lambda x: (x.split(sizes, dim)[group.rank],),
-        lambda x: (uc.all_gather(x, dim=dim, sizes=sizes, group=group),),
+        lambda *wholes: tuple(x.split(sizes, dim)[group.rank] for x in wholes),
+        lambda *parts: tuple(uc.all_gather(x, dim=dim, sizes=sizes, group=group) for x in parts),
     )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,11 @@ from numpy.typing import NDArray
 
 from unicomm.plugin import Tensor
 
+from . import parts
+
 if TYPE_CHECKING:
     from .base import Layer
+    from .wrappers import Wrapper
 
 Array = NDArray[Any]
 #: From tensors to as many tensors.
@@ -25,8 +29,13 @@ class Toolkit(ABC):
 
     #: For `nn`, and for functions that both have, such as `concat` and `where`.
     namespace: ModuleType
+    #: The base class of its modules.
+    module_type: type
     #: The dim of a Linear's weight that counts its outputs.
     out_dim: int
+
+    def __init__(self) -> None:
+        self.layers: weakref.WeakSet[Layer] = weakref.WeakSet()
 
     # Making layers
 
@@ -64,10 +73,47 @@ class Toolkit(ABC):
     def module_dict(self, modules: dict[str, Any]) -> Any: ...
 
     @abstractmethod
-    def announce(self, layer: Layer) -> None:
-        """Tells the framework's tools which of a new layer's parameters are divided."""
+    def has_forward_hooks(self, module: Any) -> bool: ...
 
-    # Running them
+    def announce(self, layer: Layer) -> None:
+        """Tells the framework's tools of a new layer."""
+        self.layers.add(layer)
+        layer._mark()
+
+    # Divided parameters
+
+    @abstractmethod
+    def mark(self, layer: Layer) -> None:
+        """Gives each of the layer's `_parts` its mark."""
+
+    @abstractmethod
+    def local(self, tensor: Tensor | None) -> Tensor:
+        """For a layer's forward pass: the tensor in a form that the framework computes with."""
+
+    @abstractmethod
+    def is_own_part(self, parameter: Tensor) -> bool:
+        """Whether it is marked, and no wrapper has divided it again."""
+
+    @abstractmethod
+    def gradient(self, parameter: Tensor) -> Tensor | None: ...
+
+    @abstractmethod
+    def after_gradient(self, parameter: Tensor, callback: Callable[[], None]) -> None:
+        """Calls back whenever a pass has added to its gradient, also if it is frozen for now."""
+
+    @abstractmethod
+    def after_backward(self, callback: Callable[[], None]) -> None:
+        """Calls back once, at the end of the backward pass that is running."""
+
+    @abstractmethod
+    def wrappers(self, module: Any) -> Iterable[Wrapper]:
+        """The data-parallel wrappers that this module is, or that were applied to it."""
+
+    @abstractmethod
+    def gather(self, values: list[int], native: Any) -> list[list[int]]:
+        """Collective. The values of each rank in one of the framework's groups."""
+
+    # Running the layers
 
     @abstractmethod
     def with_backward(self, forward: Step, backward: Step, *inputs: Tensor) -> Sequence[Tensor]:
@@ -83,6 +129,10 @@ class Toolkit(ABC):
     def call(self, function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
         """`function(x, *args)`, which treats each token alone, where `x` may have none."""
         return function(x, *args)
+
+    def call_expert(self, expert: Any, rows: Tensor) -> Tensor:
+        with parts.locally():
+            return self.call(expert, rows)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.call(self.namespace.nn.functional.linear, x, weight, bias)
@@ -104,6 +154,10 @@ class Toolkit(ABC):
         """Calls the layer's `_verify`, out of sight of compilers and recorders."""
 
     # Whole models
+
+    @abstractmethod
+    def modules(self, module: Any) -> Iterable[Any]:
+        """It and all below it."""
 
     @abstractmethod
     def children(self, module: Any) -> dict[str, Any]:
@@ -129,8 +183,8 @@ class Toolkit(ABC):
     def assign(self, tensor: Tensor, array: Array) -> None:
         """Overwrites the tensor, which keeps its dtype."""
 
-    @abstractmethod
-    def gradient_to_clip(self, parameter: Tensor) -> Tensor | None: ...
+    def gradient_to_clip(self, parameter: Tensor) -> Tensor | None:
+        return self.gradient(parameter)
 
     @abstractmethod
     def sum_of_squares(self, grads: Sequence[Tensor], dtype: Any) -> Tensor:

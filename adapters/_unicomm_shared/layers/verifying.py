@@ -1,12 +1,12 @@
-"""Finds parameters that a tool has treated as those of an ordinary layer.
+"""Finds values from outside that do not make one model, which no mark on a parameter can show.
 
-An initialiser, a broadcast or a checkpoint that knows nothing of the ranks writes through paths
-that no hook sees. It leaves one of two marks: every rank holds the same slice, or a parameter that
-should be the same everywhere is not.
+A file or a seed may be the same on all ranks or differ, and only the ranks together know which.
+The wrong choice leaves every rank with the same part, or with another value of a whole parameter.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +19,7 @@ from .toolkit import Array, Toolkit
 _LENGTH = 64
 #: Whole parameters may differ by rounding, as in a group that mixes frameworks.
 _TOLERANCE = 0.01
-_WAY_OUT = (
-    "Set the parameters with reset_parameters(), from_dense() or load_full_state_dict(), and "
-    "give a data-parallel wrapper only ranks that hold the same slice"
-)
+_WAY_OUT = "Set the parameters with reset_parameters(), from_dense() or load_full_state_dict()"
 
 
 class Samples(NamedTuple):
@@ -44,6 +41,15 @@ def sample(kit: Toolkit, tensor: Tensor | None, most: int = _LENGTH) -> Array:
     return values
 
 
+def of_experts(
+    kit: Toolkit, like: Tensor, matrices: Sequence[Tensor | None], whole: Tensor | None
+) -> Samples:
+    """From a matrix of each of this rank's first experts."""
+    first, *others = (sample(kit, matrix) for matrix in matrices)
+    are_copies = any(first.tobytes() == other.tobytes() for other in others)
+    return Samples(like, first, sample(kit, whole), are_copies)
+
+
 def find_problem(kit: Toolkit, group: uc.Group, mine: Samples, vouched: bytes) -> str | None:
     """Collective. `vouched` is the sample of the last values that came from a dense layer."""
     flags = np.array([mine.divided.tobytes() != vouched, mine.may_repeat], np.float32)
@@ -52,9 +58,8 @@ def find_problem(kit: Toolkit, group: uc.Group, mine: Samples, vouched: bytes) -
     divided, whole, changed, may_repeat = np.split(rows, [_LENGTH, 2 * _LENGTH, -1], 1)
     if changed.any() and not may_repeat.any() and _is_one_draw(divided):
         return (
-            "every rank holds the same values in place of its own part of the layer. An "
-            "initialiser under one seed, a wrapper such as DistributedDataParallel or FSDP over "
-            f"the layer's own ranks, or one rank's checkpoint does that. {_WAY_OUT}"
+            "every rank holds the same values in place of its own part of the layer. Values "
+            f"drawn under one seed, or one rank's checkpoint, do that. {_WAY_OUT}"
         )
     whole = np.nan_to_num(whole, posinf=0, neginf=0)
     if np.ptp(whole, axis=0).max() > _TOLERANCE * np.abs(whole).max():

@@ -8,7 +8,7 @@ from typing import Any
 import unicomm as uc
 from unicomm.plugin import Tensor, refuse
 
-from . import replicas
+from . import parts, replicas, ties
 from .base import Sliced, group_of
 from .toolkit import Toolkit
 
@@ -45,7 +45,7 @@ class Embedding(Sliced):
         """Copies this rank's rows from an Embedding that all ranks hold alike."""
         self = cls.__new__(cls)
         self._join(group, sequence_parallel)
-        self._require_plain("dense", dense, "Embedding")
+        self._require_bare("dense", dense, "Embedding")
 
         def option(name: str) -> Any:
             return getattr(dense, name, getattr(dense, f"_{name}", None))  # Paddle's are private
@@ -54,7 +54,7 @@ class Embedding(Sliced):
             raise ValueError(self._message(f"dense has {name}={option(name)}, which it lacks"))
         rows, width = dense.weight.shape
         self._divide(rows, width, option("padding_idx"))
-        self.weight = self._kit.copy_parameter(dense.weight, self._cut.where)
+        self.weight = ties.slice_of(self, dense)
         self.training = dense.training
         self._vouch()
         self._kit.announce(self)
@@ -64,7 +64,7 @@ class Embedding(Sliced):
         """Collective. Draws from N(0, 1). The padding's row is zero."""
         self._draw(self, self._agree_on_seed(self.weight), self._kit.fill_normal)
         if (padding := self._own_padding()) is not None:
-            with self._kit.namespace.no_grad():
+            with parts.locally(), self._kit.namespace.no_grad():
                 self.weight[(*self._cut.where[:-1], padding)] = 0
         self._vouch()
 
@@ -74,7 +74,7 @@ class Embedding(Sliced):
         if problem := _stray_id(kit, "ids", ids, self.num_embeddings):
             raise IndexError(self._message(problem))
         is_mine, index = _own_index(kit, ids, self._cut.start, self._cut.stop, self.num_embeddings)
-        weight = self.weight.T if self._is_transposed else self.weight
+        weight = self.weight.T if self._is_transposed else kit.local(self.weight)
         rows = xp.nn.functional.embedding(index, weight, padding_idx=self._own_padding())
         rows = xp.where(is_mine.unsqueeze(-1), rows, xp.zeros_like(rows))
         if self.sequence_parallel:

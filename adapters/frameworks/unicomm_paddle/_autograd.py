@@ -47,7 +47,25 @@ class Function:
                 "unicomm. Leave the layers out of shard_layer, and use fleet.distributed_model"
             )
         anchor = _anchor(stop_gradient=all(tensor.stop_gradient for tensor in tensors))
-        return _OneArgument.apply(cls, lambda ctx: cls.forward(ctx, *args), [anchor, *tensors])
+        guard, call = _OnePass(), lambda ctx: cls.forward(ctx, *args)
+        outputs = _OneArgument.apply(cls, guard, call, [anchor, *tensors])
+        for output in outputs if isinstance(outputs, tuple) else (outputs,):
+            if not output.stop_gradient:
+                output._register_grad_hook(guard)
+        return outputs
+
+
+class _OnePass:
+    """A PyLayer frees its context in one backward pass, and crashes in the next after its hooks."""
+
+    has_run = False
+
+    def __call__(self, grad: Tensor) -> None:
+        if self.has_run:
+            raise RuntimeError(
+                "in Paddle, a backward pass can go through unicomm's ops and layers only once, "
+                "also with retain_graph=True. Add the losses up, or run the forward pass again"
+            )
 
 
 @functools.cache
@@ -58,13 +76,18 @@ def _anchor(stop_gradient: bool) -> Tensor:
 class _OneArgument(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(
-        ctx: Any, function: type[Function], call: Callable[[Any], Any], tensors: list[Tensor]
+        ctx: Any,
+        function: type[Function],
+        guard: _OnePass,
+        call: Callable[[Any], Any],
+        tensors: list[Tensor],
     ) -> Any:
-        ctx.function = function
+        ctx.function, ctx.guard = function, guard
         return call(ctx)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> list[Tensor | None]:
+        ctx.guard.has_run = True
         return [None, *ctx.function.backward(ctx, *grads)]
 
 

@@ -140,7 +140,40 @@ sync_parameters = Name(
 )
 describe_for_checkpoint = Name("distributed.flex_checkpoint.dcp.utils", "extract_tensor_metadata")
 clip_by_global_norm = Name("nn.clip", "ClipGradByGlobalNorm._dygraph_clip", "self params_grads")
-clip_function = Name("nn.utils", "clip_grad_norm_", "parameters max_norm")
+after_backward = Name("base.core", "eager._add_backward_final_hook")
+public_gradient = Name("base.framework", "EagerParamBase.grad")
+gradient_for_clipping = Name("base.framework", "EagerParamBase.grad_")
+is_contiguous = Name("base.framework", "EagerParamBase.is_contiguous")
+initialisers = [
+    Name("nn.initializer", f"{kind}.__call__") for kind in ("initializer.Initializer", "Orthogonal")
+]
+#: Each with the position of `group` after the tensor.
+calls_among_copies = [
+    (Name("distributed.communication.stream", op, "tensor"), position)
+    for op, position in {"all_reduce": 1, "broadcast": 1, "reduce": 2}.items()
+]
+apply_gradients = Name(
+    "optimizer", "Optimizer._apply_optimize", "self loss startup_program params_grads"
+)
+line_searches = [Name(module, "LBFGS.step") for module in ("optimizer", "incubate.optimizer")]
+unscale = Name("amp", "AmpScaler._unscale", "self optimizer")
+reduce_by_hand = Name(
+    "distributed.fleet.utils.hybrid_parallel_util",
+    "_apply_collective_grads_eager",
+    "parameters comm_group",
+)
+fused_buffer = Name(
+    "distributed.fleet.utils.tensor_fusion_helper",
+    "FusedCommBuffer.__init__",
+    "self id params comm_group",
+)
+partition, reduce_to_shards, share_shards = (
+    Name(
+        "distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer",
+        f"DygraphShardingOptimizer.{method}",
+    )
+    for method in ("_partition_parameters", "reduce_gradients", "_sharding_sync_parameters")
+)
 optimizer_state = Name("optimizer", "Optimizer.state_dict")
 # They override these.
 Name("nn", "Layer._obtain_parameters_buffers", "self destination")

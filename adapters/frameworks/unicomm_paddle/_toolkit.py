@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -14,10 +15,11 @@ from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 from _unicomm_shared.layers.base import Layer
 from _unicomm_shared.layers.toolkit import Array, Step, Toolkit
+from _unicomm_shared.layers.wrappers import Wrapper
 from unicomm.plugin import Tensor
 
+from . import _parts, _private
 from ._autograd import Function, last_derivative
-from ._fleet_layers import mark
 from ._to_static import refuse_static_graph
 
 _core = paddle.base.core
@@ -38,9 +40,21 @@ class _WithBackward(Function):
         return last_derivative(lambda: ctx.step(*grads), *grads)
 
 
+def describe_data_parallel(wrapper: Any) -> Wrapper:
+    reference = weakref.ref(wrapper)
+    reduced = {id(p) for p in wrapper.parameters() if not getattr(p, "no_sync", False)}
+
+    def is_syncing() -> bool:
+        return getattr(reference(), "grad_need_sync", False)
+
+    return Wrapper("DataParallel", [wrapper.group], reduced, is_syncing)
+
+
 class PaddleToolkit(Toolkit):
     namespace = paddle
+    module_type = paddle.nn.Layer
     out_dim = 1
+    gather = staticmethod(_parts.gather)
 
     def new_parameter(self, shape: Sequence[int], device: Any, dtype: Any) -> Tensor:
         return EagerParamBase.from_tensor(paddle.empty(shape, dtype, device=device))
@@ -95,11 +109,43 @@ class PaddleToolkit(Toolkit):
     def module_dict(self, modules: dict[str, Any]) -> Any:
         return paddle.nn.LayerDict(modules)
 
+    def has_forward_hooks(self, module: Any) -> bool:
+        return bool(module._forward_pre_hooks or module._forward_post_hooks)
+
     def announce(self, layer: Any) -> None:
-        mark(layer)
+        super().announce(layer)
         if lazy_init_helper().state:  # the program will call `initialize` on each parameter
             for parameter in layer.parameters():
                 parameter.set_init_func(lambda parameter, block: None)
+
+    def mark(self, layer: Layer) -> None:
+        for name, cut in layer._cuts().items():
+            if (parameter := layer._parameters.get(name)) is not None:
+                parameter.split_axis = cut.axis
+        for _, parameter, part in layer._parts():
+            _parts.mark(parameter, part)
+
+    def local(self, tensor: Tensor | None) -> Tensor:
+        return tensor
+
+    def is_own_part(self, parameter: Tensor) -> bool:
+        return _parts.part_of(parameter) is not None
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        grad = getattr(parameter, "main_grad", None)  # where Fleet accumulates in float32
+        return parameter.grad if grad is None else grad
+
+    def after_gradient(self, parameter: Tensor, callback: Callable[[], None]) -> None:
+        was_frozen, parameter.stop_gradient = parameter.stop_gradient, False
+        _private.after_accumulation(parameter, callback)
+        parameter.stop_gradient = was_frozen
+
+    def after_backward(self, callback: Callable[[], None]) -> None:
+        _private.after_backward(callback)
+
+    def wrappers(self, module: Any) -> Iterable[Wrapper]:
+        if isinstance(module, paddle.DataParallel) and module.group is not None:
+            yield describe_data_parallel(module)
 
     def with_backward(self, forward: Step, backward: Step, *inputs: Tensor) -> Sequence[Tensor]:
         outputs = _WithBackward.apply(forward, backward, *inputs)
@@ -141,6 +187,9 @@ class PaddleToolkit(Toolkit):
             with paddle.no_grad():
                 layer._verify()
 
+    def modules(self, module: Any) -> Iterable[Any]:
+        return module.sublayers(include_self=True)  # type: ignore[no-any-return]
+
     def children(self, module: Any) -> dict[str, Any]:
         found = {name: child for name, child in module._sub_layers.items() if child is not None}
         is_wrapper = type(module).__module__.startswith("paddle.distributed.")
@@ -171,8 +220,7 @@ class PaddleToolkit(Toolkit):
     def gradient_to_clip(self, parameter: Tensor) -> Tensor | None:
         if not parameter.need_clip:
             return None
-        grad = getattr(parameter, "main_grad", None)  # where Fleet accumulates in float32
-        grad = parameter.grad if grad is None else grad
+        grad = self.gradient(parameter)
         if grad is not None and grad.is_selected_rows():
             raise TypeError(f"clip_grad_norm_: {parameter.name} is sparse; use sparse=False")
         return grad
@@ -182,3 +230,6 @@ class PaddleToolkit(Toolkit):
 
     def scale(self, grad: Tensor, factor: Tensor) -> None:
         paddle.assign(self.cast(self.cast(grad, factor.dtype) * factor, grad.dtype), grad)
+
+
+KIT = PaddleToolkit()

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from _unicomm_shared.layers import clipping, dense_state, linear, moe, vocabulary
-from _unicomm_shared.layers.toolkit import Array, Toolkit
+from _unicomm_shared.layers.parts import locally
+from _unicomm_shared.layers.toolkit import Array
 from unicomm.plugin import Tensor
 
-from ._fleet_layers import FleetLayer
-from ._optimizers import follow_optimizers
-from ._toolkit import PaddleToolkit
+from ._fleet_layers import FleetLayer as _Layer
+from ._parts import local
+from ._toolkit import KIT as _KIT
 
 __all__ = [
     "ColumnParallelLinear",
@@ -21,15 +22,10 @@ __all__ = [
     "clip_grad_norm_",
     "full_state_dict",
     "load_full_state_dict",
+    "local",
+    "locally",
     "vocab_parallel_cross_entropy",
 ]
-
-_KIT = PaddleToolkit()
-follow_optimizers(_KIT)
-
-
-class _Layer(FleetLayer):
-    _kit: ClassVar[Toolkit] = _KIT
 
 
 class _SharesWeight(_Layer):

@@ -1,29 +1,21 @@
-"""Makes torch.distributed.checkpoint see the layers' slices, and an optimizer's state for them.
+"""Tells torch.distributed.checkpoint where a marked tensor lies in the dense model's.
 
 It takes plain tensors under one key for copies, and keeps one. A DTensor would tell it better, but
-has the dense shape, and a `state_dict` has the slice's. So the slices are a subclass of Tensor.
+has the dense shape, and a `state_dict` has the slice's.
 """
 
 from __future__ import annotations
 
-import copy
-import functools
-import sys
-from collections.abc import Callable, Iterable
-from multiprocessing.reduction import ForkingPickler
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import DisableTorchFunctionSubclass as unguarded
 
-from _unicomm_shared.layers.base import Layer
-from _unicomm_shared.layers.shares import Cut, is_under_own_key
+from _unicomm_shared.layers import parts
+from _unicomm_shared.layers.parts import Part
+from _unicomm_shared.layers.shares import is_under_own_key
 from unicomm.plugin import Tensor
-
-#: Their result is still the slice.
-_COPIES = frozenset(
-    {"clone", "contiguous", "detach", "empty_like", "pin_memory", "zeros_like"}
-    | {"bfloat16", "cpu", "cuda", "double", "float", "half", "to"}
-)
 
 
 class _Box(NamedTuple):
@@ -33,154 +25,77 @@ class _Box(NamedTuple):
     offsets: tuple[int, ...]
 
 
-class _Place(NamedTuple):
-    rank: int
-    #: Under a key that only this rank has, and under one that all have.
-    own: _Box
-    shared: _Box | None
-    #: The name of an expert's parameter, which makes a key this rank's own.
-    expert: str | None
-
-    def box(self, key: str) -> _Box:
-        if is_under_own_key(key, self.rank) or (self.expert and self.expert in key):
-            return self.own
-        if self.shared is None:
-            raise ValueError(
-                f"{key} differs between the ranks of a unicomm layer, and a checkpoint would keep "
-                "only one. Take an optimizer's state with get_optimizer_state_dict, and use "
-                "unicomm_torch.parallel with FSDP, or save {f'shard{group.rank}': state}"
-            )
-        return self.shared
+def _own_box(shape: tuple[int, ...]) -> _Box:
+    return _Box(shape, (0,) * len(shape))
 
 
-class _Slice(torch.Tensor):  # type: ignore[misc]
-    """Computing with it gives plain tensors, and so does pickling it.
+def _box(part: Part, shape: tuple[int, ...], key: str) -> _Box:
+    if is_under_own_key(key, part.rank):
+        return _own_box(shape)
+    # An expert's number makes a key its own.
+    is_named = part.expert is None or ".".join(part.expert.split(".")[:2]) + "." in key
+    if not is_named or (part.cut and part.is_reshaped):
+        raise ValueError(
+            f"{key} differs between the ranks of a unicomm layer, and a checkpoint would keep only "
+            "one. Take an optimizer's state with get_optimizer_state_dict, or save "
+            "{f'shard{group.rank}': state}"
+        )
+    if part.cut is None:
+        return _own_box(shape)
+    return _Box(part.cut.whole_shape(shape), part.cut.offsets(len(shape)))
 
-    torch has no protocol for most of what it must do, so it looks at who is calling.
-    """
 
-    _place: _Place
-    #: What the load in progress reads, if not `_place.own`.
+class Checkpointable:
+    """torch's protocol for a tensor of which each rank has a piece."""
+
+    _part: Part
+    shape: Any
+    #: What the load in progress reads.
     _loading: _Box | None = None
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs or {})
-        name, caller = getattr(func, "__name__", ""), sys._getframe(1).f_code.co_name
-        if args and isinstance(args[0], _Slice):
-            if caller == "_process_value_according_to_param_policy":  # an optimizer loads it
-                return plain(result)
-            if name in _COPIES or (name, caller) == ("new_empty", "_offload_tensor"):
-                return _slice(result, args[0]._place)
-        elif (name, caller) == ("copy_", "_iterate_state_dict") and type(result) is torch.Tensor:
-            result.__class__, result._place = _Slice, args[1]._place  # async_save stages it
-        return result
-
-    def size(self, *dim: Any, **keywords: Any) -> Any:
-        size, caller = plain(self).size(*dim, **keywords), sys._getframe(1)
-        if caller.f_code.co_name != "create_default_local_load_plan":
-            return size
-        # The planner refuses a tensor that is not as large as the stored one.
-        key, stored = caller.f_locals["fqn"], caller.f_locals["md"]
-        self._loading = self._place.own if stored.size == size else self._place.box(key)
-        return torch.Size(self._loading.shape)
 
     def __create_write_items__(self, key: str, value: Any) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner
 
-        box = self._place.box(key)
-        properties = metadata.TensorProperties.create_from_tensor(plain(self))
-        data = planner.TensorWriteData(self._chunk(box), properties, torch.Size(box.shape))
-        index = metadata.MetadataIndex(key, box.offsets)
+        box = _box(self._part, tuple(self.shape), key)
+        properties = metadata.TensorProperties.create_from_tensor(self.__get_tensor_shard__(None))
+        data = planner.TensorWriteData(chunk := self._chunk(box), properties, torch.Size(box.shape))
+        index = metadata.MetadataIndex(key, chunk.offsets)
         return [planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)]
 
     def __create_chunk_list__(self) -> list[Any]:
-        return [self._chunk(self._loading or self._place.shared or self._place.own)]
+        if self._loading is None and self._part.cut:
+            problem = "this planner does not say which tensor it loads"
+            raise self._part.refusal(problem, "Load with torch's DefaultLoadPlanner")
+        return [self._chunk(self._loading or _own_box(tuple(self.shape)))]
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return plain(self)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return plain(self).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return _slice(copy.deepcopy(plain(self), memo), self._place)
-
-    def __repr__(self) -> str:
-        return repr(plain(self))
+        with unguarded():
+            return getattr(self, "_local_tensor", self).detach()  # type: ignore[union-attr]
 
     def _chunk(self, box: _Box) -> Any:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
-        return ChunkStorageMetadata(torch.Size(box.offsets), self.shape)
+        if not hasattr(self, "_local_tensor"):
+            return ChunkStorageMetadata(torch.Size(box.offsets), self.shape)
+        (shard,) = super().__create_chunk_list__()  # type: ignore[misc]
+        offsets = map(sum, zip(box.offsets, shard.offsets, strict=True))
+        return ChunkStorageMetadata(torch.Size(offsets), shard.sizes)
 
 
-def plain(value: Any) -> Any:
-    """A slice as a Tensor over the same memory. Anything else is returned as it is."""
-    if not isinstance(value, _Slice):
-        return value
-    with torch._C.DisableTorchFunctionSubclass():
-        return value.as_subclass(torch.Tensor)
+def size_for(caller: FrameType, tensor: Checkpointable) -> Any:
+    """The stored size, if the loader's planner asks: it refuses a tensor that is smaller."""
+    if caller.f_code.co_name != "create_default_local_load_plan":
+        return None
+    key, stored, shape = caller.f_locals["fqn"], caller.f_locals["md"], tuple(tensor.shape)
+    tensor._loading = _own_box(shape) if stored.size == shape else _box(tensor._part, shape, key)
+    return torch.Size(tensor._loading.shape)
 
 
-def _slice(tensor: Tensor, place: _Place) -> Tensor:
-    result = plain(tensor).as_subclass(_Slice)
-    result._place = place
-    return result
-
-
-# async_save may hand the state to another process.
-ForkingPickler.register(_Slice, lambda tensor: (_slice, (plain(tensor), tensor._place)))
-
-
-def located(tensor: Tensor, rank: int, cut: Cut | None, expert: str | None = None) -> Tensor:
-    """The tensor, over the same memory, as one that a checkpoint keeps apart from other ranks'."""
-    shape = tuple(tensor.shape)
-    if type(tensor) is torch.Tensor:
-        shared = _Box(cut.whole_shape(shape), cut.offsets(len(shape))) if cut else None
-        return _slice(tensor, _Place(rank, _Box(shape, (0,) * len(shape)), shared, expert))
-    if hasattr(tensor, "_local_tensor"):  # FSDP has divided it again
-        tensor, (chunk,) = tensor.detach(), tensor.__create_chunk_list__()
-        place = _Place(rank, _Box(shape, tuple(chunk.offsets)), None, expert)
-        tensor._local_tensor = _slice(tensor._local_tensor, place)
-    return tensor
-
-
-def follow_optimizers(layers: Iterable[Layer]) -> None:
-    """From now on, each optimizer's `state_dict` locates what it holds for these layers.
-
-    torch's hooks on `state_dict` belong to one optimizer, which a layer never meets.
-    """
-    state_dict: Callable[[Any], dict[str, Any]] = torch.optim.Optimizer.state_dict
-
-    @functools.wraps(state_dict)
-    def located_state_dict(optimizer: Any) -> dict[str, Any]:
-        result = state_dict(optimizer)
-        _locate_states(optimizer, result, layers)
-        return result
-
-    torch.optim.Optimizer.state_dict = located_state_dict
-
-
-def _locate_states(optimizer: Any, packed: dict[str, Any], layers: Iterable[Layer]) -> None:
-    places: dict[int, tuple[int, Cut | None, str | None]] = {}
-    layers = [layer for layer in layers if layer.group.size > 1]
-    for layer in layers:
-        for name, parameter in layer._expert_parameters().items():
-            places[id(parameter)] = layer.group.rank, None, name
-    for layer in layers:
-        rank, cuts = layer.group.rank, layer._cuts()
-        places |= {id(getattr(layer, name)): (rank, cuts[name], None) for name in cuts}
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    for number, parameter in enumerate(parameters):
-        if id(parameter) in places and number in packed.get("state", ()):
-            rank, cut, expert = places[id(parameter)]
-            packed["state"][number] = {
-                name: located(value, rank, cut if value.shape == parameter.shape else None, expert)
-                if torch.is_tensor(value) and value.ndim
-                else value
-                for name, value in packed["state"][number].items()
-            }
+def refuse_full_state(part: Part) -> None:
+    """torch's `full_state_dict=True` gathers DTensors, and takes all else to be whole."""
+    for frame in parts.frames():
+        if parts.is_in(frame, "torch.distributed.checkpoint.state_dict"):
+            is_getter = frame.f_code.co_name.startswith("get_")
+            if is_getter and getattr(frame.f_locals.get("options"), "full_state_dict", False):
+                problem = "torch's full_state_dict=True gathers only DTensors"
+                raise part.refusal(problem, parts.EXPORTING)

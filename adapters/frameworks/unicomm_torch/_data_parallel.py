@@ -1,59 +1,106 @@
-"""Meets DistributedDataParallel before it copies rank 0's parameters over the layers'."""
+"""Meets DistributedDataParallel and FSDP before they take the layers' parameters for copies."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import unicomm as uc
-from _unicomm_shared.layers import wrappers
-from _unicomm_shared.layers.base import Layer
+from _unicomm_shared.layers import parts, routed, wrappers
+from _unicomm_shared.layers.toolkit import Toolkit
+from _unicomm_shared.layers.wrappers import Wrapper
+from unicomm.plugin import Tensor
+
+from ._modes import unwatched
 
 
-def follow_wrappers(layers: Iterable[Layer]) -> None:
+def gather(values: list[int], group: Any) -> list[list[int]]:
+    def call() -> list[list[int]]:
+        mine = torch.tensor(values, device=dist.distributed_c10d._get_object_coll_device(group))
+        everyone = [mine.clone() for _ in range(group.size())]
+        dist.all_gather(everyone, mine, group=group)
+        return [part.tolist() for part in everyone]
+
+    return unwatched(call)
+
+
+def wrappers_of(module: Any) -> Iterator[Wrapper]:
+    if isinstance(module, DistributedDataParallel):
+        yield _describe_ddp(module)
+    # `replicate` and `fully_shard` leave a module where it is, and file a state beside it.
+    if states := sys.modules.get("torch.distributed._composable_state"):
+        state = states._get_module_state(module)
+        if hasattr(state, "_ddp"):
+            yield _describe_ddp(state._ddp)
+        one = getattr(state, "_fsdp_param_groups", None) or [
+            getattr(state, "_fsdp_param_group", None)
+        ]
+        for group in filter(None, one):
+            reduced = {id(p) for each in group.fsdp_params for p in _forms(each)}
+            averages = group.gradient_divide_factor is None
+            yield Wrapper("fully_shard", _groups(group), reduced, averages=averages)
+
+
+def _forms(parameter: Any) -> tuple[Tensor, Tensor | None]:
+    return parameter.sharded_param, getattr(parameter, "_unsharded_param", None)
+
+
+def _groups(holder: Any) -> list[Any]:
+    return holder.mesh_info.mesh.get_all_groups()  # type: ignore[no-any-return]
+
+
+def check_fsdp(part: parts.Part) -> None:
+    """While FSDP cuts a parameter. Only its frames show the mesh."""
+    selves = (frame.f_locals.get("self") for frame in parts.frames())
+    holder = next((each for each in selves if hasattr(each, "mesh_info")), None)
+    if holder is None:
+        raise part.refusal("this FSDP does not show its ranks", "Use fully_shard")
+    if any(wrappers.count_parts(gather, group, _groups(holder)) != 1 for group in part.groups):
+        way = (
+            "First apply it to this layer alone, with a mesh of the ranks that hold the same part, "
+            "or leave the divided parameters out with ignored_params"
+        )
+        raise wrappers.refusal(part.layer, "fully_shard", way)
+
+
+def follow_ddp(kit: Toolkit) -> None:
     """The wrapper knows its group by the time that it takes the model as its submodule."""
 
     def on_submodule(parent: Any, name: str, child: Any) -> None:
         if name == "module" and isinstance(parent, DistributedDataParallel):
-            _prepare(parent, child, layers)
+            _prepare(kit, parent, child)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_submodule)
 
 
-def _prepare(wrapper: Any, model: Any, layers: Iterable[Any]) -> None:
+def _describe_ddp(ddp: Any) -> Wrapper:
+    reference, reduced = weakref.ref(ddp), {*map(id, ddp._module_parameters)}
+
+    def is_syncing() -> bool:
+        ddp = reference()  # the forward pass decides, and `no_sync` may hold only one of the two
+        return bool(ddp and (ddp.require_backward_grad_sync or ddp.require_forward_param_sync))
+
+    return Wrapper("DistributedDataParallel", [ddp.process_group], reduced, is_syncing)
+
+
+def _prepare(kit: Toolkit, ddp: Any, model: Any) -> None:
+    wrapper = _describe_ddp(ddp)
     # By parameter, as `replicate` wraps a bare list of them.
-    names = {id(tensor): name for name, tensor in model.named_parameters()}
-    layer_of = {
-        id(tensor): layer
-        for layer in layers
-        for tensor in layer._divided_parameters()
-        if id(tensor) in names and names[id(tensor)] not in wrapper.parameters_to_ignore
-    }
-    held = dict.fromkeys(layer_of[key] for key in names if key in layer_of)  # in the model's order
-    places: dict[uc.Group, wrappers.Places] = {}
-    for layer in held:
-        if layer.group not in places:
-            places[layer.group] = _gather(wrapper, wrappers.place(layer.group))
-        if not wrappers.are_replicas(places[layer.group]):
-            wrappers.share_batch(layer, "DistributedDataParallel", places[layer.group])
-            _ignore(wrapper, model, layer.experts)
+    for layer in routed.spanned_by(kit, wrapper, ddp._module_parameters):
+        _ignore(ddp, model, layer)
+        layer._share_batch(wrapper, layer._divided_parameters())
 
 
-def _gather(wrapper: Any, values: list[int]) -> list[list[int]]:
-    mine = torch.tensor(values, device=wrapper._module_parameters[0].device)
-    everyone = [torch.empty_like(mine) for _ in range(wrapper.process_group.size())]
-    dist.all_gather(everyone, mine, group=wrapper.process_group)
-    return [part.tolist() for part in everyone]
-
-
-def _ignore(wrapper: Any, model: Any, experts: Any) -> None:
-    ids = {*map(id, experts.parameters()), *map(id, experts.buffers())}
+def _ignore(ddp: Any, model: Any, layer: Any) -> None:
+    buffers = layer.experts.buffers() if layer._expert_parameters() else ()
+    ids = {*map(id, layer._divided_parameters()), *map(id, buffers)}
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
     for name in (name for name, tensor in tensors if id(tensor) in ids):
         # Its reducer puts a dot before the names of the model's own parameters.
-        wrapper.parameters_to_ignore.update([name] if "." in name else [name, f".{name}"])
-    wrapper._module_parameters = [p for p in wrapper._module_parameters if id(p) not in ids]
+        ddp.parameters_to_ignore.update([name] if "." in name else [name, f".{name}"])
+    ddp._module_parameters = [p for p in ddp._module_parameters if id(p) not in ids]

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -13,17 +12,11 @@ from _unicomm_shared.layers.base import Layer
 from _unicomm_shared.layers.toolkit import Array, Step, Toolkit
 from unicomm.plugin import Tensor
 
-from ._checkpoints import follow_optimizers
-from ._clipping import follow_clipping
-from ._data_parallel import follow_wrappers
+from . import _data_parallel, _rules  # noqa: F401
+from ._divided import Divided, is_distributed, local, mark, part_of, unguarded
 
 #: The name under which each of torch's wrappers holds its model.
 _WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
-
-_layers: weakref.WeakSet[Layer] = weakref.WeakSet()
-follow_clipping(_layers)
-follow_optimizers(_layers)
-follow_wrappers(_layers)
 
 
 def _verify(layer: Any) -> None:
@@ -37,10 +30,6 @@ def _verify(layer: Any) -> None:
 def _verify_as_traced(tracer: Any) -> None:
     """Dynamo runs this once. As a step of the graph, or a guard, it would cost on every call."""
     _verify(tracer.get_local("layer")._i_will_not_complain_if_bc_breaks_VariableTracker().value)
-
-
-def _is_distributed(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")
 
 
 class _WithBackward(torch.autograd.Function):  # type: ignore[misc]
@@ -58,21 +47,25 @@ class _WithBackward(torch.autograd.Function):  # type: ignore[misc]
 
 class TorchToolkit(Toolkit):
     namespace = torch
+    module_type = torch.nn.Module
     out_dim = 0
+    local = staticmethod(local)
+    gather = staticmethod(_data_parallel.gather)
+    wrappers = staticmethod(_data_parallel.wrappers_of)
 
     def new_parameter(self, shape: Sequence[int], device: Any, dtype: Any) -> Tensor:
         dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
         return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
     def copy_parameter(self, parameter: Tensor, index: tuple[slice, ...]) -> Tensor:
-        part = parameter.detach()[index].clone(memory_format=torch.contiguous_format)
+        part = local(parameter).detach()[index].clone(memory_format=torch.contiguous_format)
         return torch.nn.Parameter(part, parameter.requires_grad)
 
     def fill_uniform(self, parameter: Tensor, bound: float) -> None:
-        torch.nn.init.uniform_(parameter, -bound, bound)
+        torch.nn.init.uniform_(local(parameter), -bound, bound)
 
     def fill_normal(self, parameter: Tensor) -> None:
-        torch.nn.init.normal_(parameter)
+        torch.nn.init.normal_(local(parameter))
 
     def generators(self, like: Tensor) -> list[Any]:
         if like.device.type in ("cuda", "npu"):
@@ -88,8 +81,48 @@ class TorchToolkit(Toolkit):
     def module_dict(self, modules: dict[str, Any]) -> Any:
         return torch.nn.ModuleDict(modules)
 
-    def announce(self, layer: Layer) -> None:
-        _layers.add(layer)
+    def has_forward_hooks(self, module: Any) -> bool:
+        return bool(module._forward_hooks or module._forward_pre_hooks)
+
+    def mark(self, layer: Any) -> None:
+        for name, tensor, part in layer._parts():
+            known = part_of(tensor)
+            if known is None:
+                # What FSDP gathers for one pass is its own affair, and so is `functional_call`'s.
+                owner = layer.get_submodule(name.rpartition(".")[0])
+                is_gathered = hasattr(owner, "_is_fsdp_managed_module") and not is_distributed(
+                    tensor
+                )
+                if is_gathered or not isinstance(tensor, torch.nn.Parameter):
+                    continue
+            mark(tensor, part.added_to(known))
+
+    def is_own_part(self, parameter: Tensor) -> bool:
+        return isinstance(parameter, Divided) and not is_distributed(parameter)
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        return parameter.grad
+
+    def after_gradient(self, parameter: Tensor, callback: Callable[[], None]) -> None:
+        if parameter.is_floating_point() or parameter.is_complex():
+            was_trained = parameter.requires_grad
+            parameter.requires_grad_().register_post_accumulate_grad_hook(lambda _: callback())
+            parameter.requires_grad_(was_trained)
+
+    def after_backward(self, callback: Callable[[], None]) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def call_expert(self, expert: Any, rows: Tensor) -> Tensor:
+        if not torch.compiler.is_dynamo_compiling():
+            return super().call_expert(expert, rows)
+        with unguarded():  # dynamo cannot trace `locally`
+            return expert(rows)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not isinstance(weight, Divided):
+            return torch.nn.functional.linear(x, weight, bias)
+        with unguarded():  # `local` would add a node to the graph, and defeat autocast's cache
+            return torch.nn.functional.linear(x, weight, bias)
 
     def with_backward(self, forward: Step, backward: Step, *inputs: Tensor) -> Sequence[Tensor]:
         return _WithBackward.apply(forward, backward, *inputs)  # type: ignore[no-any-return]
@@ -112,6 +145,9 @@ class TorchToolkit(Toolkit):
         else:
             _verify(layer)
 
+    def modules(self, module: Any) -> Iterable[Any]:
+        return module.modules()  # type: ignore[no-any-return]
+
     def children(self, module: Any) -> dict[str, Any]:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             return {"": module.module}
@@ -126,15 +162,16 @@ class TorchToolkit(Toolkit):
         return {name: t for name, t in found.items() if t is not None and name not in unstored}
 
     def has_values(self, tensor: Tensor) -> bool:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or self.is_own_part(tensor)
+        if not is_plain or tensor.is_meta:
             return False
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return False
         return bool(tensor.untyped_storage().nbytes())  # FSDP frees what it is not using
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        tensor = tensor.detach()
-        tensor = tensor.full_tensor() if _is_distributed(tensor) else tensor
+        tensor = local(tensor.detach())
+        tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
         tensor = tensor.to("cpu", copy=True)  # FSDP could not free memory that NumPy has seen
         name = str(tensor.dtype).removeprefix("torch.")
         if hasattr(np, name) or not hasattr(ml_dtypes, name):
@@ -149,28 +186,25 @@ class TorchToolkit(Toolkit):
         if tensor.is_meta:
             raise ValueError("a parameter is on the meta device: call to_empty() first")
         values = self.from_numpy(array, tensor)
-        if _is_distributed(tensor):
+        if is_distributed(tensor):
             from torch.distributed.tensor import distribute_tensor
 
             mesh, placements = tensor.device_mesh, tensor.placements
             values = distribute_tensor(values, mesh, placements, src_data_rank=None)
         with torch.no_grad():
-            tensor.copy_(values)
-
-    def gradient_to_clip(self, parameter: Tensor) -> Tensor | None:
-        return parameter.grad
+            local(tensor).copy_(values)
 
     def sum_of_squares(self, grads: Sequence[Tensor], dtype: Any) -> Tensor:
         norms: dict[Any, list[Tensor]] = {}
         for grad in grads:
             values = grad.coalesce().values() if grad.is_sparse else grad
             norm = torch.linalg.vector_norm(values, dtype=None if grad.is_complex() else dtype)
-            layout = (norm.device_mesh, norm.placements) if _is_distributed(norm) else norm.device
+            layout = (norm.device_mesh, norm.placements) if is_distributed(norm) else norm.device
             norms.setdefault(layout, []).append(norm)
         # One collective for each layout of DTensors, and not one for each gradient.
         totals = [torch.linalg.vector_norm(torch.stack(alike)) for alike in norms.values()]
-        totals = [total.full_tensor() if _is_distributed(total) else total for total in totals]
+        totals = [total.full_tensor() if is_distributed(total) else total for total in totals]
         return torch.stack([total.to(totals[0].device, dtype) for total in totals]).square().sum()
 
     def scale(self, grad: Tensor, factor: Tensor) -> None:
-        (grad.to_local() if _is_distributed(grad) else grad).mul_(factor.to(grad.device))
+        (grad.to_local() if is_distributed(grad) else grad).mul_(factor.to(grad.device))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
-import torch
-
-from _unicomm_shared.layers import base, clipping, dense_state, linear, moe, vocabulary
-from _unicomm_shared.layers.toolkit import Array, Toolkit
+from _unicomm_shared.layers import clipping, dense_state, linear, moe, vocabulary
+from _unicomm_shared.layers.parts import locally
+from _unicomm_shared.layers.toolkit import Array
 from unicomm.plugin import Tensor
 
-from ._checkpoints import located, plain
-from ._toolkit import TorchToolkit
+from ._divided import local
+from ._module import KIT as _KIT
+from ._module import Module as _Module
 
 __all__ = [
     "ColumnParallelLinear",
@@ -22,42 +22,10 @@ __all__ = [
     "clip_grad_norm_",
     "full_state_dict",
     "load_full_state_dict",
+    "local",
+    "locally",
     "vocab_parallel_cross_entropy",
 ]
-
-_KIT = TorchToolkit()
-
-
-class _Module(base.Layer, torch.nn.Module):  # type: ignore[misc]
-    _kit: ClassVar[Toolkit] = _KIT
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.group.size > 1 and not keep_vars:
-            for name, cut in self._cuts().items():
-                if (key := prefix + name) in destination:
-                    destination[key] = located(destination[key], self.group.rank, cut)
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        # With assign=True the tensors become the parameters.
-        state.update({key: plain(state[key]) for key in state if key.startswith(prefix)})
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
-        self._unverified = True
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # It is all that either FSDP tells a module that it wraps. A property will not do: from
-        # torch 2.14 on, dynamo would take the property object for a true value.
-        if name == "_is_fsdp_managed_module":
-            self._unverified = True
-
-    def _replicate_for_data_parallel(self) -> NoReturn:
-        problem = "DataParallel's threads cannot share a rank: use DistributedDataParallel"
-        raise RuntimeError(self._message(problem))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._kit.announce(self)
 
 
 class ColumnParallelLinear(linear.Column, _Module):

@@ -1,0 +1,83 @@
+"""The mark on a divided parameter, which its gradient and its optimizer state share."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+import unicomm as uc
+
+from .shares import Cut
+
+_IS_LOCAL = contextvars.ContextVar("is_local", default=False)
+is_local = _IS_LOCAL.get
+
+
+@contextlib.contextmanager
+def locally() -> Iterator[None]:
+    """Within it, this thread computes with this rank's parts as with plain tensors."""
+    token = _IS_LOCAL.set(True)
+    try:
+        yield
+    finally:
+        _IS_LOCAL.reset(token)
+
+
+class Part(NamedTuple):
+    """A slice of a dense tensor, or an expert's whole tensor that other ranks lack.
+
+    A parallel layer inside an expert has parameters that are both.
+    """
+
+    #: The class of the layer, and this rank's number in its group.
+    layer: str
+    rank: int
+    #: Every group that divides it.
+    groups: tuple[uc.Group, ...]
+    cut: Cut | None = None
+    #: The name of an expert's parameter in its layer.
+    expert: str | None = None
+    #: Whether the values have left the parameter's shape, so that `cut` no longer places them.
+    is_reshaped: bool = False
+
+    def added_to(self, known: Part | None) -> Part:
+        """With what the layer inside or around this one has said of the same parameter."""
+        if known is None:
+            return self
+        return (self if self.cut or not known.cut else known)._replace(
+            groups=tuple(dict.fromkeys((*known.groups, *self.groups))),
+            expert=self.expert or known.expert,
+        )
+
+    def refusal(self, problem: str, way: str) -> RuntimeError:
+        held = "slice of a parameter" if self.cut else "experts"
+        return RuntimeError(
+            f"{self.layer}: {problem}, but each rank of a unicomm layer holds only its own {held}. "
+            f"{way}. If you do mean this rank's part, use local(tensor) or `with locally():`"
+        )
+
+
+CLIPPING = "Clip with the layers' clip_grad_norm_(model, max_norm)"
+STEPPING = "Give slices an optimizer that treats each element alone, such as AdamW"
+INITIALISING = "Initialise a dense model, and use from_dense or load_full_state_dict"
+EXPORTING = (
+    "Export full_state_dict(model), or a dense model that load_full_state_dict has filled with it"
+)
+REDUCING = "Broadcast, average and shard it only among ranks that hold the same part"
+
+
+def frames() -> Iterator[FrameType]:
+    """Of the running functions, from the caller outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def is_in(frame: FrameType, *packages: str) -> bool:
+    module = f"{frame.f_globals.get('__name__')}."
+    return any(module.startswith(f"{package}.") for package in packages)

@@ -1,0 +1,155 @@
+"""The marks on divided parameters, and the tools other than optimizers that must heed them.
+
+Paddle's functions do not pass through a tensor's class, so each is met where it is called.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.base.framework import EagerParamBase
+from paddle.nn.initializer.lazy_init import lazy_init_helper
+
+from _unicomm_shared.layers import parts, wrappers
+from _unicomm_shared.layers.parts import Part
+from _unicomm_shared.layers.shares import is_under_own_key
+from unicomm.plugin import Tensor
+
+from . import _private
+
+#: By name, which a sharded optimizer's piece of the parameter also bears.
+_marked: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+
+
+def mark(parameter: Tensor, part: Part) -> None:
+    parameter._unicomm_part = part = part.added_to(vars(parameter).get("_unicomm_part"))
+    _marked[parameter.name] = parameter
+    parameter.is_distributed = True  # for Fleet's wrappers and its clipping
+    if part.cut:
+        keep_from_plain_checkpoints(parameter, part)
+
+
+def part_of(tensor: Tensor) -> Part | None:
+    """Of a parameter or its gradient."""
+    return getattr(_marked.get(tensor.name, tensor), "_unicomm_part", None)
+
+
+def guarded_part(tensor: Tensor) -> Part | None:
+    return None if parts.is_local() else part_of(tensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part as a plain tensor over the same memory. Gradients flow through it."""
+    if part_of(tensor) is None:
+        return tensor
+    alias = tensor.view(tensor.shape)
+    alias.name = f"{tensor.name}@local"
+    return alias
+
+
+def gather(values: list[int], native: Any) -> list[list[int]]:
+    if native.nranks == 1:
+        return [values]
+    everyone: list[Any] = []
+    dist.all_gather(everyone, paddle.to_tensor(values), group=native)
+    return [part.tolist() for part in everyone]
+
+
+def keep_from_plain_checkpoints(tensor: Any, part: Part) -> None:
+    tensor.is_dist = functools.partial(_refuse_plain_checkpoint, part.rank)
+
+
+def _refuse_plain_checkpoint(rank: int) -> bool:
+    """A slice's `is_dist`, which is the one thing that `save_state_dict` asks of a tensor."""
+    caller = sys._getframe(1)
+    if caller.f_code.co_name == _private.describe_for_checkpoint.name and caller.f_back:
+        key = caller.f_back.f_locals.get("key", "")
+        if not is_under_own_key(key, rank):
+            raise ValueError(
+                f"{key} differs between the ranks of a unicomm layer, and save_state_dict would "
+                "keep only one. Give it the model's and the optimizer's sharded_state_dict()"
+            )
+    return False
+
+
+def wrap(name: _private.Name) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The decorated function runs in the place of Paddle's, which is its first argument."""
+
+    def replace(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        if not name.problem():  # the layers, unlike `install`, take any version of Paddle
+            original = name.current
+
+            @functools.wraps(original)
+            def wrapped(*args: Any, **kwargs: Any) -> Any:
+                return wrapper(original, *args, **kwargs)
+
+            name.replace(wrapped)
+        return wrapper
+
+    return replace
+
+
+def _initialise(original: Any, initializer: Any, parameter: Tensor, block: Any = None) -> Any:
+    """Draws the dense tensor, as the scale goes by its shape and the ranks may share a seed."""
+    part = isinstance(parameter, EagerParamBase) and guarded_part(parameter)
+    if not part or part.cut is None or lazy_init_helper().state:
+        return original(initializer, parameter, block)
+    whole = EagerParamBase([*part.cut.whole_shape(tuple(parameter.shape))], parameter.dtype)
+    original(initializer, whole, block)
+    is_part = whole.shape == parameter.shape  # `Assign` gives it the shape of its values
+    return parameter.set_value(
+        whole.detach() if is_part else whole.detach()[part.cut.where].clone()
+    )
+
+
+def _among_copies(position: int, original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tensor, paddle.Tensor) and (part := guarded_part(tensor)):
+        group = args[position] if len(args) > position else kwargs.get("group")
+        tool = f"paddle.distributed's {original.__name__}"
+        wrappers.require_replicas(gather, part, tool, group or dist.get_group(0))
+    return original(tensor, *args, **kwargs)
+
+
+for _name in _private.initialisers:
+    wrap(_name)(_initialise)
+for _name, _position in _private.calls_among_copies:
+    wrap(_name)(functools.partial(_among_copies, _position))
+
+
+@wrap(_private.is_contiguous)
+def _refuse_export(original: Any, parameter: Tensor) -> Any:
+    """It is the first thing that safetensors asks. A distributed checkpoint may use that too."""
+    if (part := guarded_part(parameter)) and parts.is_in(sys._getframe(2), "safetensors"):  # noqa: SIM102
+        if not any(parts.is_in(frame, "paddle.distributed") for frame in parts.frames()):
+            raise part.refusal("a safetensors file passes for a whole model", parts.EXPORTING)
+    return original(parameter)
+
+
+def _wrap_property(name: _private.Name, wrapper: Callable[[Tensor, Any], Any]) -> None:
+    """`wrapper(parameter, value)` gives the property's value."""
+    if not name.problem():
+        get = name.original.__get__
+        name.replace(property(lambda self: wrapper(self, get(self)), name.original.__set__))
+
+
+def _with_mark(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
+    if grad is not None and (part := vars(parameter).get("_unicomm_part")):
+        grad._unicomm_part = part
+    return grad
+
+
+def _refuse_clipping(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
+    """Paddle's `clip_grad_norm_` alone reads `grad_`, and a program may import it before us."""
+    if part := guarded_part(parameter):
+        raise part.refusal("Paddle's clip_grad_norm_ needs every gradient", parts.CLIPPING)
+    return grad
+
+
+_wrap_property(_private.public_gradient, _with_mark)
+_wrap_property(_private.gradient_for_clipping, _refuse_clipping)

@@ -1,0 +1,101 @@
+"""Experts over two of four data-parallel ranks train as one process does, under Paddle's tools."""
+
+import copy
+
+import pytest
+
+import dense_modules as modules
+from dense_modules import HIDDEN, assert_same_model, layers
+from paddle_world import start, start_fleet
+
+pytestmark = [pytest.mark.frameworks("paddle"), pytest.mark.sizes(4), pytest.mark.cpu_only]
+
+
+def models(me, group, **options):
+    ends = (modules.linear(me, HIDDEN, HIDDEN) for _ in range(2))
+    dense = modules.sequence(me, next(ends), modules.moe(me, 5, 2), next(ends))
+    model = copy.deepcopy(dense)
+    model[2] = layers(me).ExpertParallelMoE.from_dense(dense[2], group=group, **options)
+    return dense, model
+
+
+def adamw(paddle, model):
+    clip = paddle.nn.ClipGradByGlobalNorm(0.1)
+    return paddle.optimizer.AdamW(0.01, epsilon=0.01, parameters=model.parameters(), grad_clip=clip)
+
+
+def step(model, optimizer, batches):
+    for x in batches:
+        model(x).square().mean().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+
+
+@pytest.mark.parametrize("ep", [2, 4])
+def test_fleets_expert_and_sharding_groups_and_a_resume(me, tmp_path, ep):
+    paddle, dist = start(me)
+
+    def build(ep):
+        topology = start_fleet(me, sharding=4, ep=ep, moe_sharding=4 // ep)
+        dense, model = models(me, topology.get_expert_parallel_group())
+        forward, recompute = model[2].forward, dist.fleet.utils.recompute
+        model[2].forward = lambda x: recompute(forward, x, preserve_rng_state=False)
+        model = dist.fleet.distributed_model(model)
+        return dense, model, dist.fleet.distributed_optimizer(adamw(paddle, model))
+
+    def state(model, optimizer):
+        weights = model.sharded_state_dict()
+        return weights | optimizer.sharded_state_dict(weights)
+
+    (dense, model, optimizer), x = build(ep), me.tensor(me.random([2, 4, 3, HIDDEN]))
+    plain = adamw(paddle, dense)
+    for _ in range(2):
+        step(model, optimizer, x[:, me.rank]), step(dense, plain, x)
+    assert_same_model(me, model, dense)
+
+    dist.save_state_dict(state(model, optimizer), str(tmp_path))
+    dist.barrier()
+    _, model, optimizer = build(6 - ep)
+    step(model, optimizer, x[:, me.rank])  # Paddle makes an optimizer's state in its first step
+    dist.load_state_dict(state(model, optimizer), str(tmp_path))
+    step(model, optimizer, x[:, me.rank]), step(dense, plain, x)
+    assert_same_model(me, model, dense)
+
+
+def test_data_parallel_also_with_gradients_reduced_by_hand(me):
+    paddle, dist = start(me)
+    reduce = dist.fleet.utils.hybrid_parallel_util.fused_allreduce_gradients
+    group, x = start_fleet(me, dp=2, mp=2).get_model_parallel_group(), me.random([2, 4, 3, HIDDEN])
+    (dense, model), x = models(me, group), me.tensor(x)
+    for parameter in model[2].experts.parameters():
+        parameter.stop_gradient = True
+    model = paddle.DataParallel(model)
+    for parameter in model.parameters():
+        parameter.stop_gradient = False
+    optimizer, plain = adamw(paddle, model), adamw(paddle, dense)
+    step(model, optimizer, x[:, me.rank]), step(dense, plain, x)
+    with model.no_sync():
+        model(x[0, me.rank]).square().mean().backward()
+    reduce(model.parameters(), None)
+    step(model, optimizer, []), step(dense, plain, x[:1])
+    assert_same_model(me, model, dense)
+
+    _, bare = models(me, group)
+    bare(x[0, me.rank]).sum().backward()
+    with pytest.raises(ValueError, match="Pass mean=True"):
+        reduce(bare.parameters(), None)
+    expert = bare[2].experts.parameters()[0]
+    for call in (lambda: dist.all_reduce(expert.grad), lambda: dist.broadcast(expert, 0)):
+        with pytest.raises(RuntimeError, match="ranks that hold the same part"):
+            call()
+
+
+def test_parameters_that_experts_gain_are_their_own(me):
+    _, dist = start(me)
+    group = start_fleet(me, mp=4).get_model_parallel_group()
+    dense, model = models(me, group, sequence_parallel=False)
+    for number, expert in enumerate(dense[2].experts):
+        expert.add_sublayer("3", modules.linear(me, HIDDEN, HIDDEN))
+        if str(number) in model[2].experts:
+            model[2].experts[str(number)].add_sublayer("3", copy.deepcopy(expert[3]))
+    assert_same_model(me, dist.fleet.distributed_model(model), dense)

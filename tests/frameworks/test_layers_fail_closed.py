@@ -1,0 +1,295 @@
+"""What touches a divided parameter, its gradient or its state gives the dense result or raises."""
+
+import copy
+import functools
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import dense_modules as modules
+import unicomm as uc
+from dense_modules import HIDDEN, assert_same_model, divided, layers, part, seed
+from process_groups import initialized
+
+pytestmark = [pytest.mark.frameworks("torch", "paddle"), pytest.mark.sizes(2)]
+torch_only, paddle_only = pytest.mark.frameworks("torch"), pytest.mark.frameworks("paddle")
+
+
+def refused(way):
+    return pytest.raises(RuntimeError, match=f"unicomm layer.*{way}.*locally")
+
+
+def models(me, slices=True):
+    """A dense model and its parallel copy, in which only the experts may be divided."""
+    up, down = modules.linear(me, HIDDEN, 7), modules.linear(me, 7, HIDDEN)
+    dense = modules.sequence(me, up, down, modules.moe(me, 3, 3))
+    model = divided(me, dense, me.group)
+    if not slices:
+        model[0], model[2] = copy.deepcopy(up), copy.deepcopy(down)
+    return dense, model
+
+
+def backward(me, *models):
+    x = me.tensor(me.random([5, HIDDEN]))
+    for model in models:
+        model(x).square().mean().backward()
+
+
+def assert_steps_alike(me, make, slices=True):
+    pair = dense, model = models(me, slices)
+    optimizers = [make([p for p in each.parameters() if p.ndim == 2]) for each in pair]
+    for _ in range(2):
+        backward(me, *pair)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same_model(me, model, dense)
+
+
+@torch_only
+def test_torchs_optimizers(me):
+    optim = me.kit.module.optim
+    elementwise = {
+        **dict.fromkeys((optim.ASGD, optim.Adadelta, optim.Rprop), ()),
+        **dict.fromkeys((optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax), (("eps", 0.01),)),
+        **dict.fromkeys((optim.NAdam, optim.RAdam, optim.RMSprop), (("eps", 0.01),)),
+        optim.SGD: {"momentum": 0.9, "weight_decay": 0.1},
+    }
+    for kind, options in elementwise.items():
+        can_fuse = kind in (optim.Adam, optim.AdamW, optim.SGD)
+        for form in [{"foreach": False}, {"foreach": True}, *[{"fused": True}] * can_fuse]:
+            assert_steps_alike(me, functools.partial(kind, lr=0.01, **dict(options), **form))
+    for make in (optim.Adafactor, functools.partial(optim.Adafactor, foreach=True)):
+        assert_steps_alike(me, make, slices=False)
+        with refused("AdamW"):
+            assert_steps_alike(me, make)
+    assert_steps_alike(me, functools.partial(optim.Muon, lr=1e-4), slices=False)
+    with refused("AdamW"):
+        assert_steps_alike(me, functools.partial(optim.Muon, nesterov=False))
+    for slices in (False, True):
+        _, model = models(me, slices)
+        with refused("AdamW"):
+            optim.LBFGS(model.parameters()).step(lambda: backward(me, model) or 1.0)  # noqa: B023
+
+
+@paddle_only
+def test_paddles_optimizers(me):
+    paddle = me.kit.module
+
+    def make(kind, **options):
+        return lambda parameters: kind(0.01, parameters=parameters, **options)
+
+    optimizers, by_norm = paddle.optimizer, paddle.nn.ClipGradByNorm(0.01)
+    assert_steps_alike(me, make(optimizers.SGD, grad_clip=paddle.nn.ClipGradByValue(0.01)))
+    for each, way in [
+        (make(optimizers.Lamb, epsilon=0.01), "AdamW"),
+        (make(optimizers.SGD, grad_clip=by_norm), "ClipGradByGlobalNorm"),
+        (lambda them: optimizers.SGD(0.01, [{"params": them, "grad_clip": by_norm}]), "Global"),
+    ]:
+        assert_steps_alike(me, each, slices=False)
+        with refused(way):
+            assert_steps_alike(me, each)
+    with refused("AdamW"):
+        optimizers.LBFGS(parameters=models(me, False)[1].parameters()).step(lambda: 1.0)
+
+
+def test_the_frameworks_clipping_by_norm_is_refused_and_by_value_is_right(me):
+    utils = me.kit.module.nn.utils
+    for slices in (False, True):
+        dense, model = models(me, slices)
+        backward(me, dense, model)
+        with refused("clip_grad_norm_"):
+            utils.clip_grad_norm_(model.parameters(), 0.01)
+        for each in (dense, model):
+            utils.clip_grad_value_(each.parameters(), 0.01)
+    me.assert_close(model[0].bias.grad, part(me, me.numpy(dense[0].bias.grad), 0))
+    with layers(me).locally():
+        norm = utils.clip_grad_norm_([model[0].bias], np.inf)
+    me.assert_close(norm, np.linalg.norm(me.numpy(model[0].bias.grad)))
+
+
+def test_an_overflow_on_one_rank_makes_every_scaler_skip_the_step(me):
+    fw = me.kit.module
+
+    def make_scaler():
+        if me.framework == "torch":
+            return fw.amp.GradScaler(me.device, 4.0)
+        tracer = mock.Mock()  # on a CPU, Paddle turns it off
+        with mock.patch("paddle.amp.grad_scaler._dygraph_tracer", return_value=tracer):
+            scaler = fw.amp.GradScaler(init_loss_scaling=4.0)
+        scaler._scale = scaler._scale.reshape([])  # for its `float`, which a new NumPy refuses
+        return scaler
+
+    for slices in (False, True):
+        pair = dense, model = models(me, slices)
+        x, scales = me.tensor(me.random([5, HIDDEN])), []
+        for each in pair:
+            if me.framework == "torch":
+                optimizer = fw.optim.SGD(each.parameters(), 0.5, fused=slices)
+            else:
+                optimizer = fw.optimizer.SGD(0.5, each.parameters())
+            scaler = make_scaler()
+            for overflows in (True, False):
+                scaler.scale(each(x).square().mean()).backward()
+                if overflows and (each is dense or me.rank == 1):
+                    [*each.parameters()][-1].grad.detach().fill_(np.inf)
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad() if me.framework == "torch" else optimizer.clear_grad()
+            scales.append(scaler._scale.item())
+        assert scales == [2, 2]
+        assert_same_model(me, model, dense)
+
+
+def test_an_initialiser_draws_the_dense_layers_values_or_is_refused(me):
+    fw, (dense, model) = me.kit.module, models(me)
+    if me.framework == "torch":
+        init = fw.nn.init
+        right = init.kaiming_uniform_, init.normal_, lambda weight: weight.data.uniform_(-2, 1)
+        wrong = init.kaiming_normal_, init.xavier_uniform_, init.orthogonal_, init.eye_
+    else:
+        init, wrong = fw.nn.initializer, ()
+        right = init.KaimingNormal(), init.XavierUniform(), init.Orthogonal()
+    for initialise in right:
+        for each in (dense, model):
+            seed(me, 1)
+            initialise(each[0].weight), initialise(each[2].weight)
+        assert_same_model(me, model, dense)
+    for initialise in wrong:
+        with refused("load_full_state_dict"):
+            initialise(model[2].weight)
+    assert_same_model(me, model, dense)
+
+
+@torch_only
+def test_the_mark_follows_gradients_copies_and_new_parameters(me):
+    torch, nn, (_, model) = me.kit.module, layers(me), models(me)
+    x, seen = me.tensor(me.random([5, HIDDEN])), []
+    model[0].weight.register_hook(seen.append)
+    (grad,) = torch.autograd.grad(model(x).sum(), model[0].weight)
+    master = model[0].weight.detach().clone().double().requires_grad_()
+    (master * 2).backward(torch.ones(master.shape, device=me.device))
+    moved = copy.deepcopy(model).to("meta").to_empty(device=me.device)
+    assigned = copy.deepcopy(model)
+    assigned.load_state_dict(assigned.state_dict(), assign=True)
+    others = moved[0].weight, assigned[0].weight, model.state_dict()["0.weight"]
+    for tensor in (grad, *seen, master.grad, grad.T.flatten(), 2 * grad + 1, *others):
+        for use in (torch.linalg.vector_norm, lambda t: t[0], lambda t: t.isfinite().all()):
+            with refused("full_state_dict"):
+                use(tensor)
+    with refused("full_state_dict"):  # a tied head by hand, whose input would lack a gradient
+        torch.nn.functional.linear(x, model[0].weight)
+    assert type(nn.local(grad)) is torch.Tensor
+    assert nn.local(grad).data_ptr() == grad.data_ptr()
+
+    _, model = models(me, slices=False)
+    for expert in model[4].experts.values():
+        expert.requires_grad_(False).append(modules.linear(me, HIDDEN, HIDDEN))
+    backward(me, model)
+    with refused("full_state_dict"):
+        sum(p.grad.norm() ** 2 for p in model.parameters() if p.requires_grad)
+
+
+def test_exports_of_one_ranks_part_are_refused_and_the_way_on_works(me, tmp_path):
+    safetensors = pytest.importorskip(f"safetensors.{me.framework}")
+    nn, path = layers(me), str(tmp_path / str(me.rank))
+    for slices in (False, True):
+        dense, model = models(me, slices)
+        with refused("full_state_dict"):
+            safetensors.save_file(dict(model.state_dict()), path)
+        with nn.locally():
+            safetensors.save_file(dict(model.state_dict()), path)
+        blank, _ = models(me)
+        nn.load_full_state_dict(blank, nn.full_state_dict(model))
+        for name, tensor in dense.state_dict().items():
+            me.assert_same(blank.state_dict()[name], me.numpy(tensor))
+
+
+@torch_only
+def test_torch_distributed_takes_no_part_for_a_copy(me, tmp_path):
+    from torch.distributed import _functional_collectives as functional
+    from torch.distributed.checkpoint import state_dict as states
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    full = states.StateDictOptions(full_state_dict=True)
+    with initialized(me, tmp_path) as (torch, dist):
+        for slices in (False, True):
+            dense, model = models(me, slices)
+            backward(me, model)
+            last, optimizer = [*model.parameters()][-2], torch.optim.Adam(model.parameters())
+            optimizer.step()
+            for call in (
+                lambda: dist.all_reduce(last.grad),  # noqa: B023
+                lambda: dist.broadcast(last.data, 0),  # noqa: B023
+                lambda: functional.all_reduce(last.grad, "sum", dist.group.WORLD),  # noqa: B023
+                lambda: ZeroRedundancyOptimizer([last], torch.optim.SGD).step(),  # noqa: B023
+                lambda: ZeroRedundancyOptimizer([last], torch.optim.SGD, None, True),  # noqa: B023
+            ):
+                with refused("ranks that hold the same part"):
+                    call()
+            with refused("load_full_state_dict"):
+                states.get_model_state_dict(model, options=full)
+            with refused("load_full_state_dict"):
+                states.get_optimizer_state_dict(model, optimizer, options=full)
+
+        dense, model = modules.mlp(me, False)
+        everyone = [torch.empty_like(model[0].weight) for _ in range(2)]
+        dist.all_gather(everyone, model[0].weight.detach())
+        for gathered in (torch.cat(everyone), uc.all_gather(model[0].weight, group=me.group)):
+            me.assert_same(gathered, me.numpy(dense[0].weight))
+
+
+@torch_only
+def test_a_compiled_optimizer(me):
+    def make(parameters):
+        optimizer = me.kit.module.optim.SGD(parameters, 0.1, 0.9, foreach=True)
+        optimizer.step = me.kit.module.compile(optimizer.step, backend="aot_eager")
+        return optimizer
+
+    assert_steps_alike(me, make)
+
+
+def test_from_dense_loses_no_hook_and_no_tie(me):
+    nn, fw, options = layers(me), me.kit.module, {"group": me.group}
+    column = functools.partial(nn.ColumnParallelLinear.from_dense, gather_output=True, **options)
+    for change in (fw.nn.utils.spectral_norm, fw.nn.utils.weight_norm):
+        with pytest.raises(ValueError, match="has a hook or a parametrization"):
+            column(change(modules.linear(me, 4, 4)))
+
+    dense = modules.sequence(me, *(modules.linear(me, HIDDEN, HIDDEN) for _ in range(2)))
+    dense[2].weight = dense[0].weight
+    first, second = (modules.sequence(me, column(dense[0]), column(dense[2])) for _ in range(2))
+    assert first[0].weight is first[2].weight is not second[0].weight is second[2].weight
+    backward(me, dense, first)
+    axis = int(me.framework == "paddle")
+    me.assert_close(first[0].weight.grad, part(me, me.numpy(dense[0].weight.grad), axis))
+
+    dense[0] = column(dense[0])
+    with pytest.raises(ValueError, match="divides it differently"):
+        nn.RowParallelLinear.from_dense(dense[2], **options)
+    with pytest.raises(RuntimeError, match="tied to that of a Linear, which is still whole"):
+        backward(me, dense)
+
+    moe = modules.moe(me, 2, 1)
+    moe.experts[1][0] = moe.experts[0][0]
+    with pytest.raises(ValueError, match="share a trainable parameter"):
+        nn.ExpertParallelMoE.from_dense(moe, **options)
+    moe.experts = modules.module_class(me)()
+    moe.experts.gate_up_proj = fw.nn.Conv1d(2, 2, 2).weight
+    with pytest.raises(TypeError, match=r"stacked weights.*GatedExperts"):
+        nn.ExpertParallelMoE.from_dense(moe, **options)
+
+
+@paddle_only
+def test_a_second_backward_pass_raises(me):
+    x, (_, model) = me.tensor(me.random([2, HIDDEN]), grad=True), models(me)
+    ids, gates = me.tensor([[0], [1]]), me.tensor(me.random([2, 1]), grad=True)
+    for forward in (
+        lambda: uc.all_reduce(x * 2, group=me.group),
+        lambda: uc.moe_dispatch(x, ids, gates, 2, group=me.group).topk_weights,
+        lambda: model(x),
+    ):
+        loss = forward().sum()
+        loss.backward(retain_graph=True)
+        with pytest.raises((RuntimeError, OSError), match="only once"):
+            loss.backward()
