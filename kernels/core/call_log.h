@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "wait.h"
 
@@ -87,6 +88,7 @@ struct Page {
   // For a send and for a recv under way: one more than its peer. Only errors read these.
   alignas(128) std::atomic<uint32_t> partners[2];
   alignas(128) std::atomic<uint64_t> stamps[kEntries];
+  std::atomic<uint64_t> milestones[kEntries];  // the first stamp of each lap
   SharedEntry entries[kEntries];
   char report[kReportBytes];
 };
@@ -125,6 +127,7 @@ class CallLog {
     mine.entries[entry].write(calls_, text, subject, origin);
     mine.calls.store(calls_, std::memory_order_release);
     mine.stamps[entry].store(lap(calls_) << kFingerprintBits | (chain_ & kFingerprintMask));
+    if (entry == 0) mine.milestones[calls_ / kEntries % kEntries].store(mine.stamps[0].load());
     return dissenter() < 0;
   }
 
@@ -140,15 +143,29 @@ class CallLog {
     return -1;
   }
 
-  void barrier(Watch watch) {
+  // Returns the last rank to arrive, and the seconds waited for it.
+  std::pair<int, double> barrier(Watch watch) {
     pages_[rank_].arrivals.publish(++arrivals_);
-    Waiter(size_, std::move(watch)).await(0, size_, arrivals_, [&](int rank) -> Counter& {
-      return pages_[rank].arrivals;
-    });
+    std::vector<std::atomic<uint64_t>> waited(size_);
+    Waiter waiter(size_, std::move(watch));
+    waiter.count_in(waited.data());
+    waiter.await(0, size_, arrivals_, [&](int rank) -> Counter& { return pages_[rank].arrivals; });
+    const auto last = std::max_element(waited.begin(), waited.end());
+    return {last - waited.begin(), *last / 1e9};
   }
 
   // Stands for every call so far. Ranks on different hosts compare it in their messages.
   uint64_t chain() const { return chain_; }
+
+  // Stands for this rank's calls up to that one. It is 0 unless the call is among the latest
+  // kEntries, or among the latest kEntries multiples of that.
+  uint64_t digest(uint64_t call) const {
+    const Page& mine = pages_[rank_];
+    const size_t entry = call % kEntries;
+    const auto& stamp = entry ? mine.stamps[entry] : mine.milestones[call / kEntries % kEntries];
+    const uint64_t found = stamp.load();
+    return found >> kFingerprintBits == lap(call) ? found : 0;
+  }
 
   uint64_t calls(int rank) const { return page(rank).calls.load(std::memory_order_acquire); }
 

@@ -37,6 +37,7 @@ NB_MODULE(_native, module) {
       .def("dissenter", &PythonCallLog::dissenter)
       .def("barrier", &PythonCallLog::barrier, nb::call_guard<nb::gil_scoped_release>())
       .def("chain", &PythonCallLog::chain)
+      .def("digest", &PythonCallLog::digest)
       .def("calls", &PythonCallLog::calls)
       .def("entry", &PythonCallLog::entry)
       .def("begin_message", &PythonCallLog::begin_message)

@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <climits>
@@ -62,18 +63,29 @@ class Waiter {
   // Spinning only pays while the awaited rank has a core of its own to run on.
   Waiter(int ranks, Watch watch) : watch_(std::move(watch)), spins_(ranks <= cores() ? 2000 : 0) {}
 
+  // From now on, a wait's nanoseconds are added to the entry of the last rank to arrive.
+  void count_in(std::atomic<uint64_t>* nanoseconds) { waited_ = nanoseconds; }
+
   // Returns once counter_of(rank) has reached the target for every rank in [first, last).
   template <class CounterOf>
   void await(int first, int last, uint32_t target, CounterOf counter_of) const {
+    int awaited = first;
     auto all_arrived = [&] {
       while (first < last && counter_of(first).reached(target)) ++first;
+      if (first < last) awaited = first;
       return first == last;
     };
-    for (int spin = 0; spin <= spins_; ++spin) {
-      if (all_arrived()) return;
-      relax();
-    }
+    auto arrive_within = [&](int spins) {
+      for (int spin = 0; spin <= spins; ++spin) {
+        if (all_arrived()) return true;
+        relax();
+      }
+      return false;
+    };
+    if (arrive_within(std::min(spins_, kUntimedSpins))) return;
     const auto start = Clock::now();
+    const Stopwatch stopwatch{waited_, awaited, start};
+    if (arrive_within(spins_)) return;
     while (Clock::now() - start < kYieldTime) {
       sched_yield();
       if (all_arrived()) return;
@@ -98,6 +110,21 @@ class Waiter {
   static constexpr std::chrono::microseconds kYieldTime{2000};
   static constexpr std::chrono::milliseconds kTick{20};
 
+  // A few microseconds, so that a call whose ranks arrive together never reads the clock.
+  static constexpr int kUntimedSpins = 100;
+
+  // It also counts a wait that the watch ends.
+  struct Stopwatch {
+    std::atomic<uint64_t>* waited;
+    const int& rank;
+    Clock::time_point start;
+    ~Stopwatch() {
+      if (waited == nullptr) return;
+      const std::chrono::nanoseconds time = Clock::now() - start;
+      waited[rank].fetch_add(time.count(), std::memory_order_relaxed);
+    }
+  };
+
   static int cores() {
     cpu_set_t allowed;
     return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : INT_MAX;
@@ -113,6 +140,7 @@ class Waiter {
 
   Watch watch_;
   int spins_;
+  std::atomic<uint64_t>* waited_ = nullptr;
 };
 
 }  // namespace unicomm

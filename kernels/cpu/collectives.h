@@ -41,6 +41,7 @@ class Collectives {
   static size_t bytes(int size);
 
   Collectives(char* memory, int rank, int size, Watch watch);
+  void count_waits(std::atomic<uint64_t>* nanoseconds) { waiter_.count_in(nanoseconds); }
 
   // Every rank reduces the whole message: one step for each slot of data.
   void all_reduce_one_shot(const Threads&, const char* x, char* out, size_t bytes, DType, ReduceOp);

@@ -12,6 +12,7 @@ class Mailbox {
   static size_t bytes(int size);
 
   Mailbox(char* memory, int rank, int size, Watch watch);
+  void count_waits(std::atomic<uint64_t>* nanoseconds) { waiter_.count_in(nanoseconds); }
 
   // Returns once the last byte is in the ring, so a small message does not wait for its reader.
   void write(int peer, const char* data, size_t bytes);

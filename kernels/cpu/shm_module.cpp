@@ -73,6 +73,7 @@ template <class Engine>
 auto bind_engine(nb::module_& module, const char* name) {
   return nb::class_<Mapped<Engine>>(module, name)
       .def(nb::init<nb::ndarray<uint8_t>, int, int, Watch>())
+      .def("count_waits", [](Mapped<Engine>& self, uintptr_t at) { self.count_waits(Address{at}); })
       .def_static("nbytes", &Engine::bytes);
 }
 

@@ -88,3 +88,23 @@ def test_the_check_finds_what_nccl_would_get_silently_wrong(jobs, layout):
     assert "int32[100000]" in dtype["text"]
     assert "rank 1: recv(message 1, float32[6])" in message["text"]
     assert "rank 0 sends 8 bytes to rank 1, which expects 12" in uneven["text"]
+
+
+def test_without_the_check_that_is_found_afterwards(jobs):
+    body = """
+    def and_then_waiting(call):
+        def work(group):
+            call(group)
+            for _ in range(100):
+                group.check(), time.sleep(0.1)
+        return work
+    def reduce(group):
+        uc.all_reduce(x.view(torch.int32) if rank else x, group=group)
+        for _ in range(20):
+            uc.all_reduce(x, group=group)
+    def message(group):
+        (uc.recv if rank else uc.send)(x[: 6 + 2 * rank].clone(), 1 - rank, group=group)
+    report(rank, [attempt(and_then_waiting(call)) for call in (reduce, message)])
+    world.barrier()
+    """
+    assert [*map(blame, run(jobs, body))] == [("MismatchError", [0, 1])] * 2

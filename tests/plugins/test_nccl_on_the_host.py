@@ -103,6 +103,7 @@ def connect(monkeypatch, nccl, marks):
         module = importlib.import_module("unicomm_nccl._communicator")
         sys.modules["unicomm_nccl._handle"]._FREE_SECONDS = 0.2
     module.capture_of = lambda stream: None
+    module.Replays = lambda gpu: mock.Mock(**{"stuck.return_value": None})
 
     def connect(**members):
         peers = mock.Mock(rank=0, size=2, names=[0, 1], timeout=60, gather=lambda x: [x] * 2)

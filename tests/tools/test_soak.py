@@ -52,6 +52,16 @@ def test_an_interrupted_rank_ends_cleanly_and_is_named(jobs):
     assert results["ops_after_shrink"] == 5 * 20
 
 
+def test_a_stopped_rank_is_named_through_the_grid_and_left_out(jobs):
+    results, faults, _ = soak(jobs, "-n 4 --ops 100 --kills 0 --stops 1")
+    assert not faults
+    assert (results["stops"], results["named_after_stops"], results["ops_after_shrink"]) == (
+        1,
+        3,
+        20,
+    )
+
+
 def test_a_started_op_with_a_wrong_result_is_named(jobs):
     plugin = all_reduce_that("outputs[0].fill(3)")
     results, _, _ = soak(jobs, "-n 1 --ops 300 --kills 0", plugin)

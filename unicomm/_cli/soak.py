@@ -24,6 +24,9 @@ def soak(
     interrupts: Annotated[
         int, typer.Option(min=0, max=10**6, help="Times to give one rank a Ctrl-C.")
     ] = 0,
+    stops: Annotated[
+        int, typer.Option(min=0, max=10**6, help="Times to stop a rank, which costs a timeout.")
+    ] = 0,
     seed: Annotated[
         int | None, typer.Option(min=0, help="Fixes each op's arguments. Default: a random one.")
     ] = None,
@@ -39,7 +42,7 @@ def soak(
 ) -> None:
     """Run random ops on CPU, verify every result, and kill ranks at random moments.
 
-    After a kill or an interrupt, every survivor must name the lost rank. The exit status is 1
+    After a kill, an interrupt or a stop, every survivor must name that rank. The exit status is 1
     after any wrong result, hang, wrong blame or other error.
     """
     if kills and ranks == 1:
@@ -48,10 +51,12 @@ def soak(
     if interrupts and ranks == 1:
         message = "an interrupt needs a survivor: pass -n 2 or more"
         raise typer.BadParameter(message, param_hint="--interrupts")
+    if stops and ranks == 1:
+        raise typer.BadParameter("a stop needs a survivor: pass -n 2 or more", param_hint="--stops")
     if not 0 < timeout <= 1e6:
         message = f"it must be above 0 and at most 1e6 seconds, not {timeout:g}"
         raise typer.BadParameter(message, param_hint="--timeout")
     require_writable("--json", json_file)
 
     tally = Tally(secrets.randbits(32) if seed is None else seed, ranks, first)
-    raise typer.Exit(driver.run(tally, Goal(ops, kills, interrupts), timeout, json_file))
+    raise typer.Exit(driver.run(tally, Goal(ops, kills, interrupts, stops), timeout, json_file))

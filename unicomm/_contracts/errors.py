@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class CommError(RuntimeError):
-    """Base of unicomm's errors. `ranks` lists the ranks at fault, where they are known."""
+    """Base of unicomm's errors.
+
+    Attributes:
+        ranks: The ranks at fault, by their numbers in the group, where they are known.
+        job_ranks: The ranks at the root of the failure, by their numbers in the job. A rank that
+            is only waiting for another, in any group, is not among them.
+    """
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = sorted(ranks)
+        self.job_ranks: list[int] = []
+        #: A `Root` for each.
+        self._roots: list[Any] = []
 
 
 class UnsupportedError(CommError):

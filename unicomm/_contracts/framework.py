@@ -261,3 +261,5 @@ class NativeGroup:
     timeout: float | None = None
     #: Has a function called when the group is destroyed, without keeping the group alive.
     on_destroy: Callable[[Callable[[], None]], None] | None = None
+    #: This process's number among all of the library's, for `CommError.job_ranks`.
+    job_rank: int | None = None

@@ -40,12 +40,15 @@ _GRACE_SECONDS = 2.0
 #: Stands for a process that has connected but is not, or not yet, admitted as a rank.
 _NEWCOMER = -1
 
+#: Gets the names of the missing ranks, and the seconds waited.
+OnWait = Callable[[list[int], float], None]
+
 
 class HostSockets:
     """Joins the `size` processes of this user on this host that pass the same `key`.
 
     `names` are the numbers by which errors call the ranks. `poll` runs during every wait and may
-    raise. `families` are as in `Job`.
+    raise. So may `on_wait`, which is told for whom. `families` are as in `Job`.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class HostSockets:
         timeout: float,
         poll: Callable[[], None],
         families: Collection[int] = (),
+        on_wait: OnWait = lambda names, waited: None,
     ) -> None:
         self.key, self.rank, self.size = key, rank, len(names)
         self.timeout, self.poll = timeout, poll
@@ -64,8 +68,7 @@ class HostSockets:
         self._sockets: dict[int, socket.socket] = {}
         #: The peers that may have been sent part of a message, and would misread another.
         self._half_told: set[int] = set()
-        #: The group's `Monitor.watch`, as no socket shows that an absent rank has gone.
-        self.watch: Callable[[list[int], float, list[int]], list[int]] = lambda *_: []
+        self.on_wait = on_wait
         self._releases = 0
         try:
             with self._announcing_errors():
@@ -281,10 +284,10 @@ class HostSockets:
             pass
 
     def _until(self, missing: Callable[[], set[int]], grace: float = 0) -> Iterator[None]:
-        start, gone = time.monotonic(), list[int]()
+        start = time.monotonic()
         while late := missing():
             names = [self.names[rank] for rank in late]
-            gone = self.watch(names, time.monotonic() - start - grace, gone)
+            self.on_wait(names, time.monotonic() - start)
             if awake_since(start) > self.timeout + grace:
                 raise CommTimeoutError(
                     f"{name_ranks(names)} did not join within {self.timeout:g} s", names

@@ -49,6 +49,14 @@ def find_job() -> Job:
     return _read(launcher) if launcher else Job(secrets.token_hex(16), 0, 1)
 
 
+def job_rank(otherwise: int) -> int:
+    """This process's number in its launcher's job, if it is in one of several ranks."""
+    with ignoring(UnsupportedError, ValueError):
+        if (launcher := innermost_launcher()) and number(launcher.size) > 1:
+            return number(launcher.rank)
+    return otherwise
+
+
 def _read(launcher: Launcher) -> Job:
     rank, size = number(launcher.rank), number(launcher.size)
     if not 0 <= rank < size:

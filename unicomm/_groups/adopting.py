@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from .._contracts.errors import UnsupportedError, name_ranks
 from .._contracts.framework import NativeGroup
+from .._discovery.launchers import job_rank
 from .._discovery.placement import Placement, first_alike, place
 from .._registry.plugins import registry
 from .._system.descriptors import fill_standard_streams
@@ -72,7 +73,10 @@ def _form_beside(native: NativeGroup, timeout: float | None, deterministic: bool
     seconds = timeout or default_timeout("adopt", native.timeout)
     fill_standard_streams()
     key, placement = _meet(native)
-    group = Group(key, native.rank, native.size, seconds, deterministic, placement=placement)
+    number = job_rank(native.rank) if native.job_rank is None else native.job_rank
+    group = Group(
+        key, native.rank, native.size, seconds, deterministic, placement=placement, job_rank=number
+    )
     lifetime.keep_store_for(group._owner)
     if native.on_destroy:
         native.on_destroy(lambda: group._latest().close())

@@ -6,12 +6,15 @@ import errno
 import secrets
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 from .._contracts.arguments import integer, named
 from .._contracts.errors import CommError, CommTimeoutError, PeerLostError, UnsupportedError
 from .._contracts.network import Network, Rendezvous
 from .._discovery.addresses import LocalAddress, TcpAddress, bindable, is_listening, parse
 from .._discovery.lasting_store import LastingStore
+from .._discovery.launchers import job_rank
 from .._discovery.lookout import is_loopback
 from .._discovery.roll_call import POLL_SECONDS, Roll, RollCall, at_store
 from .._registry.plugins import registry
@@ -85,12 +88,20 @@ def connect(
     except (TypeError, ValueError) as error:
         raise named("connect", error) from None
 
+    group_at = partial(
+        Group,
+        rank=rank,
+        size=size,
+        timeout=seconds,
+        deterministic=bool(deterministic),
+        job_rank=job_rank(rank),
+    )
     if size == 1:
-        return Group(secrets.token_hex(16), rank, size, seconds, bool(deterministic))
+        return group_at(secrets.token_hex(16))
     if isinstance(where, LocalAddress):
-        return Group(f"connect/{where.name}", rank, size, seconds, bool(deterministic))
+        return group_at(f"connect/{where.name}")
     fill_standard_streams()
-    return _TcpMeeting(where, rank, size, seconds).form(bool(deterministic))
+    return _TcpMeeting(where, rank, size, seconds).form(group_at)
 
 
 class _TcpMeeting:
@@ -105,7 +116,7 @@ class _TcpMeeting:
         self._rank, self._size, self._timeout = rank, size, timeout
         self._kind, self._store = _first_installed(address, rank, size)
 
-    def form(self, deterministic: bool) -> Group:
+    def form(self, group_at: Callable[..., Group]) -> Group:
         try:
             roll = self._call_roll() if self._rank == 0 else self._answer_roll()
             placement = lasting = None
@@ -113,8 +124,7 @@ class _TcpMeeting:
                 lasting = LastingStore(self._lasting_store())
                 placement = roll.placement._replace(network=lasting)
             try:
-                joining = roll.key, self._rank, self._size, self._timeout, deterministic
-                group = Group(*joining, placement=placement)
+                group = group_at(roll.key, placement=placement)
             finally:
                 if lasting and lasting.holds_store:
                     lasting.close_when_idle()

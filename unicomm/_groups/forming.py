@@ -9,15 +9,16 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from .._contracts.spec import CPU
-from .._discovery.host_sockets import HostSockets
+from .._discovery.host_sockets import HostSockets, OnWait
 from .._discovery.placement import Placement
 from .._health.monitor import Monitor
+from .._health.roots import Process
 from .._planning.capabilities import Capabilities, allowed_backends, local_capabilities
 from .._planning.planner import Planner
+from .._queue.turns import abandon
 from .._system.descriptors import raise_descriptor_limit
 from .._transport.peers import Peers
 from .._transport.wire import Wire
-from .turns import abandon
 
 MAX_RANKS = 256  # on one host
 _MAX_RANKS_IN_ALL = 4096
@@ -42,7 +43,9 @@ def form(
     deterministic: bool,
     poll: Callable[[], None],
     placement: Placement | None,
-    families: Collection[int] = (),
+    families: Collection[int],
+    job_rank: int,
+    on_wait: OnWait,
 ) -> Formed:
     """Collective among those who pass the same key. `poll` may raise to end the first wait."""
     if placement and not needs_network(any(placement.hosts), placement.network.engine):
@@ -53,7 +56,9 @@ def form(
         raise ValueError(f"a group of {size} ranks may have at most {MAX_RANKS} on one host")
     capabilities = local_capabilities()
     near = [r for r, host in enumerate(hosts) if host == hosts[rank]]
-    sockets = HostSockets(f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll, families)
+    sockets = HostSockets(
+        f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll, families, on_wait
+    )
     with contextlib.ExitStack() as undo:
         undo.callback(sockets.close)
         undo.push(lambda kind, error, trace: sockets.announce(error) if error else None)
@@ -75,8 +80,15 @@ def form(
 
         peers = Peers(sockets, monitor, list(range(size)), wire)
         holds_store = bool(placement and placement.network.holds_store)
-        mine = [secrets.token_hex(16), deterministic, capabilities, holds_store]
-        keys, wishes, everyones, holders = zip(*peers.gather(mine), strict=True)
+        mine = [
+            secrets.token_hex(16),
+            deterministic,
+            capabilities,
+            holds_store,
+            Process.this(job_rank),
+        ]
+        keys, wishes, everyones, holders, processes = zip(*peers.gather(mine), strict=True)
+        monitor.chain.open([Process(*process) for process in processes])
         monitor.store_holder = holders.index(True) if any(holders) else None
         planner = Planner(peers, monitor, Capabilities(everyones), any(wishes))
         planner.connect_all(CPU)
@@ -84,7 +96,7 @@ def form(
             on_host = Planner(Peers(sockets, monitor, near), monitor, planner.capabilities, False)
             on_host.connect_all(CPU)
             planner.on_host = on_host if all(peers.gather(on_host.reaches(CPU))) else None
-        sockets.key, sockets.watch = f"{keys[0]}/{hosts[rank]}", monitor.watch
+        sockets.key, sockets.on_wait = f"{keys[0]}/{hosts[rank]}", monitor.watch_set_up
         sockets.release()
         undo.pop_all()
     return Formed(keys[0], placement, sockets, monitor, wire, planner)

@@ -6,17 +6,19 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from .._contracts.arguments import integer, named
 from .._contracts.errors import (
     CommError,
-    CommTimeoutError,
     PeerLostError,
     UnsupportedError,
     name_ranks,
 )
+from .._discovery.host_sockets import OnWait
 from .._discovery.placement import Placement
+from .._health.stats import Stats
 from .._system.interrupts import ignoring, reraise_interrupt
 from .capturing import capturing
 from .configuring import configure
@@ -42,8 +44,15 @@ class Group:
         poll: Callable[[], None] = lambda: None,
         placement: Placement | None = None,
         families: Sequence[int] = (),
+        job_rank: int | None = None,
+        on_wait: OnWait = lambda names, waited: None,
     ) -> None:
-        formed = form(key, rank, size, timeout, deterministic, poll, placement, families)
+        job_rank = rank if job_rank is None else job_rank
+        formed = form(
+            key, rank, size, timeout, deterministic, poll, placement, families, job_rank, on_wait
+        )
+        #: By rank: its number in the job.
+        self._job_ranks = tuple(process.job_rank for process in formed.monitor.chain.processes)
         self._owner = CallOwner(formed)
         #: What `shrink` has put in this group's place.
         self._successor: Group | None = None
@@ -135,7 +144,8 @@ class Group:
                 self._subgroups[members] = self._form(name, listed, self._exit_poll(listed))
             except CommError as error:
                 reraise_interrupt(error)
-                raise in_parents_numbers("subgroup", error, listed) from None
+                error = in_parents_numbers("subgroup", error, listed)
+                raise self._owner.monitor.blame(error) from None
             self._times_formed[members] += 1
 
         if not self._cached_subgroup(members):
@@ -188,8 +198,9 @@ class Group:
     def shrink(self) -> Group:
         """Forms a new group of the survivors of a failure. Every survivor must call it.
 
-        It closes this group, and the new one takes its place. A rank that a `CommTimeoutError` has
-        named is not waited for. One that does not call within the timeout is left out too.
+        It closes this group, and the new one takes its place. The ranks at the root of a
+        `CommTimeoutError` are not waited for. Any other has the timeout to call, from the end of
+        whatever it is waiting for in another group.
 
         Returns:
             The survivors, in their old order.
@@ -216,8 +227,7 @@ class Group:
             with ignoring(CommError):
                 monitor.check_peers()  # so that a lost rank, and not this call, is the cause
             failure = monitor.fail(CommError(f"rank {self.rank} has called shrink", [self.rank]))
-            late = failure.ranks if isinstance(failure, CommTimeoutError) else []
-            return regroup(monitor, late, self._form)
+            return regroup(monitor, failure, self._form)
 
         owner.require_open()
         if any(monitor.hosts):
@@ -254,6 +264,26 @@ class Group:
         """
         self._owner.check()
 
+    def stats(self, *, reset: bool = False) -> Stats:
+        """Returns what this rank has called on the group, and for whom it has waited.
+
+        It is not collective, and waits for nothing. The counts run from the group's start.
+
+        Args:
+            reset: Has the next result count from now.
+
+        Returns:
+            `calls` and `bytes` (of this rank's inputs), each a dict by op name, and `waited_for`,
+            a list by rank of the seconds waited for it as the last to arrive. It prints as a table.
+
+        Examples:
+            >>> group = uc.init().split(0)
+            >>> total = uc.all_reduce(np.ones(4), group=group)
+            >>> group.stats().bytes
+            {'all_reduce': 32}
+        """
+        return self._owner.monitor.waits.stats(self._owner.counts(), reset)
+
     def abort(self, reason: str = "aborted the group") -> None:
         """Fails the group, so that every rank's waits on it end with `PeerLostError`.
 
@@ -270,8 +300,8 @@ class Group:
             >>> try:
             ...     group.barrier()
             ... except uc.PeerLostError as error:
-            ...     print(error)
-            rank 1 ran out of data
+            ...     print(str(error).partition(".")[0], error.job_ranks)
+            rank 1 ran out of data [1]
         """
         self._owner.abort(reason)
 
@@ -314,6 +344,12 @@ class Group:
     def _form(self, name: str, ranks: list[int], poll: Callable[[], None]) -> Group:
         """Collective among some of the ranks: their own group, with this one's settings."""
         owner = self._owner
+        monitor = owner.monitor
+
+        def note_wait(missing: list[int], waited: float) -> None:
+            note = partial(monitor.chain.note_wait, [ranks[rank] for rank in missing], waited)
+            monitor.look_if_open(lambda: note(monitor.timeout))
+
         child = Group(
             f"{owner.key}/{name}",
             ranks.index(self.rank),
@@ -322,6 +358,8 @@ class Group:
             owner.planner.deterministic,
             poll,
             owner.placement and owner.placement.of(ranks),
+            job_rank=self._job_ranks[self.rank],
+            on_wait=note_wait,
         )
         if (backends := owner.planner.capabilities.backends) is not None:
             child._owner.call("set-up", child._owner.use_backends, backends)

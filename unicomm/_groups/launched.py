@@ -24,6 +24,14 @@ _on_one_host: set[Rendezvous] = set()
 
 
 def join_job(job: Job, timeout: float, deterministic: bool) -> Group:
+    try:
+        return _join(job, timeout, deterministic)
+    except CommError as error:
+        error.job_ranks = error.job_ranks or error.ranks  # no group was there to tell them
+        raise
+
+
+def _join(job: Job, timeout: float, deterministic: bool) -> Group:
     require_size(job.size)
     fill_standard_streams()
     joining, where = _Joining(job, timeout, deterministic), job.rendezvous

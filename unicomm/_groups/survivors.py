@@ -7,24 +7,23 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._contracts.errors import CommTimeoutError, PeerLostError, name_ranks
+from .._contracts.errors import CommError, CommTimeoutError, PeerLostError, name_ranks
 from .._health.monitor import Monitor
-from .._system.clock import awake_since
+from .._system.clock import awake_since, wait_until
 from .._system.interrupts import ignoring
 
 if TYPE_CHECKING:
     from .group import Group
 
-_POLL_SECONDS = 0.005
-
 
 def regroup(
-    monitor: Monitor, late: Collection[int], form: Callable[[str, list[int], Any], Group]
+    monitor: Monitor, failure: CommError, form: Callable[[str, list[int], Any], Group]
 ) -> Group:
-    """`form(name, ranks, poll)` makes the group. `late` ranks have had their time already."""
+    """`form(name, ranks, poll)` makes the group."""
+    late = _stuck(monitor, failure)
     for attempt in itertools.count():
         log = _Attempt(monitor, attempt)
         log.write("here")
@@ -49,6 +48,14 @@ def regroup(
     raise AssertionError
 
 
+def _stuck(monitor: Monitor, failure: CommError) -> list[int]:
+    """The ranks that have had their time already. Those in a deadlock come once it has ended."""
+    if not isinstance(failure, CommTimeoutError) or any(r.call is None for r in failure._roots):
+        return []
+    processes = monitor.chain.processes
+    return [rank for rank in failure.ranks if processes[rank].job_rank in failure.job_ranks]
+
+
 class _Attempt:
     def __init__(self, monitor: Monitor, number: int) -> None:
         self._monitor, self._number = monitor, number
@@ -61,15 +68,18 @@ class _Attempt:
 
     def decide(self, decision: str, kind: str, awaited: list[int]) -> list[int]:
         """Those who write `kind` before they exit or time runs out. The first verdict stands."""
-        start = time.monotonic()
-        while not (verdicts := self._records(decision)):
-            alive = {rank for rank in awaited if not self._monitor.is_gone(rank)}
-            arrived = self.ranks(kind)
-            if alive <= set(arrived) or awake_since(start) > self._monitor.timeout:
-                self.write(decision, arrived)
-            else:
-                time.sleep(_POLL_SECONDS)
-        ranks: list[int] = verdicts[0][1]
+        monitor, start = self._monitor, time.monotonic()
+
+        def is_due() -> bool:
+            nonlocal start
+            missing = {rank for rank in awaited if not monitor.is_gone(rank)} - {*self.ranks(kind)}
+            if any(monitor.chain.is_waiting(rank, monitor.timeout) for rank in missing):
+                start = time.monotonic()  # that wait has a timeout of its own
+            return not missing or awake_since(start) > monitor.timeout
+
+        wait_until(lambda: self._records(decision) or is_due())
+        self.write(decision, self.ranks(kind))
+        ranks: list[int] = self._records(decision)[0][1]
         return ranks
 
     def watcher(self, members: list[int]) -> Callable[[], None]:

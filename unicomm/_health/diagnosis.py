@@ -19,6 +19,15 @@ def disagreement(history: History, ranks: Sequence[int], number: int) -> Mismatc
     return MismatchError(f"ranks disagree on call {number}:{calls}", ranks)
 
 
+def divergence(ranks: Sequence[int], number: int) -> MismatchError:
+    """For a disagreement that lies too far back for the other host's call to be known."""
+    return MismatchError(
+        f"ranks on different hosts disagree on one of their first {number} calls. "
+        "UNICOMM_CHECK=1 shows which, and how",
+        ranks,
+    )
+
+
 def loss(history: History, lost: Sequence[int]) -> PeerLostError:
     last = history.entry(lost[0], history.calls(lost[0]))
     known = "call" if lost[0] in history.near else "call heard of"
@@ -42,7 +51,7 @@ def lateness(
         return deadlock
     late = sorted({*history.behind(known), *silent}) or waiting_for
     headline = f"{name_ranks(late)} did not arrive within {timeout:g} s."
-    lines = [" ".join([headline, *notes, "Latest calls:"])]
+    lines = [" ".join([headline, *notes]), "Latest calls:"]
     shown = [*dict.fromkeys([history.rank, *late, *known])][:_MAX_RANKS_SHOWN]
     for rank in sorted(shown):
         for number in history.recent(rank):

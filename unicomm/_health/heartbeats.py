@@ -6,8 +6,8 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from .._discovery.placement import Placement
 from .._system.clock import awake_since
@@ -35,6 +35,12 @@ class Status(NamedTuple):
     left: bool = False
     closed: bool = False
     beat: int = 0
+    #: The fields of a `Note`.
+    note: Sequence[Any] | None = None
+    #: The numbers of some of its calls, each with the digest of all up to it.
+    digests: Sequence[Sequence[int]] = ()
+    #: `Ledger.statement`.
+    ledger: dict[str, Any] = {}  # noqa: RUF012
 
 
 class Heartbeats:
@@ -81,6 +87,10 @@ class Heartbeats:
     def age(self, rank: int) -> float:
         """Seconds since the rank's status last changed."""
         return awake_since(self._heard.setdefault(rank, (Status(), time.monotonic()))[1])
+
+    def overdue(self, rank: int) -> float:
+        """Seconds for which the rank's next status has been due."""
+        return max(0, self.age(rank) - self._period - self._tick)
 
     def absence(self, rank: int) -> float:
         """Seconds since the rank was seen to have left."""

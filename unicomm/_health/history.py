@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import time
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from .._system.native import CallLog
 from .heartbeats import Heartbeats, Status
+from .ledger import Ledger
+from .shared_file import SharedFile, Slot
 
 NO_RECORD = "none on record"
 #: A message's direction is its op's place here.
 MESSAGE_OPS = ("send", "recv")
 _REFUSED_WITH = " refused with "
 _RECENT_CALLS = 3
+_MILESTONE_CALLS = 1024  # kEntries of call_log.h
+_NOTE_SENT_SECONDS = 1.0
 
 
 def signature(text: str) -> tuple[int, bytes]:
@@ -27,10 +32,21 @@ def refusal_signature(op: str, error: BaseException) -> tuple[int, bytes]:
     return signature("refused")[0], text.encode(errors="replace")
 
 
+class Note(NamedTuple):
+    """Whom a rank waits for. See roots.py."""
+
+    age: float
+    #: That wait has ended with a failure, and the rank has made no call on this group since.
+    is_final: bool
+    paths: list[Any]
+
+
 class History:
-    def __init__(self, rank: int, call_log: CallLog, pages: dict[int, int]) -> None:
-        self.rank, self._call_log, self._pages = rank, call_log, pages
+    def __init__(self, rank: int, shared_file: SharedFile) -> None:
+        self.rank, self._file = rank, shared_file
+        self._call_log, self._pages = shared_file.call_log, shared_file.pages
         self.heartbeats: Heartbeats | None = None
+        self.ledger = Ledger(rank, shared_file)
 
     @property
     def near(self) -> list[int]:
@@ -90,12 +106,39 @@ class History:
         calls = {self.entry(caller, number) for caller in (rank, self.rank)} - {NO_RECORD}
         return len(calls) > 1 and not all(_REFUSED_WITH in call for call in calls)
 
+    def diverged_by(self, rank: int) -> int | None:
+        """A number of calls after which a rank elsewhere is known to have made others than this."""
+        for number, theirs in heard.digests if (heard := self._heard_of(rank)) else ():
+            mine = self._call_log.digest(number) if number <= self.calls(self.rank) else 0
+            if mine and theirs and mine != theirs:
+                return number
+        return None
+
+    def note(self, rank: int) -> Note | None:
+        if self.heartbeats and (heard := self._heard_of(rank)):
+            told = heard.note and Note(*heard.note)
+            return told._replace(age=told.age + self.heartbeats.overdue(rank)) if told else None
+        if not (found := self._file.read(rank, Slot.WAIT)):
+            return None
+        written, calls, paths = found
+        if calls not in (None, self.calls(rank)):
+            return None
+        return Note(time.monotonic() - written, calls is not None, paths)
+
     def status(self) -> Status:
         left = self.has_closed(self.rank)  # first, so that the count is final if it has
         numbers, page = self.recent(self.rank), self._pages[self.rank]
         texts = [self.entry(self.rank, number) for number in numbers]
         partners = [self._call_log.partner(page, direction) for direction in (0, 1)]
-        return Status(numbers.stop - 1, texts, partners, left)
+        note = self.note(self.rank)
+        is_news = note and (note.is_final or note.age < _NOTE_SENT_SECONDS)
+        calls = numbers.stop - 1
+        digests = [(n, self._call_log.digest(n)) for n in (calls - calls % _MILESTONE_CALLS, calls)]
+        return Status(calls, texts, partners, left)._replace(
+            note=note if is_news else None,
+            digests=digests,
+            ledger=self.ledger.statement(for_this_host=False),
+        )
 
     def silence(self, rank: int) -> float:
         if not self.heartbeats or self.heartbeats.orphaned or self.has_closed(rank):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -12,14 +13,17 @@ from .._contracts import errors
 from .._contracts.errors import CommError, PeerLostError
 from .._discovery.host_sockets import HostSockets
 from .._discovery.placement import Placement
-from .._system.clock import awake_seconds, awake_since
+from .._system.clock import awake_seconds, wait_until
 from . import diagnosis
 from .heartbeats import Heartbeats
 from .history import History
+from .roots import Chain, Process, Root
 from .shared_file import SharedFile
-from .watchdog import PATROL_SECONDS, Watchdog
+from .stats import Waits
+from .watchdog import Watchdog
 
-_MAX_REPORT_CHARACTERS = 8000
+_MAX_REPORT_CHARACTERS = 12_000
+_MAX_ROOTS_REPORTED = 16
 # A rank that has noticed a failure may exit before its report has arrived.
 _ROOT_CAUSE_SECONDS = 0.3
 # A message from a rank on another host may arrive this long after the news that it has closed.
@@ -40,6 +44,9 @@ class Monitor:
         self.size = len(self.hosts)
         #: This rank's share of those on the next host. Every rank is watched from one other host.
         self.watched = _ring_neighbours(self.hosts, self.rank)
+        leaders = sorted(set(self.hosts))
+        before = leaders[leaders.index(self.hosts[self.rank]) - 1]
+        self._leader_before = [before] if self.rank in leaders and len(leaders) > 2 else []
         #: Whether the connection to a rank on another host has ended.
         self.is_broken: Callable[[int], bool] = lambda rank: False
         #: The rank with which the job's store would end, if it is in this group.
@@ -55,7 +62,11 @@ class Monitor:
 
         self.shared_file = SharedFile(sockets)
         self.call_log = self.shared_file.call_log
-        self.history = History(self.rank, self.call_log, self.shared_file.pages)
+        self.history = History(self.rank, self.shared_file)
+        self.chain = Chain(self.history, self.shared_file)
+        self.waits = Waits(self.rank, self.size)
+        self._has_noted_failure = False
+        self._gone_in_set_up: list[int] = []
         self._heartbeats = self.history.heartbeats = placement and Heartbeats(
             key, self.rank, placement, self.history.status, self.call_log
         )
@@ -69,16 +80,28 @@ class Monitor:
         """Fails the group. Returns the first failure that any rank reported: the root cause."""
         if error is self.cancellation:
             return error
-        report = as_report(error)
+        report = as_report(self.blame(error))
         if self._heartbeats and self.call_log.failure() is None:
             self._heartbeats.announce(report)
         self.call_log.report(report)
         return self.failure() or error
 
+    def blame(self, error: CommError) -> CommError:
+        """Adds the ranks at the root to an error in this group's numbers."""
+        self.chain.blame(error, self.timeout)
+        return error
+
     def fail_if_open(self, error: CommError) -> CommError:
         """For a thread that does not have the group's turn, and so could meet `close`."""
         with self._close_lock:
             return error if self._is_closing else self.fail(error)
+
+    def abort(self, reason: str) -> None:
+        """Fails the group with that very text, unless this rank's number is not the whole story."""
+        error = self.blame(PeerLostError(text := f"rank {self.rank} {reason}", [self.rank]))
+        if error.job_ranks == error.ranks:
+            error.args = (text,)
+        self.fail_if_open(error)
 
     def look_if_open(self, look: Callable[[], None]) -> None:
         """Lets such a thread read the call log."""
@@ -94,7 +117,11 @@ class Monitor:
         with self._abort_lock:
             while self._aborts:
                 self._aborts.pop()()
-        return errors.decode(*json.loads(report))
+        failure = self.blame(_from_report(report))
+        if not self._has_noted_failure:
+            self._has_noted_failure = True
+            self.chain.note_failure(failure._roots)
+        return failure
 
     def rejection(self) -> CommError:
         """Why the call log did not take this rank's latest call. The group has then failed."""
@@ -117,12 +144,35 @@ class Monitor:
         self._raise_if_lost(self._deserters())
 
     def compare_with(self, ranks: list[int]) -> None:
-        """Finds calls that differ between hosts after the fact, where they have caused a wait."""
+        """Finds calls that differ between hosts after the fact."""
         for number in self.history.recent(self.rank):
             for rank in ranks:
                 if self.history.differs(rank, number):
                     pair = sorted((rank, self.rank))
                     raise self.fail(diagnosis.disagreement(self.history, pair, number))
+        for rank in ranks:
+            if calls := self.history.diverged_by(rank):
+                raise self.fail(diagnosis.divergence([rank, self.rank], calls))
+
+    def compare_device_work(self) -> None:
+        """For each round of the watchdog. Of two ranks only the one that is ahead can compare."""
+        ledger, neighbours = self.history.ledger, self.watched + self._leader_before
+        if self._heartbeats:
+            self._heartbeats.follow(neighbours)
+        self.compare_with(neighbours)
+        ledger.publish()
+        if error := ledger.disagreement(self._heartbeats):
+            raise self.fail(error)
+
+    def note_device_wait(self, missing: list[int], uncounted: float) -> None:
+        if self._heartbeats:
+            self._heartbeats.follow(rank for rank in missing if rank not in self.shared_file.pages)
+        self.chain.note_wait(missing, math.inf, self.timeout)
+        if uncounted:
+            idle = [rank for rank in missing if not self.chain.is_waiting(rank, self.timeout)]
+            suspects = idle or self.history.behind(missing) or missing
+            for rank in suspects:
+                self.waits.add(rank, uncounted / len(suspects))
 
     def watch(self, missing: list[int], waited: float, gone_before: list[int]) -> list[int]:
         """One tick of a wait for the `missing` ranks. Returns those that have gone.
@@ -132,9 +182,15 @@ class Monitor:
         """
         self._check_wait()
         self._raise_if_lost([rank for rank in missing if rank in gone_before])
-        if awake_seconds(waited) > self.timeout:
+        self.chain.note_wait(missing, waited := awake_seconds(waited), self.timeout)
+        if waited > self.timeout:
             raise self.fail(self.timeout_error(missing))
         return [rank for rank in missing if self.is_gone(rank)]
+
+    def watch_set_up(self, missing: list[int], waited: float) -> None:
+        """One tick of a wait that has a timeout of its own, for ranks that may have no socket."""
+        self._gone_in_set_up = self.watch(missing, 0, self._gone_in_set_up)
+        self.chain.note_wait(missing, waited, self.timeout)
 
     def watch_remote(self, peers: list[int], waited: float, purpose: Purpose) -> None:
         """One tick of a wait for some of `peers`, over a channel that reports a death itself."""
@@ -153,25 +209,35 @@ class Monitor:
         elif lost:
             raise self._loss(lost)  # it ends only this wait: the group has lost nothing
         self._raise_if_lost(lost)
-        if awake_seconds(waited) > self.timeout:
+        awaited = self._laggards(peers) if purpose == "call" else peers
+        self.chain.note_wait(awaited, waited := awake_seconds(waited), self.timeout)
+        if waited > self.timeout:
             raise self.fail(self.timeout_error(peers))
 
     def connection_lost(self, ranks: list[int]) -> CommError:
         """Fails the group, with the root cause if that is known or soon will be."""
-        start = time.monotonic()
-        while self.failure() is None and awake_since(start) < _ROOT_CAUSE_SECONDS:
+
+        def is_known() -> bool:
             if self._heartbeats:
                 self._heartbeats.follow(ranks)
-            time.sleep(PATROL_SECONDS)
+            return self.failure() is not None
+
+        wait_until(is_known, _ROOT_CAUSE_SECONDS)
         return self.fail(self._loss(ranks))
 
-    def barrier(self) -> None:
-        """Among the ranks on this host."""
+    def barrier(self) -> tuple[int, float]:
+        """Among the ranks on this host. Returns the last to arrive, and the seconds waited."""
         ranks = self.history.near
-        self.call_log.barrier(lambda pages, *more: self.watch([ranks[n] for n in pages], *more))
+        page, seconds = self.call_log.barrier(
+            lambda pages, *more: self.watch([ranks[n] for n in pages], *more)
+        )
+        return ranks[page], seconds
 
     def timeout_error(self, waiting_for: list[int]) -> CommError:
         is_first = self.failure() is None
+        if is_first and self._heartbeats and self.chain.processes:
+            # Asking the hosts takes seconds, in which this rank would seem to have stopped waiting.
+            self.chain.note_failure(self.chain.roots(self._laggards(waiting_for), self.timeout))
         return diagnosis.lateness(self.history, self.size, self.timeout, waiting_for, is_first)
 
     def is_gone(self, rank: int) -> bool:
@@ -202,6 +268,9 @@ class Monitor:
         if self._heartbeats:
             self._heartbeats.close()
         self.is_broken = lambda rank: False
+        self.history.ledger.publish()
+        self.chain.close()
+        self.waits.close()
         self._faults.clear()
         self._aborts.clear()
         del self.call_log, self.history  # first, as the thread of a buffered send may still look
@@ -216,6 +285,13 @@ class Monitor:
         if cancellation := self.cancellation:
             raise cancellation
 
+    def _laggards(self, peers: list[int]) -> list[int]:
+        """A transfer does not show which of its peers it still waits for."""
+        history = self.history
+        silent = [rank for rank in peers if history.silence(rank) > _QUIET_SECONDS]
+        level = [rank for rank in peers if history.calls(rank) == self.calls]
+        return history.behind(peers) or silent or level or peers
+
     def _deserters(self) -> list[int]:
         gone = [rank for rank in (*self.history.near, *self.watched) if self.is_gone(rank)]
         behind = self.history.behind(gone)
@@ -223,11 +299,8 @@ class Monitor:
 
     def _root_cause(self, symptom: CommError) -> CommError:
         """Fails the group. A rank's death can break a backend's links before it shows here."""
-        start = time.monotonic()
         patience = _IN_FLIGHT_SECONDS if self._heartbeats else _ROOT_CAUSE_SECONDS
-        while self.failure() is None and awake_since(start) < patience:
-            self._raise_if_lost(self._deserters())
-            time.sleep(PATROL_SECONDS)
+        wait_until(lambda: self.failure() or self._raise_if_lost(self._deserters()), patience)
         return self.fail(symptom)
 
     def _raise_if_lost(self, lost: list[int]) -> None:
@@ -253,10 +326,22 @@ class Monitor:
 def as_report(error: CommError) -> bytes:
     """The form in which the call log and the heartbeats carry a failure."""
     kind, message, ranks = errors.encode(error)
+    job_ranks, roots = error.job_ranks, error._roots[:_MAX_ROOTS_REPORTED]
     # The call log would cut a longer report in the middle of its JSON.
-    while len(report := json.dumps([kind, message, ranks])) > _MAX_REPORT_CHARACTERS:
-        message, ranks = message[: len(message) // 2], ranks[: max(256, len(ranks) // 2)]
+    while (
+        len(report := json.dumps([kind, message, ranks, job_ranks, roots])) > _MAX_REPORT_CHARACTERS
+    ):
+        message, roots = message[: len(message) // 2], roots[: max(1, len(roots) // 2)]
+        ranks, job_ranks = (each[: max(256, len(each) // 2)] for each in (ranks, job_ranks))
     return report.encode()
+
+
+def _from_report(report: bytes) -> CommError:
+    *encoded, job_ranks, roots = json.loads(report)
+    error = errors.decode(*encoded)
+    error.job_ranks = job_ranks
+    error._roots = [Root(Process(*process), call) for process, call in roots]
+    return error
 
 
 def _ring_neighbours(hosts: list[int], rank: int) -> list[int]:

@@ -13,7 +13,7 @@ from .._system.clock import awake_since
 if TYPE_CHECKING:
     from .monitor import Monitor
 
-PATROL_SECONDS = 0.05
+_PATROL_SECONDS = 0.05
 
 
 class Watchdog:
@@ -35,9 +35,9 @@ class Watchdog:
 
     def _patrol(self) -> None:
         with contextlib.suppress(CommError):  # the call log has it, and the next call raises it
-            while not self._closing.wait(PATROL_SECONDS):
+            while not self._closing.wait(_PATROL_SECONDS):
                 self._monitor.check_peers()
-                self._monitor.compare_with(self._monitor.watched)
+                self._monitor.compare_device_work()
                 if late := self._stalled() or self._silent():
                     raise self._monitor.fail(self._monitor.timeout_error(late))
 
@@ -48,7 +48,9 @@ class Watchdog:
         progress = {rank: history.calls(rank) for rank in ranks}
         if not progress or progress != self._progress:
             self._progress, self._since = progress, time.monotonic()
-        return ranks if awake_since(self._since) > self._monitor.timeout else []
+        waited = awake_since(self._since)
+        self._monitor.chain.note_wait(ranks, waited, self._monitor.timeout)
+        return ranks if waited > self._monitor.timeout else []
 
     def _silent(self) -> list[int]:
         monitor = self._monitor

@@ -1,4 +1,4 @@
-"""UNICOMM_CHECK=1: the comparisons that cost a round trip between hosts, or between processes."""
+"""Compares what a device's backend may not: afterwards, or with UNICOMM_CHECK=1 beforehand."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 from .._contracts.backend import Call, Runner
 from .._contracts.errors import MismatchError, unequal_sizes
+from .._health.history import MESSAGE_OPS, signature
+from .._health.ledger import Ledger
 from .._transport.peers import Peers
 
 
@@ -16,6 +18,39 @@ def after(check: Callable[[], None], runner: Runner) -> Runner:
         runner(inputs, outputs)
 
     return run
+
+
+def recorded(ledger: Ledger, names: Sequence[int], call: Call, runner: Runner) -> Runner:
+    """Has a runner enter its messages, or the sizes of its exchange, for the watchdog."""
+    me = names[call.rank]
+
+    def ends(side: str, peer: int) -> tuple[int, int]:
+        return (me, names[peer]) if side == "send" else (names[peer], me)
+
+    if call.op in MESSAGE_OPS:
+        account = ledger.account("message", *ends(call.op, call.params["peer"]))
+        (spec,) = call.inputs or call.outputs
+        fingerprint, _ = signature(text := str(spec))
+
+        def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
+            account.enter(fingerprint + inputs[-1], text)  # the last input is the message's number
+            runner(inputs, outputs)
+
+        return run
+    if call.op != "exchange_bytes":
+        return runner
+    entries = []
+    for side in MESSAGE_OPS:
+        for peer in set(range(call.size)) - {call.rank}:
+            sizes = tuple(getattr(route, side)[peer].nbytes for route in call.params["routes"])
+            account = ledger.account("exchange", *ends(side, peer))
+            entries.append((account, hash(sizes), f"{sum(sizes)} bytes"))
+
+    def enter() -> None:
+        for account, fingerprint, text in entries:
+            account.enter(fingerprint, text)
+
+    return after(enter, runner)
 
 
 def compare_sizes(peers: Peers, call: Call) -> None:

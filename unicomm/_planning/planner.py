@@ -139,7 +139,11 @@ class Planner:
         chosen, reasons = self.choose(call, self._connect)
         if chosen is not None:
             self._log_choice(call, chosen.label)
-            runner = chosen.build(call, self.connections[chosen.backend][0])
+            connection = self.connections[chosen.backend][0]
+            runner = chosen.build(call, connection)
+            if connection.asynchronous:
+                ledger = self.monitor.history.ledger
+                runner = crosscheck.recorded(ledger, self.peers.names, call, runner)
             if self.capabilities.checks and call.op == "exchange_bytes":
                 return crosscheck.after(lambda: crosscheck.compare_sizes(self.peers, call), runner)
             return runner

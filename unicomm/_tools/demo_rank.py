@@ -103,6 +103,7 @@ def main() -> int:
         return 0
     out = console()
     out.print(rows)
+    out.print(f"group.stats() on rank 0:\n{world.stats()}\n", highlight=False)
     for name, problem in problems.items():
         if problem:
             out.print(f"Skipped {name}: {problem}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import mmap
+import threading
 from typing import Any
 
 from .._contracts.errors import CommError, UnsupportedError
@@ -11,6 +12,8 @@ from .._discovery.host_sockets import HostSockets
 from .._discovery.placement import first_alike
 from .._health.history import signature
 from .._health.monitor import Monitor
+from .._health.shared_file import Slot
+from .._health.stats import Counters
 from .._system.descriptors import fill_standard_streams
 from .wire import Wire
 
@@ -50,6 +53,8 @@ class Peers:
         #: Whether this rank is inside `Group.capturing`.
         self.notes_graphs = False
         self._sockets, self._monitor = sockets, monitor
+        #: By thread: how long its wait had lasted at the latest `watch`.
+        self._watched: dict[int, float] = {}
         leads = self.hosts[self.rank] == self.rank
         self._partners = [members[r] for r in sorted(set(self.hosts)) if leads and r != self.rank]
 
@@ -96,12 +101,34 @@ class Peers:
         """Collective: a copy of the file descriptor that rank `owner` passes. Others pass None."""
         return self._on_one_host().share_descriptor(owner, descriptor)
 
-    def watch(self, missing: list[int], waited: float, previous: list[int]) -> list[int]:
+    def watch(
+        self, missing: list[int], waited: float, previous: list[int], *, is_counted: bool = False
+    ) -> list[int]:
         """Call this every few milliseconds of a wait; it raises when the wait must end.
 
-        `previous` is its result on the wait's previous tick, at first an empty list.
+        `previous` is its result on the wait's previous tick, at first an empty list. The time
+        since that tick goes to the missing ranks in `Group.stats`, unless it `is_counted` already.
         """
+        if missing and not is_counted:
+            before = self._watched.get(thread := threading.get_ident(), 0)
+            self._watched[thread], tick = waited, waited - before if waited > before else waited
+            for rank in missing:
+                self._monitor.waits.add(self.names[rank], tick / len(missing))
         return self._monitor.watch([self.names[rank] for rank in missing], waited, previous)
+
+    def count_waits(self, nanoseconds: Counters) -> None:
+        """For waits that native code or a device times: `Group.stats` reads these until it closes.
+
+        Entry r only grows, by the length of each wait in which rank r was the last to arrive.
+        """
+        self._monitor.waits.include(nanoseconds, self.names)
+
+    def note_wait(self, missing: list[int], uncounted: float = 0) -> None:
+        """For `Connection.fault`: the device has long been waiting for some of these ranks.
+
+        Errors in other groups then look past this rank. `uncounted` seconds go to `Group.stats`.
+        """
+        self._monitor.note_device_wait([self.names[rank] for rank in missing], uncounted)
 
     def check(self) -> None:
         """Raises if the group has failed or has lost a rank."""
@@ -123,8 +150,16 @@ class Peers:
 
     def _barrier(self) -> None:
         """Among a whole group. It compares the ranks' latest calls too."""
-        self._monitor.barrier()
+        monitor, waits = self._monitor, self._monitor.waits
+        waits.add(*monitor.barrier())
         if self.wire and any(self.hosts):
             nothing = dict.fromkeys(self._partners, ())
             self.wire.exchange(nothing, nothing, None)
-            self._monitor.barrier()
+            # The rest of this host waits for its first rank, and must learn for whom that waited.
+            monitor.shared_file.post(Slot.DELAY, json.dumps(self.wire._latest_delay))
+            last, seconds = monitor.barrier()
+            delay = (
+                monitor.shared_file.read(last, Slot.DELAY) if last == monitor.hosts[last] else None
+            )
+            waits.add(last, seconds, delay or (0, 0))
+            waits.take_longest()

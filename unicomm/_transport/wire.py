@@ -8,7 +8,7 @@ import struct
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._contracts.errors import CommError, MismatchError, PeerLostError, unequal_sizes
 from .._contracts.network import Channel, Message
@@ -24,9 +24,10 @@ T = TypeVar("T")
 Parts = Mapping[int, Sequence[memoryview]]
 
 _CALLS, _MESSAGES, _PAIRING = range(3)  # lanes
-#: Leads every transfer: the call's identity, a hash of the lengths, their sum, the call's text.
+#: Leads every transfer: the call's identity, a hash of the lengths, their sum, the call's text,
+#: and for the statistics the time of day, and the rank that has delayed the sender, and how long.
 #: Gloo ends the process if a message is longer than its buffer, so none is posted unchecked.
-_HEADER = struct.Struct("<QqQ616s")
+_HEADER = struct.Struct("<QqQ592sdqd")
 _INLINE_BYTES = 32 << 10  # up to this, the data travels with the header
 _PIECE_BYTES = 1 << 30  # MPI before version 4 counts in 32 bits
 _BUFFERED_BYTES = 512 << 10  # for each peer, as on `shm`
@@ -36,6 +37,14 @@ _CLOSE_SECONDS = 1.0
 
 #: The memory of abandoned transfers, which a late peer could still write to.
 _abandoned: list[object] = []
+
+
+class _Arrival(NamedTuple):
+    """Of the last header of a transfer."""
+
+    peer: int
+    time: float
+    delay: tuple[int, float]
 
 
 def _nothing() -> None:
@@ -53,9 +62,11 @@ class Wire:
         #: The backend that may use it.
         self.engine = placement.network.engine
         self._monitor = monitor
+        #: The rank that the latest exchange waited for most, and for how long.
+        self._latest_delay = 0, 0.0
         self._workers: dict[object, Worker] = defaultdict(Worker)
         #: By peer: the sends that have returned but not yet left, and their sizes.
-        self._buffered: dict[int, deque[tuple[Outcome[None], int]]] = defaultdict(deque)
+        self._buffered: dict[int, deque[tuple[Outcome[Any], int]]] = defaultdict(deque)
         others = [rank for rank in range(monitor.size) if rank != monitor.rank]
         connect = functools.partial(placement.network.channel, key, placement.addresses)
         try:
@@ -76,6 +87,7 @@ class Wire:
             return meanwhile()
         label = self._monitor.call_log.chain(), self._monitor.history.latest_call()
         self._run(_CALLS, _CALLS, label, sends, recvs, owners, meanwhile)
+        self._latest_delay = self._monitor.waits.take_longest()
 
     def send(self, peer: int, text: str, data: memoryview, owner: object) -> None:
         """Returns once `data` is buffered or has left. `text` must equal the receiver's."""
@@ -145,21 +157,27 @@ class Wire:
         owners: object,
         meanwhile: Callable[[], None] = _nothing,
     ) -> None:
-        peers = [*(sends or recvs)]
+        if not (peers := [*(sends or recvs)]):
+            return
         purpose: Purpose = "call" if lane == _CALLS else "send" if sends else "recv"
-        converse = functools.partial(self._converse, lane, label, sends, recvs)
+        waits = self._monitor.waits
+        delay = waits.take_longest() if lane == _CALLS else (0, 0)
+        converse = functools.partial(self._converse, lane, label, sends, recvs, delay=delay)
         try:
             if self._channel.blocks:
                 future = self._workers[thread].submit(lambda: converse(_nothing))
                 meanwhile()
-                self._wait(future, peers, purpose)
+                start = time.monotonic()
+                last = self._wait(future, peers, purpose)
             else:
                 meanwhile()
+                start = time.monotonic()
                 with self._naming_the_cause():
-                    converse(self._ticker(peers, purpose))
+                    last = converse(self._ticker(peers, purpose))
         except BaseException:
             _abandoned.append((sends, recvs, owners))
             raise
+        waits.add(last.peer, max(0, last.time - start), last.delay)
 
     def _wait(self, future: Outcome[T], peers: list[int], purpose: Purpose = "call") -> T:
         with self._naming_the_cause():
@@ -181,14 +199,21 @@ class Wire:
             raise self._monitor.fail(error) from None
 
     def _converse(
-        self, lane: int, label: tuple[int, str], sends: Parts, recvs: Parts, tick: Callable[[], Any]
-    ) -> None:
+        self,
+        lane: int,
+        label: tuple[int, str],
+        sends: Parts,
+        recvs: Parts,
+        tick: Callable[[], Any],
+        delay: tuple[int, float] = (0, 0),
+    ) -> _Arrival:
         identity, text = label
         heads: list[Message] = []
         bodies: tuple[list[Message], list[Message]] = [], []
         for peer, views in sends.items():
             shape, total = _measure(views)
-            head = bytearray(_HEADER.pack(identity, shape, total, text.encode(errors="replace")))
+            fields = identity, shape, total, text.encode(errors="replace"), time.time(), *delay
+            head = bytearray(_HEADER.pack(*fields))
             if total <= _INLINE_BYTES:
                 for view in views:
                     head += view
@@ -197,6 +222,10 @@ class Wire:
             heads.append((peer, memoryview(head)))
         slots = [(peer, memoryview(bytearray(_HEADER.size + _INLINE_BYTES))) for peer in recvs]
         self._channel.transfer(lane, heads, slots, tick)
+        # A channel does not say in which order they came, so the hosts' clocks decide.
+        stamps = [(*_HEADER.unpack_from(slot)[4:], peer) for peer, slot in slots]
+        _, culprit, seconds, peer = max(stamps) if stamps else (0, 0, 0, heads[0][0])
+        last = _Arrival(peer, time.monotonic(), (culprit, seconds))
         for peer, slot in slots:
             views, at = recvs[peer], _HEADER.size
             if self._admit(peer, slot, label, views) > _INLINE_BYTES:
@@ -207,12 +236,13 @@ class Wire:
                 at += len(view)
         if any(bodies):
             self._channel.transfer(lane, *bodies, tick)
+        return last
 
     def _admit(
         self, peer: int, slot: memoryview, label: tuple[int, str], views: Sequence[memoryview]
     ) -> int:
         """The length of what a peer sends, if that is what this rank expects."""
-        identity, *sizes, text = _HEADER.unpack_from(slot)
+        identity, *sizes, text = _HEADER.unpack_from(slot)[:4]
         rank, expected = self._monitor.rank, _measure(views)
         if identity != label[0]:
             calls = sorted(

@@ -32,6 +32,8 @@ class StreamConnection(Connection):
         self._borrowed: int | None = None
         self._left_at: _Place | None = None
         self._current: Callable[[], int] | None = None
+        #: Whether a capture has been seen. One on the previous call's stream may not be.
+        self.has_graphs = False
 
     def stream_getter(self, call: Call) -> Callable[[], int]:
         """Gives the framework's current stream, made to follow the group's earlier work."""
@@ -96,6 +98,7 @@ class StreamConnection(Connection):
         with self.gpu:
             # An event cannot cross into or out of a capture. There the caller orders the work.
             capture = capture_of(stream)
+            self.has_graphs |= capture is not None
             if last is not None and capture_of(last) == capture:
                 Mark(last).hold(stream)
             elif left_at is not None and left_at.capture == capture:

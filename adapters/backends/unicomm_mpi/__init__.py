@@ -29,7 +29,15 @@ def unicomm_adopt(native: Any) -> NativeGroup | None:
     network = functools.partial(_over, native)
     is_predefined = native in (mpi.COMM_WORLD, mpi.COMM_SELF)  # these are never freed
     on_free = None if is_predefined else functools.partial(_on_free, native)
-    return NativeGroup(native, native.rank, native.size, all_gather, network, on_destroy=on_free)
+    return NativeGroup(
+        native,
+        native.rank,
+        native.size,
+        all_gather,
+        network,
+        on_destroy=on_free,
+        job_rank=mpi.COMM_WORLD.rank,
+    )
 
 
 @hookimpl

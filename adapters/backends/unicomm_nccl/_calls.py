@@ -56,12 +56,13 @@ def _summing(call: Call) -> tuple[int, int]:
 def _collective(
     function: Callable[..., None], call: Call, communicator: Communicator, count: int, *more: int
 ) -> Runner:
-    stream = communicator.stream_getter(call)
+    stream, nbytes = communicator.stream_getter(call), call.outputs[0].nbytes
 
     def run(x: int, out: int) -> None:
         if count:
             now = stream()
-            communicator.queue(partial(function, x, out, count, *more, communicator.comm, now), now)
+            collective = partial(function, x, out, count, *more, communicator.comm, now)
+            communicator.queue(collective, now, results=[(out, nbytes)])
 
     return PointerRunner(call.framework, run)
 
@@ -69,10 +70,17 @@ def _collective(
 def exchange_bytes(call: Call, communicator: Communicator) -> Runner:
     pointer, current, rank = call.framework.pointer, communicator.stream_getter(call), call.rank
     routes: list[Route] = call.params["routes"]
+    arrivals = ((route.target, [part for part in route.recv if part.nbytes]) for route in routes)
+    spans = [
+        (target, min(p.offset for p in parts), max(p.offset + p.nbytes for p in parts))
+        for target, parts in arrivals
+        if parts
+    ]
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         stream = current()
         transfers: list[NativeCall] = []
+        results = [(pointer(outputs[target]) + first, end - first) for target, first, end in spans]
         with communicator.gpu:
             for route in routes:
                 source, target = pointer(inputs[route.source]), pointer(outputs[route.target])
@@ -88,7 +96,7 @@ def exchange_bytes(call: Call, communicator: Communicator) -> Runner:
                             )
                     elif sent.nbytes and origin != destination:
                         checked(cu.cuMemcpyDtoDAsync(destination, origin, sent.nbytes, stream))
-        communicator.queue(group_of(transfers), stream)
+        communicator.queue(group_of(transfers), stream, results=results)
 
     return run
 
@@ -113,10 +121,11 @@ def _message(
         if nbytes:
             now, address = stream(), pointer(tensor)
             transfer = partial(function, address, nbytes, _BYTE, peer, communicator.comm, now)
+            results = [(address, nbytes)] if kind == "recv" else []
             if batch := open_batch():
-                message = Message(communicator, transfer, now, kind)
+                message = Message(communicator, transfer, now, kind, results)
                 batch.add(message, address, Communicator.queue_as_one_group)
             else:
-                communicator.queue(transfer, now, kind)
+                communicator.queue(transfer, now, kind, results)
 
     return queue

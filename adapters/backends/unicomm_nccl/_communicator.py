@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,9 +18,12 @@ from unicomm.plugin import Device, Peers, awake_seconds
 from ._grouping import NativeCall, as_one_group
 from ._handle import IN_PROGRESS, SUCCESS, Handle
 from ._progress import MIN_CONNECT_SECONDS, Kind, Pending, Progress
+from ._replays import Extent, Replays
 
 _SPIN_SECONDS = 0.001
 _TICK_SECONDS = 0.002
+#: A call that lasts so long is taken to be waiting. The others need time to show that they are.
+_WAITING_SECONDS, _COUNTED_SECONDS = 0.05, 0.2
 _HINTS: dict[Kind, str] = {
     "collective": "NCCL's collective has begun on the device of rank {rank}, and has not ended.",
     "send": "A send of rank {rank} is still waiting. On a device a send waits for its recv, "
@@ -39,6 +42,7 @@ class Message(NamedTuple):
     transfer: NativeCall
     stream: int
     kind: Kind
+    results: Sequence[Extent] = ()
 
 
 class Communicator(StreamConnection):
@@ -49,6 +53,7 @@ class Communicator(StreamConnection):
         #: NCCL refuses a call until it has queued the last, and a send and a recv may be on two
         #: threads. An abort does not wait for this lock.
         self._queueing = threading.RLock()
+        self._replays, self._counted_until = Replays(self.gpu), 0.0
         mine = bytes(nccl.get_unique_id()).hex() if peers.rank == 0 else None
         identity = bytearray.fromhex(peers.gather(mine)[0])
         self._handle = Handle(self.gpu, peers.size, peers.rank, identity)
@@ -61,12 +66,21 @@ class Communicator(StreamConnection):
         self.comm = self._handle.comm
         self._progress = Progress(self.gpu)
 
-    def queue(self, function: Callable[[], object], stream: int, kind: Kind = "collective") -> None:
-        """Makes an NCCL call, or one group of them. It is on the stream when this returns."""
+    def queue(
+        self,
+        function: Callable[[], object],
+        stream: int,
+        kind: Kind = "collective",
+        results: Sequence[Extent] = (),
+    ) -> None:
+        """Makes an NCCL call, or one group of them. It is on the stream when this returns.
+
+        `results` are what it writes, which a replay spoils if the group has failed.
+        """
         with self._queueing, self.gpu:
             call = self._begin(kind, stream)
             self._call(function)
-            self._finish(call, stream)
+            self._finish(call, stream, results)
 
     @staticmethod
     def queue_as_one_group(messages: list[Message]) -> None:
@@ -83,7 +97,7 @@ class Communicator(StreamConnection):
             calls = [each.communicator._begin(each.kind, each.stream) for each in messages]
             group()
             for message, call in zip(messages, calls, strict=True):
-                message.communicator._finish(call, message.stream)
+                message.communicator._finish(call, message.stream, message.results)
 
         with communicators[0].gpu:
             queue(communicators)
@@ -97,6 +111,7 @@ class Communicator(StreamConnection):
         return self._error or self._timeout()
 
     def abort(self) -> None:
+        self._replays.spoil()
         self._handle.abort()
         self._progress.close()
 
@@ -115,6 +130,8 @@ class Communicator(StreamConnection):
     def _begin(self, kind: Kind, stream: int) -> Pending:
         is_captured = capture_of(stream) is not None
         self._handle.is_in_graph |= is_captured
+        if is_captured:
+            self._replays.enter(kind, stream)
         return self._progress.begin(kind, stream, is_captured)
 
     def _call(self, function: Callable[[], object]) -> None:
@@ -127,10 +144,12 @@ class Communicator(StreamConnection):
             self.peers.check()  # it has the reason for the abort
             raise
 
-    def _finish(self, call: Pending, stream: int) -> None:
+    def _finish(self, call: Pending, stream: int, results: Sequence[Extent]) -> None:
         if self._settled_state() != SUCCESS:
             raise self._cause()
         self._progress.queued(call, stream)
+        if call.start is None:
+            self._replays.leave(call.kind, stream, results)
 
     def _cause(self) -> CommError:
         self.peers.check()  # it meets the fault, and names a lost rank if that is the cause
@@ -148,11 +167,27 @@ class Communicator(StreamConnection):
         return state
 
     def _timeout(self) -> CommError | None:
-        if (kind := self._progress.overdue(self.peers.timeout)) is None:
+        kind = self._progress.overdue(self.peers.timeout)
+        if (replayed := self._replays.stuck()) and awake_seconds(
+            time.monotonic() - replayed[1]
+        ) > self.peers.timeout:
+            kind = replayed[0]
+        if kind is None:
+            self._note_wait(replayed[1] if replayed else self._progress.since())
             return None
         error = self.peers.timeout_error(self._others)
         hint = _HINTS[kind].format(rank=self.peers.names[self.peers.rank])
         return type(error)(f"{error}\n{hint}", error.ranks)
+
+    def _note_wait(self, since: float | None) -> None:
+        """NCCL does not say for whom a call waits, so the group goes by who else is waiting."""
+        now = time.monotonic()
+        if since is None or now - since < _WAITING_SECONDS:
+            return
+        uncounted = 0.0
+        if now - since > _COUNTED_SECONDS:
+            uncounted, self._counted_until = now - max(since, self._counted_until), now
+        self.peers.note_wait(self._others, uncounted)
 
     def _failure(self, cause: object) -> CommError:
         return CommError(f"NCCL failed on rank {self.peers.names[self.peers.rank]}: {cause}")

@@ -23,6 +23,8 @@ _TICK_SECONDS = 0.002
 _FREE_SECONDS = 5.0
 #: An abort gives a call so long to leave NCCL by itself.
 _BLOCKED_CALL_SECONDS = 1.0
+#: An aborted kernel sends garbage, so the peers' replays must first have learnt of the failure.
+_NEWS_SECONDS = 0.5
 
 
 class Handle:
@@ -104,6 +106,8 @@ class Handle:
                 self.comm = _make(size, rank, identity, self._blocks)
                 self._made.set_result(None)
                 self._wake.get()
+                if self._is_aborted and self.is_in_graph:
+                    time.sleep(_NEWS_SECONDS)
                 self._wait_until_unused()
                 free = nccl.comm_destroy if self._finalize() else nccl.comm_abort
                 free(self.comm)

@@ -73,4 +73,4 @@ def _shift(
 ) -> None:
     send = partial(nccl.send, source, nbytes, _BYTE, to, communicator.comm, stream)
     recv = partial(nccl.recv, target, nbytes, _BYTE, sender, communicator.comm, stream)
-    communicator.queue(group_of([send, recv]), stream)
+    communicator.queue(group_of([send, recv]), stream, results=[(target, nbytes)])

@@ -35,7 +35,11 @@ def gather_ahead(call: Call, communicator: Communicator) -> Runner:
             for first, count in pieces(rows):
                 nbytes = count * row_bytes
                 arguments = shard + first * row_bytes, packed, nbytes, byte, communicator.comm, side
-                communicator.queue(partial(nccl.all_gather, *arguments), side)
+                communicator.queue(
+                    partial(nccl.all_gather, *arguments),
+                    side,
+                    results=[(packed, call.size * nbytes)],
+                )
                 for peer in others:
                     target = gathered + (peer * rows + first) * row_bytes
                     copy(target, packed + peer * nbytes, nbytes, side)
@@ -71,7 +75,9 @@ def scatter_behind(call: Call, communicator: Communicator) -> Runner:
                     copy(packed + peer * nbytes, product + start * row_bytes, nbytes, side)
                 target = out + first * row_bytes
                 arguments = packed, target, count * width, *summing, communicator.comm, side
-                communicator.queue(partial(nccl.reduce_scatter, *arguments), side)
+                communicator.queue(
+                    partial(nccl.reduce_scatter, *arguments), side, results=[(target, nbytes)]
+                )
             Mark(side).hold(main)
 
     return run

@@ -70,6 +70,11 @@ class Progress:
             timeout = max(timeout, MIN_CONNECT_SECONDS)
         return call.kind if awake_seconds(time.monotonic() - since) > timeout else None
 
+    def since(self) -> float | None:
+        """When the device came to the call that it is in."""
+        timed = self._timed
+        return timed[2] if timed and timed[1] else None
+
     def close(self) -> None:
         self._is_open = False
 

@@ -32,12 +32,15 @@ _LABEL_BYTES = 128
 class Segments(Connection):
     def __init__(self, peers: Peers) -> None:
         self.names, self._peers = peers.names, peers
+        watch = functools.partial(peers.watch, is_counted=True)
         self.collectives, self.mailbox = (
-            engine(
-                peers.share_memory(engine.nbytes(peers.size)), peers.rank, peers.size, peers.watch
-            )
+            engine(peers.share_memory(engine.nbytes(peers.size)), peers.rank, peers.size, watch)
             for engine in (_engine.Collectives, _engine.Mailbox)
         )
+        self._waited = (ctypes.c_uint64 * peers.size)()
+        peers.count_waits(self._waited)
+        for engine in (self.collectives, self.mailbox):
+            engine.count_waits(ctypes.addressof(self._waited))
         if all(peers.gather(env_flag("UNICOMM_DIRECT_READS", default=True))):
             self.collectives.enable_direct_reads()
         divide_cores(peers)

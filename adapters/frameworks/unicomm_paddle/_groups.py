@@ -39,7 +39,9 @@ def describe(native: Any) -> NativeGroup | None:
     rank = ranks.index(dist.get_rank())
     timeout = dist.ParallelEnv().pg_timeout / 1000  # Paddle gives all its groups this one
     network, on_destroy = partial(launched, rank), partial(_on_destroy, native)
-    return NativeGroup(native, rank, len(ranks), all_gather, network, timeout, on_destroy)
+    return NativeGroup(
+        native, rank, len(ranks), all_gather, network, timeout, on_destroy, dist.get_rank()
+    )
 
 
 def _on_destroy(group: Any, callback: Callable[[], None]) -> None:

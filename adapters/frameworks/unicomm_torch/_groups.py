@@ -53,6 +53,7 @@ def describe(native: Any) -> NativeGroup | None:
         partial(adopted, native),
         _timeout(native),
         partial(_on_destroy, native),
+        dist.get_rank() if dist.is_initialized() else None,
     )
 
 

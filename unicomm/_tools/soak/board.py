@@ -35,6 +35,10 @@ class Orders(NamedTuple):
     #: From this op on they split before each one, so that a kill is likely to land in a split.
     splits_from: int | None
     timeout: float
+    #: The ranks also work in rows and columns, so some wait for a lost rank only through others.
+    has_grid: bool = False
+    #: A rank is going to be stopped, which only a timeout shows.
+    has_stop: bool = False
 
 
 class Board:

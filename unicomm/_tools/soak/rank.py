@@ -40,6 +40,7 @@ _SHARES: dict[Callable[[Trial], None], int] = {
 _CASES = [case for case, share in _SHARES.items() for _ in range(share)]
 _SHARE_IN_SUBGROUPS = 0.001
 _OPS_AFTER_SHRINK = 20
+_STOP_TIMEOUT_SECONDS = 3
 
 
 class Rank:
@@ -48,6 +49,18 @@ class Rank:
         # The supervisor calls a hang long before unicomm's own timeout would end it.
         self.world = uc.init(timeout=2 * self.orders.timeout + 600)
         self.rank, self.members = self.world.rank, [*range(self.world.size)]
+        #: This rank's row and column, with their members.
+        self._grid: list[tuple[uc.Group, list[int]]] = []
+        for place in (lambda rank: rank // 2, lambda rank: rank % 2) * self.orders.has_grid:
+            group = self.world.split(place(self.rank))
+            assert group
+            self._grid.append((group, [r for r in self.members if place(r) == place(self.rank)]))
+        if self.orders.has_stop:
+            self.world.barrier()
+            for group in (self.world, *(group for group, _ in self._grid)):
+                uc.adopt(group, timeout=_STOP_TIMEOUT_SECONDS)
+        # In a grid, a survivor may also learn of the loss from another's shrink, or by a timeout.
+        self._expected = uc.CommError if self._grid else uc.PeerLostError
         self._is_interrupted = False
         signal.signal(INTERRUPT, self._interrupt)
 
@@ -69,15 +82,25 @@ class Rank:
                     raise KeyboardInterrupt
                 if splits_from is not None and number >= splits_from:
                     self._split(self._trial(number)).close()
+                self._work_in_grid(number)
                 if self._verify(number):
                     self.board.done[self.rank] += 1
-        except uc.PeerLostError as error:
+        except self._expected as error:
             self._post_loss(error, self.members)
+            while self._grid:
+                self._grid.pop()[0].close()
             if end is None:
                 self._shrink()
 
     def _trial(self, number: int) -> Trial:
         return Trial(self.orders.seed, number, self.board, self.world, self.members)
+
+    def _work_in_grid(self, number: int) -> None:
+        for group, members in self._grid:
+            t = self._trial(number)
+            t.move_to(group, members)
+            collectives.all_reduce(t)
+            self._post_faults(t)
 
     def _verify(self, number: int) -> bool:
         """Returns whether the op came to its end."""
@@ -88,7 +111,7 @@ class Rank:
             with self._split(t):
                 try:
                     case(t)
-                except uc.PeerLostError as error:
+                except self._expected as error:
                     # Ranks outside the subgroup have gone on to the next op, so this one must too.
                     self._post_loss(error, t.members)
                     return False
@@ -117,10 +140,11 @@ class Rank:
             if self._verify(number):
                 self.board.done_shrunk[self.rank] += 1
 
-    def _post_loss(self, error: uc.PeerLostError, members: list[int]) -> None:
+    def _post_loss(self, error: uc.CommError, members: list[int]) -> None:
         named = [members[rank] if 0 <= rank < len(members) else None for rank in error.ranks]
         where = self.board.whereabouts(self.rank)
-        self.board.post("lost", time=time.monotonic(), named=named, text=f"{where}: {error}")
+        facts = {"named": named, "roots": error.job_ranks, "text": f"{where}: {error}"}
+        self.board.post("lost", time=time.monotonic(), **facts)
 
     def _post_faults(self, t: Trial) -> None:
         if t.faults:

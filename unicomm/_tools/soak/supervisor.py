@@ -1,4 +1,4 @@
-"""Starts the ranks, kills or interrupts one, judges what the others said, and starts them again."""
+"""Starts the ranks, kills, interrupts or stops one, judges what the others said, and restarts."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from .tally import Fault, Goal, Tally
 _TICK_SECONDS = 0.01
 _START_SECONDS = 60
 _SHARE_AIMED_AT_SPLITS = 0.25
+_SHARE_IN_GRIDS = 0.5
 
 
 class _Kill(NamedTuple):
@@ -27,23 +28,27 @@ class _Kill(NamedTuple):
     delay: float
     rank: int
     in_split: bool
-    #: The rank gets a KeyboardInterrupt, and must then end by itself.
-    by_interrupt: bool
+    in_grid: bool
+    #: After INTERRUPT the rank must end by itself.
+    signal: int
 
 
 def soak(tally: Tally, goal: Goal, timeout: float, show: Callable[[int], None]) -> None:
     """Fills the tally. It stops early at Ctrl-C, and if the job fails without a kill."""
     registry()  # the ranks inherit the loaded plugins
     rng, end = Random(tally.seed), tally.first + goal.ops
+    signals = [signal.SIGKILL] * goal.kills + [INTERRUPT] * goal.interrupts
+    signals += [signal.SIGSTOP] * goal.stops
     plan = sorted(
         _Kill(
             rng.randrange(tally.first, end),
             rng.uniform(0, 2 * _TICK_SECONDS),
             rng.randrange(tally.ranks),
             rng.random() < _SHARE_AIMED_AT_SPLITS,
-            by_interrupt=number >= goal.kills,
+            number == signal.SIGSTOP or rng.random() < _SHARE_IN_GRIDS,
+            number,
         )
-        for number in range(goal.kills + goal.interrupts)
+        for number in signals
     )
     for kill in (*plan, None):
         first = tally.first + tally.ops
@@ -51,6 +56,8 @@ def soak(tally: Tally, goal: Goal, timeout: float, show: Callable[[int], None]) 
             return
         splits_from = kill.op if kill and kill.in_split else None
         orders = Orders(tally.seed, tally.ranks, first, None if kill else end, splits_from, timeout)
+        if kill:
+            orders = orders._replace(has_grid=kill.in_grid, has_stop=kill.signal == signal.SIGSTOP)
         life = _Life(orders, kill, tally)
         life.run(show)
         life.judge()
@@ -112,6 +119,8 @@ class _Life:
             show(self.tally.ops + done)
             if not running or any(self.statuses[r] is not None for r in self._starting()):
                 return
+            if kill and self.orders.has_stop and running == [kill.rank]:
+                return
             state = done, sum(board.done_shrunk), running, starting
             seen, idle_ticks = state, idle_ticks + 1 if state == seen else 0
             if idle_ticks * _TICK_SECONDS > self.orders.timeout + _START_SECONDS * starting:
@@ -123,7 +132,7 @@ class _Life:
                 self.killed_at = time.monotonic()
                 victim = self.processes[kill.rank].pid
                 assert victim is not None
-                os.kill(victim, INTERRUPT if kill.by_interrupt else signal.SIGKILL)
+                os.kill(victim, kill.signal)
 
     def _starting(self) -> list[int]:
         """If one of these has ended, the others would wait for it to join."""
@@ -138,7 +147,10 @@ class _Life:
         context = ""
         if self.kill and self.killed_at is not None:
             victim = self.kill.rank
-            if self.kill.by_interrupt:
+            if self.orders.has_stop:
+                tally.stops += 1
+                cause = f"stop {tally.stops}"
+            elif self.kill.signal == INTERRUPT:
                 tally.interrupts += 1
                 cause = f"interrupt {tally.interrupts}"
             else:
@@ -169,11 +181,21 @@ class _Life:
         for rank in survivors:
             # A survivor that lost the victim in a subgroup then loses it in the world too.
             mine = [event for event in events["lost"] if event["rank"] == rank]
-            if wrong := [e for e in mine if e["named"] != [victim] or e["time"] < killed_at]:
-                tally.add(Fault.BLAME, f"{context}{wrong[0]['text']} (ranks={wrong[0]['named']})")
+            if wrong := [e for e in mine if not self._names(e, victim) or e["time"] < killed_at]:
+                blamed = f"ranks={wrong[0]['named']}, job_ranks={wrong[0]['roots']}"
+                tally.add(Fault.BLAME, f"{context}{wrong[0]['text']} ({blamed})")
+            elif mine and self.orders.has_stop:
+                tally.named_after_stops += 1
             elif mine:
                 tally.detections.append(mine[0]["time"] - killed_at)
         for event in events["shrunk"]:
             if event["members"] != survivors:
                 text = f"on rank {event['rank']}, it holds ranks {event['members']}"
                 tally.add_wrong(f"{context}the shrink", text)
+
+    def _names(self, event: dict[str, Any], victim: int) -> bool:
+        """In a grid, `ranks` may be those through which the survivor was waiting for the victim."""
+        is_direct = (
+            None not in event["named"] if self.orders.has_grid else event["named"] == [victim]
+        )
+        return bool(is_direct and event["roots"] == [victim])

@@ -36,6 +36,7 @@ class Goal(NamedTuple):
     ops: int
     kills: int
     interrupts: int
+    stops: int
 
 
 @dataclass
@@ -48,6 +49,9 @@ class Tally:
     #: Kills, by what the victim was doing.
     landings: Counter[Phase] = field(default_factory=Counter)
     interrupts: int = 0
+    stops: int = 0
+    #: The survivors that named a stopped rank. They took a timeout, so they are no detections.
+    named_after_stops: int = 0
     #: Seconds from a kill or an interrupt to a survivor's error.
     detections: list[float] = field(default_factory=list)
     counts: Counter[Fault] = field(default_factory=Counter)
@@ -83,6 +87,8 @@ class Tally:
             "kills": self.kills,
             "kills_by_moment": {label: self.landings[p] for p, label in _LANDINGS.items()},
             "interrupts": self.interrupts,
+            "stops": self.stops,
+            "named_after_stops": self.named_after_stops,
             **{fault.value: self.counts[fault] for fault in Fault},
             "detections": len(self.detections),
             "detection_seconds": self._detection_seconds(),
@@ -99,7 +105,9 @@ class Tally:
             "Kills": self.kills,
             **{f"  {label}": self.landings[phase] for phase, label in _LANDINGS.items()},
             "Interrupts": self.interrupts,
+            "Stops": self.stops,
             **{label: self.counts[fault] for fault, label in _LABELS.items()},
+            "Survivors that named the stopped rank": self.named_after_stops,
             "Survivors that named the lost rank": len(self.detections),
         }
         for label, count in counts.items():

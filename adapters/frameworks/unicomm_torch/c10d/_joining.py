@@ -50,7 +50,7 @@ def join(store: Any, rank: int, size: int, world_rank: int, timeout: timedelta) 
         return _joined(store, cards, timeout)
 
     network = functools.partial(_TorchNetwork, rank, _holds_store(world_rank), store.clone)
-    native = Described(NativeGroup(object(), rank, size, all_gather, network))
+    native = Described(NativeGroup(object(), rank, size, all_gather, network, job_rank=world_rank))
     try:
         return uc.adopt(native, timeout=seconds(timeout))
     finally:

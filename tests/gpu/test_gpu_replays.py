@@ -1,0 +1,68 @@
+"""A graph's replay runs no Python. Its waits and failures must show all the same."""
+
+import os
+
+import pytest
+
+from jobs import blame
+
+pytestmark = pytest.mark.gpu
+
+BODY = """
+    import torch
+    group = uc.init()
+    rank, found = group.rank, {}
+    small, large = (torch.ones(rows, 256, device="cuda") for rows in (2, 4096))
+
+    def calls():
+        results = []
+        for x in (small, large):
+            results += uc.all_reduce(x), uc.all_gather(x), uc.reduce_scatter(x)
+            results += uc.all_reduce_rmsnorm(x, x, small[0])
+        return results
+
+    def replay():
+        graph.replay(), torch.cuda.synchronize()
+        return [result.cpu() for result in results]
+
+    expected = [result.cpu() for result in calls()]
+    group.check(), group.barrier()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = calls()
+    found["right"] = all(map(torch.equal, replay(), expected))
+
+    for name, run in (("replay", replay), ("eager", lambda: (calls(), group.check()))):
+        torch.cuda._sleep(1), group.barrier(), group.stats(reset=True)
+        if rank == 1:
+            torch.cuda._sleep(2_000_000_000)  # a second or more, while its host is punctual
+        run()
+        found[name] = group.stats().waited_for
+
+    group.barrier()
+    uc.init(timeout=2)
+    if rank == 1:
+        wait_for("stuck")
+    found["spoiled"] = [[bool(result.isnan().any()) for result in replay()] for _ in range(2)]
+    found["error"] = caught(group.check)
+    report("stuck")
+    group.close()
+    found["closed"] = [bool(result.isnan().any()) for result in replay()]
+    report(rank, found | {"usable": small.sum().item() == 512})
+"""
+
+
+def test_a_replay_counts_its_waits_times_out_and_then_gives_nan(jobs):
+    first, second = jobs.ranks(
+        2,
+        BODY,
+        each=lambda rank: {"NCCL_HOSTID": f"{os.getpid()}-{rank}"},
+        NCCL_SOCKET_IFNAME="lo",
+        UNICOMM_BACKENDS=os.environ.get("UNICOMM_BACKENDS"),
+    )
+    for found in (first, second):
+        assert (found["right"], found["usable"]) == (True, True), found
+        assert blame(found["error"]) == ("CommTimeoutError", [1]), found
+        assert all(found["spoiled"][1] + found["closed"]), found
+    assert all(first["spoiled"][0]), first
+    for name in ("replay", "eager"):
+        assert first[name][1] > max(0.5, second[name][0]), (first, second)

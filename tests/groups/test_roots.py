@@ -1,0 +1,177 @@
+"""In a job of several groups, errors name the rank at the root, and statistics a slow one."""
+
+import re
+import socket
+import sys
+
+import numpy as np
+import pytest
+
+import unicomm as uc
+from jobs import KILL, blame, needs
+
+pytestmark = pytest.mark.cpu_only
+
+# Tensor parallel pairs (0, 1) and (2, 3), and data parallel pairs (0, 2) and (1, 3).
+GRID = """
+    world = uc.init()
+    rank = world.rank
+    tp, dp = world.split(rank // 2), world.split(rank % 2)
+    report(f"pid{rank}", os.getpid())
+    def step():
+        uc.all_reduce(np.ones(4), group=tp), uc.all_reduce(np.ones(5), group=dp)
+    def named(function):
+        try:
+            function()
+        except uc.CommError as error:
+            return [type(error).__name__, error.ranks, error.job_ranks, str(error)]
+    step(), world.barrier()
+"""
+STOP = "os.kill(os.getpid(), signal.SIGSTOP)"
+
+
+def on_two_hosts(jobs, hosts, body, layout=(0, 0, 1, 1)):
+    script, size = jobs.script(body), len(layout)
+    return [
+        jobs.start(*hosts.on(host), sys.executable, script, **hosts.variables("torch", rank, size))
+        for rank, host in enumerate(layout)
+    ]
+
+
+def check_roots(jobs, kind):
+    reports = [jobs.read(rank) for rank in range(3)]
+    assert [report[:3] for report in reports] == [[kind, [1], [3]]] * 3, reports
+    for *_, text in reports:
+        assert (
+            f"job rank 3 (pid {jobs.read('pid3')} on {socket.gethostname()}" in text.split("\n")[0]
+        )
+        assert "all_reduce(float64[" in text
+
+
+# Rank 0 is the first to time out, and shares no group with rank 3 but the idle world.
+HANG = f"""{GRID}
+    if rank == 3:
+        {STOP}
+    for group in (tp, dp):
+        uc.adopt(group, timeout=4 if rank else 3)
+    report(rank, named(step))
+"""
+
+
+def test_a_stopped_rank_is_named_through_other_groups_and_alone_left_out(jobs):
+    body = f"""{HANG}
+    uc.init(timeout=2)
+    report(f"left{{rank}}", members(world.shrink(), rank))
+    """
+    *_, stopped = jobs.start_ranks(4, body)
+    try:
+        check_roots(jobs, "CommTimeoutError")
+        assert [jobs.read(f"left{rank}") for rank in range(3)] == [[0, 1, 2]] * 3
+    finally:
+        stopped.kill()
+
+
+@pytest.mark.frameworks("torch")
+def test_a_stopped_rank_is_named_through_other_hosts(jobs, hosts):
+    *_, stopped = on_two_hosts(jobs, hosts, HANG)
+    try:
+        check_roots(jobs, "CommTimeoutError")
+    finally:
+        stopped.kill()
+
+
+def test_a_rank_that_leaves_over_a_death_is_not_the_root(jobs):
+    body = f"""{GRID}
+    if rank == 3:
+        {KILL}
+    report(rank, named(step))
+    """
+    jobs.ranks(4, body, killed=[3])
+    check_roots(jobs, "PeerLostError")
+
+
+def test_shrink_waits_for_a_rank_that_is_held_up_in_another_group(jobs):
+    body = """
+        world = uc.init()
+        rank, pair = world.rank, world.split(0 if world.rank else None)
+        world.barrier()
+        uc.init(timeout=2)
+        if rank == 2:
+            wait_for(0), sys.exit()
+        if rank == 1:
+            uc.adopt(pair, timeout=5)  # longer than the world's wait and its shrink together
+            caught(pair.barrier)
+        error = caught(world.barrier)
+        report(rank, [error["ranks"], members(world.shrink(), rank)])
+    """
+    assert jobs.ranks(3, body) == [[[1, 2], [0, 1]]] * 2 + [None]
+
+
+def test_ranks_that_wait_for_each_other_in_different_groups_are_all_named(jobs):
+    body = """
+        world = uc.init()
+        groups = [world.split(0 if world.rank < 2 else None) for _ in range(2)]
+        world.barrier()
+        if world.rank == 2:
+            uc.init(timeout=2)
+            report(2, caught(world.barrier)), sys.exit()
+        uc.adopt(groups[world.rank], timeout=4)
+        caught(groups[world.rank].barrier)
+    """
+    error = jobs.ranks(3, body)[2]
+    assert blame(error) == ("CommTimeoutError", [0, 1])
+    assert re.search(r"job rank 0 .*, job rank 1 .*, which wait for each other", error["text"])
+
+
+def test_a_mismatch_and_an_abort_give_the_jobs_numbers(jobs):
+    body = f"""{GRID}
+    mismatch = named(lambda: uc.all_reduce(np.ones(1 + rank), group=tp))
+    rank == 2 and dp.abort()
+    report(rank, [mismatch[:3], named(dp.barrier) if rank == 0 else None])
+    """
+    first, *_, last = jobs.ranks(4, body)
+    assert first[0] == ["MismatchError", [0, 1], [0, 1]]
+    assert last[0] == ["MismatchError", [0, 1], [2, 3]]
+    assert first[1][:2] == ["PeerLostError", [1]]
+    assert first[1][2] == [2, 3]  # rank 2 gave up over that mismatch
+
+
+LATE = """
+    world, found = uc.init(), []
+    x = np.ones((world.size, 64), np.float32)
+    for call in (world.barrier, lambda: uc.all_gather(x)):
+        call(), world.barrier(), world.stats(reset=True)
+        time.sleep(1.0 * (world.rank == 3))
+        call()
+        found.append(world.stats().waited_for)
+    report(world.rank, found)
+"""
+
+
+@pytest.mark.parametrize("layout", [None, needs("torch", (0, 0, 1, 1))])
+def test_every_rank_has_waited_for_the_slow_one(jobs, hosts, layout):
+    for process in on_two_hosts(jobs, hosts, LATE) if layout else jobs.start_ranks(4, LATE):
+        jobs.finish(process)
+    for rank in range(3):
+        for waited_for in jobs.read(rank):
+            assert waited_for[3] > max(0.5, *waited_for[:3]), (rank, jobs.read(rank))
+    assert np.max(jobs.read(3)) < 0.5
+
+
+@pytest.mark.sizes(2)
+def test_calls_and_bytes_are_counted_until_a_reset(me):
+    with me.group.split(0) as group:
+        x = me.tensor(np.ones(8, np.float32))
+        for _ in range(5):  # the later ones take the fast path
+            uc.all_reduce(x, group=group)
+        uc.start(uc.all_gather, x, group=group).wait()
+        uc.recv(x, 0, group=group) if group.rank else uc.send(x, 1, group=group)
+        group.barrier()
+        message = "recv" if group.rank else "send"
+        stats = group.stats(reset=True)
+        assert stats.calls == {"all_reduce": 5, "all_gather": 1, message: 1, "barrier": 1}
+        assert (stats.bytes["all_reduce"], stats.bytes["all_gather"]) == (160, 32)
+        assert re.search(r"all_reduce +5 +160\n", str(stats))
+        assert (group.stats().calls, group.stats().waited_for) == ({}, [0, 0])
+        uc.all_reduce(x, group=group)
+    assert group.stats().bytes == {"all_reduce": 32}

@@ -1,0 +1,192 @@
+"""Follows the chain of waits, through groups that this rank is not in, to the ranks at its root.
+
+A process that is kept waiting leaves a note in each of its groups, which lists the paths from it to
+the roots. It works those out from the notes of the ranks that it waits for, so a root's name
+spreads a step at a time. A rank without a note is a root.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .._contracts.errors import CommError, CommTimeoutError, MismatchError
+from .history import NO_RECORD, History
+from .shared_file import SharedFile, Slot
+
+#: A wait leaves a note once it is so long, and renews it so often.
+_NOTE_SECONDS = 0.05
+#: An older note is from a wait that has ended, or from a process that has been stopped in one.
+_FRESH_SECONDS = 1.0
+_MAX_HOPS = 100  # of all paths in a note, which must fit its slot
+_MAX_CALL_CHARACTERS = 120
+_MAX_ROOTS_SHOWN = 4
+
+
+class Process(NamedTuple):
+    job_rank: int
+    host: str
+    pid: int
+
+    @classmethod
+    def this(cls, job_rank: int) -> Process:
+        return cls(job_rank, socket.gethostname(), os.getpid())
+
+
+class Path(NamedTuple):
+    """Each process waits for the next."""
+
+    hops: list[Process]
+    #: The latest call of the last, in the group in which it is awaited.
+    call: str
+
+
+class Root(NamedTuple):
+    process: Process
+    #: None for one of several that wait for each other.
+    call: str | None
+
+
+#: The chains of this process's open groups.
+_open: dict[Chain, None] = {}
+#: By thread: when it last left a note, and the paths.
+_waits: dict[int, tuple[float, list[Path]]] = {}
+
+
+def _forget_parents() -> None:
+    _open.clear()
+    _waits.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents)
+
+
+class Chain:
+    """One group's part in it."""
+
+    def __init__(self, history: History, shared_file: SharedFile) -> None:
+        self._history, self._file = history, shared_file
+        #: By rank. Empty until the ranks have met.
+        self.processes: list[Process] = []
+
+    def open(self, processes: list[Process]) -> None:
+        self.processes = processes
+        if len(self._file.in_process) == 1:  # ranks that are threads have only this group in common
+            for chain in [*_open]:
+                chain._file.post(Slot.WAIT, None)  # this process has got over any failure
+            _open[self] = None
+
+    def close(self) -> None:
+        _open.pop(self, None)
+
+    def note_wait(self, ranks: Sequence[int], waited: float, timeout: float) -> None:
+        """For each tick of a wait."""
+        if waited < _NOTE_SECONDS or not self.processes:
+            return
+        thread, now = threading.get_ident(), time.monotonic()
+        if now - _waits.get(thread, (0, []))[0] < _NOTE_SECONDS:
+            return
+        _waits[thread] = now, self._paths(ranks, timeout)
+        paths = []
+        for other, (then, found) in [*_waits.items()]:
+            if now - then > 5 * _NOTE_SECONDS:
+                _waits.pop(other, None)
+            elif other == thread or self in _open:
+                paths += found
+        self._post(paths, is_final=False)
+
+    def note_failure(self, roots: Iterable[Root]) -> None:
+        """Whatever this process does or leaves undone next is these ranks' fault, not its own."""
+        self._post([Path([root.process], root.call or "") for root in roots], is_final=True)
+
+    def is_waiting(self, rank: int, timeout: float) -> bool:
+        note = self._history.note(rank)
+        return (
+            note is not None and not note.is_final and note.age < min(_FRESH_SECONDS, timeout / 2)
+        )
+
+    def roots(self, ranks: Sequence[int], timeout: float, with_waits: bool = True) -> list[Root]:
+        """Of the failures of these ranks, and with `with_waits` of their present waits."""
+        me, found, cycles = self.processes[self._history.rank], dict[Process, str](), set[Process]()
+        for hops, call in self._paths(ranks, timeout, with_waits):
+            if hops[-1] in (earlier := [me, *hops[:-1]]) and len(hops) > 1:
+                cycles.update(earlier[earlier.index(hops[-1]) :])
+            else:
+                found[hops[-1]] = call
+        roots = [Root(*item) for item in found.items()]
+        return sorted(roots or (Root(process, None) for process in cycles))
+
+    def blame(self, error: CommError, timeout: float) -> None:
+        """Gives an error its `job_ranks`, and says in its text where those are."""
+        ranks = [rank for rank in error.ranks if 0 <= rank < len(self.processes)]
+        if error._roots or not ranks:
+            return
+        if isinstance(error, MismatchError):
+            roots = [Root(self.processes[rank], "") for rank in ranks]
+        elif isinstance(error, CommTimeoutError):
+            others = [rank for rank in ranks if rank != self._history.rank]
+            roots = self.roots(others or ranks, timeout)
+        else:  # a rank that has gone is lost, whomever it was waiting for
+            roots = self.roots(ranks, timeout, with_waits=False)
+        error.job_ranks, error._roots = sorted({root.process.job_rank for root in roots}), roots
+        error.args = (_naming(roots, str(error)),)
+
+    def _paths(self, ranks: Sequence[int], timeout: float, with_waits: bool = True) -> list[Path]:
+        """One for each root."""
+        history, me = self._history, self.processes[self._history.rank]
+        found: dict[Process, Path] = {}
+        for rank in ranks:
+            process, note = self.processes[rank], history.note(rank)
+            told = (
+                [Path([Process(*hop) for hop in hops], call) for hops, call in note.paths]
+                if note
+                else []
+            )
+            if told and with_waits and self.is_waiting(rank, timeout):
+                paths = [Path(_up_to(me, [process, *hops]), call) for hops, call in told]
+            elif note and note.is_final and note.age < 2 * timeout:
+                paths = told
+            else:
+                paths = []
+            call = history.entry(rank, history.calls(rank))[:_MAX_CALL_CHARACTERS]
+            for path in paths or [Path([process], call)]:
+                found.setdefault(path.hops[-1], path)
+        return [*found.values()]
+
+    def _post(self, paths: list[Path], is_final: bool) -> None:
+        kept, room = [], _MAX_HOPS
+        for hops, call in paths:
+            if room > 0:
+                kept.append((hops[-room:], call))
+                room -= len(hops)
+        text, now = json.dumps(kept), time.monotonic()
+        for chain in [*_open] if self in _open else [self]:
+            calls = chain._file.own_calls() if is_final else None
+            chain._file.post(Slot.WAIT, f"[{now}, {json.dumps(calls)}, {text}]")
+
+
+def _up_to(me: Process, hops: list[Process]) -> list[Process]:
+    """A path that leads back here is a cycle, and what follows would go round it for ever."""
+    return hops[: hops.index(me) + 1] if me in hops else hops
+
+
+def _naming(roots: list[Root], message: str) -> str:
+    def describe(root: Root) -> str:
+        job_rank, host, pid = root.process
+        is_news = root.call and root.call != NO_RECORD and root.call not in message
+        call = f", latest call {root.call}" if is_news else ""
+        return f"job rank {job_rank} (pid {pid} on {host}{call})"
+
+    names = ", ".join(map(describe, roots[:_MAX_ROOTS_SHOWN]))
+    if more := roots[_MAX_ROOTS_SHOWN:]:
+        names += f" and {len(more)} more"
+    sentence = f"At the root: {names}{', which wait for each other' * (roots[0].call is None)}."
+    headline, newline, rest = message.partition("\n")
+    if headline.endswith(":"):
+        return f"{message}\n{sentence}"
+    return f"{headline.rstrip('.')}. {sentence}{newline}{rest}"
