@@ -33,14 +33,22 @@ _FLOAT_OPS = {
 _is_graph_waiting = c10d._allow_inflight_collective_as_graph_input
 
 
-def _general(collective: Callable[..., None], kind: Any, *fields: str, lists: int = 2) -> _Method:
-    """It takes so many `lists` of tensors, and then those `fields` of the options."""
+def _in_place(collective: Callable[..., None], kind: Any, *fields: str) -> _Method:
+    general = _out_of_place(collective, kind, *fields)
 
-    def method(self: Calls, *args: Any, **named: Any) -> Finished:
-        options = options_from(kind, args[lists:], named)
+    def method(self: Calls, tensors: Any, *rest: Any, **named: Any) -> Finished:
+        return general(self, tensors, (), *rest, **named)
+
+    return method
+
+
+def _out_of_place(collective: Callable[..., None], kind: Any, *fields: str) -> _Method:
+    """`fields` are those of the options that the collective takes after its tensors."""
+
+    def method(self: Calls, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Finished:
+        options = options_from(kind, rest, named)
         values = [_fixed(getattr(options, field)) for field in fields]
-        inputs = plain(args[1]) if lists == 2 else []
-        return self._run(collective, plain(args[0]), inputs, values, options)
+        return self._run(collective, plain(outputs), plain(inputs), values, options)
 
     return method
 
@@ -142,25 +150,27 @@ class Calls:
         values = {"sizes": [out.numel()] * size, "op": op, "out": _flat(out)}
         return self._run_op(options, out, uc.reduce_scatter, _flat(x), **values)
 
-    _allreduce = _general(_reductions.all_reduce, c10d.AllreduceOptions, "reduceOp", lists=1)
-    allreduce_coalesced = _general(
-        _reductions.all_reduce_coalesced, c10d.AllreduceCoalescedOptions, "reduceOp", lists=1
+    _allreduce = _in_place(_reductions.all_reduce, c10d.AllreduceOptions, "reduceOp")
+    allreduce_coalesced = _in_place(
+        _reductions.all_reduce_coalesced, c10d.AllreduceCoalescedOptions, "reduceOp"
     )
     allreduce_sparse = allreduce
-    reduce = _general(_reductions.reduce, c10d.ReduceOptions, "reduceOp", "rootRank", lists=1)
-    _broadcast = _general(Collectives.broadcast, c10d.BroadcastOptions, "rootRank", lists=1)
-    allgather = allgather_coalesced = _general(Collectives.all_gather, c10d.AllgatherOptions)
+    reduce = _in_place(_reductions.reduce, c10d.ReduceOptions, "reduceOp", "rootRank")
+    _broadcast = _in_place(Collectives.broadcast, c10d.BroadcastOptions, "rootRank")
+    allgather = allgather_coalesced = _out_of_place(Collectives.all_gather, c10d.AllgatherOptions)
     all_gather_single_coalesced = all_gather_single
-    _all_gather_singles = _general(Collectives.all_gather_single, c10d.AllgatherOptions)
-    reduce_scatter = _general(_reductions.reduce_scatter, c10d.ReduceScatterOptions, "reduceOp")
+    _all_gather_singles = _out_of_place(Collectives.all_gather_single, c10d.AllgatherOptions)
+    reduce_scatter = _out_of_place(
+        _reductions.reduce_scatter, c10d.ReduceScatterOptions, "reduceOp"
+    )
     reduce_scatter_single_coalesced = reduce_scatter_single
-    _reduce_scatter_singles = _general(
+    _reduce_scatter_singles = _out_of_place(
         _reductions.reduce_scatter_single, c10d.ReduceScatterOptions, "reduceOp"
     )
-    gather = _general(Collectives.gather, c10d.GatherOptions, "rootRank")
-    gather_single = _general(Collectives.gather_single, c10d.GatherOptions, "rootRank")
-    scatter = _general(Collectives.scatter, c10d.ScatterOptions, "rootRank")
-    alltoall = _general(Collectives.all_to_all, c10d.AllToAllOptions)
+    gather = _out_of_place(Collectives.gather, c10d.GatherOptions, "rootRank")
+    gather_single = _out_of_place(Collectives.gather_single, c10d.GatherOptions, "rootRank")
+    scatter = _out_of_place(Collectives.scatter, c10d.ScatterOptions, "rootRank")
+    alltoall = _out_of_place(Collectives.all_to_all, c10d.AllToAllOptions)
 
     def all_to_all_single(
         self, out: Tensor, x: Tensor, output_rows: Any, input_rows: Any, *rest: Any, **named: Any
