@@ -101,25 +101,38 @@ struct RmsNorm {
   }
 #endif
 
+  static INLINE Values<> sum_of(const Vec (&parts)[RANKS]) {
+    Values<> total = unpack(parts[0]);
+#pragma unroll
+    for (int p = 1; p < RANKS; ++p) accumulate(kSum, total, unpack(parts[p]));
+    return total;
+  }
+
   // fetch(v, parts) fills in the peers' vectors.
   template <class Fetch>
-  INLINE void finish_row(u64 row, u32 turn, Fetch fetch) const {
+  INLINE void sum_and_finish_row(u64 row, u32 turn, Fetch fetch) const {
+    finish_row(row, turn, [&](int v) {
+      Vec parts[RANKS];
+      const Vec mine = load_x(row, v);
+#pragma unroll
+      for (int p = 0; p < RANKS; ++p) parts[p] = mine;
+      fetch(v, parts);
+      return sum_of(parts);
+    });
+  }
+
+  // total(v) gives the sum over the ranks.
+  template <class Total>
+  INLINE void finish_row(u64 row, u32 turn, Total total) const {
     Values<> h[VECTORS] = {}, weight[VECTORS] = {};
     Wide squares[VECTORS] = {};
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       if (column(v) >= width) continue;
-      Vec parts[RANKS];
-      const Vec mine = load_x(row, v);
       const Values<> residual =
           load_either(args.residual, args.wide_residual, row * width, column(v), width);
       weight[v] = load_either(args.weight, args.wide_weight, 0, column(v), width);
-#pragma unroll
-      for (int p = 0; p < RANKS; ++p) parts[p] = mine;
-      fetch(v, parts);
-      h[v] = unpack(parts[0]);
-#pragma unroll
-      for (int p = 1; p < RANKS; ++p) accumulate(kSum, h[v], unpack(parts[p]));
+      h[v] = total(v);
       accumulate(kSum, h[v], residual);
       squares[v] = sum_of_squares(h[v]);
       store_values(args.h + row * width, column(v), width, h[v]);
@@ -144,30 +157,71 @@ struct RmsNorm {
     for_own_vectors(first_row, rows, [&](const Vec& v, u32 cell) { inbox.send_to_all(cell, v); });
     // A thread that gives up goes on with garbage: its cluster still writes to its block's memory.
     for (u32 turn = 0; turn < rows; ++turn)
-      finish_row(first_row + turn * row_stride, turn,
-                 [&](int v, Vec(&parts)[RANKS]) { inbox.receive(turn * VECTORS + v, parts); });
+      sum_and_finish_row(first_row + turn * row_stride, turn, [&](int v, Vec(&parts)[RANKS]) {
+        inbox.receive(turn * VECTORS + v, parts);
+      });
   }
 
-  INLINE void pull() const {
+  // Stages the rows in rounds, and then calls finish(team, first row, rows) for each.
+  template <class Finish>
+  INLINE void in_rounds(Finish finish) const {
     await_previous_kernel();
     BlockTeam block_team(args.peers);
     for (u64 row = first_row; row < args.rows; row += args.round_rows * row_stride) {
       const u32 rows = min(rows_from(row), u32(args.round_rows));
       Vec* const stage = block_team.stage(rank) + threadIdx.x;
       for_own_vectors(row, rows, [&](const Vec& v, u32 cell) { stage[cell * blockDim.x] = v; });
-      if (!block_team.sync(true)) return;
+      if (!block_team.sync(true) || !finish(block_team, row, rows)) return;
+      block_team.end_round();
+    }
+    block_team.close();
+  }
+
+  INLINE void pull() const {
+    in_rounds([&](BlockTeam& block_team, u64 row, u32 rows) {
       for (u32 turn = 0; turn < rows; ++turn)
-        finish_row(row + turn * row_stride, turn, [&](int v, Vec(&parts)[RANKS]) {
+        sum_and_finish_row(row + turn * row_stride, turn, [&](int v, Vec(&parts)[RANKS]) {
           const u32 at = (turn * VECTORS + v) * blockDim.x + threadIdx.x;
 #pragma unroll
           for (int p = 0; p < RANKS; ++p)
             if (p != rank) parts[p] = load_shared(block_team.stage(p) + at);
         });
-      block_team.end_round();
-    }
-    block_team.close();
+      return true;
+    });
+  }
+
+  // Each rank sums a share of the staged vectors, and leaves the sums behind them, unrounded.
+  INLINE void two_shot() const {
+    constexpr u32 kPieces = sizeof(Values<>) / sizeof(Vec);
+    using Sum = Array<Vec, kPieces>;
+    in_rounds([&](BlockTeam& block_team, u64 row, u32 rows) {
+      const u32 staged = rows * VECTORS * blockDim.x, share = (staged + RANKS - 1) / RANKS;
+      for (u32 i = threadIdx.x; i < share && rank * share + i < staged; i += blockDim.x) {
+        Vec parts[RANKS];
+#pragma unroll
+        for (int p = 0; p < RANKS; ++p)
+          parts[p] = load_shared(block_team.stage(p) + rank * share + i);
+        const Sum sum = bit_cast<Sum>(sum_of(parts));
+#pragma unroll
+        for (u32 piece = 0; piece < kPieces; ++piece)
+          block_team.stage(rank)[staged + piece * share + i] = sum.at[piece];
+      }
+      if (!block_team.sync(true)) return false;
+      for (u32 turn = 0; turn < rows; ++turn)
+        finish_row(row + turn * row_stride, turn, [&](int v) {
+          const u32 at = (turn * VECTORS + v) * blockDim.x + threadIdx.x;
+          const Vec* const first = block_team.stage(at / share) + staged + at % share;
+          Sum sum;
+#pragma unroll
+          for (u32 piece = 0; piece < kPieces; ++piece)
+            sum.at[piece] = load_shared(first + piece * share);
+          return bit_cast<Values<>>(sum);
+        });
+      return true;
+    });
   }
 };
 
 PEER_KERNEL(push, Args) { RmsNorm{args}.push(); }
 PEER_KERNEL(pull, Args) { RmsNorm{args}.pull(); }
+PEER_KERNEL(two_shot, Args) { RmsNorm{args}.two_shot(); }

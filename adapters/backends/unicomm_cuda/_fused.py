@@ -16,6 +16,9 @@ from ._layout import THREADS, VECTOR_BYTES, ceil_div
 
 #: Pushing costs W - 1 writes of the message, so it pays up to this many bytes over (W - 1) * W.
 _PUSH_BYTES = 4 << 20
+#: Two shots move the message and then its wider sum. From four ranks on that is less than reading
+#: every peer's, and is worth a second barrier above this many bytes over W.
+_PULL_BYTES = 4 << 20
 _MAX_CLUSTER = 4
 _MIN_THREADS = 128
 
@@ -43,14 +46,17 @@ def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
 
     wide = DType("float64", 8) if x.dtype.itemsize == 8 else DType("float32", 4)
     dtypes = [x.dtype if spec.dtype == x.dtype else wide for spec in call.inputs]
-    round_rows = arena.round_bytes // (arena.blocks * per_thread * threads * VECTOR_BYTES)
+    round_bytes = min(arena.round_bytes, _layout.STAGE_TOTAL // 4)  # two shots stage the sums too
+    round_rows = round_bytes // (arena.blocks * per_thread * threads * VECTOR_BYTES)
     quant_format, round_up = FORMATS.get(call.params["quant"], (None, False))
     offset = call.params["weight_offset"] or -0.0  # adding that changes no bit, not even of a zero
     words = [0] * (len(call.inputs) + len(call.outputs))
     words += rows, width, dtypes[1] != x.dtype, dtypes[2] != x.dtype, cluster, round_rows, round_up
     words += float_word(call.params["eps"]), float_word(offset)
     macros = {"VECTORS": per_thread, **({"FORMAT": quant_format} if quant_format else {})}
-    function = arena.function("rmsnorm", x.dtype, "push" if pushes else "pull", **macros)
+    pulls = call.size < 4 or x.nbytes * call.size <= _PULL_BYTES
+    kernel = "push" if pushes else "pull" if pulls else "two_shot"
+    function = arena.function("rmsnorm", x.dtype, kernel, **macros)
     launch = PeerLaunch(arena, min(rows * cluster, arena.blocks), threads, words, cluster=cluster)
     runner = _runner(call, arena, launch, function)
     if dtypes == [spec.dtype for spec in call.inputs]:
