@@ -139,7 +139,7 @@ def test_a_mismatch_and_an_abort_give_the_jobs_numbers(jobs):
 LATE = """
     world, found = uc.init(), []
     x = np.ones((world.size, 64), np.float32)
-    for call in (world.barrier, lambda: uc.all_gather(x)):
+    for call in (world.barrier, lambda: uc.all_reduce(x), lambda: uc.all_gather(x)):
         call(), world.barrier(), world.stats(reset=True)
         time.sleep(1.0 * (world.rank == 3))
         call()

@@ -18,7 +18,7 @@ from . import diagnosis
 from .heartbeats import Heartbeats
 from .history import History
 from .roots import Chain, Process, Root
-from .shared_file import SharedFile
+from .shared_file import SharedFile, Slot
 from .stats import Waits
 from .watchdog import Watchdog
 
@@ -232,6 +232,19 @@ class Monitor:
             lambda pages, *more: self.watch([ranks[n] for n in pages], *more)
         )
         return ranks[page], seconds
+
+    def show_wait(self) -> None:
+        """After a transfer between hosts, for the ranks of this host that meanwhile wait for it."""
+        self.shared_file.post(Slot.DELAY, json.dumps([self.calls, self.waits.take_longest()]))
+
+    def pass_on_wait(self) -> None:
+        """As a call between hosts ends: a neighbour that was itself held up is not to blame."""
+        rank, seconds = self.waits.take_longest()
+        shown = rank in self.shared_file.pages and self.shared_file.read(rank, Slot.DELAY)
+        if shown and shown[0] == self.calls:
+            self.waits.add(rank, -seconds)
+            self.waits.add(rank, seconds, shown[1])
+            self.waits.take_longest()
 
     def timeout_error(self, waiting_for: list[int]) -> CommError:
         is_first = self.failure() is None

@@ -85,7 +85,7 @@ class Waits:
             stats = Stats(
                 {op: now[op][0] - calls for op, (calls, _) in since.items()},
                 {op: now[op][1] - nbytes for op, (_, nbytes) in since.items()},
-                [a - b for a, b in zip(seconds, self._seconds_at_reset, strict=True)],
+                [max(0.0, a - b) for a, b in zip(seconds, self._seconds_at_reset, strict=True)],
             )
             if reset:
                 self._totals_at_reset, self._seconds_at_reset = now, seconds

@@ -131,9 +131,16 @@ class Planner:
 
     def whole_call_runner(self, call: Call) -> Runner:
         runner = self.runner(call)
-        if self.capabilities.checks and any(self.peers.hosts):
-            return crosscheck.after(self.peers._barrier, runner)
-        return runner
+        if not any(self.peers.hosts):
+            return runner
+        if self.capabilities.checks:
+            runner = crosscheck.after(self.peers._barrier, runner)
+
+        def on_cpu(inputs: Sequence[Any], outputs: list[Any]) -> None:
+            runner(inputs, outputs)
+            self.monitor.pass_on_wait()
+
+        return on_cpu if call.device.type == "cpu" else runner
 
     def runner(self, call: Call) -> Runner:
         chosen, reasons = self.choose(call, self._connect)

@@ -12,7 +12,6 @@ from .._discovery.host_sockets import HostSockets
 from .._discovery.placement import first_alike
 from .._health.history import signature
 from .._health.monitor import Monitor
-from .._health.shared_file import Slot
 from .._health.stats import Counters
 from .._system.descriptors import fill_standard_streams
 from .wire import Wire
@@ -155,11 +154,5 @@ class Peers:
         if self.wire and any(self.hosts):
             nothing = dict.fromkeys(self._partners, ())
             self.wire.exchange(nothing, nothing, None)
-            # The rest of this host waits for its first rank, and must learn for whom that waited.
-            monitor.shared_file.post(Slot.DELAY, json.dumps(self.wire._latest_delay))
-            last, seconds = monitor.barrier()
-            delay = (
-                monitor.shared_file.read(last, Slot.DELAY) if last == monitor.hosts[last] else None
-            )
-            waits.add(last, seconds, delay or (0, 0))
-            waits.take_longest()
+            waits.add(*monitor.barrier())
+            monitor.pass_on_wait()

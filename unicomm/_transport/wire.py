@@ -62,8 +62,6 @@ class Wire:
         #: The backend that may use it.
         self.engine = placement.network.engine
         self._monitor = monitor
-        #: The rank that the latest exchange waited for most, and for how long.
-        self._latest_delay = 0, 0.0
         self._workers: dict[object, Worker] = defaultdict(Worker)
         #: By peer: the sends that have returned but not yet left, and their sizes.
         self._buffered: dict[int, deque[tuple[Outcome[Any], int]]] = defaultdict(deque)
@@ -87,7 +85,7 @@ class Wire:
             return meanwhile()
         label = self._monitor.call_log.chain(), self._monitor.history.latest_call()
         self._run(_CALLS, _CALLS, label, sends, recvs, owners, meanwhile)
-        self._latest_delay = self._monitor.waits.take_longest()
+        self._monitor.show_wait()
 
     def send(self, peer: int, text: str, data: memoryview, owner: object) -> None:
         """Returns once `data` is buffered or has left. `text` must equal the receiver's."""
