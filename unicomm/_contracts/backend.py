@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,6 +31,9 @@ class PointerRunner:
 
     Repeated calls of such a runner skip unicomm's Python code.
     """
+
+    #: A step that moves MoE rows may set this, to place its outputs where its peers reach them.
+    allocate_outputs: Callable[[], list[Any]] | None = None
 
     def __init__(self, framework: Framework, function: Callable[..., None]) -> None:
         self._pointer, self.function = framework.pointer, function
@@ -146,6 +150,10 @@ class Connection:
 
     def register_graphs(self) -> None:
         """Collective, as `Group.capturing` ends: the time to map the tensors noted inside it."""
+
+    def shared_memory(self) -> AbstractContextManager[object]:
+        """Inside it, the framework may allocate where the peers can read. Not collective."""
+        return nullcontext()
 
     def synchronize(self) -> None:
         """Waits for queued work."""

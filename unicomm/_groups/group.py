@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -194,6 +194,27 @@ class Group:
             ...     total = uc.all_reduce(np.ones(2))
         """
         return capturing(self._owner)
+
+    @contextmanager
+    def shared_memory(self) -> Iterator[None]:
+        """Put this around the experts' last GEMM, so that `moe_combine` reads it where it lies.
+
+        It is not collective. Tensors that the framework allocates inside may lie in memory that the
+        peers map. They are ordinary tensors, and are freed as usual. Where the framework or the
+        backend has no such memory, or it has run out, their rows are staged. Results are the same.
+
+        Examples:
+            >>> d = uc.moe_dispatch(np.ones((1, 2)), np.array([[1]]), np.ones((1, 1)), 2)
+            >>> with uc.init().shared_memory():
+            ...     y = d.x @ np.full((2, 2), 3.0)
+            >>> uc.moe_combine(y, d.handle)
+            array([[6., 6.]])
+        """
+        self._owner.require_open()
+        with ExitStack() as stack:
+            for connection, _ in [*self._owner.planner.connections.values()]:
+                stack.enter_context(connection.shared_memory())
+            yield
 
     def shrink(self) -> Group:
         """Forms a new group of the survivors of a failure. Every survivor must call it.

@@ -54,8 +54,12 @@ _KEPT = 16
 
 class _Built(NamedTuple):
     run: Runner
-    #: One for each output.
-    allocators: Sequence[Callable[[], Tensor]]
+    allocate_outputs: Callable[[], list[Tensor]]
+
+    def __call__(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
+        outputs = self.allocate_outputs() if out is None else [out]
+        self.run(inputs, outputs)
+        return outputs
 
 
 class _Step(NamedTuple):
@@ -69,7 +73,10 @@ class _Step(NamedTuple):
 
     def build(self, call: Call) -> _Built:
         runner = call.step(self.op, self.inputs, self.outputs, **self.params)
-        return _Built(runner, [*map(call.framework.allocator, self.outputs)])
+        if allocate_outputs := getattr(runner, "allocate_outputs", None):
+            return _Built(runner, allocate_outputs)
+        allocators = [*map(call.framework.allocator, self.outputs)]
+        return _Built(runner, lambda: [allocate() for allocate in allocators])
 
     def build_if_offered(self, call: Call) -> _Built | None:
         return self.build(call) if self.is_offered(call) else None
@@ -159,9 +166,7 @@ class _Dispatcher:
         if self._casts_weights:
             weights = self._call.framework.cast(weights, FLOAT32)
         runners = self._counted(ids) if self._limit is None else self._fixed
-        run, allocators = runners.dispatch
-        results = [allocate() for allocate in allocators]
-        run([ids, weights, x, *others], results)
+        results = runners.dispatch([ids, weights, x, *others])
         handle._routing = DirectRoutes(runners, results.pop())
         outputs += results
 
@@ -175,8 +180,7 @@ class _Dispatcher:
         return _Steps(self._call, 0, (0,)).count().build(self._call)
 
     def _counted(self, ids: Tensor) -> _Runners:
-        call, (run, (allocate,)) = self._call, self._count
-        run([ids], [counts := allocate()])
+        call, (counts,) = self._call, self._count([ids])
         *sizes, rows = read_counts(call, counts)
         for rank, tokens in enumerate(sizes):
             if tokens < 0 or (rank == call.rank and tokens != call.inputs[1].shape[0]):
@@ -213,26 +217,15 @@ class DirectRoutes(Routes):
         self.call, self.dims, self._runners, self._route = steps.call, steps.dims, runners, route
 
     def spread(self, specs: tuple[Spec, ...], payloads: Tensors, zero_fill: bool) -> list[Tensor]:
-        run, allocators = self._runners.spread(specs, zero_fill)
-        rows = [allocate() for allocate in allocators]
-        run([self._route, *payloads], rows)
-        return rows
+        return self._runners.spread(specs, zero_fill)([self._route, *payloads])
 
     def combine(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor:
-        run, (allocate,) = self._runners.collect(kind)
-        if out is None:
-            out = allocate()
-        run([terms[0], self._route, *terms[1:]], [out])
-        return out
+        return self._runners.collect(kind)([terms[0], self._route, *terms[1:]], out)[0]
 
     def combine_by_slot(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor | None:
         y, ids, weights = terms
-        if (built := self._runners.collect_slots(kind.y, self.call.framework.spec(ids))) is None:
-            return None
-        if out is None:
-            out = built.allocators[0]()
-        built.run([y, self._route, ids, weights], [out])
-        return out
+        collect = self._runners.collect_slots(kind.y, self.call.framework.spec(ids))
+        return collect and collect([y, self._route, ids, weights], out)[0]
 
     def sent_ids(self) -> Tensor:
         ids, end = self.call.inputs[1], self._route.shape[0] - self.call.size
@@ -243,11 +236,10 @@ class DirectRoutes(Routes):
         return self.call.framework.reshape(self._route[: math.prod(shape)], shape)
 
     def return_weights(self, weights: Tensor) -> Tensor:
-        framework, (run, (allocate,)) = self.call.framework, self._runners.return_weights
+        framework = self.call.framework
         spec, slots = framework.spec(weights), self.call.size * self._runners.steps.room
         # The route starts with `places`. Each slot is 0 on all ranks but its expert's.
         table = framework.empty(spec.like((slots, self.call.inputs[1].shape[1])))
         flat = framework.reshape(weights, (spec.numel,))
         self.call.kernels.take_rows(flat, self._route, 1, 0, table)
-        run([table], [returned := allocate()])
-        return returned[: self.tokens]
+        return self._runners.return_weights([table])[0][: self.tokens]
