@@ -25,6 +25,7 @@ from ._contracts.kernels import (
     Kernels,
     KernelsLoader,
 )
+from ._contracts.memory import MemoryPool, PoolSegment
 from ._contracts.network import Channel, Message, Network, Rendezvous
 from ._contracts.op import Checked, Op, Site
 from ._contracts.overlap import Streams, ThreadState
@@ -75,6 +76,7 @@ __all__ = [
     "Implementation",
     "Kernels",
     "KernelsLoader",
+    "MemoryPool",
     "Message",
     "NativeGroup",
     "Network",
@@ -86,6 +88,7 @@ __all__ = [
     "Param",
     "Peers",
     "PointerRunner",
+    "PoolSegment",
     "Promise",
     "Region",
     "Rendezvous",

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from .compiler import Compiler, Operators
 from .errors import UnsupportedError
+from .memory import MemoryPool
 from .network import Network
 from .overlap import Streams, ThreadState
 from .spec import Device, DType, Spec, Tensor
@@ -190,6 +191,10 @@ class Framework(ABC):
         By default the op has the modes of whichever thread runs it.
         """
         return ThreadState()
+
+    def memory_pool(self, device: Device) -> MemoryPool | None:
+        """A new pool, in which a backend can keep the tensors that its peers map."""
+        return None
 
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
         """A tensor over a DLPack vector of `spec.nbytes` bytes."""
