@@ -87,6 +87,31 @@ def rmsnorm_unfused() -> None:
                 print(f"W={size} {tokens:4} x 7168: fused {fused:.1f}, unfused {unfused:.1f}")
 
 
+def rmsnorm_backward() -> None:
+    """On one rank, as the all-reduce is the same in both forms."""
+    with OneGpu(1) as alone:
+        x, residual, *grads = (randoms(alone, 8192, 4096)[0] for _ in range(4))
+        leaves = [tensor.requires_grad_() for tensor in (x, residual, randoms(alone, 4096)[0])]
+        h = uc.all_reduce(x, group=alone.groups[0]) + residual
+        forms = {
+            "fused": uc.all_reduce_rmsnorm(*leaves, group=alone.groups[0]),
+            "unfused": (torch.nn.functional.rms_norm(h, [4096], leaves[2], 1e-6), h),
+        }
+        found = []
+        for name, results in forms.items():
+            found.append(torch.autograd.grad(results, leaves, grads, retain_graph=True)[0])
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+            before, start = torch.cuda.memory_allocated(), time.perf_counter()
+            for _ in range(20):
+                torch.autograd.grad(results, leaves, grads, retain_graph=True)
+            torch.cuda.synchronize()
+            microseconds = (time.perf_counter() - start) / 20 * 1e6
+            mebibytes = (torch.cuda.max_memory_allocated() - before) >> 20
+            print(f"8192 x 4096, {name}: {microseconds:.0f}, {mebibytes} MiB")
+        torch.testing.assert_close(*found, rtol=0.05, atol=0.1)
+
+
 def _beside_unfused(ranks: OneGpu, tokens: int) -> tuple[float, float]:
     x, residual = (randoms(ranks, tokens, 7168) for _ in range(2))
     weight, total = randoms(ranks, 7168)[0], sum(part.float() for part in x)

@@ -95,6 +95,49 @@ KERNEL(add_rmsnorm, const Wide* total; const void* residual, *weight; Stored * n
     store_values(args.normed + first, column, args.width, h);
   }
 }
+
+// A block takes every gridDim.x-th row, and leaves their terms of the weight's gradient as one row
+// of `weight_parts`. That is padded to whole vectors.
+KERNEL(rmsnorm_backward, const Stored* h, *grad_normed, *grad_h; const Wide* weight; Stored * grad;
+       Values<> * weight_parts; u64 rows, width; double eps;) {
+  __shared__ Wide warps[2][32];
+  const u64 width = args.width, start = threadIdx.x * kLanes, stride = blockDim.x * kLanes;
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  Values<>* const parts = args.weight_parts + blockIdx.x * ceil_div(width, kLanes);
+  auto weight_at = [&](u64 column) { return load_either(args.weight, true, 0, column, width); };
+  for (u64 row = blockIdx.x; row < args.rows; row += gridDim.x) {
+    const u64 first = row * width;
+    Wide squares = 0, dot = 0;
+#pragma unroll 2
+    for (u64 column = start; column < width; column += stride) {
+      const Values<> h = load_values(args.h + first, column, width), weight = weight_at(column);
+      const Values<> grad = load_values(args.grad_normed + first, column, width);
+      squares += sum_of_squares(h);
+      for (int i = 0; i < kLanes; ++i) dot += grad.at[i] * weight.at[i] * h.at[i];
+    }
+    squares = warp_sum(squares), dot = warp_sum(dot);
+    __syncthreads();  // the last row's entries have been read
+    if (lane == 0) warps[0][warp] = squares, warps[1][warp] = dot;
+    __syncthreads();
+    const bool has_warp = lane < blockDim.x / 32;
+    const Wide scale = norm_scale(has_warp ? warps[0][lane] : 0, width, args.eps);
+    const Wide mean = warp_sum(has_warp ? warps[1][lane] : 0) * scale / Wide(width);
+#pragma unroll 2
+    for (u64 column = start; column < width; column += stride) {
+      const Values<> h = load_values(args.h + first, column, width), weight = weight_at(column);
+      const Values<> grad = load_values(args.grad_normed + first, column, width);
+      Values<> total = load_values(args.grad_h + first, column, width);
+      Values<> part = row == blockIdx.x ? Values<>{} : parts[column / kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        const Wide unit = h.at[i] * scale;
+        total.at[i] += scale * (grad.at[i] * weight.at[i] - unit * mean);
+        part.at[i] += grad.at[i] * unit;
+      }
+      store_values(args.grad + first, column, width, total);
+      parts[column / kLanes] = part;
+    }
+  }
+}
 #endif
 
 #if IS_FLOAT && ELEMENT_BYTES <= 4

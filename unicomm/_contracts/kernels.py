@@ -153,6 +153,15 @@ class Kernels(ABC):
     ) -> None:
         """`total` has the widened type of `h`; `residual` and `weight` have either of the two."""
 
+    def rmsnorm_backward(
+        self, h: Tensor, grad_normed: Tensor, grad_h: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor] | None:
+        """The whole gradient of a non-empty `h`, and that of `weight`, which has the widened type.
+
+        With None, the op computes them in the framework's operations.
+        """
+        return None
+
     @abstractmethod
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
         """Merges `[..., shards, D]` outputs by their float32 `[..., shards, 2]` statistics."""

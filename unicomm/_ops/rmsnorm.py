@@ -142,25 +142,42 @@ class _AllReduceRMSNorm(Op):
         if node.call.params["quant"]:
             grad_x = all_reduce(grads[2], group=node.group) if node.needs[0] else None
             return grad_x, grads[2], None
-        xp, width = framework.namespace, x.shape[-1]
-        wide = widened(x.dtype)
-        weight = _with_offset(node.call, saved[1])
-        # As matrices, since Paddle computes on fewer dims than a tensor can have.
-        h, grad_normed, grad_h = (
-            framework.reshape(framework.cast(framework.dense(tensor), wide), x.matrix)
-            for tensor in (saved[0], *grads)
-        )
-
-        def mean(tensor: Tensor) -> Tensor:
-            return xp.sum(tensor, -1)[..., None] / max(width, 1)
-
-        scale = (mean(h * h) + node.call.params["eps"]) ** -0.5
-        unit, grad_unit = h * scale, grad_normed * weight
-        grad_h = grad_h + scale * (grad_unit - unit * mean(grad_unit * unit))
-        grad_x, grad_h = None, framework.reshape(grad_h, x.shape)
+        tensors = saved[0], *grads, _with_offset(node.call, saved[1])
+        grad_h, grad_weight = _in_one_pass(node, tensors) or _by_formula(node.call, tensors)
+        grad_x = None
         if node.needs[0]:
             grad_x = all_reduce(framework.cast(grad_h, x.dtype), group=node.group)
-        return grad_x, grad_h, xp.sum(grad_normed * unit, 0)
+        return grad_x, grad_h, grad_weight
+
+
+def _in_one_pass(node: Node, tensors: Tensors) -> Tensors | None:
+    """A kernel has no derivative, no tool sees it, and it rounds too much for a wider residual."""
+    framework, (x, residual, _) = node.call.framework, node.call.inputs
+    if node.is_recorded or residual.dtype != x.dtype or not x.numel:
+        return None
+    tensors, watching = framework.intercept(tensors)
+    if watching:
+        return None
+    h, grad_normed, grad_h, weight = map(framework.dense, tensors)
+    eps = node.call.params["eps"]
+    return node.call.kernels.rmsnorm_backward(h, grad_normed, grad_h, weight, eps)
+
+
+def _by_formula(call: Call, tensors: Tensors) -> Tensors:
+    framework, x, xp = call.framework, call.inputs[0], call.framework.namespace
+    # As matrices, since Paddle computes on fewer dims than a tensor can have.
+    h, grad_normed, grad_h = (
+        framework.reshape(framework.cast(framework.dense(tensor), widened(x.dtype)), x.matrix)
+        for tensor in tensors[:3]
+    )
+
+    def mean(tensor: Tensor) -> Tensor:
+        return xp.sum(tensor, -1)[..., None] / max(x.shape[-1], 1)
+
+    scale = (mean(h * h) + call.params["eps"]) ** -0.5
+    unit, grad_unit = h * scale, grad_normed * tensors[3]
+    grad_h = grad_h + scale * (grad_unit - unit * mean(grad_unit * unit))
+    return framework.reshape(grad_h, x.shape), xp.sum(grad_normed * unit, 0)
 
 
 @portable(

@@ -11,7 +11,7 @@ from unicomm.plugin import ACTIVATIONS, Buckets, Cell, Device, DType, Framework,
 
 from ._compile import element_macros
 from ._launch import Launch, float_word
-from ._layout import ceil_div
+from ._layout import VECTOR_BYTES, ceil_div
 from ._modules import kernel
 
 #: In the order of ReduceOp in numbers.cuh.
@@ -28,6 +28,8 @@ FORMATS = {
 _THREADS = 256
 _SORT_PART_ITEMS = 256
 _SORT_COUNTERS = 16384
+#: Each has a row of the weight's gradient to itself, which should stay in L2.
+_NORM_BLOCKS_PER_PROCESSOR = 4
 _BLOCKS_PER_PROCESSOR = 32
 #: The kernels outside arithmetic.cu and routing.cu.
 _MODULES = {
@@ -129,6 +131,18 @@ class CudaKernels(Kernels):
         rows, width = spec.matrix
         words = residual.dtype != h.dtype, weight.dtype != h.dtype, width, float_word(eps)
         self._launch("add_rmsnorm", spec.dtype, rows, (total, residual, weight, normed, h), words)
+
+    def rmsnorm_backward(
+        self, h: Tensor, grad_normed: Tensor, grad_h: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        framework, spec = self.framework, self.framework.spec(h)
+        (rows, width), lanes = spec.matrix, VECTOR_BYTES // spec.dtype.itemsize
+        blocks = min(rows, _NORM_BLOCKS_PER_PROCESSOR * int(self._gpu.processors))
+        parts = self.empty(framework.spec(weight).like((blocks, ceil_div(width, lanes) * lanes)))
+        tensors = h, grad_normed, grad_h, weight, (grad := self.empty(spec)), parts
+        words = rows, width, float_word(eps)
+        self._launch("rmsnorm_backward", spec.dtype, blocks, tensors, words)
+        return grad, framework.namespace.sum(parts[:, :width], 0)
 
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
         spec = self.framework.spec(out)
