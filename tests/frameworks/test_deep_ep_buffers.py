@@ -14,7 +14,7 @@ from dense import quantize_fp8
 from jobs import wait_until
 from moe_layer import routing_without_repeats
 from ranks import Pool, Team
-from unicomm.plugin import Streams
+from unicomm.plugin import Streams, framework_of
 
 pytestmark = pytest.mark.frameworks("torch", "paddle")
 
@@ -51,8 +51,7 @@ def test_on_a_backend_that_moves_rows_directly(jobs, only_required):
         RUNS.clear()
         checks.check_low_latency_mode(me)
         ran = dict(RUNS)
-        if not only_required:
-            checks.check_repeated_experts(me)
+        checks.check_repeated_experts(me)
         return ran
 
     site = jobs.plugin((Path(checks.__file__).parent / "direct_steps.py").read_text())
@@ -364,17 +363,28 @@ class RecordedStreams(Streams):
 @pytest.mark.cpu_only
 def test_what_the_streams_wait_for(me):
     deep_ep, batch, streams = module_for(me), Batch(me), RecordedStreams()
-    buffer, compute, ids = deep_ep.Buffer(me.group), streams.now, me.mine(batch.ids)
+    buffer, compute, ids = deep_ep.Buffer(me.group.split(0)), streams.now, me.mine(batch.ids)
     layout = layout_keywords(buffer, ids, batch.experts)
     rows, *_, handle, _ = buffer.dispatch(me.mine(batch.x), topk_idx=ids, **layout)
 
     def combine(**options):
         return buffer.combine(rows, handle, async_finish=True, **options)
 
-    with pytest.MonkeyPatch.context() as patch:
-        for module in ("base", "normal", "queue"):
+    def as_on_a_device(group, name, calls, operands, max_sms, after):
+        place = framework, framework.device(rows)
+        return group._owner.start_on_device(name, calls, *place, operands, max_sms, after)
+
+    framework = framework_of(rows)
+    with buffer.group, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("_unicomm_shared.deep_ep.scheduling.enqueue", as_on_a_device)
+        patch.setattr(type(framework), "streams", lambda self, device: streams)
+        patch.setattr(type(framework), "stream", lambda self, device: id(streams.now))
+        for module in ("base", "normal", "scheduling"):
             patch.setattr(f"_unicomm_shared.deep_ep.{module}.streams_of", lambda tensor: streams)
-        communication, early = buffer.get_comm_stream(), buffer.capture()
+        communication = buffer.get_comm_stream()
+        compute.clear()
+        early = buffer.capture()
+        buffer.combine(rows, handle)
         compute.add("a use of a handle in place")
         combine(previous_event=early)
         assert "a use of a handle in place" in communication
@@ -392,5 +402,7 @@ def test_what_the_streams_wait_for(me):
 
         combine()
         assert "after the event" in communication
-    kept, handle = weakref.ref(handle), None
-    assert kept() is not None  # its calls have not ended
+        kept, handle = weakref.ref(handle), None
+        assert kept() is not None  # its calls have not ended
+        kept, total = weakref.ref(total), None
+        assert kept() is None  # an event does not hold its call's results

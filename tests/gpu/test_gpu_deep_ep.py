@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import unicomm as uc
 from deep_ep_checks import MOST, Batch, layout_keywords, module_for
 from moe_layer import routing_without_repeats
 
@@ -62,3 +63,35 @@ def test_a_graph_replays_hooks_events_and_the_handles_tensors(me):
         me.assert_same(sources, np.cumsum(arrived, dtype="int32"))
     with pytest.raises(RuntimeError, match="must first be read in the graph"):
         _ = handle.psum_num_recv_tokens_per_expert
+
+
+@pytest.mark.parametrize("way", ["return_recv_hook", "async_finish", "start"])
+def test_a_graph_of_many_layers_needs_the_memory_of_one(me, way):
+    torch, buffer = me.kit.module, module_for(me).Buffer(me.group)
+    experts, room, width = 64, 128, 4096
+    x = torch.ones(4, width, dtype=torch.bfloat16, device="cuda")
+    ids, weights = torch.arange(8, device="cuda").repeat(4, 1), torch.ones(4, 8, device="cuda")
+
+    def finished(*results):
+        *values, event, hook = results
+        (hook or event.current_stream_wait)()
+        return values
+
+    def layer():
+        if way == "start":
+            given = x, ids, weights, experts, "padded", None, room
+            d = uc.start(uc.moe_dispatch, *given, zero_fill=False, group=me.group).wait()
+            return uc.start(uc.moe_combine, d.x, d.handle, weights=d.topk_weights).wait()
+        sent = buffer.low_latency_dispatch(x, ids, room, experts, use_fp8=False, **{way: True})
+        rows, _, handle = finished(*sent)
+        return finished(*buffer.low_latency_combine(rows, ids, weights, handle, **{way: True}))[0]
+
+    layer()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        totals = [layer() for _ in range(16)]
+    graph.replay()
+    assert all(torch.equal(total, 8 * x) for total in totals)
+    assert torch.cuda.memory_reserved() - before < 2 * experts * room * width * x.itemsize

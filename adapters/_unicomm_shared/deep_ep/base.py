@@ -10,7 +10,7 @@ import unicomm as uc
 from unicomm.plugin import DType, Framework, Spec, Tensor, framework_of, refuse, reraise_interrupt
 
 from .events import Event, EventOverlap, streams_of
-from .queue import Queue, Schedule, queue_of
+from .scheduling import Schedule, Scheduler, scheduler_of
 
 INT32, INT64, FLOAT32 = DType("int32", 4), DType("int64", 8), DType("float32", 4)
 
@@ -20,8 +20,8 @@ class Handle:
 
     _routes: Any = None
 
-    def __init__(self, queue: Queue, ids: Spec) -> None:
-        self._queue, self._ids = queue, ids
+    def __init__(self, scheduler: Scheduler, ids: Spec) -> None:
+        self._scheduler, self._ids = scheduler, ids
 
 
 H = TypeVar("H", bound=Handle)
@@ -45,23 +45,23 @@ class BaseBuffer(ABC):
         self._owns_group = timeout is not None
         if self._owns_group:
             self._group = uc.adopt(self._group.split(0), timeout=timeout)
-        self._open_queue: Queue | None = queue_of(self._group)
+        self._open_scheduler: Scheduler | None = scheduler_of(self._group)
 
     def destroy(self) -> None:
         """Waits for the buffer's work. A group that others may share stays open."""
-        queue, self._open_queue = self._open_queue, None
+        scheduler, self._open_scheduler = self._open_scheduler, None
         try:
-            if queue:
-                queue.group.check()
+            if scheduler:
+                scheduler.group.check()
         except uc.CommError as error:  # the group has closed or failed, so nothing is under way
             reraise_interrupt(error)
         if self._owns_group:
             self._group.close()
 
     def get_comm_stream(self) -> Any:
-        if (streams := streams_of(self._probe())) is None:
+        if (streams := streams_of(probe := self._probe())) is None:
             raise uc.UnsupportedError("get_comm_stream: the current device has no streams")
-        return self._queue.stream(streams)
+        return self._scheduler.stream(streams, probe)
 
     @staticmethod
     @abstractmethod
@@ -74,10 +74,10 @@ class BaseBuffer(ABC):
         return None
 
     @property
-    def _queue(self) -> Queue:
-        if self._open_queue is None:
+    def _scheduler(self) -> Scheduler:
+        if self._open_scheduler is None:
             raise RuntimeError("the buffer has been destroyed")
-        return self._open_queue
+        return self._open_scheduler
 
     # Checks. What the ops check themselves is left to them.
 
@@ -111,7 +111,7 @@ class BaseBuffer(ABC):
     def _own_handle(self, op: str, handle: Any, kind: type[H]) -> H:
         if not isinstance(handle, kind):
             self._refuse(op, f"handle must be a {kind.__name__}, not a {type(handle).__name__}")
-        if handle._queue is not self._queue:
+        if handle._scheduler is not self._scheduler:
             self._refuse(op, "handle is from a buffer of another group")
         return handle
 
@@ -159,7 +159,7 @@ class BaseBuffer(ABC):
             host_counts.extend(sent.tokens_per_expert.tolist())
             return sent.topk_ids, sent.topk_weights, sent.tokens_per_expert
 
-        (ids, weights, counts), _ = self._queue.run("dispatch", route, (ids, weights), schedule)
+        (ids, weights, counts), _ = self._scheduler.run("dispatch", route, (ids, weights), schedule)
         return Routed(ids, weights, counts, host_counts)
 
     def _combine(
@@ -188,7 +188,7 @@ class BaseBuffer(ABC):
 
         specs = [total] if weights is None else [total, handle._ids.like(dtype=FLOAT32)]
         operands = x, weights, handle, *biases
-        made, event = self._queue.run("combine", combine, operands, schedule, lambda: specs)
+        made, event = self._scheduler.run("combine", combine, operands, schedule, lambda: specs)
         return made[0], None if weights is None else made[1], self._overlap(event)
 
     def _biases(self, bias: Any, shape: tuple[int, ...]) -> list[Tensor]:
@@ -207,7 +207,7 @@ class BaseBuffer(ABC):
     def _barrier(self) -> None:
         """In the order of the current stream."""
         framework, probe = self._describe("barrier", "the probe", self._probe())
-        uc.all_reduce(framework.zeros(probe.like([1], FLOAT32)), group=self._queue.group)
+        uc.all_reduce(framework.zeros(probe.like([1], FLOAT32)), group=self._scheduler.group)
 
 
 def or_unused(weights: Tensor | None, ids: Tensor) -> Tensor:

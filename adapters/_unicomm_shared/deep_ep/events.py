@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from unicomm.plugin import Streams, Tensor, framework_of
+from unicomm.plugin import Streams, Tensor, Work, framework_of
 
 
 class Event:
-    """A point in a device's stream, or the end of some calls on CPU tensors."""
+    """A point in a device's stream, or the end of a group's asynchronous calls up to a work."""
 
     def __init__(
         self,
         streams: Streams | None = None,
         stream: Any = None,
-        waits: Sequence[Callable[[], object]] = (),
-        source: object = None,
+        work: Work[Any] | None = None,
+        group: object = None,
     ) -> None:
-        """Without a `stream`, it marks the current one. `source` is the queue of the calls."""
-        self.streams, self._waits, self.source = streams, waits, source
-        if streams:
-            self.mark = streams.mark(streams.current() if stream is None else stream)
+        """Without a `stream` or a `work`, it marks the current stream."""
+        self.streams, self._work, self.group = streams, work, group
+        if streams and work is None:
+            self._mark = streams.mark(streams.current() if stream is None else stream)
 
     def current_stream_wait(self) -> None:
-        self.hold(self.streams and self.streams.current())
+        """On CPU, this thread waits."""
+        if self._work:
+            self._work.wait()
+        elif self.streams:
+            self.streams.hold(self.streams.current(), self._mark)
 
-    def hold(self, stream: Any) -> None:
-        """Makes the stream wait, or this thread if the event is of calls on CPU tensors."""
-        for wait in self._waits:
-            wait()
-        if self.streams:
-            self.streams.hold(stream, self.mark)
+    def mark(self) -> Any:
+        """On a device: the framework's event for this point, or for a later one of its stream."""
+        assert self.streams
+        return self.streams.mark(self.stream()) if self._work else self._mark
+
+    def stream(self) -> Any:
+        """That of the work, on a device."""
+        streams, found = self.streams, list[Any]()
+        assert streams
+        assert self._work
+        self._work.on_its_stream(lambda: found.append(streams.current()))
+        return found[0]
 
 
 class EventOverlap:

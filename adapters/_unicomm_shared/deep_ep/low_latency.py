@@ -18,7 +18,7 @@ from unicomm.plugin import (
 from .base import FLOAT32, INT32, BaseBuffer, Handle, or_unused, round_up
 from .config import SIZE_HINT
 from .events import EventOverlap
-from .queue import Schedule, Step
+from .scheduling import Schedule, Step
 
 Hook = Callable[[], None]
 
@@ -76,7 +76,7 @@ class LowLatencyBuffer(BaseBuffer):
         framework, tokens = self._describe(op, "x", x, 2)
         self._require_count(op, "num_max_dispatch_tokens_per_rank", max_tokens, least=0)
         local, room = self._local_experts(op, experts), self._group.size * max_tokens
-        handle = LowLatencyHandle(self._queue, self._describe(op, "topk_idx", ids, 2)[1])
+        handle = LowLatencyHandle(self._scheduler, self._describe(op, "topk_idx", ids, 2)[1])
         handle._framework, handle._rows = framework, tokens.like((local, room, tokens.shape[1]))
         self._require_totals(op, totals, local)
 
@@ -153,7 +153,7 @@ class LowLatencyBuffer(BaseBuffer):
             is_async = is_async or self._describe(op, "x", inputs[0])[1].device.type == "cpu"
             inputs = [self._copy(op, each) for each in inputs] if is_async else inputs
         schedule = Schedule(None, bool(is_async))
-        made, event = self._queue.run(op, step, (*inputs, *others), schedule, results)
+        made, event = self._scheduler.run(op, step, (*inputs, *others), schedule, results)
         hook = self._overlap(event).current_stream_wait if finish.by_hook else None
         return made, self._overlap(event if finish.by_event else None), hook
 

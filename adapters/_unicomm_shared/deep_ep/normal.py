@@ -13,7 +13,7 @@ from .base import FLOAT32, BaseBuffer, Handle, as_given, or_unused, round_up
 from .config import Config
 from .events import Event, EventOverlap, streams_of
 from .layout import BOOL, Layout, ids_for, layout_of, layout_specs
-from .queue import Schedule
+from .scheduling import Schedule
 
 
 class NormalHandle(Handle):
@@ -59,7 +59,7 @@ class NormalBuffer(BaseBuffer):
         op, size = "get_dispatch_layout", self._group.size
         framework, ids = self._describe(op, "topk_idx", topk_idx, 2)
         self._local_experts(op, num_experts)
-        made, event = self._queue.run(
+        made, event = self._scheduler.run(
             op,
             lambda ids: layout_of(framework, ids, num_experts, size),
             [topk_idx],
@@ -105,7 +105,7 @@ class NormalBuffer(BaseBuffer):
         ids = self._routing_ids(topk_idx, is_token_in_rank, num_tokens_per_expert, schedule)
         if topk_idx is None and topk_weights is not None:
             self._refuse(op, "topk_weights needs topk_idx")
-        handle = NormalHandle(self._queue, self._describe(op, "topk_idx", ids, 2)[1])
+        handle = NormalHandle(self._scheduler, self._describe(op, "topk_idx", ids, 2)[1])
         experts = num_tokens_per_expert.shape[0]  # type: ignore[union-attr]
         if num_worst_tokens:
             handle._rows, counts = num_worst_tokens, list[int]()
@@ -163,7 +163,7 @@ class NormalBuffer(BaseBuffer):
         if (mask.dtype, mask.shape[1]) != (BOOL, size):
             self._refuse(op, f"is_token_in_rank is {mask}, but must be bool[T, {size}]")
         if ids is None:
-            (ids,), _ = self._queue.run(
+            (ids,), _ = self._scheduler.run(
                 op, lambda mask: [ids_for(framework, mask, local_experts)], [in_rank], schedule
             )
         elif not self._is_last_layout(ids, per_expert, in_rank):
@@ -177,7 +177,7 @@ class NormalBuffer(BaseBuffer):
                     )
                 return []
 
-            self._queue.run(op, compare, (ids, per_expert, in_rank), schedule)
+            self._scheduler.run(op, compare, (ids, per_expert, in_rank), schedule)
         return ids
 
     def _is_last_layout(self, ids: Tensor, *given: Tensor) -> bool:
@@ -193,7 +193,7 @@ class NormalBuffer(BaseBuffer):
             counts.extend(uc.reduce_scatter(per_expert, group=self._group).tolist())
             return []
 
-        self._queue.run("dispatch", add, [per_expert], schedule)
+        self._scheduler.run("dispatch", add, [per_expert], schedule)
         return counts
 
     def _follow(
@@ -203,7 +203,7 @@ class NormalBuffer(BaseBuffer):
         specs: list[Spec],
         schedule: Schedule,
     ) -> tuple[Any, EventOverlap]:
-        rows, event = self._queue.run(
+        rows, event = self._scheduler.run(
             "dispatch",
             lambda *operands: uc.moe_redispatch(operands[:-1], handle._routes),
             (*payloads, handle),
@@ -238,7 +238,7 @@ class NormalBuffer(BaseBuffer):
             return *sent.x, sent.topk_ids, sent.topk_weights
 
         results = *specs, handle._ids, handle._ids.like(dtype=FLOAT32)
-        made, event = self._queue.run(
+        made, event = self._scheduler.run(
             "dispatch", send, operands, schedule, lambda: [s.resized(0, rows) for s in results]
         )
         return made, self._overlap(event)

@@ -17,7 +17,7 @@ from _unicomm_shared.deep_ep.base import (
     round_up,
 )
 from _unicomm_shared.deep_ep.events import Event, EventOverlap
-from _unicomm_shared.deep_ep.queue import Schedule
+from _unicomm_shared.deep_ep.scheduling import Schedule
 from unicomm.plugin import Spec, Tensor, moe_return_weights
 
 from ._handle import EPHandle
@@ -31,7 +31,7 @@ _TMA_ROWS = 4
 _SLOT_BYTES = 12
 
 
-def get_domain_size(group: Any) -> tuple[int, int]:
+def get_logical_domain_size(group: Any) -> tuple[int, int]:
     """All ranks form one scale-up domain, on any number of hosts."""
     return 1, uc.adopt(group).size
 
@@ -122,7 +122,7 @@ class ElasticBuffer(BaseBuffer):
         return EventHandle()
 
     def get_logical_domain_size(self) -> tuple[int, int]:
-        return get_domain_size(self._group)
+        return get_logical_domain_size(self._group)
 
     get_physical_domain_size = get_logical_domain_size
 
@@ -264,7 +264,7 @@ class ElasticBuffer(BaseBuffer):
         self._require_count(op, "expert_alignment", alignment)
         _, ids = self._describe(op, "topk_idx", topk_idx, 2)
         handle = EPHandle(
-            self._queue, ids, is_exact, do_expand, num_experts, alignment, most, num_sms
+            self._scheduler, ids, is_exact, do_expand, num_experts, alignment, most, num_sms
         )
         if do_expand:
             handle._placement["presum"] = bool(self.allow_multiple_reduction)
@@ -286,7 +286,7 @@ class ElasticBuffer(BaseBuffer):
             handle._keep(routed)
             weights = routed.weights
         elif weights is not None:  # only a dispatch puts a slot's weight in its row
-            again, schedule = Handle(self._queue, handle._ids), _from_now(schedule)
+            again, schedule = Handle(self._scheduler, handle._ids), _from_now(schedule)
             weights = self._route(again, handle.topk_idx, weights, schedule, **placement).weights
 
         def send(x: Tensor, handle: EPHandle, totals: Tensor, *scales: Tensor) -> Sequence[Tensor]:
@@ -296,7 +296,7 @@ class ElasticBuffer(BaseBuffer):
 
         x, *scales = tokens.tensors
         operands, results = (x, handle, totals, *scales), partial(tokens.results, handle._rows)
-        rows, event = self._queue.run("dispatch", send, operands, schedule, results)
+        rows, event = self._scheduler.run("dispatch", send, operands, schedule, results)
         return _Sent(rows, handle._row_ids, weights, event)
 
     def _send_at_once(
@@ -339,7 +339,7 @@ class ElasticBuffer(BaseBuffer):
 
         x, *scales = tokens.tensors
         operands = x, handle, ids, weights, totals, *scales
-        (*rows, ids, weights, counts), event = self._queue.run(
+        (*rows, ids, weights, counts), event = self._scheduler.run(
             "dispatch", send, operands, schedule, results
         )
         if is_new:

@@ -10,7 +10,7 @@ import torch
 
 from _unicomm_shared.deep_ep.base import Handle, Routed, round_up
 from _unicomm_shared.deep_ep.events import Event
-from _unicomm_shared.deep_ep.queue import Queue
+from _unicomm_shared.deep_ep.scheduling import Scheduler
 from unicomm.plugin import Spec, Tensor, moe_sent_ids, moe_tokens_by_source
 
 
@@ -29,7 +29,7 @@ class EPHandle(Handle):
 
     def __init__(
         self,
-        queue: Queue,
+        scheduler: Scheduler,
         ids: Spec,
         is_exact: bool,
         do_expand: bool,
@@ -39,15 +39,15 @@ class EPHandle(Handle):
         num_sms: int,
     ) -> None:
         """It `is_exact` if the host waits to learn the number of rows."""
-        super().__init__(queue, ids)
+        super().__init__(scheduler, ids)
         self.do_expand, self.num_experts, self.num_sms = do_expand, num_experts, num_sms
         self.expert_alignment = expert_alignment
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.num_recv_tokens_per_expert_list: list[int] = []
-        self._is_exact, self._local_experts = is_exact, num_experts // queue.group.size
+        self._is_exact, self._local_experts = is_exact, num_experts // scheduler.group.size
         self._was_captured = _is_capturing(ids)
         self._placement: dict[str, Any] = {"num_experts": num_experts, "layout": "rank"}
-        self._rows = queue.group.size * num_max_tokens_per_rank
+        self._rows = scheduler.group.size * num_max_tokens_per_rank
         if do_expand:
             self._placement.update(layout="expert", align=expert_alignment)
             top_k, gaps = ids.shape[1], (expert_alignment - 1) * self._local_experts
@@ -89,7 +89,7 @@ class EPHandle(Handle):
     def num_recv_tokens(self) -> int:
         """Without `do_cpu_sync`, the most that could have come."""
         if not self._is_exact:
-            return self._queue.group.size * self.num_max_tokens_per_rank
+            return self._scheduler.group.size * self.num_max_tokens_per_rank
         return int(self.psum_num_recv_tokens_per_scaleup_rank[-1]) if self.do_expand else self._rows
 
     @property
@@ -131,7 +131,7 @@ class EPHandle(Handle):
             )
         if self._ready:
             self._ready.current_stream_wait()
-        self._queue.note_use_in_place()
+        self._scheduler.note_use_in_place()
         return compute()
 
 

@@ -13,7 +13,7 @@ from _unicomm_shared.deep_ep.config import Config
 from _unicomm_shared.deep_ep.events import Event, streams_of
 from _unicomm_shared.deep_ep.low_latency import Finish, Hook, LowLatencyBuffer
 from _unicomm_shared.deep_ep.normal import NormalBuffer
-from _unicomm_shared.deep_ep.queue import Queue
+from _unicomm_shared.deep_ep.scheduling import Scheduler
 from unicomm.plugin import FP8_BLOCK, Tensor
 
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 #: By the id of Paddle's group.
-_queues: WeakValueDictionary[int, Queue] = WeakValueDictionary()
+_schedulers: WeakValueDictionary[int, Scheduler] = WeakValueDictionary()
 
 
 def _probe() -> Tensor:
@@ -38,9 +38,9 @@ class EventOverlap(events.EventOverlap):
         self.current_stream_wait()
 
     def comm_stream_wait(self, group_idx: int) -> None:
-        queue, event = _queues.get(group_idx), self.event
-        if event and event.streams and queue:
-            event.hold(queue.stream(event.streams))
+        scheduler, event = _schedulers.get(group_idx), self.event
+        if event and event.streams and scheduler:
+            event.streams.hold(scheduler.stream(event.streams, _probe()), event.mark())
         else:
             self.current_stream_wait()
 
@@ -51,8 +51,8 @@ def get_event_from_calc_stream(group_id: int) -> EventOverlap:
 
 def get_event_from_comm_stream(group_id: int) -> EventOverlap:
     """The end of the asynchronous calls that the group's buffers have made."""
-    queue = _queues.get(group_id)
-    return EventOverlap(queue.end() if queue else Event())
+    scheduler = _schedulers.get(group_id)
+    return EventOverlap(scheduler.end if scheduler else Event())
 
 
 def get_event_from_custom_stream(stream: Any) -> EventOverlap:
@@ -70,7 +70,7 @@ class PaddleBuffer(BaseBuffer):
     def __init__(self, group: Any) -> None:
         super().__init__(group)
         if hasattr(group, "id"):  # unicomm's own groups have none
-            _queues[group.id] = self._queue
+            _schedulers[group.id] = self._scheduler
 
     def barrier_all(self) -> None:
         self._barrier()

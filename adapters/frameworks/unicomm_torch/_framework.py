@@ -85,6 +85,10 @@ def _autocast(operand: Any) -> Any:
     return operand
 
 
+#: Before then, a tensor's class is not asked about the calls of a group that is written in Python.
+_OLD_C10D = "" if torch.__version__ >= "2.14" else " (torch.distributed does so from torch 2.14 on)"
+
+
 class Torch(Framework):
     name = "torch"
     tensor_type = torch.Tensor
@@ -96,7 +100,7 @@ class Torch(Framework):
     def spec(self, tensor: Tensor) -> Spec:
         stands_in = type(tensor) in STAND_INS.get()
         if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH and not stands_in:
-            raise TypeError(f"is a {type(tensor).__name__}; pass its plain local tensor")
+            raise TypeError(f"is a {type(tensor).__name__}; pass its plain local tensor{_OLD_C10D}")
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise TypeError("is a sparse, nested or quantized tensor, not a plain one")
         if tensor.is_meta:

@@ -19,6 +19,7 @@ from ..._contracts.spec import FLOAT32, INT32, INT64, Spec, Tensor
 from ..._registry.steps import portable
 from .dispatch import PARAMS, _Dispatch, route_and_send
 from .handle import Handle, routes_for
+from .ids import without_repeats
 from .routes import Routes, Sum
 from .routes_direct import DirectRoutes
 
@@ -34,7 +35,7 @@ def moe_dispatch_batched(
 ) -> tuple[Tensors, Handle]:
     """DeepEP's low-latency dispatch: the "padded" layout, without `zero_fill` or a gradient.
 
-    `unused` stands for the weights.
+    `unused` stands for the weights. A token gets one row for an expert that it names several times.
 
     It gives the rows, their scales as `[L, blocks, W * max_tokens]` if `quant` is an FP8, and int32
     counts.
@@ -49,7 +50,7 @@ def moe_combine_batched(
 ) -> Tensor:
     """A combine in the "padded" layout, with the `[T, K]` weights of this rank's own tokens.
 
-    A row's weight is that of the slot that names its expert, or 0 if none does.
+    A row's weight is the sum of those of the slots that name its expert.
     """
     return run(_COMBINE, handle._group, (y, topk_ids, topk_weights), out, handle)
 
@@ -105,7 +106,8 @@ def _send_batches(call: Call) -> Runner:
     send, framework = route_and_send(call), call.framework
 
     def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
-        send(inputs, outputs)
+        x, ids, *others = inputs
+        send([x, without_repeats(call, ids), *others], outputs)
         if call.params["quant"]:
             outputs[1] = framework.dense(framework.namespace.moveaxis(outputs[1], 2, 1))
         outputs[-1] = framework.cast(outputs[-1], INT32)
