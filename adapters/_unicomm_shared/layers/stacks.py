@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,16 @@ def activations(kit: Toolkit) -> dict[str, Any]:
         "gelu": functional.gelu,
         "gelu_tanh": lambda x: x / 2 * (1 + tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
     }
+
+
+def as_rows(message: Callable[[str], str], x: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:
+    """The arguments of a call of the experts, with one dim of tokens."""
+    # In Paddle, `topk` gives ids that ask for a gradient, and `flatten` crashes if they get none.
+    given = x, ids.detach(), weights
+    if len({tuple(tensor.shape[:-1]) for tensor in given if tensor.ndim > 2}) > 1:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in given)
+        raise ValueError(message(f"x, ids and weights must agree in their tokens, not be {shapes}"))
+    return [tensor.flatten(0, -2) if tensor.ndim > 2 else tensor for tensor in given]
 
 
 def recognise(kit: Toolkit, module: Any, activation: str | None = None) -> Stacks:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from _unicomm_shared.layers import clipping, dense_state, linear, moe, vocabulary
+from _unicomm_shared.layers import clipping, dense_state, gated, linear, moe, vocabulary
 from _unicomm_shared.layers.parts import locally
 from _unicomm_shared.layers.toolkit import Array
 from unicomm.plugin import Tensor
@@ -17,6 +17,7 @@ from ._toolkit import KIT as _KIT
 __all__ = [
     "ColumnParallelLinear",
     "ExpertParallelMoE",
+    "GatedExperts",
     "RowParallelLinear",
     "VocabParallelEmbedding",
     "clip_grad_norm_",
@@ -47,6 +48,10 @@ class RowParallelLinear(linear.Row, _Layer):
 
 class VocabParallelEmbedding(vocabulary.Embedding, _SharesWeight):
     """An Embedding of which each rank holds `num_embeddings / W` rows."""
+
+
+class GatedExperts(gated.Experts, _Layer):
+    """Gated experts in two stacks, of which each rank holds `num_experts / W`. It has no router."""
 
 
 class ExpertParallelMoE(moe.MoE, _Layer):

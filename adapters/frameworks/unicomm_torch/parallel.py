@@ -1,4 +1,4 @@
-"""Styles for torch's `parallelize_module` that use the fused matmuls. See docs/layers.md."""
+"""Styles for torch's `parallelize_module` on the fused ops. See docs/styles.md and experts.md."""
 
 from __future__ import annotations
 
@@ -9,15 +9,23 @@ from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, parallel
+from torch.distributed.tensor import (
+    DTensor,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    parallel,
+)
 
 import unicomm as uc
 from unicomm.plugin import Tensor
 
 from ._fused_linear import gather_linear, linear_scatter
+from ._styled_experts import ExpertParallelForward
 from ._toolkit import TorchToolkit
 
-__all__ = ["ColwiseParallel", "RowwiseParallel"]
+__all__ = ["ColwiseParallel", "ExpertParallel", "RowwiseParallel"]
 
 _KIT = TorchToolkit()
 
@@ -43,6 +51,36 @@ class RowwiseParallel(parallel.RowwiseParallel):  # type: ignore[misc]
             group, (layout,) = uc.adopt(device_mesh), self.output_layouts
             module.forward = functools.partial(_rowwise, module, group, layout)
         return super()._apply(module, device_mesh)
+
+
+class ExpertParallel(parallel.ParallelStyle):  # type: ignore[misc]
+    """Divides a module of stacked experts, which is called with `(x, topk_ids, topk_weights)`."""
+
+    def __init__(
+        self,
+        *,
+        sequence_parallel: bool = True,
+        mean: bool | None = None,
+        spare_experts: int = 0,
+        max_tokens: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.sequence_parallel, self.mean = sequence_parallel, mean
+        self.spare_experts, self.max_tokens = spare_experts, max_tokens
+
+    def _apply(self, module: Any, device_mesh: Any) -> Any:
+        options = {"spare_experts": self.spare_experts, "max_tokens": self.max_tokens}
+        group = uc.adopt(device_mesh)
+        forward = ExpertParallelForward(module, group, self.sequence_parallel, self.mean, **options)
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            part = distribute_tensor(
+                tensor, device_mesh, [Shard(0)], src_data_rank=self.src_data_rank
+            )
+            if isinstance(tensor, torch.nn.Parameter):
+                part = torch.nn.Parameter(part, tensor.requires_grad)
+            setattr(module, name, part)
+        module.forward, module.named_modules = forward.__call__, forward.named_modules
+        return module
 
 
 def _is_plain_linear(module: Any) -> bool:
