@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from .._contracts.errors import CommError, CommTimeoutError, PeerLostError
+from .._contracts.errors import CommError, CommTimeoutError
 from .._contracts.framework import Framework
 from .._contracts.spec import CPU, Device
 from .._discovery.host_sockets import HostSockets
@@ -214,7 +214,7 @@ class CallOwner:
 
     def abort(self, reason: str) -> None:
         if not self._is_inherited:
-            self.monitor.fail_if_open(PeerLostError(f"rank {self.rank} {reason}", [self.rank]))
+            self.monitor.abort(reason)
             self._unseen.note_seen()
 
     def close(self) -> None:

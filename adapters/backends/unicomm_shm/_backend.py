@@ -15,6 +15,7 @@ from unicomm.plugin import (
     Implementation,
     Peers,
     PointerRunner,
+    Route,
     Runner,
     Spec,
     env_flag,
@@ -84,7 +85,7 @@ def _reduce_scatter(call: Call, segments: Segments) -> Runner:
 
 
 def _exchange(call: Call, segments: Segments) -> Runner:
-    routes, rank = call.params["routes"], segments.names[call.rank]
+    rank = segments.names[call.rank]
 
     def mismatch(peer: int, given: int, expected: int) -> None:
         peer = segments.names[peer]
@@ -94,10 +95,15 @@ def _exchange(call: Call, segments: Segments) -> Runner:
             [peer, rank],
         )
 
-    sent = [(r.source, -1 if r.picks is None else r.picks, r.send) for r in routes]
-    received = [(len(call.inputs) + route.target, -1, route.recv) for route in routes]
-    step = segments.collectives.exchange(segments.threads(call), sent, received, mismatch)
-    return PointerRunner(call.framework, step)
+    def rerouted(routes: Sequence[Route]) -> Runner:
+        sent = [(r.source, -1 if r.picks is None else r.picks, r.send) for r in routes]
+        received = [(len(call.inputs) + route.target, -1, route.recv) for route in routes]
+        step = segments.collectives.exchange(segments.threads(call), sent, received, mismatch)
+        return PointerRunner(call.framework, step)
+
+    runner = rerouted(call.params["routes"])
+    runner.rerouted = rerouted  # type: ignore[attr-defined]
+    return runner
 
 
 def _labeller(spec: Spec) -> Callable[[int], bytes]:

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-import time
 from typing import Any
 
 import paddle
 
 import unicomm as uc
 from _unicomm_shared.process_group import Communicator
-from unicomm.plugin import NativeGroup, awake_seconds
+from unicomm.plugin import NativeGroup, wait_until
 
 from .._gloo import launched
 from .._groups import Described, when_destroyed
 from .toolkit import TOOLKIT
-
-_POLL_SECONDS = 0.005
 
 
 def join(store: Any, rank: int, size: int, group_id: int) -> Communicator:
@@ -38,11 +35,14 @@ def _all_gather(store: Any, name: str, rank: int, size: int, seconds: float, dat
         )
     store.set(f"{name}/{rank}", data)
     store.add(f"{name}/{rank}/posted", 1)
-    start, late = time.monotonic(), [*range(size)]
+    late = [*range(size)]
+
+    def have_all_posted() -> bool:
+        late[:] = [peer for peer in late if not store.add(f"{name}/{peer}/posted", 0)]
+        return not late
+
     # The store's own wait names nobody, and no signal ends it.
-    while late := [peer for peer in late if not store.add(f"{name}/{peer}/posted", 0)]:
-        if awake_seconds(time.monotonic() - start) > seconds:
-            message = f"the ranks {late} of a new group did not join within {seconds:g} s"
-            raise uc.CommTimeoutError(message, late)
-        time.sleep(_POLL_SECONDS)
+    if not wait_until(have_all_posted, seconds):
+        message = f"the ranks {late} of a new group did not join within {seconds:g} s"
+        raise uc.CommTimeoutError(message, late)
     return b"".join(bytes(store.get(f"{name}/{peer}")) for peer in range(size))

@@ -5,20 +5,18 @@ from __future__ import annotations
 import functools
 import hashlib
 import secrets
-import time
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 import unicomm as uc
-from unicomm.plugin import NativeGroup, awake_seconds
+from unicomm.plugin import NativeGroup, wait_until
 
 from .._gloo import _holds_store, _TorchNetwork
 from .._groups import Described
 
 _MAX_SECONDS = 1e9
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.1
 
 
 def seconds(timeout: timedelta) -> float:
@@ -31,16 +29,20 @@ def unused_part(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     torch gives a destroyed group's keys to the next, and torchrun a failed job's to its restart.
     So each rank posts a new token, and the part is named by the tokens that all of them have read.
     """
-    patience = _Patience(timeout)
     tokens, arrivals = _keys("unicomm/token", size), _keys("arrived", size)
     store.set(tokens[rank], secrets.token_hex(8))
-    while True:
+    part = store
+
+    def have_all_arrived() -> bool:
+        nonlocal part
         name = hashlib.sha256(_joined(store, tokens, timeout)).hexdigest()[:32]
         part = dist.PrefixStore(f"unicomm/{name}", store)
         part.set(arrivals[rank], "1")
-        if part.check(arrivals):
-            return part
-        patience.pause(part, arrivals)
+        return bool(part.check(arrivals))
+
+    if not wait_until(have_all_arrived, seconds(timeout)):
+        _raise_for_late_ranks(part, arrivals, timeout)
+    return part
 
 
 def join(store: Any, rank: int, size: int, world_rank: int, timeout: timedelta) -> uc.Group:
@@ -62,25 +64,13 @@ def _keys(name: str, size: int) -> list[str]:
 
 
 def _joined(store: Any, keys: list[str], timeout: timedelta) -> bytes:
-    patience = _Patience(timeout)
-    while not store.check(keys):  # the store's own wait would count the time in suspension
-        patience.pause(store, keys)
+    # The store's own wait would count the time in suspension.
+    if not wait_until(lambda: store.check(keys), seconds(timeout)):
+        _raise_for_late_ranks(store, keys, timeout)
     return b"".join(store.multi_get(keys))
 
 
-class _Patience:
-    def __init__(self, timeout: timedelta) -> None:
-        self._seconds, self._start = seconds(timeout), time.monotonic()
-        self._pause = _FIRST_PAUSE_SECONDS
-
-    def pause(self, store: Any, keys: list[str]) -> None:
-        """Between two looks for the ranks' keys. It raises once the time is up."""
-        if awake_seconds(time.monotonic() - self._start) > self._seconds:
-            self._name_the_late(store, keys)
-        time.sleep(self._pause)
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
-
-    def _name_the_late(self, store: Any, keys: list[str]) -> None:
-        if late := [rank for rank, key in enumerate(keys) if not store.check([key])]:
-            names = f"rank{'s' * (len(late) > 1)} {', '.join(map(str, late))}"
-            raise uc.CommTimeoutError(f"{names} did not join within {self._seconds:g} s", late)
+def _raise_for_late_ranks(store: Any, keys: list[str], timeout: timedelta) -> None:
+    if late := [rank for rank, key in enumerate(keys) if not store.check([key])]:
+        names = f"rank{'s' * (len(late) > 1)} {', '.join(map(str, late))}"
+        raise uc.CommTimeoutError(f"{names} did not join within {seconds(timeout):g} s", late)
