@@ -57,7 +57,8 @@ class LowLatencyBuffer(BaseBuffer):
         """What the next combine with this handle and `zero_copy=True` reads in place of its `x`."""
         own = self._own_handle("get_next_low_latency_combine_buffer", handle, LowLatencyHandle)
         if own._combine_buffer is None:
-            own._combine_buffer = own._framework.empty(own._rows)
+            with self._group.shared_memory():
+                own._combine_buffer = own._framework.empty(own._rows)
         return own._combine_buffer
 
     def _low_latency_dispatch(

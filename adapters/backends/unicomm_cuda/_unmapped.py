@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from unicomm import CommError
 from unicomm.plugin import Call, Connection, Runner
@@ -25,6 +26,9 @@ class Unmapped(Connection):
 
     def defers_call(self, call: Call) -> str | None:
         return self._reason
+
+    def shared_memory(self) -> AbstractContextManager[object]:
+        return self._arena.shared_memory()
 
     def register_graphs(self) -> None:
         self._arena.register_graphs()
