@@ -9,12 +9,12 @@ from unittest import mock
 import torch
 from cuda.bindings import driver as cu
 from decode_ops import timed
-from moe_work import EXPERTS, Work
+from moe_work import DEEPSEEK, Work
 
 import deep_ep
 import unicomm as uc
 from unicomm._tools.one_gpu import OneGpu
-from unicomm_cuda._launch import PeerLaunch
+from unicomm_cuda._launch import FittedLaunch
 
 _RANKS, _CALLS = 8, 20
 
@@ -53,7 +53,7 @@ def _cases(work: Work) -> dict[str, tuple[tuple[Layer, Layer], Any]]:
         def ours(rank: int) -> Any:
             buffer, ids = buffers[rank], work.ids[rank]
             rows, _, handle, _, _ = buffer.low_latency_dispatch(
-                work.x[rank], ids, tokens, EXPERTS, use_fp8=use_fp8
+                work.x[rank], ids, tokens, DEEPSEEK.experts, use_fp8=use_fp8
             )
             y = plain_rows[rank] if use_fp8 else rows
             return buffer.low_latency_combine(y, ids, work.weights[rank], handle)[0]
@@ -67,13 +67,13 @@ def _cases(work: Work) -> dict[str, tuple[tuple[Layer, Layer], Any]]:
     def ours_by_rank(rank: int) -> Any:
         tensors = work.x[rank], work.ids[rank], work.weights[rank]
         rows, _, _, handle, _ = elastic[rank].dispatch(
-            *tensors, num_experts=EXPERTS, do_cpu_sync=False
+            *tensors, num_experts=DEEPSEEK.experts, do_cpu_sync=False
         )
         return elastic[rank].combine(rows, handle)[0]
 
     return {
-        "low latency": (low_latency(False), work.combined("padded")),
-        "low latency, FP8": (low_latency(True), work.combined("padded")),
+        "low latency": (low_latency(False), work.combined("padded", weighted=True)),
+        "low latency, FP8": (low_latency(True), work.combined("padded", weighted=True)),
         "ElasticBuffer": ((ops_by_rank, ours_by_rank), work.combined("rank")),
     }
 
@@ -85,13 +85,13 @@ def _time(ranks: OneGpu, layer: Layer, expected: Any) -> float:
 
 def _warm_up(ranks: OneGpu, layer: Layer) -> list[Any]:
     """Loading a kernel waits for the device, so no rank may be spinning when torch loads one."""
-    launch = PeerLaunch.__call__
+    launch = FittedLaunch.__call__
 
     def launch_and_wait(*args: Any) -> None:
         launch(*args)
         torch.cuda.current_stream().synchronize()
 
-    with mock.patch.object(PeerLaunch, "__call__", launch_and_wait):
+    with mock.patch.object(FittedLaunch, "__call__", launch_and_wait):
         return ranks.each(layer)
 
 

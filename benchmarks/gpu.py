@@ -13,7 +13,8 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 import decode_ops
 import matmuls
 import moe
-import moe_decode
+import moe_overheads
+import moe_peers
 import overlap
 import torch
 
@@ -27,7 +28,9 @@ PARTS = {
     "matmul_fp8": matmuls.fp8,
     "moe": moe.main,
     "overlap": overlap.main,
-    "moe_decode": moe_decode.main,
+    "moe_trtllm": moe_peers.beside_trtllm,
+    "moe_deep_ep": moe_peers.beside_deep_ep,
+    "moe_overheads": moe_overheads.main,
 }
 
 if __name__ == "__main__":

@@ -16,11 +16,11 @@ __host__ __device__ constexpr auto ceilDiv(A a, B b) {
 
 using namespace tensorrt_llm::kernels::moe_comm;
 
-// One rank's memory. `received` holds rows, ids and weights, with room for `tokens` of each rank.
+// One rank's memory. The last three have room for `tokens` of each rank.
 struct Workspace {
   int *state, *target_ranks, *target_indices;
-  void* received[3];
-  uint8_t* staged;
+  int *ids, *weights;
+  uint8_t* rows;
 };
 
 struct Problem {
@@ -64,34 +64,41 @@ extern "C" int trtllm_dispatch(const Problem* problem, int rank, void* x, int* i
     const Workspace& theirs = problem->of[peer];
     params.recv_counters[peer] = theirs.state + kReceived;
     params.completion_flags[peer] = reinterpret_cast<uint32_t*>(theirs.state + kFlags);
-    std::copy_n(theirs.received, 3, params.recv_buffers[peer]);
+    void* const received[] = {theirs.rows, theirs.ids, theirs.weights};
+    std::copy_n(received, 3, params.recv_buffers[peer]);
   }
   moe_a2a_prepare_dispatch_launch(params);
   moe_a2a_dispatch_launch(params);
-  moe_a2a_sanitize_expert_ids_launch(static_cast<int*>(mine.received[1]), mine.state + kReceived,
-                                     params.flag_val, -1, params.ep_size, problem->tokens,
-                                     params.top_k, stream, problem->overlap);
+  moe_a2a_sanitize_expert_ids_launch(mine.ids, mine.state + kReceived, params.flag_val, -1,
+                                     params.ep_size, problem->tokens, params.top_k, stream,
+                                     problem->overlap);
   return cudaGetLastError();
 }
 
-// `y` is an ordinary tensor, so it is first copied to where the peers can read it.
-extern "C" int trtllm_combine(const Problem* problem, int rank, void* y, void* out,
-                              cudaStream_t stream) {
+// With no token to prepare, its first kernel copies nothing.
+extern "C" int trtllm_combine(const Problem* problem, int rank, void* out, cudaStream_t stream) {
   auto params = common_params<MoeA2ACombineParams>(*problem, rank, stream);
-  params.source_payload = y;
+  params.source_payload = problem->of[rank].rows;
   params.output_data = out;
   params.elements_per_token = problem->hidden;
   params.dtype = tensorrt_llm::DataType::kBF16;
   params.source_stride_per_token = params.workspace_stride_per_token = 2 * problem->hidden;
   params.wire_bytes_per_token = params.reduce_stride_per_token = 2 * problem->hidden;
-  params.prepare_num_tokens = problem->ranks * problem->tokens;
+  params.prepare_num_tokens = 0;
   params.recv_counters = problem->of[rank].state + kReceived;
   for (int peer = 0; peer < problem->ranks; ++peer) {
     const Workspace& theirs = problem->of[peer];
     params.completion_flags[peer] = reinterpret_cast<uint32_t*>(theirs.state + kFlags + 64);
-    params.combine_input_buffers[peer] = theirs.staged;
+    params.combine_input_buffers[peer] = theirs.rows;
   }
   moe_a2a_prepare_combine_launch(params);
+  // Each token's block waits for the peers. On one GPU so many would leave the last ranks no SM, so
+  // a launch with no token does the waiting first.
+  if (problem->ranks * problem->tokens > 512) {
+    auto waiting = params;
+    waiting.local_num_tokens = 0;
+    moe_a2a_combine_launch(waiting);
+  }
   moe_a2a_combine_launch(params);
   return cudaGetLastError();
 }

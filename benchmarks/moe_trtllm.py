@@ -20,35 +20,36 @@ def build(library: Path, architecture: str) -> None:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return load("moe-trtllm", build)
+    return load("moe-trtllm-workspace", build)
 
 
 class AllToAll:
-    """All ranks' workspaces. `overlap` turns programmatic dependent launch on."""
+    """All ranks' workspaces. `overlap` turns programmatic dependent launch on.
+
+    A combine reads the rows where they have arrived, as in its mode `payload_in_workspace`. It ends
+    with no barrier, so calls take turns with two buffers of rows.
+    """
 
     def __init__(self, x: list[Any], top_k: int, experts: int, overlap: bool) -> None:
         size, (tokens, hidden) = len(x), x[0].shape
         ints = functools.partial(torch.zeros, dtype=torch.int32, device="cuda")
-        self._workspaces = [
-            {  # in the order of Workspace in the .cu file
-                "state": ints(512),
-                "target_ranks": ints(tokens, top_k),
-                "target_indices": ints(tokens, top_k),
-                "rows": x[0].new_zeros(size * tokens, hidden),
-                "ids": ints(size * tokens, top_k),
-                "weights": ints(size * tokens, top_k),
-                "staged": x[0].new_zeros(size * tokens, hidden),
-            }
-            for _ in x
-        ]
-        addresses = [each.data_ptr() for space in self._workspaces for each in space.values()]
-        words = size, tokens, hidden, top_k, experts, overlap, *addresses
-        self._problem = (ctypes.c_int64 * (6 + _MAX_RANKS * len(self._workspaces[0])))(*words)
+        # In the order of Workspace in the .cu file, which ends with the rows.
+        shapes = [512], *[[tokens, top_k]] * 2, *[[size * tokens, top_k]] * 2
+        self._tables = [[*map(ints, shapes)] for _ in x]
+        self._rows = [x[0].new_zeros(size, size * tokens, hidden) for _ in range(2)]
+        self._turns = [0] * size
+        self._problems = []
+        for buffers in self._rows:
+            spaces = [[*tables, rows] for tables, rows in zip(self._tables, buffers, strict=True)]
+            addresses = [each.data_ptr() for space in spaces for each in space]
+            words = size, tokens, hidden, top_k, experts, overlap, *addresses
+            self._problems.append((ctypes.c_int64 * (6 + _MAX_RANKS * len(spaces[0])))(*words))
 
     def dispatch(self, rank: int, x: Any, ids: Any, weights: Any) -> Any:
-        launch(_library().trtllm_dispatch, self._problem, rank, x, ids, weights)
-        return self._workspaces[rank]["rows"]
+        turn = self._turns[rank] = 1 - self._turns[rank]
+        launch(_library().trtllm_dispatch, self._problems[turn], rank, x, ids, weights)
+        return self._rows[turn][rank]
 
-    def combine(self, rank: int, y: Any, out: Any) -> Any:
-        launch(_library().trtllm_combine, self._problem, rank, y, out)
+    def combine(self, rank: int, out: Any) -> Any:
+        launch(_library().trtllm_combine, self._problems[self._turns[rank]], rank, out)
         return out
