@@ -31,8 +31,19 @@ struct float_scaled {
   static INLINE Scale scale_down(Array<float, 8>& values, u32 largest, bool round_up) {
     float scale = max(__uint_as_float(largest), kKeepsTiny ? 0x1.Cp-118f : 1e-4f) / 448.0f;
     if (round_up) scale = __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & kInfinityBits);
+    if (scale < 0x1p-40f || scale > 0x1p40f) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values.at[i] /= scale;
+      for (int i = 0; i < 8; ++i) values.at[i] /= scale;
+      return scale;
+    }
+    // Corrected by its remainder, a product with the reciprocal is the rounded quotient. That fails
+    // only where the remainder underflows, and in this range of scales E4M3 makes those values 0.
+    const float reciprocal = __frcp_rn(scale);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float value = values.at[i], guess = value * reciprocal;
+      values.at[i] = copysignf(fmaf(fmaf(-guess, scale, value), reciprocal, guess), value);
+    }
     return scale;
   }
 };

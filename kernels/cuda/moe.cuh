@@ -1,24 +1,19 @@
-// What the two MoE kernels share. docs/plugins.md describes their operands.
+// What the MoE kernels share. docs/plugins.md describes their operands.
 //
-// Each rank divides its own tokens among the blocks. Block b of every rank then serves share b of
-// every rank's tokens, a window of them in each round, so blocks of one rank never wait for each
-// other. Within a round, each thread looks after one slot of one rank.
+// A dispatch and a combine have two kernels each. For few bytes, the `decode` ones push them into
+// inboxes with no barrier (moe_inbox.cuh). The others write and read rows where they lie, in a flow
+// of steps (moe_flow.cuh). Each rank may launch any number of blocks, and all must be resident.
 #pragma once
 
+#include "copying.cuh"
 #include "peers.cuh"
 
-constexpr u32 kWarps = kThreads / 32, kBlocks = MOE_BLOCKS;
-static_assert((kBlocks & (kBlocks - 1)) == 0, "a power of two");
-// The slots of one rank in one round, with each token's rounded up to a power of two.
-constexpr u32 kSlots = ROUND_SLOTS;
-static_assert(RANKS * kSlots <= kThreads && kSlots % 32 == 0, "a thread for each slot");
-// Rows are cut between blocks at multiples of this many bytes.
-constexpr u32 kCutBytes = 512;
+constexpr u32 kWarps = kThreads / 32;
 
 enum Layout { kByRank, kByExpert, kPadded };
 
 // A kernel's Shape is what a model never changes. At decode sizes the time goes into running each
-// instruction once, so there it is compiled in, as the constant SHAPE.
+// instruction once, so for a model's rows it is compiled in, as the constant SHAPE.
 #ifdef SHAPE
 #define DEFINE_SHAPE_OF_ARGS               \
   __device__ const Shape kShape = {SHAPE}; \
@@ -28,121 +23,170 @@ enum Layout { kByRank, kByExpert, kPadded };
   INLINE const Shape& shape_of(const Args& args) { return args.shape; }
 #endif
 
+INLINE u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
+INLINE u32 log2_up(u32 n) { return n <= 1 ? 0 : 32 - __clz(n - 1); }
+
 // What a dispatch has found out, for the calls that follow it.
 struct Route {
   int* words;
   u64 room, tokens, top_k;  // `room` is for each rank's tokens, and `tokens` are this rank's
 
-  // The index here of a slot's id and weight among the dispatched ones, or -1.
+  // The index here of a slot's id and weight among the dispatched ones, or a negative number.
+  // For this rank's own slots, that number tells their row on another rank.
   INLINE int& place(u32 rank, u32 token, u32 k) const {
     return words[(rank * room + token) * top_k + k];
   }
   INLINE int* own_ids() const { return words + RANKS * room * top_k; }
   INLINE int& tokens_of(u32 rank) const { return own_ids()[tokens * top_k + rank]; }
+
+  // Both keep -1, which is no row.
+  static INLINE int place_elsewhere(int row) { return -2 - row; }
+  INLINE int row_at(int place, bool by_rank) const {
+    return place < 0 ? -2 - place : by_rank ? u32(place) / u32(top_k) : place;
+  }
 };
 
-INLINE u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
-INLINE u32 log2_up(u32 n) { return n <= 1 ? 0 : 32 - __clz(n - 1); }
+// Slots spread over lanes, with each token's rounded up to a power of two.
+struct Slot {
+  u32 shift, token, k;
 
-// The bytes [begin, end) of a row.
+  INLINE Slot(u32 index, u32 top_k)
+      : shift(log2_up(top_k)), token(index >> shift), k(index & ((1 << shift) - 1)) {}
+  INLINE u32 token_lanes() const { return (~0u >> (32 - (1 << shift))) << (lane_id() - k); }
+};
+
+// The bytes or elements [begin, end) of a row.
 struct Columns {
   u32 begin, end;
+
+  INLINE Columns(u32 part, u32 each, u32 all)
+      : begin(min(u64(part) * each, u64(all))), end(begin + min(each, all - begin)) {}
+  INLINE u32 length() const { return end - begin; }
 };
 
-// One block's share of a rank's tokens. Where they are few, several blocks share each one's row.
-struct Share {
-  u32 first, count, part, parts_log2;
+// A tensor that peers may have mapped. _lending.py fills its entry as they do.
+struct Lent {
+  const u64* entry;  // in host memory: where each rank sees the allocation, or 0. May be null.
+  u64* copy;         // of the entry, in the arena, where it is quicker to read
+  u64 offset;
 
-  Share() = default;
-  INLINE Share(u32 tokens, const Peers& peers) {
-    const u32 block = peers.block(), each = divide_up(tokens, kBlocks);
-    parts_log2 = log2_up(kBlocks) - log2_up(min(tokens, kBlocks));
-    part = block & ((1 << parts_log2) - 1);
-    first = min((block >> parts_log2) * each, tokens);
-    count = min(each, tokens - first);
-  }
-
-  // Of a window that begins `done` tokens into the share.
-  INLINE u32 in_window(u32 done, u32 window) const {
-    return done < count ? min(count - done, window) : 0;
-  }
-  INLINE u32 widest(u32 bytes, u32 cut = kCutBytes) const {
-    return ((divide_up(bytes, cut) + (1 << parts_log2) - 1) >> parts_log2) * cut;
-  }
-  INLINE Columns columns(u32 bytes, u32 cut = kCutBytes) const {
-    const u32 each = widest(bytes, cut);
-    return {min(part * each, bytes), min((part + 1) * each, bytes)};
+  INLINE u64 seen_by(u32 rank) const {
+    if (!entry) return 0;
+    u64 base = load_shared(copy + rank);
+    if (!base) copy[rank] = base = load_shared(entry + rank);
+    return base ? base + offset : 0;
   }
 };
 
-// The slot that a thread looks after. Each rank starts with another peer, to use all links at once.
-struct Slot {
-  u32 rank, index, token, k;
-  bool exists;
+// The ranks' launches of one call. They greet each other in cells of 32 bits, each of which carries
+// the launch's number as its proof of arrival.
+//
+// Every launch hears from every rank, which has then ended its previous one. So two sets of cells
+// are enough: nobody still reads launch n when a peer writes n + 2.
+class Meeting {
+ public:
+  INLINE explicit Meeting(const Peers& peers)
+      : peers(peers), number(counts()[blockIdx.x] + 1), awaited_(blamed()) {}
 
-  INLINE Slot(u32 own_rank, u32 top_k) {
-    const u32 shift = log2_up(top_k);
-    rank = (own_rank + 1 + threadIdx.x / kSlots) % RANKS;
-    index = threadIdx.x % kSlots;
-    token = index >> shift;
-    k = index - (token << shift);
-    exists = threadIdx.x < RANKS * kSlots && k < top_k;
+  // If any launch of any rank has given up before, this one has failed from its start.
+  INLINE bool has_failed() const { return awaited_; }
+
+  INLINE u64 tagged(u32 value) const { return u64(number) << 32 | value; }
+  INLINE bool is_fresh(u64 word) const { return word >> 32 == number; }
+
+  INLINE void say(u32 to, u32 column, u32 value) const {
+    if (!has_failed()) store_shared(cell(to, peers.rank, column), tagged(value));
   }
-};
-
-// Where each lane has a slot: the lanes of this one's token.
-INLINE u32 token_lanes(u32 top_k) {
-  const u32 slots = 1 << log2_up(top_k);
-  return (~0u >> (32 - slots)) << (threadIdx.x % 32 & ~(slots - 1));
-}
-
-// For a whole warp: whether no earlier slot of this lane's token goes to the same rank.
-INLINE bool is_first_for_owner(bool is_used, u32 owner, u32 top_k) {
-  const u32 alike = __match_any_sync(~0u, is_used ? owner : ~0u) & token_lanes(top_k);
-  return is_used && __ffs(alike) - 1 == threadIdx.x % 32;
-}
-
-// A warp copies up to this many bytes at once, with all its loads in flight together.
-constexpr u32 kChunkVectors = 7, kChunkBytes = kChunkVectors * 32 * sizeof(Vec);
-
-enum class Cache { kKeep, kStream };  // kStream is for bytes that this kernel will not use again
-// Few tokens stay in L2 for the next kernel. Many would only push the staged ones out.
-constexpr bool kFitsCache = FITS_CACHE;
-constexpr Cache kTensorCache = kFitsCache ? Cache::kKeep : Cache::kStream;
-
-template <class Unit, Cache kReading, Cache kWriting>
-INLINE void copy_units(const char* from, u32 units, char* to, u64 pitch, int row, u32 lanes) {
-  constexpr u32 kUnroll = sizeof(Unit) == 16 ? kChunkVectors : 4;
-  for (u32 base = 0; base < units; base += 32 * kUnroll) {
-    const u32 first = base + threadIdx.x % 32;
-    Unit values[kUnroll] = {};
+  // An even column, and the next.
+  INLINE void say(u32 to, u32 column, u32 first, u32 second) const {
+    if (has_failed()) return;
+    store_shared(reinterpret_cast<Vec*>(cell(to, peers.rank, column)),
+                 {tagged(first), tagged(second)});
+  }
+  template <class... Value>
+  INLINE void say_to_all(u32 column, Value... values) const {
 #pragma unroll
-    for (u32 u = 0; u < kUnroll; ++u) {
-      const Unit* const source = (const Unit*)from + first + 32 * u;
-      if (from && first + 32 * u < units)
-        values[u] = kReading == Cache::kStream ? __ldcs(source) : __ldcg(source);
-    }
-    for (u32 rest = lanes; rest != 0; rest &= rest - 1) {
-      Unit* const target = (Unit*)(to + __shfl_sync(~0u, row, __ffs(rest) - 1) * pitch) + first;
+    for (u32 to = 0; to < RANKS; ++to) say(to, column, values...);
+  }
+
+  // One column of every rank. These waits leave `has_failed` set if they are given up.
+  INLINE void hear_all(u32 column, u32 (&values)[RANKS]) {
+    for (Patience patience;;) {
+      u64 words[RANKS];
 #pragma unroll
-      for (u32 u = 0; u < kUnroll; ++u)
-        if (first + 32 * u < units)
-          kWriting == Cache::kStream ? __stcs(target + 32 * u, values[u])
-                                     : void(target[32 * u] = values[u]);
+      for (u32 p = 0; p < RANKS; ++p) words[p] = load_shared(cell(peers.rank, p, column));
+      int missing = -1;
+#pragma unroll
+      for (u32 p = 0; p < RANKS; ++p) {
+        values[p] = words[p];
+        if (!is_fresh(words[p]) && (missing < 0 || p != peers.rank)) missing = p;
+      }
+      if (missing < 0 || gives_up(patience, missing)) return;
     }
   }
-}
+  INLINE uint2 hear_pair(u32 from, u32 column) {
+    Patience patience;
+    return hear_pair(from, column, patience);
+  }
+  // The first pair of every rank, on that rank's lane of one warp. This wait is the one that
+  // counts.
+  INLINE uint2 hear_first() {
+    Patience patience;
+    const uint2 pair = hear_pair(lane_id(), 0, patience);
+    if (blockIdx.x == 0) count_longest_wait(peers, patience.waited());
+    return pair;
+  }
 
-// A warp reads bytes once, or takes zeros for a null `from`, and writes them to each given lane's
-// row. A peer's bytes must be read with Cache::kKeep, which bypasses L1.
-template <Cache kReading, Cache kWriting>
-INLINE void copy_bytes(const char* from, u32 bytes, char* to, u64 pitch = 0, int row = 0,
-                       u32 lanes = 1) {
-  const u32 misalignment = u64(from) | u64(to) | pitch | bytes;
-  if (misalignment % 16 == 0)
-    copy_units<uint4, kReading, kWriting>(from, bytes / 16, to, pitch, row, lanes);
-  else if (misalignment % 4 == 0)
-    copy_units<u32, kReading, kWriting>(from, bytes / 4, to, pitch, row, lanes);
-  else
-    copy_units<u8, kReading, kWriting>(from, bytes, to, pitch, row, lanes);
-}
+  INLINE bool gives_up(Patience& patience, u32 awaited) {
+    if (!has_failed() && !patience.exhausted(peers, awaited)) return false;
+    if (!has_failed()) awaited_ = awaited + 1;
+    return true;
+  }
+  // Notices that another launch has given up.
+  INLINE void look_for_failure() { awaited_ = blamed(); }
+
+  // Call it once, after a barrier of the block. Blocks that this grid lacks are counted for too.
+  INLINE void count_launch() const {
+    if (const u32 block = blockIdx.x + threadIdx.x * gridDim.x; block < MOE_BLOCKS)
+      counts()[block] = number;
+  }
+
+  // For the whole block: whether any of its threads has failed. If so it stops all ranks' launches,
+  // and returns when this rank's host can know, or the results would pass for good.
+  INLINE bool ends_in_failure() const {
+    if (__builtin_expect(!__syncthreads_or(has_failed()), 1)) return false;
+    if (has_failed()) {
+#pragma unroll 1
+      for (u32 p = 0; p < RANKS; ++p) store_shared(blame(p), awaited_);
+      for (Patience patience; !peers.status->late && !patience.exhausted(peers, awaited_ - 1);)
+        if (peers.status->abort) break;
+    }
+    __syncthreads();
+    return true;
+  }
+
+  const Peers& peers;
+  const u32 number;
+
+ private:
+  INLINE uint2 hear_pair(u32 from, u32 column, Patience& patience) {
+    for (;;) {
+      const Vec words = load_shared(reinterpret_cast<Vec*>(cell(peers.rank, from, column)));
+      if ((is_fresh(words.low) && is_fresh(words.high)) || gives_up(patience, from))
+        return {u32(words.low), u32(words.high)};
+    }
+  }
+  INLINE u32* counts() const {
+    return reinterpret_cast<u32*>(peers.arenas[peers.rank] + MOE_COUNTS_AT);
+  }
+  INLINE u64* blame(u32 rank) const {
+    return reinterpret_cast<u64*>(peers.arenas[rank] + MOE_BLAME_AT);
+  }
+  INLINE u32 blamed() const { return load_shared(blame(peers.rank)); }
+  INLINE u64* cell(u32 to, u32 from, u32 column) const {
+    return reinterpret_cast<u64*>(peers.arenas[to] + GREETINGS_AT) +
+           (number % 2 * RANKS + from) * GREETING_COLUMNS + column;
+  }
+
+  u32 awaited_;  // one more than the rank at fault
+};

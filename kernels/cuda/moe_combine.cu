@@ -1,282 +1,231 @@
-// Combine. In a round, the experts' ranks copy a window's rows to the staging areas of their
-// tokens' ranks, which sum them. A row that the token's rank can read where it lies is not copied:
-// one of its own, or one in shared memory. A note then says where it is.
-//
-// Windows are small, so that the staged rows stay in L2.
-//
-// With SLOT_ID, the type of its ids, this is the step collect_slots: the token's rank has the
-// weights.
+// Combine. A step is a part of a token's row, and the token's rank reads its terms where they lie.
+// The experts' rank produces only what cannot be read there: weights, sums under `presum`, and the
+// rows of a y that is not mapped. It writes those to a ring in the staging area of the token's
+// rank.
 
-#include "moe.cuh"
-#include "rows.cuh"
+#include "moe_flow.cuh"
+#include "moe_terms.cuh"
 
-#ifdef SLOT_ID
-constexpr bool kBySlot = true;
-#else
-constexpr bool kBySlot = false;
-#define SLOT_ID int
-#endif
+// The workers that produce: where they have rows to move, and where they have only weights.
+constexpr u32 kRowProducers = ROW_PRODUCERS, kWeightProducers = 4;
 
-struct Shape {
-  u64 top_k, local, layout, width, pitch, weighted, biased, wide_bias;
-  u64 window, shared_window, staged_bytes;
-};
-
-struct Args {
-  const char* y;
-  int* route;
-  const float* weights;
-  union {
-    const void* bias;
-    const SLOT_ID* ids;
-  };
-  Stored* out;
-  u64 y_at[8];  // where each rank can read y, or 0
-  u64 shared;   // all can
-  u64 tokens, room;
-  Shape shape;
-  Peers peers;
-};
-DEFINE_SHAPE_OF_ARGS
-
-struct alignas(16) Term {
-  const char* row;
-  float weight;
-  u32 is_staged;
-};
-
-struct Move {
-  const char* from;
-  char* to;
-  u32 bytes;
-};
+enum { kAddressColumns = 0, kSizeColumns = 2 };
 
 struct Tables {
-  Share shares[RANKS];
-  u32 longest_share, fewest_parts_log2, shared_ranks;
-  u32 move_count;
-  Move moves[RANKS * kSlots];
-  // A token's terms in the order of summation, from the index of its first slot.
-  Term terms[kSlots];
-  u32 term_counts[kSlots];
+  FlowState flow;
+  const char* y[RANKS];  // null where it is not mapped
+  u32 tokens[RANKS], blocks[RANKS];
+  float weights[kWorkers][32];  // in the order of summation
+  u64 barriers[kWorkers];
 };
 
-class Combine {
+class Combine : Terms {
  public:
-  INLINE Combine(const Args& args, Tables& tables)
-      : args_(args),
-        tables_(tables),
-        team_(args.peers),
-        own_(args.tokens, args.peers),
-        slot_(args.peers.rank, shape_of(args).top_k),
-        route_{args.route, args.room, args.tokens, shape_of(args).top_k} {}
+  INLINE Combine(const Args& args, Tables& tables, char* buffers)
+      : Terms(args), tables_(tables), buffers_(buffers), meeting_(args.peers) {}
 
   INLINE void run() {
-    u32 done = 0, window = shape().window;
-    // Ranks mostly have as many tokens as each other, and guessing so saves a trip to memory.
-    load_slot(own_, done, window);
-    const Share share = find_shares();
-    if (share.first != own_.first || share.count != own_.count) load_slot(share, done, window);
-
-    for (u32 round = 0; round == 0 || done < tables_.longest_share; ++round) {
-      const u32 tokens = own_.in_window(done, window), first = own_.first + done;
-      const bool is_term = leads_its_row(place_ >= 0, 0);
-      if (is_term && (slot_.rank != rank() || !args_.y_at[rank()])) offer_row();
-      __syncthreads();
-      const int term = slot_.rank == rank() && threadIdx.x < RANKS * kSlots ? list_terms() : -1;
+    const bool greets = !meeting_.has_failed();
+    greet();
+    if (!__syncthreads_or(meeting_.has_failed())) {
+      meeting_.count_launch();
+      admit_next_kernel();
       move_rows();
-      Vec words{args_.shared, 0};
-      const bool arrived = team_.sync(true, words, [&] {
-        tables_.shared_ranks = __ballot_sync(kRankLanes, words.low);
-        tables_.move_count = 0;
-      });
-      if (!arrived) return;
-      if (round == 0) admit_next_kernel();
-      if (shape().weighted || tables_.shared_ranks) read_note(term);
-
-      done += window;
-      if (tables_.shared_ranks == kRankLanes) window = shape().shared_window;
-      load_slot(tables_.shares[slot_.rank], done, window);  // now, so that the sums hide the wait
-      sum_rows(first, tokens);
-      team_.end_round();
     }
-    // A shared y must stay as it is until every rank has read it.
-    if (tables_.shared_ranks && !team_.sync(false)) return;
-    team_.close();
+    if (meeting_.ends_in_failure() && (greets || blockIdx.x == 0)) spoil_result();
   }
 
  private:
-  static constexpr u32 kNoteBytes = kSlots * sizeof(Term);
-
-  INLINE const Shape& shape() const { return shape_of(args_); }
-  INLINE u32 rank() const { return args_.peers.rank; }
-  INLINE u32 top_k() const { return shape().top_k; }
-  INLINE u32 row_bytes() const { return shape().width * sizeof(Stored); }
-  INLINE u32 owner() const { return u32(id_) / u32(shape().local); }
-  INLINE u32 row() const { return shape().layout == kByRank ? u32(place_) / top_k() : place_; }
-  INLINE u64 row_offset() const { return row() * shape().pitch * sizeof(Stored); }
-  INLINE float weight() const { return shape().weighted ? args_.weights[row()] : 1.0f; }
-  INLINE Vec* note(u32 reader) const { return team_.stage(reader) + slot_.index; }
-  INLINE char* staged(u32 reader) const {
-    return reinterpret_cast<char*>(team_.stage(reader)) + kNoteBytes +
-           (slot_.token * top_k() + slot_.k) * u32(shape().staged_bytes);
-  }
-
-  // Returns the share of this thread's slot.
-  INLINE Share find_shares() {
-    if (const u32 p = threadIdx.x; p < RANKS) {
-      const Share share(min(u32(route_.tokens_of(p)), u32(args_.room)), args_.peers);
-      tables_.shares[p] = share;
-      tables_.longest_share = __reduce_max_sync(kRankLanes, share.count);
-      tables_.fewest_parts_log2 =
-          __reduce_min_sync(kRankLanes, share.count ? share.parts_log2 : 16);
-      tables_.move_count = 0;
-    }
-    __syncthreads();
-    return tables_.shares[slot_.rank];
-  }
-
-  INLINE void load_slot(const Share& share, u32 done, u32 window) {
-    const bool is_real = slot_.exists && slot_.token < share.in_window(done, window);
-    const u32 token = share.first + done + slot_.token;
-    place_ = is_real ? route_.place(slot_.rank, token, slot_.k) : -1;
-    id_ = is_real && slot_.rank == rank() ? route_.own_ids()[token * top_k() + slot_.k] : -1;
-    if (!kBySlot) return;
-    const bool is_own = is_real && slot_.rank == rank();
-    const i64 given = is_own ? args_.ids[token * top_k() + slot_.k] : -1;
-    given_id_ = given == int(given) ? int(given) : -1;
-    given_weight_ = is_own ? args_.weights[token * top_k() + slot_.k] : 0.0f;
-  }
-
-  // In the "rank" layout a token's slots with one owner share a row, and the first stands for it.
-  INLINE bool leads_its_row(bool is_used, u32 owner) const {
-    return shape().layout == kByRank ? is_first_for_owner(is_used, owner, top_k()) : is_used;
-  }
-
-  INLINE void offer_row() const {
-    const u32 reader = slot_.rank;
-    const u64 seen_at = args_.shared ? args_.y_at[reader] + row_offset() : 0;
-    if (shape().weighted || args_.shared)
-      store_shared(note(reader), {seen_at, __float_as_uint(weight())});
-    if (args_.shared) return;
-    const auto [begin, end] = tables_.shares[reader].columns(row_bytes());
-    tables_.moves[atomicAdd(&tables_.move_count, 1)] = {args_.y + row_offset() + begin,
-                                                        staged(reader) + begin, end - begin};
-  }
-
-  // For the warps of this rank's own slots. Returns the index of this slot's term, if a note will
-  // come for it.
-  INLINE int list_terms() const {
-    const bool is_term = leads_its_row(id_ >= 0, owner());
-    const u32 lane = threadIdx.x % 32, first_lane = lane - slot_.k;
-    const u32 terms = __ballot_sync(~0u, is_term) & token_lanes(top_k());
-    u32 order = 0;
-    float slot_weight = kBySlot ? 0.0f : 1.0f;
-    for (u32 k = 0; k < top_k(); ++k) {
-      const int other = __shfl_sync(~0u, id_, first_lane + k);
-      order += (terms >> (first_lane + k) & 1) && (other < id_ || (other == id_ && k < slot_.k));
-      if (!kBySlot) continue;
-      const float given = __shfl_sync(~0u, given_weight_, first_lane + k);
-      if (__shfl_sync(~0u, given_id_, first_lane + k) == id_) slot_weight += given;
-    }
-    if (slot_.k == 0) tables_.term_counts[slot_.token] = __popc(terms);
-    if (!is_term) return -1;
-    const u32 index = slot_.index - slot_.k + order;
-    if (owner() == rank() && args_.y_at[rank()]) {
-      // A slot has no place only after a repeated id has failed the group.
-      tables_.terms[index] =
-          place_ < 0 ? Term{staged(rank()), 0.0f, false}
-                     : Term{args_.y + row_offset(), kBySlot ? slot_weight : weight(), false};
-      return -1;
-    }
-    tables_.terms[index] = {staged(rank()), slot_weight, true};
-    return index | owner() << 16;
-  }
-
-  INLINE void move_rows() const {
-    Share cutting;
-    cutting.parts_log2 = tables_.fewest_parts_log2;
-    const u32 chunks = divide_up(cutting.widest(row_bytes()), kChunkBytes);
-    const u32 tasks = tables_.move_count * chunks;
-    for (u32 task = threadIdx.x / 32; task < tasks; task += kWarps) {
-      const Move move = tables_.moves[task / chunks];
-      const u32 begin = min(task % chunks * kChunkBytes, move.bytes);
-      copy_bytes<Cache::kStream, Cache::kKeep>(
-          move.from + begin, min(kChunkBytes, move.bytes - begin), move.to + begin);
-    }
-  }
-
-  INLINE void read_note(int term) const {
-    if (term >= 0) {
-      const bool is_shared = tables_.shared_ranks >> (term >> 16) & 1;
-      if (is_shared || shape().weighted) {
-        const Vec words = load_shared(note(rank()));
-        Term& entry = tables_.terms[term & 0xFFFF];
-        if (!kBySlot) entry.weight = __uint_as_float(words.high);
-        if (is_shared) entry = {reinterpret_cast<const char*>(words.low), entry.weight, false};
+  // The kernels that wrote y have ended, and peers read it past L1. So no fence is needed.
+  INLINE void greet() {
+    const u32 peer = lane_id() % RANKS;
+    if (blockIdx.x == 0 && warp_id() == 2) {
+      const u64 seen_at = args_.lent.seen_by(peer);
+      const u64 said = __all_sync(~0u, seen_at != 0) ? seen_at : 0;
+      if (lane_id() < RANKS) {
+        meeting_.say(peer, kSizeColumns, args_.tokens, gridDim.x);
+        meeting_.say(peer, kAddressColumns, said, said >> 32);
       }
     }
-    __syncthreads();
+    if (lane_id() >= RANKS) return;
+    if (warp_id() == 0) {
+      const uint2 address = meeting_.hear_first();
+      order_bulk_copies();
+      tables_.y[peer] = reinterpret_cast<const char*>(u64(address.y) << 32 | address.x);
+    } else if (warp_id() == 1) {
+      const uint2 sizes = meeting_.hear_pair(peer, kSizeColumns);
+      tables_.tokens[peer] = min(u64(sizes.x), args_.room);
+      tables_.blocks[peer] = sizes.y;
+    }
   }
 
-  INLINE void sum_rows(u32 first, u32 tokens) const {
-    constexpr u32 kBatch = 8, kSpan = 2;  // in flight for each thread
-    constexpr u32 kPieceBytes = kSpan * 32 * sizeof(Vec);
-    const auto [begin, end] = own_.columns(row_bytes());
-    const u32 pieces = divide_up(end - begin, kPieceBytes), lane = threadIdx.x % 32;
-    for (u32 task = threadIdx.x / 32; task < tokens * pieces; task += kWarps) {
-      const u32 token = task / pieces, piece = begin + task % pieces * kPieceBytes;
-      const Term* const terms = tables_.terms + (token << log2_up(top_k()));
-      const u32 count = tables_.term_counts[token];
-      auto offset = [&](u32 v) -> u32 { return piece + (32 * v + lane) * sizeof(Vec); };
-      Values<> totals[kSpan] = {};
-      for (u32 batch = 0; batch < count; batch += kBatch) {
-        Vec parts[kBatch][kSpan] = {};
-#pragma unroll
-        for (u32 i = 0; i < kBatch * kSpan; ++i)
-          if (const u32 term = batch + i / kSpan; term < count && offset(i % kSpan) < end)
-            parts[i / kSpan][i % kSpan] =
-                load_shared(reinterpret_cast<const Vec*>(terms[term].row + offset(i % kSpan)));
-#pragma unroll
-        for (u32 i = 0; i < kBatch * kSpan; ++i)
-          if (const u32 term = batch + i / kSpan; term < count)
-            add_weighted(totals[i % kSpan], unpack(parts[i / kSpan][i % kSpan]),
-                         terms[term].weight);
+  INLINE void move_rows() {
+    const u32 peer = lane_id() % RANKS;
+    const u32 blocks = __reduce_min_sync(~0u, tables_.blocks[peer]);
+    if (blockIdx.x >= blocks) return;
+    share_ = Share(tables_.tokens[peer], blocks);
+    const bool stages = shape().presum || __any_sync(~0u, RANKS > 1 && !tables_.y[peer]);
+    producers_ = stages ? kRowProducers : shape().weighted ? kWeightProducers : 0;
+    steps_ = stages ? args_.flow.staged : args_.flow.in_place;
+    const Flow flow(meeting_, tables_.flow, blocks, producers_,
+                    stages && !args_.flow.fits_cache ? Flow::kDiscarded : Flow::kReturned);
+    depth_ = kNoteSlots >> shift();
+    if (stages)
+      depth_ = min(min(depth_, flow.lead(args_.flow.lead)),
+                   flow.stage_bytes() / (max(top_k(), 1u) * u32(steps_.bytes)));
+    if (warp_id() >= kWorkers) return flow.talk();
+    WarpBuffer buffer(buffers_ + warp_id() * args_.flow.buffer_bytes, &tables_.barriers[warp_id()]);
+    warp_id() < producers_ ? produce(flow, buffer) : consume(flow, buffer);
+  }
+
+  INLINE u32 parts() const { return steps_.parts; }
+  INLINE Columns columns_of(u32 step) const {
+    return Columns(step % parts(), steps_.bytes, row_bytes());
+  }
+  INLINE char* staged(const Flow& flow, u32 reader, u32 step, u32 k) const {
+    return flow.stage(reader) + (step % depth_ * top_k() + k) * u32(steps_.bytes);
+  }
+  INLINE float* noted_weight(const Flow& flow, u32 reader, u32 step, u32 k) const {
+    return reinterpret_cast<float*>(flow.notes(reader, 0)) + (step % depth_ << shift()) + k;
+  }
+
+  INLINE void produce(const Flow& flow, WarpBuffer& buffer) const {
+    const u32 steps = __reduce_max_sync(~0u, share_.count) * parts();
+    for (u32 step = warp_id(); step < steps; step += producers_) {
+      flow.reach(step);
+      int place = place_in(0, step);
+      if (!flow.await_room(step, depth_)) return;
+      for (u32 base = 0; base < RANKS << shift(); base += 32) {
+        const int next = place_in(base + 32, step);
+        offer(flow, buffer, step, Slot(base + lane_id(), top_k()), place);
+        place = next;
       }
-      const u64 row_start = (first + token) * shape().pitch;
-#pragma unroll
-      for (u32 v = 0; v < kSpan; ++v) {
-        if (offset(v) >= end) break;
-        const u32 column = offset(v) / sizeof(Stored);
-        if (shape().biased)
-          accumulate(kSum, totals[v],
-                     load_either(args_.bias, shape().wide_bias, row_start, column, shape().width));
-        store_values(args_.out + row_start, column, shape().width, totals[v]);
+    }
+    flow.reach(Flow::kEnd);
+  }
+
+  // A producer's lanes have the slots of one token of each rank. Each rank starts with another
+  // peer, to use all links at once.
+  INLINE u32 reader_of(const Slot& slot) const { return (rank() + 1 + slot.token) % RANKS; }
+  INLINE int place_in(u32 base, u32 step) const {
+    const Slot slot(base + lane_id(), top_k());
+    const u32 reader = reader_of(slot), token = step / parts();
+    const u32 first = __shfl_sync(~0u, share_.first, reader);
+    const u32 count = __shfl_sync(~0u, share_.count, reader);
+    const bool exists = slot.token < RANKS && slot.k < top_k() && token < count;
+    return exists ? route_.place(reader, first + token, slot.k) : -1;
+  }
+
+  INLINE void offer(const Flow& flow, WarpBuffer& buffer, u32 step, const Slot& slot,
+                    int place) const {
+    const u32 reader = reader_of(slot), row = route_.row_at(max(place, 0), by_rank());
+    const u32 mates = __ballot_sync(~0u, place >= 0) & slot.token_lanes();
+    const bool leads = place >= 0 && lowest(mates) == lane_id();
+    const bool is_presummed = shape().presum && __popc(mates) > 1;
+    const bool is_term = by_rank() ? leads : place >= 0 && !is_presummed;
+    const float weight = place >= 0 && shape().weighted ? args_.weights[row] : 1.0f;
+    const Columns columns = columns_of(step);
+    const char* const from = row_of(args_.y, row) + columns.begin;
+    char* const to = staged(flow, reader, step, slot.k);
+
+    const bool is_copied = is_term && reader != rank() && !tables_.y[rank()];
+    for (u32 rest = __ballot_sync(~0u, is_copied); rest; rest &= rest - 1)
+      copy_to_lanes(pointer_of_lane(from, lowest(rest)), columns.length(), to, rest & -rest,
+                    Keep(false), Keep(true));
+    for (u32 rest = __ballot_sync(~0u, leads && is_presummed); rest; rest &= rest - 1) {
+      const u32 lanes = __shfl_sync(~0u, mates, lowest(rest));
+      char* const sums = pointer_of_lane(to, lowest(rest));
+      // Rows lie in the order of their experts.
+      const Term term{bool(lanes >> lane_id() & 1), false, 0, 0, order_among(lanes, row),
+                      u32(__popc(lanes)),           weight};
+      sum(buffer, term, from, columns.length(), false, [&](u32 offset, const Values<>& total) {
+        *reinterpret_cast<Vec*>(sums + offset) = pack(total);
+      });
+    }
+    if (is_term && shape().weighted) *noted_weight(flow, reader, step, slot.k) = weight;
+  }
+
+  INLINE void consume(const Flow& flow, WarpBuffer& buffer) const {
+    const u32 first = __shfl_sync(~0u, share_.first, rank());
+    const u32 steps = __shfl_sync(~0u, share_.count, rank()) * parts();
+    const u32 consumers = kWorkers - producers_;
+    auto slot_of = [&](u32 step) {
+      return step < steps ? load_slot(first + step / parts()) : OwnSlot{};
+    };
+    OwnSlot slot = slot_of(warp_id() - producers_);
+    for (u32 step = warp_id() - producers_; step < steps; step += consumers) {
+      Term term = term_of(slot);
+      slot = slot_of(step + consumers);
+      if (producers_) {
+        flow.reach(step);
+        if (!flow.await_produced(step)) return;
       }
-      if (kFitsCache) continue;
+      const Columns columns = columns_of(step);
+      const char* y = term.owner == rank() ? args_.y : tables_.y[term.owner % RANKS];
+      const bool is_staged = term.is_used && (term.is_presummed || !y);
+      const char* const from =
+          is_staged ? staged(flow, rank(), step, lane_id()) : row_of(y, term.row) + columns.begin;
+      if (shape().weighted && term.is_used && !term.is_presummed)
+        term.weight = __ldcg(noted_weight(flow, rank(), step, lane_id()));
+      sum(buffer, term, from, columns.length(), shape().presum,
+          [&](u32 offset, const Values<>& total) {
+            write_sum(first + step / parts(), columns.begin + offset, total);
+          });
       // Otherwise L2 would write the staged rows to memory, though nobody reads them again.
+      for (u32 rest = __ballot_sync(~0u, is_staged && !args_.flow.fits_cache); rest;
+           rest &= rest - 1) {
+        const char* const lines = pointer_of_lane(from, lowest(rest));
+        for (u32 at = lane_id() * kLineBytes; at < columns.length(); at += 32 * kLineBytes)
+          discard_line(lines + at);
+      }
+    }
+    flow.reach(Flow::kEnd);
+  }
+
+  // Adds `bytes` from each term's `from`, and calls finish(offset, total) for each vector.
+  template <class Finish>
+  INLINE void sum(WarpBuffer& buffer, const Term& term, const char* from, u32 bytes, bool rounds,
+                  Finish finish) const {
+    // As much of each term as the buffer holds, in whole vectors for all lanes if it holds one.
+    const u32 room = u32(args_.flow.buffer_bytes) / max(term.count, 1u);
+    const u32 piece = room & -(room < kWarpBytes ? u32(sizeof(Vec)) : kWarpBytes);
+    float* const weights = tables_.weights[warp_id()];
+    for (u32 begin = 0; begin < bytes; begin += piece) {
+      const u32 length = min(piece, bytes - begin);
+      buffer.load(term.order * piece, from + begin, term.is_used ? length : 0,
+                  Keep(producers_ != kRowProducers));
+      if (begin == 0 && term.is_used) weights[term.order] = term.weight;
+      buffer.await_loads();
+      for (u32 at = lane_id() * sizeof(Vec); at < length; at += 2 * kWarpBytes) {
+        const bool has_second = at + kWarpBytes < length;
+        const char* vectors = buffer.at(at);
+        const u32 second = has_second ? kWarpBytes : 0;
+        Values<> totals[2] = {};
+#pragma unroll 2
+        for (u32 i = 0; i < term.count; ++i, vectors += piece) {
+          add(totals[0], *reinterpret_cast<const Vec*>(vectors), weights[i], rounds);
+          add(totals[1], *reinterpret_cast<const Vec*>(vectors + second), weights[i], rounds);
+        }
+        finish(begin + at, totals[0]);
+        if (has_second) finish(begin + at + kWarpBytes, totals[1]);
+      }
       __syncwarp();
-      constexpr u32 kLines = kPieceBytes / kLineBytes;
-      for (u32 i = lane; i < count * kLines; i += 32)
-        if (const u32 line = piece + i % kLines * kLineBytes;
-            terms[i / kLines].is_staged && line < end)
-          discard_line(terms[i / kLines].row + line);
     }
   }
 
-  const Args& args_;
   Tables& tables_;
-  BlockTeam team_;
-  const Share own_;
-  const Slot slot_;
-  const Route route_;
-  int place_, id_;  // of this thread's slot in this round; the id only for this rank's own
-  int given_id_;
-  float given_weight_;
+  char* const buffers_;
+  Meeting meeting_;
+  Share share_;  // on lane p, that of rank p
+  Steps steps_;
+  u32 producers_;
+  u32 depth_;  // the steps that the ring holds
 };
 
 PEER_KERNEL(combine, Args) {
   __shared__ Tables tables;
+  extern __shared__ __align__(128) char buffers[];
+  tables.flow.reset();
   await_previous_kernel();
-  Combine(args, tables).run();
+  Combine(args, tables, buffers).run();
 }

@@ -1,502 +1,452 @@
 // Dispatch, routing included, in one launch.
 //
-// A slot's row is its bucket's start, plus the slots that lower ranks have in that bucket, plus its
-// number among its own rank's. A bucket is an expert or, in the "rank" layout, a rank. Every block
-// counts all of its rank's ids, so the sender knows that number, and the receiver the rest.
-//
-// In a round, a block stages a window of its tokens, quantised if FORMAT is defined, and sends each
-// slot's expert a note. That rank reads the token once, and writes it to all of its rows there.
-// The notes follow the flag and bring their own proof of arrival, so a round costs a link one
-// one-way trip and one read, and no fence waits for a link.
+// The ranks greet each other with their counts and with where their results lie, so a sender knows
+// each slot's final row. A step is a part of a token's row. It crosses a link once: the sender
+// writes it to the token's first row on each rank, which copies it to any further rows while it is
+// in L2. A rank whose results are not mapped reads it from the sender's staging area instead.
 
-#include "formats.cuh"
-#include "moe.cuh"
+#include "moe_flow.cuh"
+#include "moe_results.cuh"
 
-// With BATCHED, the results have the forms of the step dispatch_batches.
-#ifdef BATCHED
-using Count = int;
-#else
-using Count = i64;
-#endif
+// The router loads this many slots at once, as it cannot afford a trip to memory for each 32.
+constexpr u32 kLoadedSlots = 128;
+// After giving up, time for the peers to notice that, and for their last writes to land.
+constexpr u64 kLingerNanoseconds = 100'000'000;
 
-struct Payload {
-  u64 bytes, from_pitch, to_pitch;
-  u64 staged_at, cut;  // its offset in a staged token, and the multiples at which blocks cut it
+enum {
+  kBlocksColumn = 2,
+  kAddressColumns = 8,  // two for each payload
+  kRankColumns = kAddressColumns + 2 * MAX_PAYLOADS,
+  kExpertColumns = 32,
 };
 
-struct Shape {
-  u64 top_k, local, layout, align, wide_ids, zero_fill, round_up;
-  u64 window, staged_bytes, payload_count;
-  Payload payloads[MAX_PAYLOADS];
-};
-
-struct Args {
-  const void* ids;
-  const float* weights;  // null if only rows are wanted, and then so are `out_ids` to `route`
-  const char* from[MAX_PAYLOADS];
-  char* to[MAX_PAYLOADS];
-  void* out_ids;
-  float* out_weights;
-  Count* counts;
-  int* route;
-  i64* sizes;  // if given, the launch only finds each rank's tokens and the rows here
-  volatile i64* stray;
-  u64 tokens, room, rows;
-  Shape shape;
-  Peers peers;
-};
-DEFINE_SHAPE_OF_ARGS
-
-// Each half is 0 until it has arrived, and its reader puts the 0 back.
-struct Note {
-  u32 number;
-  u16 expert;
-  u8 slot, arrived;
-  float weight;
-  u32 arrived_too;
+// What the router tells the senders of a slot.
+struct Target {
+  int row;
+  u8 owner;
+  bool leads, has_followers;  // among its token's slots with that owner
 };
 
 struct Tables {
-  // As a sender. By bucket: all its slots, and those before this round's.
-  u32 total[MAX_EXPERTS], before[MAX_EXPERTS], total_for[RANKS], before_for[RANKS];
-  int ids[kSlots];
-  u32 notes_for[RANKS], tokens_for[RANKS];  // of this round; the second is a mask
-  // As a receiver. By source and bucket: at first its slots, then the row of its first one.
-  u32 first_row[MAX_EXPERTS], first_row_of[RANKS];
-  u32 starts[MAX_EXPERTS + 1], used[MAX_EXPERTS];  // by local expert
+  Placement placement;
+  FlowState flow;
+  u32 heard[kRankColumns][RANKS];
+  // By expert and by rank: at first a count of this rank's slots, then the row of its next one.
+  u32 next[MAX_EXPERTS], next_on[RANKS];
   Share shares[RANKS];
-  u32 sizes[RANKS], notes_from[RANKS];
-  u32 rounds, fewest_parts_log2, used_rows;
-  // This round's arrivals.
-  int slot_rows[RANKS][kSlots], token_rows[RANKS][kSlots], slot_ids[RANKS][kSlots];
-  float slot_weights[RANKS][kSlots];
-  u32 arrival_count;
-  u16 arrivals[RANKS * kSlots];
+  int2 loaded[kLoadedSlots];  // ids and weights
+  Counter routed;
+  Target targets[kNoteSlots];
+  u64 barriers[kWorkers];
 };
 
-class Dispatch {
+class Dispatch : Results {
  public:
-  INLINE Dispatch(const Args& args, Tables& tables)
-      : args_(args),
-        tables_(tables),
-        team_(args.peers),
-        own_(args.tokens, args.peers),
-        slot_(args.peers.rank, shape_of(args).top_k),
-        route_{args.route, args.room, args.tokens, shape_of(args).top_k} {}
+  INLINE Dispatch(const Args& args, Tables& tables, char* buffers)
+      : Results(args, tables.placement), tables_(tables), buffers_(buffers), meeting_(args.peers) {}
 
   INLINE void run() {
-    u32 done = 0;
-    for (u32 round = 0; round == 0 || round < tables_.rounds; ++round, done += shape().window) {
-      if (!announce(done, round == 0)) return;
-      if (round == 0) {
-        admit_next_kernel();
-        if (!find_first_rows()) return;
-      }
-      if (!read_notes()) return;
-      if (!args_.sizes) {
-        record_slots(done);
-        copy_arrivals();
-      }
-      team_.end_round();
+    const bool greets = !meeting_.has_failed();
+    greet();
+    if (!__syncthreads_or(meeting_.has_failed())) {
+      meeting_.count_launch();
+      admit_next_kernel();
+      move_rows();
     }
-    team_.close();
-    if (!args_.sizes) fill_unused();
+    if (!meeting_.ends_in_failure()) return;
+    for (const u64 start = nanoseconds(); greets && nanoseconds() - start < kLingerNanoseconds;)
+      __nanosleep(10'000);
+    if (greets || blockIdx.x == 0) spoil_results();
   }
 
  private:
-  INLINE const Shape& shape() const { return shape_of(args_); }
-  INLINE u32 rank() const { return args_.peers.rank; }
-  INLINE u32 local() const { return shape().local; }
-  INLINE u32 top_k() const { return shape().top_k; }
-  INLINE bool by_rank() const { return shape().layout == kByRank; }
+  INLINE bool is_first_block() const { return blockIdx.x == 0; }
   // In the "rank" layout the experts' counts are only a result, which one block writes.
-  INLINE bool counts_experts() const { return !by_rank() || args_.peers.block() == 0; }
-
-  INLINE i64 given_id(u32 slot) const {
-    return shape().wide_ids ? static_cast<const i64*>(args_.ids)[slot]
-                            : static_cast<const int*>(args_.ids)[slot];
+  INLINE bool counts_experts() const { return !by_rank() || is_first_block(); }
+  INLINE u32 parts() const { return args_.flow.parts; }
+  // Where receivers copy nothing they need only the notes, so senders claim to be this much
+  // further.
+  INLINE bool is_copied_on() const { return mapped_ != kRankLanes || (!by_rank() && RANKS > 1); }
+  INLINE u32 noted_steps() const { return (kNoteSlots >> shift()) * parts(); }
+  INLINE u32 senders_credit() const { return is_copied_on() ? 0 : noted_steps() / 2; }
+  INLINE u32 note_of(u32 token, u32 k) const { return ((token << shift()) + k) % kNoteSlots; }
+  INLINE bool is_mapped(u32 owner) const { return mapped_ >> owner & 1; }
+  INLINE char* result_of(u32 owner, u32 payload) const {
+    const u32 column = kAddressColumns + 2 * payload;
+    const u64 seen_at = u64(tables_.heard[column + 1][owner]) << 32 | tables_.heard[column][owner];
+    return owner == rank() ? args_.to[payload] : reinterpret_cast<char*>(seen_at);
   }
-  INLINE bool is_expert(i64 id) const { return u64(id) < RANKS * local(); }
 
-  INLINE Vec* notes(u32 to, u32 from) const {
-    return reinterpret_cast<Vec*>(team_.notes(to)) + from * kSlots;
-  }
-  INLINE u64* told_counts(u32 to) const { return reinterpret_cast<u64*>(notes(to, RANKS)); }
-
-  INLINE void count_own_slots() {
-    constexpr u32 kBatch = 4;
-    const u32 shift = log2_up(top_k()), slots = u32(args_.tokens) << shift;
-    const u32 k = threadIdx.x & ((1 << shift) - 1), warp_start = threadIdx.x & ~31;
-    for (u32 base = 0; base + warp_start < slots; base += kBatch * kThreads) {
-      auto token = [&](u32 i) { return (base + i * kThreads + threadIdx.x) >> shift; };
-      i64 ids[kBatch];
+  // Adds the slots of the tokens [begin, tokens) to `next` and `next_on`.
+  INLINE void count_slots(u32 begin, u32 tokens) const {
+    constexpr u32 kInFlight = 8;
+    u32 for_lane = 0;
+    for (u32 base = begin + 32 * warp_id(); base < tokens; base += kThreads) {
+      const u32 token = base + lane_id();
+      u32 owners = 0;
+      for (u32 first = 0; first < top_k(); first += kInFlight) {
+        i64 ids[kInFlight];
 #pragma unroll
-      for (u32 i = 0; i < kBatch; ++i)
-        ids[i] =
-            token(i) < u32(args_.tokens) && k < top_k() ? given_id(token(i) * top_k() + k) : -1;
+        for (u32 i = 0; i < kInFlight; ++i)
+          ids[i] =
+              token < tokens && first + i < top_k() ? given_id(token * top_k() + first + i) : -1;
 #pragma unroll
-      for (u32 i = 0; i < kBatch; ++i)
-        if (base + i * kThreads + warp_start < slots) count_slot(ids[i], token(i) < own_.first);
-    }
-  }
-
-  // For a whole warp. An id that is no expert is reported, and routed nowhere.
-  INLINE void count_slot(i64 id, bool is_before) {
-    const bool is_used = is_expert(id);
-    const u32 owner = u32(id) / local();
-    if (!is_used && id != -1 && args_.stray) *args_.stray = id;
-    if (is_used && counts_experts()) atomicAdd(&tables_.total[u32(id)], 1);
-    if (!by_rank()) {
-      if (is_used && is_before) atomicAdd(&tables_.before[u32(id)], 1);
-    } else if (is_first_for_owner(is_used, owner, top_k())) {
-      atomicAdd(&tables_.total_for[owner], 1);
-      if (is_before) atomicAdd(&tables_.before_for[owner], 1);
-    }
-  }
-
-  // Stages a window, sends its flags and notes, and hears every rank's flag.
-  INLINE bool announce(u32 done, bool is_first) {
-    const u32 first = own_.first + done,
-              tokens = args_.sizes ? 0 : own_.in_window(done, shape().window);
-    // These threads are in neither the warp that sends the flags nor, for few tokens, those that
-    // count or stage.
-    const bool has_slot = threadIdx.x / kSlots == 2;
-    const bool is_real = has_slot && slot_.k < top_k() && slot_.token < tokens;
-    const u32 flat = (first + slot_.token) * top_k() + slot_.k;
-    const float weight = is_real && args_.weights ? args_.weights[flat] : 0.0f;
-    const i64 given = is_real ? given_id(flat) : -1;
-    if (is_first) count_own_slots();
-    stage(first, tokens);
-    const int id = is_expert(given) ? given : -1;
-    const u32 owner = u32(max(id, 0)) / local();
-    u32 note = 0;
-    if (has_slot) tables_.ids[slot_.index] = id;
-    if (is_real && args_.route && own_.part == 0) route_.own_ids()[flat] = id;
-    if (id >= 0) {
-      note = atomicAdd(&tables_.notes_for[owner], 1);
-      atomicOr(&tables_.tokens_for[owner], 1u << slot_.token);
-    }
-    __syncthreads();
-
-    const u32 peer = threadIdx.x % RANKS;
-    team_.announce(true,
-                   {args_.tokens, u64(tables_.total_for[peer]) << 8 | tables_.notes_for[peer]});
-    const u32 number = id >= 0 ? number_in_bucket(id, owner) : 0;
-    if (threadIdx.x < RANKS * kSlots)
-      tables_.slot_rows[slot_.rank][slot_.index] = tables_.token_rows[slot_.rank][slot_.index] = -1;
-    if (threadIdx.x == 0) tables_.arrival_count = 0;
-    __syncthreads();
-
-    if (id >= 0) {
-      const Note sent{number, u16(id - owner * local()), u8(slot_.index), 1, weight, 1};
-      store_shared(notes(owner, rank()) + note, bit_cast<Vec>(sent));
-      if (!by_rank()) atomicAdd(&tables_.before[id], 1);
-    }
-    if (is_first && counts_experts())
-      for (u32 e = threadIdx.x; e < RANKS * local(); e += kThreads)
-        store_shared(told_counts(e / local()) + rank() * local() + e % local(),
-                     tables_.total[e] + 1ull);
-    if (threadIdx.x < RANKS) {
-      tables_.before_for[peer] += __popc(tables_.tokens_for[peer]);
-      tables_.notes_for[peer] = tables_.tokens_for[peer] = 0;
-    }
-    Vec words{};
-    return team_.hear(words, [&] {
-      tables_.notes_from[peer] = min(u32(words.high & 0xFF), kSlots);
-      if (is_first) learn_sizes(words.low, words.high >> 8);
-    });
-  }
-
-  INLINE u32 number_in_bucket(int id, u32 owner) const {
-    if (by_rank())
-      return tables_.before_for[owner] +
-             __popc(tables_.tokens_for[owner] & ((1u << slot_.token) - 1));
-    u32 number = tables_.before[id];
-    for (u32 other = 0; other < slot_.index; ++other) {
-      number += tables_.ids[other] == id;
-      const bool repeats = tables_.ids[other] == id && other >= slot_.index - slot_.k;
-      if (repeats && shape().layout == kPadded && args_.stray) *args_.stray = REPEATED_ID + id;
-    }
-    return number;
-  }
-
-  // On thread p, for rank p.
-  INLINE void learn_sizes(u32 tokens, u32 arriving) {
-    const Share share(min(u64(tokens), args_.room), args_.peers);
-    tables_.shares[threadIdx.x] = share;
-    tables_.sizes[threadIdx.x] = min(u64(tokens), args_.room);
-    const u32 rounds = divide_up(__reduce_max_sync(kRankLanes, share.count), shape().window);
-    const u32 parts_log2 = __reduce_min_sync(kRankLanes, share.count ? share.parts_log2 : 31);
-    u32 lower = 0, all = 0;
+        for (u32 i = 0; i < kInFlight; ++i) {
+          bool counts = is_expert(ids[i]);
+          if (kBatched && counts) {
 #pragma unroll
-    for (u32 p = 0; p < RANKS; ++p) {
-      const u32 theirs = __shfl_sync(kRankLanes, arriving, p);
-      all += theirs;
-      lower += p < threadIdx.x ? theirs : 0;
-    }
-    tables_.first_row_of[threadIdx.x] = lower;
-    if (threadIdx.x > 0) return;
-    tables_.rounds = args_.sizes ? 0 : rounds;
-    tables_.fewest_parts_log2 = min(parts_log2, 16u);
-    tables_.used_rows = all;
-  }
-
-  INLINE bool find_first_rows() {
-    if (!counts_experts()) return true;
-    bool gave_up = false;
-    for (u32 i = threadIdx.x; i < RANKS * local(); i += kThreads) {
-      u64* const cell = told_counts(rank()) + i;
-      u64 told;
-      for (Patience patience; (told = load_shared(cell)) == 0 && !gave_up;)
-        gave_up = patience.exhausted(args_.peers, i / local());
-      *cell = 0;
-      tables_.first_row[i] = told - 1;
-    }
-    if (__syncthreads_or(gave_up)) return false;
-    if (threadIdx.x < 32) lay_out_experts();
-    __syncthreads();
-    if (args_.peers.block() > 0) return true;
-    if (args_.counts)
-      for (u32 e = threadIdx.x; e < local(); e += kThreads) args_.counts[e] = tables_.used[e];
-    if (args_.route && threadIdx.x < RANKS)
-      route_.tokens_of(threadIdx.x) = tables_.sizes[threadIdx.x];
-    if (args_.sizes && threadIdx.x <= RANKS)
-      args_.sizes[threadIdx.x] = threadIdx.x < RANKS ? tables_.sizes[threadIdx.x]
-                                 : by_rank()         ? tables_.used_rows
-                                                     : tables_.starts[local()];
-    return true;
-  }
-
-  // One warp, with a lane for each of 32 experts at a time.
-  INLINE void lay_out_experts() {
-    const u32 lane = threadIdx.x, align = shape().align;
-    u32 next = 0;
-    for (u32 base = 0; base < local(); base += 32) {
-      const u32 e = base + lane;
-      u32 slots[RANKS], used = 0;
+            for (u32 j = 0; j < i; ++j) counts &= ids[j] != ids[i];
+            for (u32 k = 0; k < first; ++k) counts &= given_id(token * top_k() + k) != ids[i];
+          }
+          if (counts && counts_experts()) atomicAdd(&tables_.next[u32(ids[i])], 1);
+          if (counts) owners |= 1 << owner_of(ids[i]);
+        }
+      }
+      if (!by_rank()) continue;
 #pragma unroll
       for (u32 p = 0; p < RANKS; ++p)
-        used += slots[p] = e < local() ? tables_.first_row[p * local() + e] : 0;
-      u32 length = shape().layout == kPadded ? RANKS * args_.room : divide_up(used, align) * align;
-      length = e < local() ? length : 0;
-      u32 through = length;
-#pragma unroll
-      for (u32 step = 1; step < 32; step *= 2)
-        if (const u32 lower = __shfl_up_sync(~0u, through, step); lane >= step) through += lower;
-      if (u32 row = next + through - length; e < local()) {
-        tables_.starts[e] = row;
-        tables_.used[e] = used;
-#pragma unroll
-        for (u32 p = 0; p < RANKS; row += slots[p++]) tables_.first_row[p * local() + e] = row;
+        if (const u32 count = __popc(__ballot_sync(~0u, owners >> p & 1)); p == lane_id())
+          for_lane += count;
+    }
+    if (for_lane) atomicAdd(&tables_.next_on[lane_id()], for_lane);
+  }
+
+  // For one warp. The results count as mapped only if every rank has mapped them all.
+  INLINE void say_where_results_lie() const {
+    const u32 payload = lane_id() / 8, peer = lane_id() % 8;
+    const bool is_needed = payload < shape().payloads && shape().row_bytes[payload] && args_.rows;
+    const u64 seen_at = is_needed && peer < RANKS ? args_.lent[payload].seen_by(peer) : 1;
+    const u64 said = __all_sync(~0u, seen_at != 0) ? seen_at : 0;
+    if (peer < RANKS) meeting_.say(peer, kAddressColumns + 2 * payload, said, said >> 32);
+  }
+
+  INLINE void greet() {
+    if (is_first_block() && warp_id() == kWarps - 1) say_where_results_lie();
+    if (is_first_block() && threadIdx.x == kThreads - 64) {
+      say_sizes(meeting_);
+      meeting_.say_to_all(kBlocksColumn, gridDim.x);
+    }
+    // The first block counts all slots, for the peers. Each other counts those before its share.
+    count_slots(0, is_first_block() ? args_.tokens : Share(args_.tokens, gridDim.x).first);
+    __syncthreads();
+    const u32 columns = kExpertColumns + (counts_experts() ? experts() : 0);
+    if (is_first_block())
+      for (u32 column = threadIdx.x; column < columns; column += kThreads) {
+        if (u32* const count = count_in(column)) {
+          meeting_.say_to_all(column, *count);
+          *count = 0;
+        }
       }
-      next += __shfl_sync(~0u, through, 31);
-    }
-    if (lane == 0) tables_.starts[local()] = next;
+    hear_sizes(meeting_);
+    for (u32 column = threadIdx.x; column < columns; column += kThreads) hear(column);
   }
 
-  INLINE bool read_notes() {
-    bool gave_up = false;
-    const u32 source = slot_.rank;
-    if (threadIdx.x < RANKS * kSlots && slot_.index < tables_.notes_from[source]) {
-      Vec* const cell = notes(rank(), source) + slot_.index;
-      Vec words{};
-      for (Patience patience; !gave_up; gave_up = patience.exhausted(args_.peers, source))
-        if (words = load_shared(cell); words.low != 0 && words.high != 0) break;
-      *cell = {0, 0};
-      const Note note = bit_cast<Note>(words);
-      const u32 slot = note.slot % kSlots, token = slot >> log2_up(top_k());
-      const u32 row = note.number + (by_rank() ? tables_.first_row_of[source]
-                                               : tables_.first_row[source * local() + note.expert]);
-      if (!gave_up && row < args_.rows) {  // only a repeated id can overflow the "padded" layout
-        tables_.slot_rows[source][slot] = row;
-        tables_.slot_ids[source][slot] = note.expert;
-        tables_.slot_weights[source][slot] = note.weight;
-        if (atomicExch(&tables_.token_rows[source][token], int(row)) < 0)
-          tables_.arrivals[atomicAdd(&tables_.arrival_count, 1)] = source * kSlots + token;
+  // The entry of `next` or `next_on` that a column is about, if any.
+  INLINE u32* count_in(u32 column) const {
+    if (column >= kExpertColumns) return &tables_.next[column - kExpertColumns];
+    return column - kRankColumns < RANKS ? &tables_.next_on[column - kRankColumns] : nullptr;
+  }
+
+  INLINE void hear(u32 column) {
+    u32* const next = count_in(column);
+    if (!next && column != kBlocksColumn && column - kAddressColumns >= 2 * MAX_PAYLOADS) return;
+    u32 values[RANKS], all = 0;
+    meeting_.hear_all(column, values);
+#pragma unroll
+    for (u32 p = 0; p < RANKS; ++p) {
+      if (next && p == rank()) *next += all;
+      all += values[p];
+      if (!next) tables_.heard[column][p] = values[p];
+    }
+    if (column >= kExpertColumns)
+      placement_.used[column - kExpertColumns] = all;
+    else if (next)
+      placement_.ends[column - kRankColumns] = all;
+  }
+
+  INLINE void move_rows() {
+    const u32 peer = lane_id() % RANKS;
+    const u32 blocks = __reduce_min_sync(~0u, tables_.heard[kBlocksColumn][peer]);
+    if (blockIdx.x >= blocks) return;
+    // The blocks have counted as if all ranks had this grid. A smaller one begins each share later.
+    if (blocks < gridDim.x)
+      count_slots(Share(args_.tokens, gridDim.x).first, Share(args_.tokens, blocks).first);
+    if (!by_rank()) lay_out_experts();
+    const Share share(placement_.tokens[peer], blocks);
+    if (threadIdx.x < RANKS) tables_.shares[peer] = share;
+    __syncthreads();
+    if (args_.sizes) return finish(warp_id(), kWarps);
+
+    const u32* const address = tables_.heard[kAddressColumns] + peer;
+    mapped_ = __ballot_sync(~0u, RANKS == 1 || address[0] || address[RANKS]) & kRankLanes;
+    // The first worker routes, the next ones send, and the rest receive.
+    const bool stages = mapped_ != kRankLanes;
+    senders_ = stages ? args_.flow.staging_senders : args_.flow.senders;
+    const u32 producers = 1 + senders_, receivers = kWorkers - producers;
+    const Flow flow(meeting_, tables_.flow, blocks, producers,
+                    stages ? Flow::kReturned : Flow::kNone);
+    depth_ = flow.stage_bytes() / u32(args_.flow.step_bytes);
+    if (warp_id() == 0) {
+      route_slots(flow);
+    } else if (warp_id() < producers) {
+      send(flow, warp_id() - 1);
+    } else if (const u32 receiver = warp_id() - producers; receiver < receivers) {
+      flow.reach(receiver);
+      finish(receiver * blocks + blockIdx.x, receivers * blocks);
+      receive(flow, receiver, __reduce_max_sync(~0u, share.count) * parts());
+    } else {
+      flow.talk();
+    }
+  }
+
+  // Gives each slot of this block's share its row, and tells the senders and the slot's expert.
+  INLINE void route_slots(const Flow& flow) const {
+    const Share share = tables_.shares[rank()];
+    const Slot slot(lane_id(), top_k());
+    const u32 each = 32 >> shift();
+    auto exists = [&](u32 done) { return slot.k < top_k() && done + slot.token < share.count; };
+    for (u32 done = 0; done < share.count; done += each) {
+      const u32 pass = done / each % (kLoadedSlots / 32);
+      if (pass == 0) load_slots(share, done, slot);
+      const int2 loaded = tables_.loaded[32 * pass + lane_id()];
+      const int id = without_repeats(loaded.x, slot);
+      const Target target = find_row(id, slot);
+      if (!flow.await_room((done + each) * parts() - 1, noted_steps() - senders_credit())) return;
+      const u32 note = note_of(done + slot.token, slot.k);
+      tables_.targets[note] = target;
+      tables_.routed.set(done + each);
+      if (exists(done)) {
+#pragma unroll
+        for (u32 p = 0; p < RANKS; ++p)
+          noted_rows(flow, p, rank())[note] = p == target.owner ? target.row : -1;
+        if (target.row >= 0 && args_.route)
+          noted_ids(flow, target.owner, rank())[note] = {id, loaded.y};
+        if (args_.route) record_own(share.first + done + slot.token, slot.k, id, target.row);
       }
+      flow.reach((done + each) * parts());
     }
-    return !__syncthreads_or(gave_up);
+    flow.reach(Flow::kEnd);
   }
 
-  INLINE void write_id(u32 place, int id, float weight) const {
-    if (shape().wide_ids)
-      static_cast<i64*>(args_.out_ids)[place] = id;
-    else
-      static_cast<int*>(args_.out_ids)[place] = id;
-    args_.out_weights[place] = weight;
-  }
-
-  INLINE void record_slots(u32 done) const {
-    if (!args_.route || !slot_.exists) return;
-    const u32 source = slot_.rank;
-    const Share share = tables_.shares[source];
-    if (share.part > 0 || slot_.token >= share.in_window(done, shape().window)) return;
-    const bool is_here = tables_.slot_rows[source][slot_.index] >= 0;
-    const int row = by_rank() ? tables_.token_rows[source][slot_.token]
-                              : tables_.slot_rows[source][slot_.index];
-    const int place = by_rank() ? row * top_k() + slot_.k : row;
-    route_.place(source, share.first + done + slot_.token, slot_.k) = is_here ? place : -1;
-    if (row >= 0)
-      write_id(place, is_here ? tables_.slot_ids[source][slot_.index] : -1,
-               is_here ? tables_.slot_weights[source][slot_.index] : 0.0f);
-  }
-
-  // Gives each of `items` rows to the warps in chunks: visit(item, payload, chunk's number).
-  // The last warps go first, as the first ones have the ids to look after.
-  template <class Visit>
-  INLINE void for_chunks(u32 items, u32 parts_log2, u32 payloads, u32 chunk_bytes,
-                         Visit visit) const {
-    Share cutting;
-    cutting.parts_log2 = parts_log2;
-    u32 task = kWarps - 1 - threadIdx.x / 32;
-    for (u32 p = 0; p < payloads; ++p) {
-      const Payload& payload = shape().payloads[p];
-      const u32 chunks = divide_up(cutting.widest(payload.bytes, payload.cut), chunk_bytes);
-      for (; task < items * chunks; task += kWarps) visit(task / chunks, p, task % chunks);
-      task -= items * chunks;
+  // Each lane loads what it will itself read.
+  INLINE void load_slots(const Share& share, u32 done, const Slot& slot) const {
+    i64 ids[kLoadedSlots / 32];
+    float weights[kLoadedSlots / 32];
+#pragma unroll
+    for (u32 pass = 0; pass < kLoadedSlots / 32; ++pass) {
+      const u32 token = done + pass * (32 >> shift()) + slot.token;
+      const u32 index = (share.first + token) * top_k() + slot.k;
+      const bool exists = slot.k < top_k() && token < share.count;
+      ids[pass] = exists ? given_id(index) : -1;
+      weights[pass] = exists && args_.weights ? args_.weights[index] : 0.0f;
     }
+#pragma unroll
+    for (u32 pass = 0; pass < kLoadedSlots / 32; ++pass)
+      tables_.loaded[32 * pass + lane_id()] = {checked_id(ids[pass]),
+                                               __float_as_int(weights[pass])};
   }
 
-  static INLINE Columns chunk_of(const Share& share, const Payload& payload, u32 chunk,
-                                 u32 chunk_bytes) {
-    const Columns all = share.columns(payload.bytes, payload.cut);
-    const u32 begin = min(all.begin + chunk * chunk_bytes, all.end);
-    return {begin, min(begin + chunk_bytes, all.end)};
+  INLINE Target find_row(int id, const Slot& slot) const {
+    const u32 owner = id >= 0 ? owner_of(id) : RANKS, lane = lane_id();
+    const u32 with_owner = __match_any_sync(~0u, owner), mates = with_owner & slot.token_lanes();
+    const bool leads = lowest(mates) == lane;
+    // In the "rank" layout a token's slots with one owner share a row.
+    const u32 alike =
+        by_rank() ? with_owner & __ballot_sync(~0u, leads) : __match_any_sync(~0u, id);
+    u32* const next = by_rank() ? &tables_.next_on[owner] : &tables_.next[id];
+    u32 row = 0;
+    if (id >= 0) row = *next + __popc(alike & lanes_below(by_rank() ? lane - slot.k : lane));
+    __syncwarp();
+    if (id >= 0 && lowest(alike) == lane) *next += __popc(alike);
+    __syncwarp();
+    if (id < 0) return {-1, RANKS, false, false};
+    return {if_it_fits(by_rank() ? row : row + placement_.starts[id], owner), u8(owner), leads,
+            !by_rank() && __popc(mates) > 1};
   }
 
-  INLINE char* staged(u32 source, u32 token, u32 payload) const {
-    return reinterpret_cast<char*>(team_.stage(source)) + token * u32(shape().staged_bytes) +
-           u32(shape().payloads[payload].staged_at);
+  static INLINE int2* noted_ids(const Flow& flow, u32 to, u32 from) {
+    return reinterpret_cast<int2*>(flow.notes(to, from));
+  }
+  static INLINE int* noted_rows(const Flow& flow, u32 to, u32 from) {
+    return reinterpret_cast<int*>(noted_ids(flow, to, from) + kNoteSlots);
+  }
+  INLINE Columns columns_of(u32 step, u32 payload) const {
+    return Columns(step % parts(), args_.flow.cuts[payload].bytes, shape().row_bytes[payload]);
+  }
+  INLINE char* staged(const Flow& flow, u32 source, u32 step, u32 payload) const {
+    return flow.stage(source) + step % depth_ * args_.flow.step_bytes + args_.flow.cuts[payload].at;
   }
 
+  // A sender has two buffers, and loads its next step while it stores this one.
+  INLINE void send(const Flow& flow, u32 sender) const {
+    const Share share = tables_.shares[rank()];
+    const u32 steps = share.count * parts(), half = args_.flow.buffer_bytes;
+    const u32 lead = min(flow.lead(args_.flow.lead), mapped_ == kRankLanes ? ~0u : depth_);
+    WarpBuffer buffer(buffers_ + 2 * sender * half, &tables_.barriers[sender]);
+    u32 at = 0;
+    if (sender < steps) load(buffer, at, share.first, sender);
+    for (u32 step = sender; step < steps; step += senders_, at = half - at) {
+      flow.reach(step + senders_credit());
+      buffer.await_loads();
+      const bool goes_on = flow.await(tables_.routed, step / parts() + 1) &&
+                           (!is_copied_on() || flow.await_room(step, lead));
+      if (!goes_on) return;
+      if (step + senders_ < steps) load(buffer, half - at, share.first, step + senders_);
+      quantize(buffer, at, step);
+      store(flow, buffer, at, step);
+      buffer.await_stores();
+    }
+    flow.reach(Flow::kEnd);
+  }
+
+  // Lane p loads payload p. An input to quantise goes behind what it becomes.
+  INLINE void load(WarpBuffer& buffer, u32 at, u32 first_token, u32 step) const {
+    const bool has_payload = lane_id() < (kQuantizes ? 1 : shape().payloads);
+    const u32 p = kQuantizes || !has_payload ? 0 : lane_id(),
+              size = kQuantizes ? sizeof(Stored) : 1;
+    const Columns columns = columns_of(step, p);
+    const u64 offset = (first_token + step / parts()) * shape().row_bytes[p] + columns.begin;
+    buffer.load(at + (kQuantizes ? args_.flow.step_bytes : args_.flow.cuts[p].at),
+                args_.from[p] + offset * size, has_payload ? columns.length() * size : 0,
+                Keep(args_.flow.fits_cache));
+  }
+
+  INLINE void quantize(const WarpBuffer& buffer, u32 at, u32 step) const {
 #ifdef FORMAT
-  // The one input becomes two payloads: a byte for each element, and the scales.
-  INLINE void stage(u32 first, u32 tokens) const {
-    constexpr u32 kLoads = kChunkVectors, kElements = kLoads * 32 * 8;
-    const Payload& data = shape().payloads[0];
-    for_chunks(tokens, own_.parts_log2, 1, kElements, [&](u32 token, u32, u32 chunk) {
-      const Columns columns = chunk_of(own_, data, chunk, kElements);
-      const auto* x =
-          reinterpret_cast<const Stored*>(args_.from[0] + (first + token) * data.from_pitch);
-      auto column = [&](u32 i) { return columns.begin + (32 * i + threadIdx.x % 32) * 8; };
-      auto left = [&](u32 i) { return i64(columns.end) - column(i); };
-      Array<Stored, 8> loaded[kLoads];
-#pragma unroll
-      for (u32 i = 0; i < kLoads; ++i) loaded[i] = load_some<Stored, 8>(x + column(i), left(i));
-      auto* const scales = reinterpret_cast<FORMAT::Scale*>(staged(rank(), token, 1));
-#pragma unroll
-      for (u32 i = 0; i < kLoads; ++i) {
-        if (columns.begin + 32 * 8 * i >= columns.end) break;
-        Array<u8, 8> bytes;
-        const auto scale = quantize_eight<FORMAT>(widen(loaded[i]), shape().round_up, bytes);
-        if (left(i) <= 0) continue;
-        *reinterpret_cast<Array<u8, 8>*>(staged(rank(), token, 0) + column(i)) = bytes;
-        if (column(i) % FORMAT::kBlock == 0) scales[column(i) / FORMAT::kBlock] = scale;
-      }
-    });
-  }
-#else
-  INLINE void stage(u32 first, u32 tokens) const {
-    for_chunks(tokens, own_.parts_log2, shape().payload_count, kChunkBytes,
-               [&](u32 token, u32 p, u32 chunk) {
-                 const auto [begin, end] = chunk_of(own_, shape().payloads[p], chunk, kChunkBytes);
-                 const char* row = args_.from[p] + (first + token) * shape().payloads[p].from_pitch;
-                 copy_bytes<kTensorCache, Cache::kKeep>(row + begin, end - begin,
-                                                        staged(rank(), token, p) + begin);
-               });
-  }
+    const auto* const x = reinterpret_cast<const Stored*>(buffer.at(at + args_.flow.step_bytes));
+    auto* const scales = reinterpret_cast<FORMAT::Scale*>(buffer.at(at + args_.flow.cuts[1].at));
+    const u32 length = columns_of(step, 0).length();
+#pragma unroll 2
+    for (u32 base = 0; base < length; base += 32 * 8) {
+      const u32 column = base + 8 * lane_id();
+      Array<u8, 8> bytes;
+      const auto values = widen(load_some<Stored, 8>(x + column, i64(length) - column));
+      const auto scale = quantize_eight<FORMAT>(values, shape().round_up, bytes);
+      if (column >= length) continue;
+      *reinterpret_cast<Array<u8, 8>*>(buffer.at(at + column)) = bytes;
+      if (column % FORMAT::kBlock == 0) scales[column / FORMAT::kBlock] = scale;
+    }
+    buffer.publish_writes();
 #endif
+  }
 
-  // A warp writes some of a token's float32 scales to each lane's row of `[experts, blocks, rows]`.
-  INLINE void transpose_scales(const char* from, Columns columns, int row) const {
-    const u32 blocks = shape().payloads[1].bytes / 4, rows = RANKS * u32(args_.room);
-    const u32 lanes = __ballot_sync(~0u, row >= 0), end = columns.end / 4;
-    const u64 first = u64(u32(row) / rows) * blocks * rows + u32(row) % rows;
-    for (u32 base = columns.begin / 4; base < end; base += 32) {
-      const u32 block = base + threadIdx.x % 32;
-      const u32 scale = block < end ? __ldcg(reinterpret_cast<const u32*>(from) + block) : 0;
-      for (u32 rest = lanes; rest != 0; rest &= rest - 1) {
-        const u64 at = __shfl_sync(~0u, first, __ffs(rest) - 1) + u64(block) * rows;
-        if (block < end) reinterpret_cast<u32*>(args_.to[1])[at] = scale;
+  INLINE void store(const Flow& flow, const WarpBuffer& buffer, u32 at, u32 step) const {
+    Target target{-1};
+    if (lane_id() < top_k()) target = tables_.targets[note_of(step / parts(), lane_id())];
+    const bool is_used = target.row >= 0, is_own = target.owner == rank();
+    const bool is_direct =
+        is_used && (is_own ? target.leads || !by_rank() : target.leads && is_mapped(target.owner));
+    const u32 unmapped = __ballot_sync(~0u, is_used && !is_own && !is_mapped(target.owner));
+    const bool stages = unmapped && lowest(unmapped) == lane_id();
+    const Keep keep(args_.flow.fits_cache || stages || (target.has_followers && !is_own));
+    for (u32 p = 0; p < shape().payloads; ++p) {
+      const Columns columns = columns_of(step, p);
+      const u32 offset = at + args_.flow.cuts[p].at;
+      char* const row = is_direct ? row_in(result_of(target.owner, p), p, target.row) : nullptr;
+      char* to = stages ? staged(flow, rank(), step, p) : nullptr;
+      if (is_transposed(p))
+        copy_scales(buffer.at(offset), sizeof(float), columns, row, __ballot_sync(~0u, is_direct));
+      else if (is_direct)
+        to = row + columns.begin;
+      buffer.store(offset, columns.length(), to, keep);
+    }
+  }
+
+  // Writes float32 scales that lie `pitch` apart to the transposed `row` of each of the `targets`.
+  INLINE void copy_scales(const char* from, u64 pitch, Columns columns, char* row,
+                          u32 targets) const {
+    for (u32 base = 0; base < columns.length() / 4; base += 32) {
+      const u32 i = base + lane_id();
+      const bool exists = i < columns.length() / 4;
+      const u32 scale = exists ? *reinterpret_cast<const volatile u32*>(from + i * pitch) : 0;
+      for (u32 rest = targets; rest; rest &= rest - 1) {
+        char* const target = pointer_of_lane(row, lowest(rest));
+        if (exists)
+          *reinterpret_cast<u32*>(target + (columns.begin / 4 + i) * scale_pitch()) = scale;
       }
     }
   }
 
-  INLINE void copy_arrivals() const {
-    const u32 lane = threadIdx.x % 32, shift = log2_up(top_k());
-    for_chunks(tables_.arrival_count, tables_.fewest_parts_log2, shape().payload_count, kChunkBytes,
-               [&](u32 arrival, u32 p, u32 chunk) {
-                 const u32 source = tables_.arrivals[arrival] / kSlots;
-                 const u32 token = tables_.arrivals[arrival] % kSlots;
-                 int row = lane == 0 ? tables_.token_rows[source][token] : -1;
-                 if (!by_rank())
-                   row = lane < top_k() ? tables_.slot_rows[source][(token << shift) + lane] : -1;
-                 const Payload& payload = shape().payloads[p];
-                 const auto [begin, end] =
-                     chunk_of(tables_.shares[source], payload, chunk, kChunkBytes);
-#if defined(BATCHED) && defined(FORMAT)
-                 if (p == 1) return transpose_scales(staged(source, token, p), {begin, end}, row);
-#endif
-                 copy_bytes<Cache::kKeep, kTensorCache>(
-                     staged(source, token, p) + begin, end - begin, args_.to[p] + begin,
-                     payload.to_pitch, row, __ballot_sync(~0u, row >= 0));
-               });
+  // What a receiver's lane knows of a slot. The lanes have one token of each rank.
+  struct Arrival {
+    Slot slot;
+    u32 source, token;
+    bool exists;
+    int row;
+    int2 id;  // and weight
+  };
+
+  INLINE Arrival read_notes(const Flow& flow, u32 step, u32 base, bool with_ids) const {
+    const Slot slot(base + lane_id(), top_k());
+    // Each rank starts with another peer, to use all links at once.
+    const u32 source = (rank() + 1 + slot.token) % RANKS, token = step / parts();
+    const Share share = tables_.shares[source];
+    const bool exists = slot.token < RANKS && slot.k < top_k() && token < share.count;
+    const u32 note = note_of(token, slot.k);
+    return {slot,
+            source,
+            share.first + token,
+            exists,
+            exists ? __ldcg(noted_rows(flow, rank(), source) + note) : -1,
+            exists && with_ids ? __ldcg(noted_ids(flow, rank(), source) + note) : int2{}};
   }
 
-  INLINE bool is_unused(u32 row) const {
-    if (by_rank()) return row >= tables_.used_rows;
-    if (row >= tables_.starts[local()]) return true;
-    if (shape().layout == kPadded) {
-      const u32 each = RANKS * u32(args_.room);
-      return row % each >= tables_.used[row / each];
+  INLINE void receive(const Flow& flow, u32 receiver, u32 steps) const {
+    for (u32 step = receiver; step < steps; step += kWorkers - 1 - senders_) {
+      flow.reach(step);
+      if (!flow.await_produced(step)) return;
+      const bool records = args_.route && step % parts() == 0;
+      Arrival next = read_notes(flow, step, 0, records);
+#pragma unroll 1
+      for (u32 base = 0; base < RANKS << shift(); base += 32) {
+        const auto [slot, source, token, exists, row, id] = next;
+        next = read_notes(flow, step, base + 32, records);
+        if (records) record(exists, source, token, slot, row, id.x, __int_as_float(id.y));
+        fan_out(flow, step, source, slot, source == rank() ? -1 : row);
+      }
     }
-    u32 low = 0, high = local();  // the last expert that starts at or before the row
-    while (high - low > 1) {
-      const u32 middle = (low + high) / 2;
-      (tables_.starts[middle] <= row ? low : high) = middle;
-    }
-    return row - tables_.starts[low] >= tables_.used[low];
+    flow.reach(Flow::kEnd);
   }
 
-  INLINE void fill_unused() const {
-    const u32 block = args_.peers.block(), rows = args_.rows;
-    const u32 thread = block * kThreads + threadIdx.x, threads = kBlocks * kThreads;
-    // Before this row, all are used.
-    const u32 start = by_rank()                                           ? tables_.used_rows
-                      : shape().layout == kByExpert && shape().align == 1 ? tables_.starts[local()]
-                                                                          : 0;
-    if (args_.route) {
-      const u32 per_row = by_rank() ? top_k() : 1;
-      for (u32 place = start * per_row + thread; place < rows * per_row; place += threads)
-        if (by_rank() || is_unused(place)) write_id(place, -1, 0.0f);
-      for (u32 source = 0; source < RANKS; ++source)
-        for (u32 slot = tables_.sizes[source] * top_k() + thread; slot < args_.room * top_k();
-             slot += threads)
-          route_.place(source, 0, slot) = -1;
+  // Fills the rows that their sender has not.
+  INLINE void fan_out(const Flow& flow, u32 step, u32 source, const Slot& slot, int row) const {
+    const bool is_direct = is_mapped(rank());
+    if (is_direct && by_rank()) return;
+    const u32 mates = __ballot_sync(~0u, row >= 0) & slot.token_lanes(), first = mates & -mates;
+    const u32 targets = is_direct ? mates ^ first : by_rank() ? first : mates;
+    for (u32 leaders = __ballot_sync(~0u, targets && first >> lane_id() == 1); leaders;
+         leaders &= leaders - 1) {
+      const u32 leader = lowest(leaders), lanes = __shfl_sync(~0u, targets, leader);
+      for (u32 p = 0; p < shape().payloads; ++p) {
+        const Columns columns = columns_of(step, p);
+        char* const to = row_in(args_.to[p], p, max(row, 0));
+        const u64 begin = is_transposed(p) ? columns.begin / 4 * scale_pitch() : columns.begin;
+        const char* const from =
+            pointer_of_lane(is_direct ? to + begin : staged(flow, source, step, p), leader);
+        if (is_transposed(p))
+          copy_scales(from, is_direct ? scale_pitch() : sizeof(float), columns, to, lanes);
+        else
+          copy_to_lanes(from, columns.length(), to + begin, lanes, Keep(!is_direct),
+                        Keep(args_.flow.fits_cache));
+      }
     }
-    if (!shape().zero_fill) return;
-    for (u32 row = start + threadIdx.x / 32 * kBlocks + block; row < rows; row += kBlocks * kWarps)
-      if (is_unused(row))
-        for (u32 p = 0; p < shape().payload_count; ++p)
-          copy_bytes<Cache::kKeep, Cache::kStream>(
-              nullptr, shape().payloads[p].bytes, args_.to[p] + row * shape().payloads[p].to_pitch);
   }
 
-  const Args& args_;
   Tables& tables_;
-  BlockTeam team_;
-  const Share own_;
-  const Slot slot_;
-  const Route route_;
+  char* const buffers_;
+  Meeting meeting_;
+  u32 mapped_;  // a bit for each rank whose results the peers write
+  u32 senders_;
+  u32 depth_;  // the steps that the staging area holds
 };
 
 PEER_KERNEL(dispatch, Args) {
   __shared__ Tables tables;
-  for (u32 e = threadIdx.x; e < RANKS * shape_of(args).local; e += kThreads)
-    tables.total[e] = tables.before[e] = 0;
-  if (const u32 p = threadIdx.x; p < RANKS)
-    tables.total_for[p] = tables.before_for[p] = tables.notes_for[p] = tables.tokens_for[p] = 0;
+  extern __shared__ __align__(128) char buffers[];
+  for (u32 e = threadIdx.x; e < RANKS * shape_of(args).local; e += kThreads) tables.next[e] = 0;
+  if (threadIdx.x < RANKS) tables.next_on[threadIdx.x] = tables.routed.value = 0;
+  tables.flow.reset();
   __syncthreads();
   await_previous_kernel();
-  Dispatch(args, tables).run();
+  Dispatch(args, tables, buffers).run();
 }

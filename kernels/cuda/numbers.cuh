@@ -80,8 +80,9 @@ using Wide = Element::Wide;
 constexpr int kLanes = sizeof(Vec) / sizeof(Stored);
 constexpr bool kIsFloat = Wide(0.5) != 0;
 
+// By value, as memcpy would read memory a byte at a time.
 template <class To, class From>
-INLINE To bit_cast(const From& from) {
+INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From), "sizes differ");
   To to;
   memcpy(&to, &from, sizeof to);

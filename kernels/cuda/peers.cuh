@@ -3,7 +3,9 @@
 // a peer may be another GPU.
 //
 // The counters that pair one launch with its peers' live in the arena and not in the arguments,
-// so a captured launch can be replayed.
+// so a captured launch can be replayed. A replay raises nothing, so a kernel that gives up a wait
+// must leave NaN in its results. Its counters then no longer pair with the peers', so whatever has
+// given up once stays silent, and gives up at once in every later launch.
 #pragma once
 
 #include "numbers.cuh"
@@ -15,6 +17,8 @@ constexpr u32 kRankLanes = (1 << RANKS) - 1;
 struct Status {
   u64 abort, timeout_ns;
   u64 late, missized;  // one more than the rank at fault
+  u64 awaited;         // one more than a rank that a long wait is for; the host clears it
+  u64 waited_ns[8];    // by the last rank to arrive
 };
 
 struct Peers {
@@ -68,31 +72,72 @@ INLINE void store_shared(u64* to, u64 word) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
 }
 
+INLINE u64 load_acquire(const u64* from) {
+  u64 word;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+  return word;
+}
+INLINE void fence_for_peers() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 // Drops a line from L2. Like a write, it leaves the line's bytes undefined.
 constexpr u32 kLineBytes = 128;
 INLINE void discard_line(const char* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
-// Bounds a spin.
+// The calling block fills the bytes with ones, which are a NaN of every float type.
+INLINE void spoil(void* at, u64 bytes) {
+  if (!at) return;
+  const u64 vectors = u64(at) % sizeof(Vec) ? 0 : bytes / sizeof(Vec);
+#pragma unroll 1
+  for (u64 v = threadIdx.x; v < vectors; v += blockDim.x) static_cast<Vec*>(at)[v] = {~0ull, ~0ull};
+#pragma unroll 1
+  for (u64 i = vectors * sizeof(Vec) + threadIdx.x; i < bytes; i += blockDim.x)
+    static_cast<u8*>(at)[i] = 0xFF;
+}
+
+// Bounds a spin, and times it.
 class Patience {
  public:
   INLINE bool exhausted(const Peers& peers, u32 awaited) {
-    if (++spins_ % 2048 != 0) return false;
-    u64 now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    const u32 ticks = now >> 20;  // about milliseconds
-    if (spins_ == 2048) start_ = ticks;
-    if (spins_ == 0) spins_ = 2048;
+    if (++spins_ == kUntimedSpins) start_ = nanoseconds();
+    if (spins_ % 2048 != 0) return false;
+    spins_ = 2048;
     if (peers.status->abort) return true;
-    if (ticks - start_ <= peers.status->timeout_ns >> 20) return false;
+    if (threadIdx.x < 32) peers.status->awaited = awaited + 1;
+    if (waited() <= peers.status->timeout_ns) return false;
     peers.status->late = awaited + 1;
     return true;
   }
 
+  // In nanoseconds.
+  INLINE u64 waited() const { return spins_ < kUntimedSpins ? 0 : nanoseconds() - start_; }
+
  private:
-  u32 spins_ = 0, start_ = 0;
+  static constexpr u32 kUntimedSpins = 16;  // a few microseconds, which ranks in step never reach
+
+  u32 spins_ = 0;
+  u64 start_ = 0;
 };
+
+// For Group.stats. One thread of a launch calls it for each wait. The sum is kept in the arena, as
+// atomics on host memory are not portable.
+INLINE void count_wait(const Peers& peers, u32 last, u64 waited) {
+  if (waited == 0) return;
+  u64* const sum = reinterpret_cast<u64*>(peers.arenas[peers.rank] + WAITED_AT) + last;
+  peers.status->waited_ns[last] = atomicAdd(sum, waited) + waited;
+}
+// Lane p has waited so long for rank p.
+INLINE void count_longest_wait(const Peers& peers, u64 waited) {
+  const u32 lane = threadIdx.x % 32, key = u32(min(waited >> 8, u64(~0u >> 3))) << 3 | lane;
+  if (__reduce_max_sync(kRankLanes, key) == key) count_wait(peers, lane, waited);
+}
 
 // Joins block b of every rank. Blocks never wait for other blocks of their own rank.
 //
@@ -106,11 +151,7 @@ class BlockTeam {
     const u64 half = 2 * peers_.block() + counts_.y % 2;
     return reinterpret_cast<Vec*>(peers_.arenas[rank] + STAGE_AT + half * STAGE_BYTES);
   }
-  // Like `stage`, but all zeros between rounds.
-  INLINE char* notes(u32 rank) const {
-    return peers_.arenas[rank] + NOTES_AT + (2 * peers_.block() + counts_.y % 2) * NOTE_BYTES;
-  }
-  INLINE void end_round() { ++counts_.y; }
+  INLINE void end_round() { counts_.y ^= 1; }
 
   // A barrier in which thread p hands rank p two 48-bit words, and gets p's back in `words`.
   // It then runs `on_hearing`, whose writes to shared memory the whole block sees on return.
@@ -129,28 +170,31 @@ class BlockTeam {
   // The two halves of `sync`. The first must follow a __syncthreads.
   INLINE void announce(bool release, const Vec& words) {
     ++counts_.x;
-    if (const u32 peer = threadIdx.x; peer < RANKS) {
-      if (release) asm volatile("fence.acq_rel.sys;" ::: "memory");
+    if (const u32 peer = threadIdx.x; peer < RANKS && !has_failed()) {
+      if (release) fence_for_peers();
       store_shared(flag(peer, peers_.rank), {tag() | words.low, tag() | words.high});
     }
   }
   template <class OnHearing>
   INLINE bool hear(Vec& words, OnHearing on_hearing) {
-    bool gave_up = false;
+    bool gave_up = has_failed();
     if (const u32 peer = threadIdx.x; peer < RANKS) {
       const Vec* mine = flag(peers_.rank, peer);
-      for (Patience patience; !gave_up; gave_up = patience.exhausted(peers_, peer)) {
+      Patience patience;
+      for (; !gave_up; gave_up = patience.exhausted(peers_, peer)) {
         asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(words.high) : "l"(&mine->high));
-        asm volatile("ld.acquire.sys.global.u64 %0, [%1];"
-                     : "=l"(words.low)
-                     : "l"(&mine->low)
-                     : "memory");
+        words.low = load_acquire(&mine->low);
         words = {words.low ^ tag(), words.high ^ tag()};
         if ((words.low | words.high) >> 48 == 0) break;
       }
+      if (peers_.block() == 0) count_longest_wait(peers_, patience.waited());
       on_hearing();
     }
-    return !__syncthreads_or(gave_up);
+    if (!__syncthreads_or(gave_up)) return true;
+    // Later launches stage in the other half, as a late peer may yet read this one.
+    if (!has_failed()) counts_.y ^= 1 | kFailed;
+    close();
+    return false;
   }
 
   // Takes the last announcement back, after the wait for the peers' has been given up.
@@ -159,29 +203,14 @@ class BlockTeam {
       store_shared(flag(peer, peers_.rank), {~tag(), ~tag()});
   }
 
-  // Waits, without taking a sync, until every peer has reached this same wait or the next sync.
-  INLINE void await_peers() const {
-    const u32 peer = threadIdx.x;
-    if (peer >= RANKS) return;
-    BlockTeam next = *this;
-    ++next.counts_.x;
-    auto waiting = [&](u32 to, u32 from) {
-      return reinterpret_cast<u64*>(peers_.arenas[to] + WAITING_AT) + from;
-    };
-    const u64 mark = next.counts_.x + (1ull << 32);
-    store_shared(waiting(peer, peers_.rank), mark);
-    const u64* const announced = &next.flag(peers_.rank, peer)->low;
-    for (Patience patience; !patience.exhausted(peers_, peer);)
-      if (load_shared(waiting(peers_.rank, peer)) == mark ||
-          (load_shared(announced) ^ next.tag()) >> 48 == 0)
-        break;
-  }
-
   INLINE void close() {
     if (threadIdx.x == 0) *home() = counts_;
   }
 
  private:
+  static constexpr u32 kFailed = 2;
+
+  INLINE bool has_failed() const { return counts_.y & kFailed; }
   INLINE u64 tag() const { return u64(counts_.x & 0xFFFF) << 48; }
   INLINE uint2* home() const {
     return reinterpret_cast<uint2*>(peers_.arenas[peers_.rank] + TEAM_COUNTS_AT) + peers_.block();
@@ -192,7 +221,7 @@ class BlockTeam {
   }
 
   const Peers& peers_;
-  uint2 counts_;  // syncs and rounds so far
+  uint2 counts_;  // the syncs so far; the half that is in use, and kFailed
 };
 
 // Joins one warp of every rank, for floats only, with no flag and no fence: an empty cell holds
@@ -205,28 +234,30 @@ class BlockTeam {
 class Inbox {
  public:
   INLINE Inbox(const Peers& peers, u32 warp) : peers_(peers) {
-    u32* launches = reinterpret_cast<u32*>(peers.arenas[peers.rank] + INBOX_COUNTS_AT) + warp;
-    const u32 count = *launches;
-    first_ = count % 2 * RANKS * kSenderCells + warp * 32 + threadIdx.x % 32;
+    const u32 state = *home(warp);
+    has_failed_ = state & kFailed;
+    first_ = state % 2 * RANKS * kSenderCells + warp * 32 + threadIdx.x % 32;
     __syncwarp();
-    if (threadIdx.x % 32 == 0) *launches = count + 1;
+    if (threadIdx.x % 32 == 0) *home(warp) = state ^ 1;
   }
 
   INLINE void send(u32 peer, u32 cell, Vec v) const {
     if (v.low == kEmpty) v.low = kOtherNaN;
     if (v.high == kEmpty) v.high = kOtherNaN;
-    store_shared(address(peer, peers_.rank, cell), v);
+    if (!has_failed_) store_shared(address(peer, peers_.rank, cell), v);
   }
   INLINE void send_to_all(u32 cell, const Vec& v) const {
 #pragma unroll
     for (u32 step = 1; step < RANKS; ++step) send((peers_.rank + step) % RANKS, cell, v);
   }
 
-  // Fills parts[p] for every peer p. False if the wait was given up.
+  // Fills parts[p] for every peer p. If the wait was given up, with NaN, and returns false.
   INLINE bool receive(u32 cell, Vec (&parts)[RANKS]) const {
     const u32 rank = peers_.rank;
     Vec* const cells = address(rank, 0, cell);
-    for (Patience patience;;) {
+    Patience patience;
+    u32 last = 0;
+    while (!has_failed_) {
       int missing = -1;
 #pragma unroll
       for (int p = 0; p < RANKS; ++p)
@@ -235,7 +266,15 @@ class Inbox {
       for (int p = 0; p < RANKS; ++p)
         if (p != rank && (parts[p].low == kEmpty || parts[p].high == kEmpty)) missing = p;
       if (missing < 0) break;
-      if (patience.exhausted(peers_, missing)) return false;
+      last = missing;
+      has_failed_ = patience.exhausted(peers_, last);
+    }
+    if (first_ % kSenderCells == 0) count_wait(peers_, last, patience.waited());
+    if (has_failed_) {
+      *home(first_ % kSenderCells / 32) = kFailed;
+#pragma unroll
+      for (int p = 0; p < RANKS; ++p) parts[p] = {kEmpty, kEmpty};
+      return false;
     }
 #pragma unroll
     for (int p = 0; p < RANKS; ++p)
@@ -245,8 +284,12 @@ class Inbox {
 
  private:
   static constexpr u64 kEmpty = ~0ull, kOtherNaN = 0x7FFF7FFF7FFF7FFF;
-  static constexpr u32 kSenderCells = INBOX_BYTES / sizeof(Vec);
+  static constexpr u32 kSenderCells = INBOX_BYTES / sizeof(Vec), kFailed = 2;
 
+  // The set of cells that is in use, and kFailed.
+  INLINE u32* home(u32 warp) const {
+    return reinterpret_cast<u32*>(peers_.arenas[peers_.rank] + INBOX_COUNTS_AT) + warp;
+  }
   INLINE Vec* address(u32 to, u32 from, u32 cell) const {
     return reinterpret_cast<Vec*>(peers_.arenas[to] + INBOX_AT) +
            (first_ + from * kSenderCells + cell * BLOCKS * kThreads);
@@ -254,4 +297,5 @@ class Inbox {
 
   const Peers& peers_;
   u32 first_;
+  mutable bool has_failed_;
 };

@@ -17,14 +17,15 @@ BUILDS = [
 FLOAT_MODULES = [
     ("experts", {}, b"activate_backward"),
     ("rmsnorm", {"VECTORS": 2}, b"push"),
+    ("softmax", {}, b"sum_exponentials_backward"),
     ("helix", {}, b"helix_merge"),
     ("moe_combine", {}, b"combine"),
-    ("moe_combine", {"SHAPE": "8,32,1,7168,7168,1,0,0,2,8,14336"}, b"combine"),
-    ("moe_combine", {"SLOT_ID": "i64"}, b"combine"),
+    ("moe_combine", {"SHAPE": "8,32,1,7168,0,0,0,0,0,0,0", "SLOT_ID": "i64"}, b"combine"),
+    ("moe_combine_decode", {}, b"combine"),
 ]
 QUANTIZING_MODULES = [
     ("moe_dispatch", {"FORMAT": "fp8", "BATCHED": 1}, b"dispatch"),
-    ("moe_dispatch", {"FORMAT": "mxfp8"}, b"dispatch"),
+    ("moe_dispatch_decode", {"FORMAT": "mxfp8"}, b"dispatch"),
 ]
 HALF_MODULES = [("rmsnorm", {"VECTORS": 2, "FORMAT": "fp8"}, b"push")]
 
@@ -35,16 +36,22 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
     from unicomm_cuda._compile import compile_module, element_macros
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    macros = {**element_macros(dtype), **_layout.macros(ranks, blocks), **_moe_layout.macros(16)}
+    macros = {**element_macros(dtype), **_layout.macros(ranks, blocks), **_moe_layout.MACROS}
     for module, more, kernel in [
         *(FLOAT_MODULES if "float" in dtype.name else ()),
         *(QUANTIZING_MODULES if dtype.name in ("float16", "bfloat16", "float32") else ()),
         *(HALF_MODULES if dtype.itemsize == 2 else ()),
         ("moe_dispatch", {}, b"dispatch"),
+        (
+            "moe_dispatch_decode",
+            {"SHAPE": "8,32,0,1,0,0,0,1,14336,0,0,0,2,1,4,14336,0,0,0,0"},
+            b"dispatch",
+        ),
         ("barrier", {}, b"barrier"),
         ("all_reduce", {}, b"two_shot_plain"),
         ("exchange", {"REDUCES": 0}, b"exchange"),
         ("exchange", {"REDUCES": 1}, b"exchange"),
+        ("exchange", {"REDUCES": 0, "CHOSEN": 1}, b"exchange"),
         ("arithmetic", {}, b"reduce"),
         ("routing", {}, b"place_ids"),
         ("spares", {}, b"plan_loans"),

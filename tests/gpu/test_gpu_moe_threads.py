@@ -3,6 +3,7 @@
 import pytest
 
 import unicomm as uc
+from unicomm.plugin import moe_combine_batched, moe_dispatch_batched, together
 
 pytestmark = pytest.mark.gpu
 
@@ -13,14 +14,14 @@ LOCAL_EXPERTS = 4
 class Layer:
     """Small whole numbers, so that every sum is exact. Rank 1 has fewer tokens than the others."""
 
-    def __init__(self, torch, ranks, layout, tokens, width, top_k):
+    def __init__(self, torch, ranks, layout, tokens, width, top_k, **options):
         self.torch, self.ranks, self.layout, self.tokens = torch, ranks, layout, tokens
         self.experts = LOCAL_EXPERTS * ranks.size
         counts = [tokens // 3 if rank == 1 else tokens for rank in range(ranks.size)]
         self.x = [torch.empty(count, width, device="cuda").bfloat16() for count in counts]
         self.ids = [torch.empty(count, top_k, device="cuda").long() for count in counts]
         self.weights = [torch.empty(count, top_k, device="cuda") for count in counts]
-        self.results = {}
+        self.results, self.options = {}, {"max_tokens": tokens, **options}
 
     def draw(self, seed, skew):
         self.torch.manual_seed(seed)
@@ -34,9 +35,7 @@ class Layer:
 
     def run(self, rank):
         tensors, group = (self.x[rank], self.ids[rank], self.weights[rank]), self.ranks.groups[rank]
-        d = uc.moe_dispatch(
-            *tensors, self.experts, self.layout, max_tokens=self.tokens, group=group
-        )
+        d = uc.moe_dispatch(*tensors, self.experts, self.layout, group=group, **self.options)
         weights = None if self.layout == "rank" else d.topk_weights
         self.results[rank] = d, uc.moe_combine(d.x, d.handle, weights=weights, bias=self.x[rank])
 
@@ -58,14 +57,23 @@ class Layer:
             assert torch.equal(d.x[used], all_x[sources])
             assert not d.x[~used].any()
             assert torch.equal(combined, (self.x[rank] * (factor[:, None] + 1)).bfloat16())
+            if self.layout != "rank":
+                weights = torch.cat(self.weights)[here][all_ids[here].argsort(stable=True)]
+                assert torch.equal(d.topk_weights[used][:, 0], weights)
 
 
-@pytest.mark.parametrize("layout", ["rank", "expert", "padded"])
 @pytest.mark.parametrize(
-    ("tokens", "width", "top_k"), [(1, 7168, 8), (40, 7168, 8), (7, 33, 3), (1500, 1024, 5)]
+    ("layout", "presum"), [("rank", False), ("expert", False), ("expert", True), ("padded", False)]
 )
-def test_a_graph_follows_new_routing_at_each_replay(torch, ranks, layout, tokens, width, top_k):
-    layer = Layer(torch, ranks, layout, tokens, width, top_k)
+@pytest.mark.parametrize(
+    ("tokens", "width", "top_k"),
+    [(1, 7168, 8), (100, 7168, 8), (7, 33, 3), (300, 33, 3), (1500, 1000, 5)],
+)
+def test_a_graph_follows_new_routing_at_each_replay(
+    torch, ranks, layout, presum, tokens, width, top_k
+):
+    """The eager call stages its rows, and the graph's are written and read where they lie."""
+    layer = Layer(torch, ranks, layout, tokens, width, top_k, presum=presum)
     layer.draw(0, skew=0)
     ranks.each(layer.run)
     layer.check()
@@ -77,20 +85,73 @@ def test_a_graph_follows_new_routing_at_each_replay(torch, ranks, layout, tokens
 
 
 @pytest.mark.parametrize("layout", ["rank", "expert"])
-def test_a_limit_of_sms_changes_no_bits(torch, ranks, layout):
-    layer = Layer(torch, ranks, layout, 300, 7168, 4)
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_ranks_may_have_different_limits_of_sms(torch, ranks, layout, tokens):
+    layer = Layer(torch, ranks, layout, tokens, 1000, 4)
     layer.draw(0, skew=1)
-    ranks.each(lambda rank: ranks.groups[rank].configure(max_sms=3))
-    try:
-        ranks.each(layer.run)
-    finally:
-        ranks.each(lambda rank: ranks.groups[rank].configure(max_sms=1000))
+
+    def run(rank):
+        limit = [3, 1000, 1][rank % 3]
+        together(ranks.groups[rank], "layer", lambda: layer.run(rank), limit)
+
+    ranks.each(run)
+    layer.check()
+    graphs = ranks.capture(run)
+    layer.draw(1, skew=0)
+    ranks.replay(graphs)
     layer.check()
 
 
+@pytest.mark.parametrize("layout", ["rank", "expert"])
+def test_a_rank_that_stages_its_rows_meets_ranks_that_do_not(torch, ranks, layout, monkeypatch):
+    layer = Layer(torch, ranks, layout, 1500, 1000, 5)
+    layer.draw(0, skew=0)
+    ranks.each(layer.run)
+    monkeypatch.setattr(ranks.groups[0]._owner.planner.connections["cuda"][0].pool, "limit", 0)
+    graphs = ranks.capture(layer.run)
+    layer.draw(1, skew=1)
+    ranks.replay(graphs)
+    layer.check()
+
+
+@pytest.mark.parametrize("layout", ["rank", "expert"])
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_the_kernels_for_gpus_without_bulk_copies(torch, ranks, layout, tokens, monkeypatch):
+    from unicomm_cuda import _moe_layout
+
+    monkeypatch.setitem(_moe_layout.MACROS, "WITHOUT_BULK_COPIES", 1)
+    layer = Layer(torch, ranks, layout, tokens, 1016, 5, presum=True)  # a shape with no plan yet
+    layer.draw(0, skew=0)
+    ranks.each(layer.run)
+    layer.check()
+    ranks.replay(ranks.capture(layer.run))
+    layer.check()
+
+
+def test_rows_may_hold_the_bits_of_an_empty_inbox(torch, ranks):
+    from unicomm_cuda._layout import ROW_INBOX_EMPTY
+
+    empty = (ROW_INBOX_EMPTY << 32 | ROW_INBOX_EMPTY) - 2**64
+    words = torch.tensor([empty, empty ^ 1 << 32, empty ^ 1, -1], device="cuda")
+    ids = torch.arange(ranks.size, device="cuda").expand(2, -1).contiguous()
+    weights = ids.float()
+    for _ in range(3):  # so that both inboxes are used again
+        x = words[torch.randint(4, (ranks.size, 2, 64), device="cuda")]
+
+        def dispatch(rank, x=x):
+            group = ranks.groups[rank]
+            return uc.moe_dispatch(x[rank], ids, weights, ranks.size, max_tokens=2, group=group)
+
+        for d in ranks.each(dispatch):
+            assert torch.equal(d.x[: 2 * ranks.size], x.flatten(0, 1))
+
+
 @pytest.mark.parametrize("quant", ["fp8", "fp8_pow2", "mxfp8", "mxfp8_ceil"])
-def test_quantising_on_the_way_gives_the_bits_of_quantising_on_the_host(torch, ranks, quant):
-    layer = Layer(torch, ranks, "expert", 50, 7168, 4)
+@pytest.mark.parametrize(("tokens", "width"), [(3, 1000), (200, 7168)])
+def test_quantising_on_the_way_gives_the_bits_of_quantising_on_the_host(
+    torch, ranks, quant, tokens, width
+):
+    layer = Layer(torch, ranks, "expert", tokens, width, 4)
     layer.draw(0, skew=0)
     for x in layer.x:
         x.normal_()
@@ -112,3 +173,33 @@ def test_quantising_on_the_way_gives_the_bits_of_quantising_on_the_host(torch, r
         for part in ("data", "scales"):
             got, wanted = (getattr(each, part).cpu().view(torch.uint8) for each in (d.x, expected))
             assert torch.equal(got, wanted), part
+
+
+@pytest.mark.parametrize("quant", [None, "fp8"])
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_batches_for_deep_ep(torch, ranks, quant, tokens):
+    layer = Layer(torch, ranks, "padded", tokens, 1000, 4)
+    layer.draw(0, skew=1)
+    for ids in layer.ids:
+        ids[::2, 3] = ids[::2, 1]
+    all_x, all_ids = torch.cat(layer.x), torch.cat(layer.ids)
+    y = torch.ones(LOCAL_EXPERTS, ranks.size * tokens, 8, device="cuda")
+
+    def run(rank):
+        x, ids, weights = layer.x[rank], layer.ids[rank], layer.weights[rank]
+        group = ranks.groups[rank]
+        results, handle = moe_dispatch_batched(x, ids, weights, layer.experts, quant, tokens, group)
+        layer.results[rank] = *results, moe_combine_batched(y, ids, weights, handle)
+
+    for how in (lambda: ranks.each(run), lambda: ranks.replay(ranks.capture(run))):
+        how()
+        for rank, (*rows, counts, combined) in layer.results.items():
+            total = (layer.weights[rank] * (layer.ids[rank] >= 0)).sum(1, keepdim=True)
+            assert torch.equal(combined, total.expand(-1, 8))
+            for expert, count in enumerate(counts.tolist()):
+                sent = all_x[(all_ids == rank * LOCAL_EXPERTS + expert).any(1)]
+                if quant:
+                    data, scales = uc.fp8_quantize(sent.cpu())
+                    assert torch.equal(rows[1][expert, :, :count].cpu(), scales.T)
+                    sent = data.cuda()
+                assert torch.equal(rows[0][expert, :count].float(), sent.float())

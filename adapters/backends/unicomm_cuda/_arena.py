@@ -17,15 +17,20 @@ from unicomm.plugin import Call, Device, DType, Peers, awake_seconds
 from . import _layout
 from ._compile import element_macros
 from ._graphs import GraphTensors
+from ._lending import Lender, Lent
 from ._mapping import export_handle, map_handle
-from ._modules import kernel
+from ._modules import block_bytes, kernel
+from ._pool import Pool
 from ._topology import Topology
 
 T = TypeVar("T")
 
 # The words of Status in peers.cuh.
-_ABORT, _TIMEOUT_NS, _LATE, _MISSIZED = range(4)
+_ABORT, _TIMEOUT_NS, _LATE, _MISSIZED, _AWAITED, _WAITED_NS = range(6)
 _LINGER_SECONDS = 1.0
+
+#: The memory of failed groups that have graphs, whose replays must go on finding it.
+_kept: list[object] = []
 
 
 class Segment(NamedTuple):
@@ -49,9 +54,15 @@ class Arena(StreamConnection):
         self.blocks: int = min(_layout.MAX_BLOCKS, 1 << max(room, 1).bit_length() - 1)
         self.bulk_blocks = min(self.blocks, _layout.MAX_BULK_BLOCKS)
         self.has_clusters = min(peers.gather(self.gpu.capability)) >= 90
+        #: The most shared memory that a block may have on every rank.
+        self.block_bytes: int = min(peers.gather(block_bytes(self.gpu)))
+        #: The most ranks that share a GPU, and so its L2.
+        self.crowd = crowd
         #: What a launch stages in a round: little enough to be read back from L2.
         self.round_bytes = 4 << 20 if crowd > 4 else 8 << 20
-        self._status, status_address = self.together(lambda: self.gpu.pinned_words(4))
+        words = _WAITED_NS + _layout.MAX_RANKS
+        self._status, status_address = self.together(lambda: self.gpu.pinned_words(words))
+        peers.count_waits(memoryview(self._status).cast("B").cast("q")[_WAITED_NS:])
         self.set_timeout(peers.timeout)
         self._drained = peers.share_memory(peers.size)
         self._segment = self.share(_layout.ARENA_BYTES)
@@ -59,6 +70,9 @@ class Arena(StreamConnection):
         #: The memory behind `shared_like` tensors.
         self.segments: list[Segment] = []
         self.graphs = GraphTensors(peers, self.gpu, self.address + _layout.GRAPH_TABLE_AT)
+        self.pool = Pool(self.gpu)
+        loans = self.together(lambda: self.gpu.pinned_words(_layout.LOANS * _layout.MAX_RANKS))
+        self._lender = Lender(peers, self.gpu, *loans, self.address + _layout.LOANS_AT)
         self.arenas = [allocation.address for allocation in self._segment.mapped]
         #: The start of Peers in peers.cuh.
         self.peer_words = [*padded(self.arenas), status_address, peers.rank]
@@ -102,15 +116,31 @@ class Arena(StreamConnection):
                 return padded([base + offset for base in segment.seen_at])
         return padded([])
 
+    def lent(self, address: int, stream: int) -> Lent:
+        """How a kernel on this stream tells its peers where a tensor lies, if they may map it.
+
+        They may map memory that stays where it is: the pool, shared tensors, and a graph's.
+        """
+
+        def stays() -> bool:
+            is_shared = self.pool.holds(address) or any(self.seen_at(address, 1))
+            return is_shared or (self.pool.limit > 0 and capture_of(stream) is not None)
+
+        return self._lender.locate(address, stays)
+
+    def shared_memory(self) -> contextlib.AbstractContextManager[None]:
+        return self.pool.in_use()
+
     def function(self, module: str, dtype: DType, name: str, **more: object) -> Any:
         layout: Mapping[str, object] = _layout.macros(self.peers.size, self.blocks)
-        return kernel(self.gpu, module, {**element_macros(dtype), **layout, **more}, name)
+        macros = {**element_macros(dtype), **layout, **more}
+        return kernel(self.gpu, module, macros, name, self._let_threads_catch_up)
 
     def defers_call(self, call: Call) -> str | None:
         return self.topology.leaves_to_nccl(call)
 
     def register_graphs(self) -> None:
-        is_capturing = self._current and capture_of(self._current()) is not None
+        is_capturing = self._is_capturing()
         self.peers.agree(
             "capturing: its `with` must be outside the capture's" if is_capturing else None
         )
@@ -124,6 +154,9 @@ class Arena(StreamConnection):
 
     def fault(self) -> CommError | None:
         self.set_timeout(self.peers.timeout)  # the user may have changed it
+        if awaited := self._status[_AWAITED]:
+            self._status[_AWAITED] = 0
+            self.peers.note_wait([awaited - 1])
         if late := self._status[_LATE]:
             return self.peers.timeout_error([late - 1])
         if peer := self._status[_MISSIZED]:
@@ -136,6 +169,7 @@ class Arena(StreamConnection):
 
     def abort(self) -> None:
         self._status[_ABORT] = 1
+        self.pool.retire()
 
     def close(self) -> None:
         peers, aborted = self.peers, self._status[_ABORT]
@@ -150,10 +184,25 @@ class Arena(StreamConnection):
             if awake_seconds(time.monotonic() - start) > _LINGER_SECONDS:
                 break
             time.sleep(0.001)
+        if aborted and self.has_graphs:
+            _kept.append((self._status, [*self._segment.mapped], self._lender.in_use()))
         self.segments.clear()
         self.graphs.close()
+        self._lender.close()
+        self.pool.close()
         self._segment.mapped.clear()
         self._drained.close()
+
+    def _let_threads_catch_up(self) -> None:
+        """Loading a module waits for the device, and meanwhile no other thread can launch.
+
+        So if ranks are threads, this one's earlier kernels must not be waiting for theirs.
+        """
+        if sum(self.peers.in_process) > 1 and not self._is_capturing():
+            self.drain(self.peers.check)
+
+    def _is_capturing(self) -> bool:
+        return self._current is not None and capture_of(self._current()) is not None
 
     def _map(self, rank: int, address: int, handle: str) -> Allocation:
         if self.peers.in_process[rank]:
@@ -165,9 +214,12 @@ class Arena(StreamConnection):
     def _clear(self) -> None:
         with self.gpu.private_stream() as stream:
             checked(cu.cuMemsetD8Async(self.address, 0, _layout.INBOX_AT, stream))
-            notes = self.address + _layout.NOTES_AT
-            with_table = _layout.ARENA_BYTES - _layout.NOTES_AT
-            checked(cu.cuMemsetD8Async(notes, 0, with_table, stream))
+            tables = _layout.ARENA_BYTES - _layout.ROW_INBOX_MARKS_AT
+            checked(
+                cu.cuMemsetD8Async(self.address + _layout.ROW_INBOX_MARKS_AT, 0, tables, stream)
+            )
+            rows, words = self.address + _layout.ROW_INBOX_AT, 2 * _layout.ROW_INBOX_BYTES // 4
+            checked(cu.cuMemsetD32Async(rows, _layout.ROW_INBOX_EMPTY, words, stream))
             inbox = self.address + _layout.INBOX_AT
             checked(cu.cuMemsetD8Async(inbox, 0xFF, _layout.INBOX_TOTAL, stream))
 

@@ -15,7 +15,6 @@ from ._layout import MAX_EXPERTS, STAGE_TOTAL, THREADS, VECTOR_BYTES, ceil_div, 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
 _NORM_BYTES_READ = 16 << 20
 _MAX_TOP_K = 32  # a lane for each
-_MAX_QUANTIZED_WIDTH = 1 << 17
 _FP8_QUANTS = ("fp8", "fp8_pow2")
 _QUANTS = ("mxfp8", "mxfp8_ceil", *_FP8_QUANTS)
 
@@ -54,8 +53,6 @@ def _declines_moe(call: Call) -> str | None:
         return f"it serves K up to {_MAX_TOP_K}"
     if call.params["num_experts"] > MAX_EXPERTS:
         return f"it serves up to {MAX_EXPERTS} experts"
-    if call.params.get("quant") and call.inputs[2].shape[1] > _MAX_QUANTIZED_WIDTH:
-        return "a quantised row does not fit the staging area"
     return None
 
 
@@ -89,7 +86,7 @@ IMPLEMENTATIONS = [
     # It transposes only float32 scales.
     _moe("dispatch_batches", "_moe_dispatch", zero_fill=[False], quant=_FP8_QUANTS),
     _moe("spread_rows", "_moe_dispatch"),
-    _moe("collect_rows", "_moe_combine"),
+    _moe("collect_rows", "_moe_combine", presum=[True], keyed=[True]),
     _moe("collect_slots", "_moe_combine"),
     _implementation("gather_ahead", "_overlap", _declines_staged_overlap),
     _implementation("scatter_behind", "_overlap", _declines_staged_overlap),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from cuda.bindings import driver as cu
 
 from _unicomm_shared.gpu.driver import Gpu, checked
 
-from ._layout import ceil_div, round_up
+from ._layout import THREADS, ceil_div, round_up
 
 if TYPE_CHECKING:
     from ._arena import Arena
@@ -68,8 +69,7 @@ class PeerLaunch(Launch):
 
     A block holds an SM while it waits. So under `max_sms` the grid runs in waves, one launch after
     another. Block b needs only the peers' block b, and every rank reaches its blocks in rising
-    order, so ranks whose waves differ cannot deadlock. `gate` is a function that waits for
-    the peers on one SM before the waves.
+    order, so ranks whose waves differ cannot deadlock.
     """
 
     def __init__(
@@ -80,11 +80,7 @@ class PeerLaunch(Launch):
         words: list[int],
         overlap: bool = True,
         cluster: int = 1,
-        gate: Any = None,
     ) -> None:
-        self._gate = gate
-        if gate is not None:
-            self._launch_gate = Launch(arena.gpu, 1, 32, [*arena.peer_words, 0, 1])
         words = [*words, *arena.peer_words, 0, blocks]
         super().__init__(arena.gpu, blocks, threads, words, overlap, cluster)
         self._peers, self._blocks, self._cluster = arena.peers, blocks, cluster
@@ -100,10 +96,7 @@ class PeerLaunch(Launch):
     def _in_waves(self, function: Any, stream: int, max_sms: int) -> None:
         if max_sms not in self._waves:
             self._waves[max_sms] = [*self._split(max_sms)]
-        waves = self._waves[max_sms]
-        if self._gate is not None and len(waves) > 1:
-            self._launch_gate(self._gate, stream)
-        for wave in waves:
+        for wave in self._waves[max_sms]:
             wave.words[:-2] = self.words[:-2]
             wave(function, stream)
 
@@ -116,3 +109,21 @@ class PeerLaunch(Launch):
             # With no early start, in which the next wave would hold SMs beside this one.
             blocks, threads = min(length, self._blocks - first), self._config.blockDimX
             yield Launch(self._device, blocks, threads, words, False, self._cluster)
+
+
+class FittedLaunch(Launch):
+    """A kernel that waits for its peers, and works with any number of blocks on each rank."""
+
+    def __init__(self, arena: Arena, blocks: int, words: list[int], shared_bytes: int = 0) -> None:
+        super().__init__(arena.gpu, blocks, THREADS, [*words, *arena.peer_words, 0, 0], True)
+        self._config.sharedMemBytes = shared_bytes
+        self._peers, self._blocks, self._attributes = arena.peers, blocks, self._config.numAttrs
+        self._max_sms: int | None = None
+
+    def __call__(self, function: Any, stream: int) -> None:
+        if (max_sms := self._peers.max_sms) != self._max_sms:
+            self._max_sms, blocks = max_sms, min(max_sms or self._blocks, self._blocks)
+            self._config.gridDimX = blocks
+            # An early start would hold SMs beside those of the kernel before.
+            self._config.numAttrs = self._attributes if 2 * blocks <= (max_sms or math.inf) else 0
+        Launch.__call__(self, function, stream)

@@ -1,4 +1,4 @@
-"""The layout of a rank's arena. kernels/cuda/peers.cuh describes the parts."""
+"""The layout of a rank's arena. The headers in kernels/cuda describe the parts."""
 
 from __future__ import annotations
 
@@ -9,25 +9,35 @@ MAX_BULK_BLOCKS = 32
 THREADS = 512
 VECTOR_BYTES = 16
 LINE_BYTES = 128
-#: The slots of one rank that a MoE block serves in a round.
-ROUND_SLOTS = 64
 MAX_EXPERTS = 1024
+#: The slots of one rank for which a MoE block has notes at a time.
+NOTE_SLOTS = 1024
+GREETING_COLUMNS = 32 + MAX_EXPERTS
+ROW_INBOX_BYTES = 4 << 20
+#: What fills an empty row inbox. Any value works, and one that rows rarely hold is fastest.
+ROW_INBOX_EMPTY = 0xFFD3_9E5B
+#: How many allocations a rank can lend to its peers in a group's life.
+LOANS, LOAN_BYTES = 4096, MAX_RANKS * 8
 
 TEAM_COUNTS_AT = 0
+WAITED_AT = 2 << 10
 INBOX_COUNTS_AT = 4 << 10
 FLAGS_AT = 16 << 10
 SELF_TEST_AT = 32 << 10
-WAITING_AT = 48 << 10
+MOE_COUNTS_AT = 48 << 10
+MOE_BLAME_AT = MOE_COUNTS_AT + 4 * MAX_BULK_BLOCKS
+FLOW_FLAGS_AT = 52 << 10
 INBOX_AT = 64 << 10
 INBOX_TOTAL = 16 << 20
 STAGE_AT = INBOX_AT + INBOX_TOTAL
 STAGE_TOTAL = 32 << 20
-NOTES_AT = STAGE_AT + STAGE_TOTAL
-#: For one block in one round: a note from each rank's slots, and a count from each for each expert.
-NOTE_BYTES = MAX_RANKS * ROUND_SLOTS * VECTOR_BYTES + MAX_EXPERTS * 8
-NOTES_TOTAL = 2 * MAX_BLOCKS * NOTE_BYTES
+ROW_INBOX_AT = STAGE_AT + STAGE_TOTAL
+ROW_INBOX_MARKS_AT = ROW_INBOX_AT + 2 * ROW_INBOX_BYTES
+GREETINGS_AT = ROW_INBOX_MARKS_AT + 2 * ROW_INBOX_BYTES // 8
+NOTES_AT = GREETINGS_AT + 2 * MAX_RANKS * GREETING_COLUMNS * 8
+LOANS_AT = NOTES_AT + MAX_BULK_BLOCKS * MAX_RANKS * NOTE_SLOTS * 12
 #: Each entry is a Places of all_reduce.cu.
-GRAPH_TABLE_AT = NOTES_AT + NOTES_TOTAL
+GRAPH_TABLE_AT = LOANS_AT + LOANS * LOAN_BYTES
 GRAPH_ENTRIES, GRAPH_ENTRY_BYTES = 1 << 14, 2 * MAX_RANKS * 8
 ARENA_BYTES = GRAPH_TABLE_AT + GRAPH_ENTRIES * GRAPH_ENTRY_BYTES
 
@@ -62,13 +72,11 @@ def macros(ranks: int, blocks: int) -> dict[str, object]:
         "BLOCKS": blocks,
         "BULK_BLOCKS": min(blocks, MAX_BULK_BLOCKS),
         "TEAM_COUNTS_AT": TEAM_COUNTS_AT,
+        "WAITED_AT": WAITED_AT,
         "INBOX_COUNTS_AT": INBOX_COUNTS_AT,
         "FLAGS_AT": FLAGS_AT,
-        "WAITING_AT": WAITING_AT,
         "INBOX_AT": INBOX_AT,
         "INBOX_BYTES": inbox_bytes(ranks),
-        "NOTES_AT": NOTES_AT,
-        "NOTE_BYTES": NOTE_BYTES,
         "STAGE_AT": STAGE_AT,
         "STAGE_BYTES": stage_bytes(blocks),
     }

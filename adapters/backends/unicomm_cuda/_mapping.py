@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cuda.bindings import driver as cu
 
 from _unicomm_shared.gpu.driver import Allocation, Gpu, checked
 
+_SERIAL = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
 _AS_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 
@@ -29,10 +30,25 @@ class Piece(NamedTuple):
 
 def piece_at(address: int) -> Piece:
     first, nbytes = checked(cu.cuMemGetAddressRange(address))
-    serial = cu.cuPointerGetAttribute(
-        cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, address
-    )
-    return Piece(int(first), int(nbytes), int(checked(serial)))
+    return Piece(int(first), int(nbytes), serial_at(address))
+
+
+def serial_at(address: int) -> int:
+    """Of the piece that is there now, or -1."""
+    error, serial = cu.cuPointerGetAttribute(_SERIAL, address)
+    return -1 if error else int(serial)
+
+
+@contextlib.contextmanager
+def beside_captures(gpu: Gpu) -> Iterator[None]:
+    """Makes the context current, and lets this thread's calls leave graph captures unharmed."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    with gpu:
+        mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+        try:
+            yield
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
 
 
 def pieces_under(address: int, nbytes: int) -> tuple[Piece, ...]:

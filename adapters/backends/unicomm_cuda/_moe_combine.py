@@ -1,4 +1,4 @@
-"""Launches kernels/cuda/moe_combine.cu, for the steps collect_rows and collect_slots."""
+"""Launches the kernels of a combine, for the steps collect_rows and collect_slots."""
 
 from __future__ import annotations
 
@@ -9,81 +9,98 @@ from dataclasses import replace
 from unicomm.plugin import Call, PointerRunner, Runner
 
 from . import _moe_layout
-from ._arena import Arena, padded
-from ._layout import LINE_BYTES, MAX_RANKS, ROUND_SLOTS, VECTOR_BYTES, round_up, stage_bytes
-from ._moe_layout import longest_window, routing_words
+from ._arena import Arena
+from ._launch import FittedLaunch
+from ._layout import LINE_BYTES, ceil_div, round_up
+from ._lending import NOT_LENT
+from ._moe_layout import WARP_BYTES, WORKERS, filled, routing_words
 
-_NOTE_BYTES = ROUND_SLOTS * VECTOR_BYTES
-#: What a block stages in a round, or twice that where the other rows leave room in L2.
-_ROUND_BYTES = 256 << 10
-#: y, the route, weights, bias or ids, out; then where each rank can read y, and whether all can.
-_ADDRESSES = 5 + MAX_RANKS + 1
-_write_addresses = struct.Struct(f"{_ADDRESSES}Q").pack_into
+#: At least the Tables of moe_combine.cu.
+_TABLE_BYTES = 3 << 10
+#: An inbox costs four passes over a row, and saves two trips. That pays up to so many bytes a rank.
+DECODE_BYTES = 512 << 10
+#: The longest steps through the ring: those that are copied there, and those that are added first.
+COPIED_STEP_BYTES, PRESUMMED_STEP_BYTES = 2048, 4096
+#: How many bytes the ranks of a GPU put in the rings ahead of their readers.
+LEAD_BYTES = 30 << 20
+#: With so many steps for each warp, none idles for long at the end.
+_EVEN_STEPS = 8 * WORKERS
+
+_FLOW_WORDS = 7
+#: The start of Args in moe_terms.cuh: y, the route, weights, bias, keys, out, and where y is lent.
+_write_addresses = struct.Struct("9Q").pack_into
 
 
 def collect_rows(call: Call, arena: Arena) -> Runner:
-    return PointerRunner(call.framework, _collector(call, arena))
+    collect, params = _collector(call, arena), call.params
+    is_weighted, is_biased, is_keyed = params["weighted"], params["biased"], params["keyed"]
+
+    def run(y: int, route: int, *others: int) -> None:
+        weights, bias = others[0] * is_weighted, others[is_weighted] * is_biased
+        collect(y, route, weights, bias, others[-2] if is_keyed else 0, others[-1])
+
+    return PointerRunner(call.framework, run)
 
 
 def collect_slots(call: Call, arena: Arena) -> Runner:
-    plain = replace(call, params={**call.params, "weighted": False, "biased": False})
+    options = dict.fromkeys(["weighted", "biased", "presum", "keyed"], False)
     slot_id = "i64" if call.inputs[2].dtype.itemsize == 8 else "int"
-    return PointerRunner(call.framework, _collector(plain, arena, SLOT_ID=slot_id))
+    collect = _collector(replace(call, params={**call.params, **options}), arena, SLOT_ID=slot_id)
+    return PointerRunner(
+        call.framework, lambda y, route, ids, weights, out: collect(y, route, weights, 0, ids, out)
+    )
 
 
 def _collector(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
-    """It takes the addresses of the step's inputs and output."""
-    y, width, params = call.inputs[0], call.outputs[0].shape[1], call.params
-    stream = arena.stream_getter(call)
-    itemsize, y_bytes, rank = y.dtype.itemsize, y.nbytes, call.rank
-    is_weighted, is_biased = params["weighted"], params["biased"]
-    bias_itemsize = call.inputs[-1].dtype.itemsize
-    is_ragged = width * itemsize % VECTOR_BYTES
-    # One launch, unless a token's rows would overflow the stage.
-    room = (stage_bytes(arena.blocks) - _NOTE_BYTES) // max(params["top_k"], 1)
-    widest = room // LINE_BYTES * LINE_BYTES // itemsize
-    shapes = {
-        first: _shape(call, arena, min(widest, width - first)) for first in range(0, width, widest)
-    }
-    macros = _moe_layout.macros_for(call, arena, [*shapes.values()], width * itemsize)
-    function = arena.function("moe_combine", y.dtype, "combine", **macros, **by_slot)
-    words = [*[0] * _ADDRESSES, call.outputs[0].shape[0], params["room"]]
-    launches = [
-        (first, _moe_layout.launch(arena, words + shape)) for first, shape in shapes.items()
-    ]
-    unshared = padded([])
+    """It takes the addresses that lead the kernels' arguments."""
+    y, (tokens, width), params = call.inputs[0], call.outputs[0].shape, call.params
+    stream, room, row_bytes = arena.stream_getter(call), params["room"], width * y.dtype.itemsize
+    token_bytes = params["top_k"] * round_up(row_bytes, LINE_BYTES)
+    if decoded := _moe_layout.decode_room(call, row_bytes, DECODE_BYTES, token_bytes):
+        runs = ceil_div(row_bytes, WARP_BYTES)
+        cells = (
+            _moe_layout.log2_up(decoded),
+            _moe_layout.task_vectors(arena, call.size * decoded, runs),
+        )
+        module, flow, shared_bytes = "moe_combine_decode", [0], 0
+    else:
+        module, cells = "moe_combine", (0, 0)
+        flow, shared_bytes = _flow(call, arena, row_bytes)
+        arena.pool.expect(call, y.nbytes)
+    is_bias_wide = params["biased"] and call.inputs[2 + params["weighted"]].dtype != y.dtype
+    options = params["weighted"], params["biased"], is_bias_wide, params["presum"], params["keyed"]
+    shape = [*routing_words(call), width, *options, *cells]
+    kernel = _moe_layout.Kernel(arena, module, y.dtype, shape, [row_bytes], **by_slot)
+    words = [*[0] * 9, tokens, room, *filled(flow, _FLOW_WORDS), *shape]
+    launch = FittedLaunch(arena, arena.bulk_blocks, words, shared_bytes)
 
-    def run(rows: int, route: int, *others: int) -> None:
-        ids, weights = others[:2] if by_slot else (0, others[0] if is_weighted else 0)
-        for first, launch in launches:
-            source, out = rows + first * itemsize, others[-1] + first * itemsize
-            extra = others[-2] + first * bias_itemsize if is_biased else ids
-            y_at, is_shared = unshared.copy(), False
-            if not (is_ragged or source % VECTOR_BYTES):
-                if arena.segments:
-                    y_at = arena.seen_at(source, y_bytes - first * itemsize)
-                is_shared, y_at[rank] = y_at[rank] != 0, source
-            _write_addresses(launch.words, 0, source, route, weights, extra, out, *y_at, is_shared)
-            launch(function, stream())
+    def collect(*addresses: int) -> None:
+        now = stream()
+        lent = NOT_LENT if decoded else arena.lent(addresses[0], now)
+        _write_addresses(launch.words, 0, *addresses, *lent)
+        launch(kernel.at(addresses[0], addresses[-1]), now)
 
-    return run
+    return collect
 
 
-def _shape(call: Call, arena: Arena, columns: int) -> list[int]:
-    y, width, top_k = call.inputs[0], call.outputs[0].shape[1], call.params["top_k"]
-    staged_bytes = round_up(columns * y.dtype.itemsize, LINE_BYTES)
-    token_bytes = max(top_k, 1) * staged_bytes
-    round_bytes = _ROUND_BYTES * (2 if call.params["room"] <= _moe_layout.CACHED_TOKENS else 1)
-    round_bytes = min(round_bytes, stage_bytes(arena.blocks) - _NOTE_BYTES)
-    window = min(longest_window(top_k), max(round_bytes // token_bytes, 1))
-    return [
-        *routing_words(call),
-        columns,
-        width,
-        call.params["weighted"],
-        call.params["biased"],
-        call.params["biased"] and call.inputs[-1].dtype != y.dtype,
-        window,
-        longest_window(top_k),
-        staged_bytes,
-    ]
+def _flow(call: Call, arena: Arena, row_bytes: int) -> tuple[list[int], int]:
+    """The words that cut rows into steps, and the shared memory that those need."""
+
+    def cut(parts: int) -> list[int]:
+        step_bytes = round_up(max(ceil_div(row_bytes, parts), 1), WARP_BYTES)
+        return [max(ceil_div(row_bytes, step_bytes), 1), step_bytes]
+
+    parts = max(
+        _moe_layout.parts_for(call, arena, WORKERS, row_bytes, 2 * WARP_BYTES),
+        _moe_layout.parts_for(call, arena, _EVEN_STEPS, row_bytes, 8 * WARP_BYTES),
+    )
+    longest = PRESUMMED_STEP_BYTES if call.params["presum"] else COPIED_STEP_BYTES
+    in_place, staged = cut(parts), cut(max(parts, ceil_div(row_bytes, longest)))
+    buffer_bytes = (arena.block_bytes - _TABLE_BYTES) // WORKERS // WARP_BYTES * WARP_BYTES
+    buffer_bytes = min(buffer_bytes, max(call.params["top_k"], 1) * in_place[1])
+    terms = call.params["top_k"]
+    if call.params["presum"] or call.params["layout"] == "rank":
+        terms = min(terms, call.size) * (2 - call.params["presum"]) // 3
+    lead = LEAD_BYTES // (arena.crowd * max(terms, 1) * staged[1])
+    words = [*in_place, *staged, buffer_bytes, lead, _moe_layout.fits_cache(call, row_bytes)]
+    return words, WORKERS * buffer_bytes

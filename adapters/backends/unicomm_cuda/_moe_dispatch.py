@@ -1,49 +1,50 @@
-"""Launches kernels/cuda/moe_dispatch.cu, for the steps that count, dispatch and spread rows."""
+"""Launches the kernels of a dispatch, for the steps that count, dispatch and spread rows."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
-from typing import NamedTuple
 
-from unicomm.plugin import Call, PointerRunner, Runner, Spec
+from unicomm.plugin import Call, PointerRunner, Runner, Spec, Tensor
 
 from . import _moe_layout
 from ._arena import Arena
 from ._kernels import BYTES, FORMATS
-from ._launch import PeerLaunch
-from ._layout import LINE_BYTES, THREADS, round_up, stage_bytes
-from ._moe_layout import MAX_PAYLOADS, longest_window, routing_words
+from ._launch import FittedLaunch
+from ._layout import LINE_BYTES, VECTOR_BYTES, ceil_div, round_up
+from ._moe_layout import MAX_PAYLOADS, WARP_BYTES, filled, routing_words
 
-#: As kCutBytes in moe.cuh. In both formats, that many elements have 16 bytes of scales.
-_CUT_BYTES, _CUT_SCALE_BYTES = 512, 16
+#: In both formats, that many elements have whole vectors of scales.
+_CUT_ELEMENTS = 512
+#: At least the Tables of moe_dispatch.cu.
+_TABLE_BYTES = 23 << 10
+#: An inbox costs four passes over a row, and saves two trips. That pays up to so many bytes a rank.
+DECODE_BYTES = 1 << 20
+#: A step is no shorter, unless its row is. One that is copied on is no longer, to stay in L2.
+LEAST_STEP_BYTES, FAN_OUT_STEP_BYTES, STEP_BYTES = 2048, 4096, 16384
+#: How many bytes of tokens a GPU's ranks send ahead of the copies that follow.
+LEAD_BYTES = 10 << 20
+#: The warps that send, without and with quantising. The others copy what has arrived.
+SENDERS = {"direct": (7, 11), "fanning out": (4, 7), "staging": (3, 6)}
 _ANY_TOKENS = 2**31 - 1
-#: The addresses that lead the arguments: ids and weights, the payloads' sources and targets, and
-#: the four other results.
-_ADDRESSES = 2 + 2 * MAX_PAYLOADS + 4
 
-
-class _Piece(NamedTuple):
-    """Some columns of one payload."""
-
-    payload: int
-    offset: int
-    nbytes: int
-    from_pitch: int
-    to_pitch: int
-    cut: int = _CUT_BYTES
+# The places in Args of moe_results.cuh.
+_LENT_AT = 2 + 2 * MAX_PAYLOADS + 4
+_SIZES_AT = _LENT_AT + 3 * MAX_PAYLOADS
+_FLOW_WORDS, _CELLS_WORDS = 7 + 2 * MAX_PAYLOADS, 4 + MAX_PAYLOADS
 
 
 def count_rows(call: Call, arena: Arena) -> Runner:
     (ids,), stream = call.inputs, arena.stream_getter(call)
-    shape, macros = _shape(call, arena, ids, []), _moe_layout.macros(arena.bulk_blocks)
-    function = arena.function("moe_dispatch", BYTES, "dispatch", **macros)
-    launch = PeerLaunch(arena, 1, THREADS, _words(call, ids, _ANY_TOKENS, 0, shape))
+    shape = _shape(call, ids, [], [])
+    function = _moe_layout.Kernel(arena, "moe_dispatch", BYTES, shape, []).at()
+    launch = FittedLaunch(arena, 1, _words(call, ids, _ANY_TOKENS, 0, [], shape))
 
     def run(ids: int, sizes: int) -> None:
-        launch.words[0], launch.words[_ADDRESSES] = ids, sizes
+        launch.words[0], launch.words[_SIZES_AT] = ids, sizes
         launch(function, stream())
 
     return PointerRunner(call.framework, run)
@@ -51,9 +52,8 @@ def count_rows(call: Call, arena: Arena) -> Runner:
 
 def dispatch_rows(call: Call, arena: Arena) -> Runner:
     (ids, _, *payloads), (*rows, out_ids, _, _, _) = call.inputs, call.outputs
-    is_by_rank = call.params["layout"] == "rank"
-    count = out_ids.shape[0] if is_by_rank else out_ids.numel
-    return PointerRunner(call.framework, _mover(call, arena, ids, payloads, len(rows), count))
+    count = out_ids.shape[0] if call.params["layout"] == "rank" else out_ids.numel
+    return _runner(call, arena, rows, _mover(call, arena, ids, payloads, count))
 
 
 dispatch_batches = dispatch_rows
@@ -65,115 +65,143 @@ def spread_rows(call: Call, arena: Arena) -> Runner:
     ids = route.like([payloads[0].shape[0], params["top_k"]])
     ids_at = call.size * params["room"] * params["top_k"] * route.dtype.itemsize
     count = math.prod(call.outputs[0].shape[: 2 if params["layout"] == "padded" else 1])
-    move = _mover(call, arena, ids, payloads, len(payloads), count)
-    return PointerRunner(
-        call.framework, lambda route, *tensors: move(route + ids_at, 0, *tensors, 0, 0, 0, 0)
-    )
+    move = _mover(call, arena, ids, payloads, count)
+
+    def run(route: int, *tensors: int) -> None:
+        move(route + ids_at, 0, *tensors, 0, 0, 0, 0)
+
+    return _runner(call, arena, call.outputs, run)
+
+
+def _runner(call: Call, arena: Arena, rows: Sequence[Spec], move: Callable[..., None]) -> Runner:
+    """It allocates the rows in the pool, if they belong there."""
+    runner, nbytes = PointerRunner(call.framework, move), sum(spec.nbytes for spec in rows)
+    if arena.pool.expect(call, nbytes):
+        allocators = [*map(call.framework.allocator, call.outputs)]
+        of_rows, others = allocators[: len(rows)], allocators[len(rows) :]
+
+        def allocate_outputs() -> list[Tensor]:
+            pooled = arena.pool.allocate(lambda: [allocate() for allocate in of_rows], nbytes)
+            return pooled + [allocate() for allocate in others]
+
+        runner.allocate_outputs = allocate_outputs
+    return runner
 
 
 def _mover(
-    call: Call, arena: Arena, ids: Spec, payloads: Sequence[Spec], targets: int, rows: int
+    call: Call, arena: Arena, ids: Spec, payloads: Sequence[Spec], rows: int
 ) -> Callable[..., None]:
     """It takes the addresses of `dispatch_rows`' inputs and outputs."""
-    stream, sources = arena.stream_getter(call), len(payloads)
-    is_batched = call.op == "dispatch_batches"
-    forms = {"BATCHED": "1"} if is_batched else {}
-    if quant := call.params.get("quant"):
-        dtype, forms["FORMAT"], scales = payloads[0].dtype, FORMATS[quant][0], call.outputs[1]
-        scale_bytes = scales.shape[1 if is_batched else -1] * scales.dtype.itemsize
-        batches = [_quantized_pieces(payloads[0], scale_bytes)]
-    else:
-        dtype = BYTES
-        batches = [*_batches([_row_bytes(spec) for spec in payloads], stage_bytes(arena.blocks))]
-    shapes = [_shape(call, arena, ids, pieces) for pieces in batches]
-    macros = _moe_layout.macros_for(call, arena, shapes, _row_bytes(payloads[0]))
-    function = arena.function("moe_dispatch", dtype, "dispatch", **macros, **forms)
-    launches = [
-        _moe_layout.launch(arena, _words(call, ids, call.params["room"], rows, shape))
-        for shape in shapes
-    ]
-
-    if len(batches) == 1 and len(batches[0]) == targets:  # each piece is a whole payload
-        gaps = [8 * (MAX_PAYLOADS - used) for used in (sources, targets)]
-        write = struct.Struct(f"2Q {sources}Q {gaps[0]}x {targets}Q {gaps[1]}x 4Q").pack_into
-        (launch,), words = launches, launches[0].words
-
-        def move(*addresses: int) -> None:
-            write(words, 0, *addresses)
-            launch(function, stream())
-
-        return move
+    sources, starts = len(payloads), range(0, len(payloads), MAX_PAYLOADS)
+    moves = [_launcher(call, arena, ids, payloads[at : at + MAX_PAYLOADS], rows) for at in starts]
+    if len(moves) == 1:
+        return moves[0]
 
     def move_in_batches(ids: int, weights: int, *addresses: int) -> None:
-        routed = [weights, *addresses[-4:]]
-        for pieces, launch in zip(batches, launches, strict=True):
-            words = launch.words
-            words[0], words[1], words[_ADDRESSES - 4 : _ADDRESSES] = ids, routed[0], routed[1:]
-            for index, piece in enumerate(pieces):
-                words[2 + index] = addresses[piece.payload] + piece.offset
-                words[2 + MAX_PAYLOADS + index] = addresses[sources + piece.payload] + piece.offset
-            launch(function, stream())
-            routed = [0] * 5  # the first launch has written those
+        inputs, outputs, results = addresses[:sources], addresses[sources:-4], addresses[-4:]
+        for at, move in zip(starts, moves, strict=True):
+            batch = slice(at, at + MAX_PAYLOADS)
+            move(ids, weights, *inputs[batch], *outputs[batch], *results)
+            weights, results = 0, (0, 0, 0, 0)  # the first launch has written those
 
     return move_in_batches
 
 
-def _row_bytes(spec: Spec) -> int:
-    return math.prod(spec.shape[1:]) * spec.dtype.itemsize
+def _launcher(
+    call: Call, arena: Arena, ids: Spec, payloads: Sequence[Spec], rows: int
+) -> Callable[..., None]:
+    stream, room = arena.stream_getter(call), call.params["room"]
+    row_bytes = [math.prod(spec.shape[1:]) * spec.dtype.itemsize for spec in payloads]
+    dtype, sent_bytes = BYTES, row_bytes
+    forms = {"BATCHED": "1"} if call.op == "dispatch_batches" else {}
+    if quant := call.params.get("quant"):
+        (x,), scales = payloads, call.outputs[1]
+        dtype, blocks = x.dtype, scales.shape[1 if forms else -1]
+        forms["FORMAT"] = FORMATS[quant][0]
+        row_bytes = [x.shape[1], blocks * scales.dtype.itemsize]
+        sent_bytes = [x.shape[1], blocks * VECTOR_BYTES]
+    *offsets, token_bytes = _offsets(sent_bytes)
+    if decoded := _moe_layout.decode_room(
+        call, sum(row_bytes), DECODE_BYTES, call.size * token_bytes
+    ):
+        runs = ceil_div(max(sent_bytes), WARP_BYTES)
+        sending = _moe_layout.task_vectors(arena, decoded, 2 * runs if quant else runs)
+        receiving = _moe_layout.task_vectors(arena, call.size * decoded, runs)
+        cells = [_moe_layout.log2_up(decoded), sending, receiving, token_bytes, *offsets]
+        module, flow, shared_bytes = "moe_dispatch_decode", [0], 0
+    else:
+        module, cells = "moe_dispatch", []
+        flow, shared_bytes = _flow(call, arena, row_bytes, dtype.itemsize)
+    shape = _shape(call, ids, row_bytes, cells)
+    kernel = _moe_layout.Kernel(arena, module, dtype, shape, row_bytes, **forms)
+    words = _words(call, ids, room, rows, flow, shape)
+    launch = FittedLaunch(arena, arena.bulk_blocks, words, shared_bytes)
+
+    sources, targets = len(payloads), len(row_bytes)
+    gaps = [8 * (MAX_PAYLOADS - used) for used in (sources, targets)]
+    write = struct.Struct(f"2Q {sources}Q {gaps[0]}x {targets}Q {gaps[1]}x 4Q").pack_into
+    write_loans = struct.Struct(f"{3 * targets}Q").pack_into
+
+    def move(*addresses: int) -> None:
+        write(launch.words, 0, *addresses)
+        now = stream()
+        if not decoded:
+            loans = [arena.lent(address, now) for address in addresses[2 + sources : -4]]
+            write_loans(launch.words, 8 * _LENT_AT, *chain(*loans))
+        launch(kernel.at(*addresses[2:-4]), now)
+
+    return move
 
 
-def _quantized_pieces(x: Spec, scale_bytes: int) -> list[_Piece]:
-    return [
-        _Piece(0, 0, x.shape[1], _row_bytes(x), x.shape[1]),
-        _Piece(1, 0, scale_bytes, 0, scale_bytes, _CUT_SCALE_BYTES),
+def _flow(call: Call, arena: Arena, row_bytes: list[int], itemsize: int) -> tuple[list[int], int]:
+    """The words that cut rows into steps, and the shared memory that those need."""
+    total, quantizes = sum(row_bytes), bool(call.params.get("quant"))
+    fans_out = call.params["layout"] != "rank" and call.size > 1
+    senders = [
+        SENDERS[how][quantizes] for how in ("fanning out" if fans_out else "direct", "staging")
     ]
+    room = (arena.block_bytes - _TABLE_BYTES) // (2 * max(senders))
+    longest = min(room, FAN_OUT_STEP_BYTES if fans_out else STEP_BYTES)
+    fewest = _moe_layout.parts_for(call, arena, senders[0], total, LEAST_STEP_BYTES)
+    for parts in itertools.count(max(fewest, ceil_div(total, longest))):
+        cuts = [round_up(ceil_div(nbytes, parts), LINE_BYTES) for nbytes in row_bytes]
+        if quantizes:
+            elements = round_up(cuts[0], _CUT_ELEMENTS)
+            cuts = [elements, elements // 32]  # a byte for 32 elements, or four for 128
+        *offsets, step_bytes = _offsets(cuts)
+        step_bytes = max(step_bytes, LINE_BYTES)
+        buffer_bytes = step_bytes + quantizes * cuts[0] * itemsize
+        if buffer_bytes <= room:
+            break
+    parts = max(1, *map(ceil_div, row_bytes, [max(cut, 1) for cut in cuts]))
+    lead = LEAD_BYTES // (arena.crowd * step_bytes)
+    words = [parts, step_bytes, buffer_bytes, lead, _moe_layout.fits_cache(call, total), *senders]
+    return [*words, *chain(*zip(cuts, offsets, strict=True))], 2 * max(senders) * buffer_bytes
 
 
-def _batches(row_bytes: Sequence[int], room: int) -> Iterator[list[_Piece]]:
-    """One, unless the payloads are more than a launch takes, or a token overflows the stage."""
-    batch: list[_Piece] = []
-    for payload, pitch in enumerate(row_bytes):
-        for offset in range(0, max(pitch, 1), room):
-            piece = _Piece(payload, offset, min(room, pitch - offset), pitch, pitch)
-            if len(batch) == MAX_PAYLOADS or _staged_offsets([*batch, piece])[-1] > room:
-                yield batch
-                batch = []
-            batch.append(piece)
-    yield batch
+def _offsets(lengths: Sequence[int]) -> list[int]:
+    """Where each lies if they follow each other in whole lines, and then their end."""
+    return [*accumulate((round_up(length, LINE_BYTES) for length in lengths), initial=0)]
 
 
-def _staged_offsets(pieces: Sequence[_Piece]) -> list[int]:
-    """Where each piece lies in a staged token, and then the token's length."""
-    return [*accumulate((round_up(piece.nbytes, LINE_BYTES) for piece in pieces), initial=0)]
-
-
-def _words(call: Call, ids: Spec, room: int, rows: int, shape: list[int]) -> list[int]:
-    """Args in moe_dispatch.cu, with no addresses yet but that of `stray`."""
+def _words(
+    call: Call, ids: Spec, room: int, rows: int, flow: list[int], shape: list[int]
+) -> list[int]:
+    """Args in moe_results.cuh, with no addresses yet but that of `stray`."""
     stray = call.params.get("stray")
-    addresses = [*[0] * (_ADDRESSES + 1), stray.address if stray else 0]
-    return [*addresses, ids.shape[0], room, rows, *shape]
+    addresses = [*[0] * (_SIZES_AT + 1), stray.address if stray else 0]
+    return [*addresses, ids.shape[0], room, rows, *filled(flow, _FLOW_WORDS), *shape]
 
 
-def _shape(call: Call, arena: Arena, ids: Spec, pieces: list[_Piece]) -> list[int]:
-    params, (*offsets, staged_bytes) = call.params, _staged_offsets(pieces)
-    quant = params.get("quant")
-    window = min(
-        longest_window(params["top_k"]),
-        stage_bytes(arena.blocks) // max(staged_bytes, 1),
-    )
-    described = [
-        [piece.nbytes, piece.from_pitch, piece.to_pitch, offset, piece.cut]
-        for piece, offset in zip(pieces, offsets, strict=True)
-    ]
+def _shape(call: Call, ids: Spec, row_bytes: list[int], cells: list[int]) -> list[int]:
+    params, quant = call.params, call.params.get("quant")
     return [
         *routing_words(call),
         params["align"],
         ids.dtype.itemsize == 8,
         params.get("zero_fill", False),
         bool(quant and FORMATS[quant][1]),
-        window,
-        staged_bytes,
-        len(pieces),
-        *chain(*described),
-        *[0] * 5 * (MAX_PAYLOADS - len(pieces)),
+        len(row_bytes),
+        *filled(row_bytes, MAX_PAYLOADS),
+        *filled(cells, _CELLS_WORDS),
     ]

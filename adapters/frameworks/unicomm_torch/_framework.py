@@ -14,6 +14,7 @@ from unicomm.plugin import (
     DType,
     Framework,
     GradientNode,
+    MemoryPool,
     Operators,
     Spec,
     Streams,
@@ -24,6 +25,7 @@ from unicomm.plugin import (
 
 from . import _fp8_gemm, _grouped_gemm, _modes
 from ._autograd import Bridge
+from ._memory_pool import TorchMemoryPool
 from ._overlap import CudaStreams, TorchStreams, TorchThreadState
 from ._tensor_ops import TorchOps
 
@@ -213,6 +215,10 @@ class Torch(Framework):
 
     def thread_state(self, inputs: Sequence[Tensor]) -> ThreadState:
         return TorchThreadState(inputs, self.needs_grad(inputs))
+
+    def memory_pool(self, device: Device) -> MemoryPool | None:
+        has_pools = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+        return TorchMemoryPool(device.ordinal) if has_pools else None
 
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
         return torch.from_dlpack(memory).view(getattr(torch, spec.dtype.name)).view(spec.shape)
