@@ -29,7 +29,7 @@ QUICK_PACKAGES = ("torch", "cloudpickle", "gfloat", "hypothesis", "matplotlib", 
 DEEP_EP, VLLM_PLUGIN = ROOT / "adapters" / "deep_ep", ROOT / "adapters" / "vllm"
 SOURCE_FOLDERS = (".", "adapters/backends", "adapters/dropins", "adapters/frameworks", "adapters")
 #: The files of `tests/frameworks` that depend most on torch's version.
-TORCH_INTERNALS = "test_c10d or test_compile or test_torch_tools or test_layers or parallel_styles"
+TORCH_INTERNALS = "test_c10d or test_compile or test_torch_ or test_layers or parallel_styles"
 #: The longest first, as two run at a time.
 MATRIX = ("numpy", "torch", "both", "paddle", "engines", "ascend", "vendor", "lint")
 

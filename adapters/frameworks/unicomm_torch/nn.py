@@ -10,6 +10,7 @@ from _unicomm_shared.layers.parts import locally
 from _unicomm_shared.layers.toolkit import Array
 from unicomm.plugin import Tensor
 
+from . import _private
 from ._divided import local
 from ._module import KIT as _KIT
 from ._module import Module as _Module
@@ -27,6 +28,8 @@ __all__ = [
     "locally",
     "vocab_parallel_cross_entropy",
 ]
+
+_private.require_watched()
 
 
 class ColumnParallelLinear(linear.Column, _Module):
