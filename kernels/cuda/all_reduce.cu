@@ -75,7 +75,7 @@ struct AllReduce {
       Vec parts[RANKS];
 #pragma unroll
       for (int p = 0; p < RANKS; ++p) parts[p] = mine;
-      if (!inbox.receive(cell, parts)) return;
+      inbox.receive(cell, parts);
       admit_next_kernel();
       out.store(v, reduce(parts));
     }
@@ -112,19 +112,21 @@ struct AllReduce {
       if (cell > 0) mine = own < total ? x.load(own) : Vec{};
 #pragma unroll
       for (int p = 0; p < RANKS; ++p) parts[p] = mine;
-      if (!inbox.receive(cell, parts)) return;
+      inbox.receive(cell, parts);
       admit_next_kernel();
       const Vec sum = reduce(parts);
       inbox.send_to_all(cell + 1, sum);
       if (own < total) out.store(own, sum);
     }
     for (u32 cell = 1, v = first; v < share; cell += 2, v += kStride) {
-      if (!inbox.receive(cell, parts)) return;
+      inbox.receive(cell, parts);
 #pragma unroll
       for (int p = 0; p < RANKS; ++p)
         if (p != rank && p * share + v < total) out.store(p * share + v, parts[p]);
     }
   }
+
+  INLINE void spoil_out() const { spoil(args.out, args.elements * sizeof(Stored)); }
 
   // Where a rank maps x, and out. The table does not change under a launch.
   INLINE Vec places_on(u32 peer) const {
@@ -183,7 +185,7 @@ struct AllReduce {
       if (!arrived) {
         // A late peer must not write to `out`, whose memory may by then hold something else.
         if (!fetches) block_team.retract();
-        return;
+        return spoil_out();
       }
       admit_next_kernel();
       if (staging == 0)  // nothing has been cut to the round's length yet
@@ -212,7 +214,7 @@ struct AllReduce {
           });
 
       // A shared input must stay as it is until every rank has read it.
-      if ((kTwoShot || !all_staged) && !block_team.sync(kTwoShot)) return;
+      if ((kTwoShot || !all_staged) && !block_team.sync(kTwoShot)) return spoil_out();
       if (kTwoShot && fetches)
         stream<kCopies>(
             shares.others(),

@@ -121,6 +121,15 @@ struct Slice {
   }
 };
 
+INLINE void spoil_arrivals(const Args& args) {
+  for (u32 route = 0; route < args.routes; ++route)
+    for (u32 peer = 0; peer < RANKS; ++peer) {
+      const Region& region = args.regions[route][1][peer];
+      for (u64 row = 0; peer != args.peers.rank && row < region.rows; ++row)
+        spoil(args.tensors[route].target + region.offset + row * region.pitch, region.row_bytes);
+    }
+}
+
 template <bool kReduce>
 INLINE void exchange_rounds(const Args& args) {
   await_previous_kernel();
@@ -161,7 +170,7 @@ INLINE void exchange_rounds(const Args& args) {
       if (words.high != expected) args.peers.status->missized = threadIdx.x + 1;
       most_rounds = __reduce_max_sync(kRankLanes, u32(words.low));
     });
-    if (!arrived) return;
+    if (!arrived) return spoil_arrivals(args);
     admit_next_kernel();
     rounds = max(most_rounds, 1u);
     if (kReduce) {

@@ -52,7 +52,7 @@ PEER_KERNEL(helix_merge, Args) {
 #pragma unroll
         for (int p = 0; p < RANKS; ++p) parts[p] = mine;
       }
-      if (!inbox.receive(turn, parts)) return;
+      inbox.receive(turn, parts);
       if (takes_stats) {
         const ShardWeights weight(RANKS, [&](int s) { return bit_cast<float2>(parts[s].low); });
         u32 mask = 0;
