@@ -147,6 +147,15 @@ struct RmsNorm {
     }
   }
 
+  INLINE void spoil_results() const {
+    spoil(args.h, args.rows * width * sizeof(Stored));
+#ifdef FORMAT
+    spoil(args.data, args.rows * width);
+#else
+    spoil(args.normed, args.rows * width * sizeof(Stored));
+#endif
+  }
+
   INLINE void push() const {
 #if __CUDA_ARCH__ >= 900
     if (cluster > 1) asm volatile("barrier.cluster.arrive.relaxed;");
@@ -155,7 +164,6 @@ struct RmsNorm {
     const Inbox inbox(args.peers, threadIdx.x / 32 * BLOCKS + args.peers.block());
     const u32 rows = rows_from(first_row);
     for_own_vectors(first_row, rows, [&](const Vec& v, u32 cell) { inbox.send_to_all(cell, v); });
-    // A thread that gives up goes on with garbage: its cluster still writes to its block's memory.
     for (u32 turn = 0; turn < rows; ++turn)
       sum_and_finish_row(first_row + turn * row_stride, turn, [&](int v, Vec(&parts)[RANKS]) {
         inbox.receive(turn * VECTORS + v, parts);
@@ -171,7 +179,7 @@ struct RmsNorm {
       const u32 rows = min(rows_from(row), u32(args.round_rows));
       Vec* const stage = block_team.stage(rank) + threadIdx.x;
       for_own_vectors(row, rows, [&](const Vec& v, u32 cell) { stage[cell * blockDim.x] = v; });
-      if (!block_team.sync(true) || !finish(block_team, row, rows)) return;
+      if (!block_team.sync(true) || !finish(block_team, row, rows)) return spoil_results();
       block_team.end_round();
     }
     block_team.close();
