@@ -10,12 +10,12 @@ pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch"), pytest.mark.size
 TOKENS, LOCAL = 300, 3
 
 
-def layer_of(me):
+def layer_of(me, tokens=TOKENS, width=264):
     """Expert 1 is idle. Gives all ranks' ids, and all ranks' parts of each operand."""
-    ids, weights = skewed_routing(me, [TOKENS] * me.size, 4, LOCAL * me.size, evenness=1)
+    ids, weights = skewed_routing(me, [tokens] * me.size, 4, LOCAL * me.size, evenness=1)
     for table in ids:
         table[table == 1] = 0
-    return ids, mlp(me, "bfloat16", (ids, weights), local=LOCAL, width=264, inner=136).operands
+    return ids, mlp(me, "bfloat16", (ids, weights), local=LOCAL, width=width, inner=136).operands
 
 
 def assert_as_dense(me, ids, operands, found):
@@ -42,8 +42,9 @@ def step(me, ids, leaves, **options):
 
 
 @pytest.mark.parametrize("spares", [0, 2])
-def test_a_step(me, spares):
-    ids, operands = layer_of(me)
+@pytest.mark.parametrize("sizes", [(), (4000, 2048)], ids=["staged", "in mapped memory"])
+def test_a_step(me, spares, sizes):
+    ids, operands = layer_of(me, *sizes)
     leaves = [me.mine(parts, "offset", grad=True) for parts in operands]
     assert_as_dense(me, ids, operands, step(me, me.mine(ids), leaves, spare_experts=spares))
 

@@ -87,6 +87,7 @@ def test_moe(direct_pool, framework):
 @pytest.mark.frameworks("torch", "numpy")
 def test_spares_and_the_whole_layer(direct_pool, framework):
     cases = named("experts.spares_keep", "experts.layer[", "experts.layer_gradients[1-9]")
+    cases += named("experts.nearly_even")
     for name, steps in run_cases(direct_pool, framework, cases).items():
         assert steps >= DIRECT, name
 

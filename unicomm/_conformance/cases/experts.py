@@ -128,6 +128,15 @@ def layer(me: Rank, spares: int, max_tokens: int | None) -> None:
         check_result(me, mlp(me, "bfloat16", routing, width=24, inner=40, **options), "bfloat16")
 
 
+@case(max_tokens=[None, 100], sizes=[3], any_size=True)
+def nearly_even_routing(me: Rank, max_tokens: int | None) -> None:
+    """Rank 0 has one row more than the mean, which is also all that a rank can send."""
+    ids = [np.full((100, 1), rank) for rank in range(me.size)]
+    ids[-1][0] = 0
+    options: dict[str, Any] = {"local": 1, "spare_experts": 1, "max_tokens": max_tokens}
+    check_result(me, mlp(me, "float32", (ids, me.each([100, 1])), **options), "float32")
+
+
 @case(activation=["silu", "gelu", "gelu_tanh"], sizes=[2])
 def activations_and_dtypes(me: Rank, activation: str) -> None:
     routing = skewed_routing(me, [5, 6], 2, 4)

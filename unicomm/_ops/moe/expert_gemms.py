@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ..._contracts.spec import Tensor
 from .routes import Routes, read_counts
 
 Gemm = Callable[[Tensor, Tensor, Tensor], Tensor]
+Memory = Callable[[], AbstractContextManager[object]]
 
 
 class Stack(NamedTuple):
@@ -50,8 +52,10 @@ class ExpertGemms(ABC):
         self.used = self._ends[-1:]
 
     @abstractmethod
-    def multiply(self, rows: Tensor, stack: Stack, transposed: bool) -> Tensor:
-        """Each row times its expert's matrix, or that matrix's transpose."""
+    def multiply(
+        self, rows: Tensor, stack: Stack, transposed: bool, memory: Memory = nullcontext
+    ) -> Tensor:
+        """Each row times its expert's matrix, or its transpose, allocated within `memory`."""
 
     @abstractmethod
     def own_products(self, left: Tensor, right: Tensor) -> Tensor:
@@ -69,13 +73,16 @@ class _OneByOne(ExpertGemms):
         spans = [slice(*bounds) for bounds in pairwise([0, *ends])]
         self._own, self._spare = spans[: self._local], spans[self._local :][: self._busy]
 
-    def multiply(self, rows: Tensor, stack: Stack, transposed: bool) -> Tensor:
+    def multiply(
+        self, rows: Tensor, stack: Stack, transposed: bool, memory: Memory = nullcontext
+    ) -> Tensor:
         framework = self._framework
         spec = framework.spec(rows).resized(1, stack.own.shape[1 if transposed else 2])
         if not (rows.shape[1] and spec.numel):
             stack.await_borrowed()
             return framework.zeros(spec)
-        out = self._call.kernels.empty(spec)
+        with memory():
+            out = self._call.kernels.empty(spec)
 
         def through(matrices: Tensor, spans: list[slice]) -> None:
             for expert, span in enumerate(spans):
@@ -123,12 +130,15 @@ class _Grouped(ExpertGemms):
         # Spares fill a rank only up to the mean.
         self._most_spare_rows = (limit or 0) * self._call.inputs[1].shape[1]
 
-    def multiply(self, rows: Tensor, stack: Stack, transposed: bool) -> Tensor:
+    def multiply(
+        self, rows: Tensor, stack: Stack, transposed: bool, memory: Memory = nullcontext
+    ) -> Tensor:
         def through(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
             xp = self._framework.namespace
             return self._gemm(rows, xp.swapaxes(matrices, 1, 2) if transposed else matrices, ends)
 
-        out = through(rows, stack.own, self._own_ends)
+        with memory():
+            out = through(rows, stack.own, self._own_ends)
         stack.await_borrowed()
         if self._busy:
             part = through(self._spare_rows(rows), stack.borrowed, self._spare_ends)

@@ -34,7 +34,8 @@ class Layout(NamedTuple):
     @staticmethod
     def given(params: Mapping[str, Any], ranks: int, top_k: int) -> Layout:
         own, spares = params["num_experts"] // ranks, params["spare_experts"]
-        return Layout(params["layout"], ranks, own + spares, top_k, params["align"], spares >= own)
+        is_even = spares >= own and not params.get("slack")
+        return Layout(params["layout"], ranks, own + spares, top_k, params["align"], is_even)
 
     def worst_case(self, max_tokens: int) -> RowDims:
         tokens = max_tokens if self.is_even else self.ranks * max_tokens

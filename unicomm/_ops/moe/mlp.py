@@ -63,6 +63,7 @@ class _Mlp(Op):
     def admit(self, plan: Plan, tensors: Tensors, kept: Kept) -> int:
         call, handle = plan.call, Handle()
         kept.handle, handle._number = handle, plan.group._owner.monitor.calls + 1
+        kept.shared_memory = plan.group.shared_memory
         if not plan.on_cpu:
             _require_capturable(call)
         if host_checks_ids(call):

@@ -8,6 +8,7 @@ pass sends the tokens again, and recomputes the activation in the pass that find
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,13 +16,15 @@ from typing import Any
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
 from ..._contracts.spec import Tensor
-from .expert_gemms import ExpertGemms, Gemm, Stack, expert_gemms, grouped_gemm_for
+from .expert_gemms import ExpertGemms, Gemm, Memory, Stack, expert_gemms, grouped_gemm_for
 from .handle import Handle
 from .routes import Routes, Sum
 
 #: A rank that is within so many percent of the mean keeps its experts. Chance alone makes routing
 #: that uneven, and moving an expert's weights three times would cost more than it saves.
 SLACK = 2
+#: Staging fewer bytes of rows costs the device less time than mapped memory costs the host.
+_LEAST_SHARED_BYTES = 16 << 20
 
 
 class Kept:
@@ -31,6 +34,7 @@ class Kept:
     #: Each row's routing weight.
     weights: Tensor
     gemms: ExpertGemms
+    shared_memory: Memory
 
 
 def dispatch_of(layer: Call) -> Call:
@@ -72,7 +76,7 @@ class Forward:
         del rows, dispatched
         active = call.kernels.empty(call.inputs[0].like((*routes.dims, down.own.shape[2])))
         call.kernels.activate(call.params["activation"], hidden, kept.weights, gemms.used, active)
-        y = gemms.multiply(active, down, transposed=True)
+        y = gemms.multiply(active, down, transposed=True, memory=_for_combine(kept))
         del active
         kind = Sum(call.framework.spec(y), False, None, call.deterministic)
         outputs += routes.total(kind, [y], None), hidden
@@ -118,7 +122,7 @@ def backward(call: Call) -> Runner:
         del rows
 
         await_repaid = _beside(routes, lambda: routes.loans.repay(spare, own)) if spare else None
-        rows = gemms.multiply(grad_hidden, gate_up, transposed=False)
+        rows = gemms.multiply(grad_hidden, gate_up, transposed=False, memory=_for_combine(kept))
         if await_repaid:
             await_repaid()
             own = [total for total, n in zip(own, (needs_down, needs_gate_up), strict=True) if n]
@@ -126,6 +130,13 @@ def backward(call: Call) -> Runner:
         outputs += routes.return_weights(grad_weights), *reversed(own)
 
     return run
+
+
+def _for_combine(kept: Kept) -> Memory:
+    """Where the peers can read rows in place."""
+    routes = kept.handle._routing
+    nbytes = routes.call.inputs[0].resized(0, *routes.dims).nbytes
+    return kept.shared_memory if nbytes >= _LEAST_SHARED_BYTES else nullcontext
 
 
 def _stacks(routes: Routes, weights: Tensors) -> list[Stack]:
