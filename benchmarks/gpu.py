@@ -21,6 +21,8 @@ import torch
 PARTS = {
     "all_reduce": decode_ops.all_reduce,
     "rmsnorm": decode_ops.rmsnorm,
+    "rmsnorm_unfused": decode_ops.rmsnorm_unfused,
+    "rmsnorm_backward": decode_ops.rmsnorm_backward,
     "helix": decode_ops.helix,
     "swap": decode_ops.swap,
     "host": decode_ops.host_time,

@@ -13,7 +13,6 @@ from ._choices import too_many_ranks
 from ._layout import MAX_EXPERTS, STAGE_TOTAL, THREADS, VECTOR_BYTES, ceil_div, inbox_cells
 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
-_NORM_BYTES_READ = 16 << 20
 _MAX_TOP_K = 32  # a lane for each
 _FP8_QUANTS = ("fp8", "fp8_pow2")
 _QUANTS = ("mxfp8", "mxfp8_ceil", *_FP8_QUANTS)
@@ -33,8 +32,6 @@ def _declines_norm(call: Call) -> str | None:
         return "a row does not fit a block's registers"
     if call.params["quant"] and x.dtype.itemsize != 2:
         return "it quantises only 16-bit floats on the way"
-    if call.size > 2 and x.nbytes * call.size > _NORM_BYTES_READ:
-        return "at this size a two-shot all-reduce is faster"
     return None
 
 
