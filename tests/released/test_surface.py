@@ -98,6 +98,12 @@ def test_such_a_pickle_loads_before_unicomm_is_imported(jobs):
         jobs.run(sys.executable, "-c", f"import pickle; pickle.loads(b'c{path}\\n.')")
 
 
+@pytest.mark.parametrize("part", ["core", needs("torch"), needs("paddle")])
+def test_new_pickles_name_no_private_module(part):
+    paths = surface.pickled_paths(part)
+    assert not {name: path for name, path in paths.items() if "._" in f".{path}"}
+
+
 @each_release
 def test_command_line_flags(release):
     commands, old = surface.describe_commands(), recorded(release, "commands/")

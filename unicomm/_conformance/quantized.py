@@ -64,7 +64,7 @@ def check_all_reduce(me: Rank, quant: str, dtype: str, op: str, longest: int) ->
 def check_ends_of_the_range(me: Rank, quant: str) -> None:
     """What has a finite result gets one, and only that. Tiny gradients do not become zeros."""
     options: dict[str, Any] = {"quant": quant, "group": me.group}
-    back = uc.fp8_dequantize if quant.startswith("fp8") else uc.mxfp8_dequantize
+    back: Any = uc.fp8_dequantize if quant.startswith("fp8") else uc.mxfp8_dequantize
 
     def assert_near(found: Any, expected: Any) -> None:
         np.testing.assert_allclose(dense.wide(me.numpy(found)), expected, rtol=1 / 4)

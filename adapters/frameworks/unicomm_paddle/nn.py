@@ -27,6 +27,7 @@ __all__ = [
     "locally",
     "vocab_parallel_cross_entropy",
 ]
+local.__module__ = locally.__module__ = __name__  # what pickles name
 
 
 class _SharesWeight(_Layer):

@@ -95,7 +95,7 @@ WATCHED = {
 
 def require_watched() -> None:
     """It reads the source: most are attributes of instances, or in modules that import slowly."""
-    root, missing = Path(torch.__file__).parent, []
+    root, missing = Path(torch.__file__).parent, list[str]()
     for pattern, names in WATCHED.items():
         source = b"".join(path.read_bytes() for path in root.glob(pattern))
         missing += (f"{name} in {pattern}" for name in names.split() if name.encode() not in source)

@@ -28,6 +28,7 @@ __all__ = [
     "locally",
     "vocab_parallel_cross_entropy",
 ]
+local.__module__ = locally.__module__ = __name__  # what pickles name
 
 _private.require_watched()
 
