@@ -139,6 +139,21 @@ def test_a_receive_times_out_only_once_someone_waits(me, waiter):
         me.group.barrier()
 
 
+def test_an_interrupted_wait_for_a_receive_fails_the_group(me):
+    with me.group.split(0) as group:
+        if me.rank == 0:
+            work = uc.start(uc.recv, np.zeros(1), 1, group=group)
+            wait_until(lambda: work._queue.count)  # the lane's thread has it
+            previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                work.wait()
+            signal.signal(signal.SIGALRM, previous)
+            with pytest.raises(uc.PeerLostError, match="KeyboardInterrupt"):
+                uc.recv(np.zeros(1), 1, group=group)
+        me.group.barrier()
+
+
 @pytest.mark.sizes(3)
 def test_a_subgroup_forms_beside_a_started_call(me):
     with me.group.split(0) as group:

@@ -214,7 +214,7 @@ class CallOwner:
 
     def abort(self, reason: str) -> None:
         if not self._is_inherited:
-            self.monitor.abort(reason)
+            self.monitor.look_if_open(partial(self.monitor.abort, reason))
             self._unseen.note_seen()
 
     def close(self) -> None:

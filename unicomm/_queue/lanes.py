@@ -12,6 +12,7 @@ from .._contracts.errors import CommError
 from .._health.history import MESSAGE_OPS
 from .._health.monitor import Monitor
 from .._system.clock import counting_at_most, wait_until
+from .._system.interrupts import is_interrupt
 from .queue import Queue, SideStreams
 from .unseen import UnseenErrors
 from .work import Work
@@ -61,6 +62,15 @@ class Lane(Queue):
     def expect(self) -> Callable[[], object]:
         self._expected[waiter := object()] = time.monotonic()
         return partial(self._expected.pop, waiter, None)
+
+    def finish(self, work: Work[Any]) -> None:
+        """After an interrupt the caller may never look at a receive's tensor, and ask again."""
+        try:
+            super().finish(work)
+        except BaseException as error:
+            if self.op == "recv" and is_interrupt(error):
+                self.abandon(self.op, error)
+            raise
 
     def _logged(self, step: Callable[..., T], args: tuple[Any, ...]) -> T:
         self._call_log.begin_message(self._direction, self.peer)

@@ -20,6 +20,7 @@ from unicomm.plugin import (
     Tensor,
     Worker,
     compares_messages,
+    is_interrupt,
     is_unwinding,
     reraise_interrupt,
     sibling,
@@ -48,6 +49,14 @@ class Transfer(Promise[None]):
     def expect(self) -> Any:
         self._messages.end_batch()  # nobody could else wait for a message that it holds back
         return super().expect()
+
+    def finish(self) -> None:
+        try:
+            super().finish()
+        except BaseException as error:  # the message would go to a tensor that nobody looks at
+            if not self.is_send and is_interrupt(error):
+                self._messages.group.abort("was interrupted in a recv")
+            raise
 
     def done(self) -> bool:
         if not self.outcome.done():
