@@ -42,6 +42,7 @@ from ._queue.operands import must_run_at_once
 from ._queue.queue import enqueue
 from ._queue.side_stream import SideStream
 from ._queue.work import Promise, Work
+from ._ops.softmax import softmax_terms
 from ._registry.fallback_kernels import FrameworkKernels
 from ._registry.frameworks import framework_of
 from ._system.clock import awake_seconds, wait_until
@@ -126,6 +127,7 @@ __all__ = [
     "run",
     "sibling",
     "slices",
+    "softmax_terms",
     "together",
     "wait_until",
 ]

@@ -1,4 +1,4 @@
-"""transformers' MoE models with `ep_implementation="unicomm"`, against one process."""
+"""transformers' MoE models with their experts divided, against one process."""
 
 import pytest
 
@@ -33,6 +33,15 @@ MODELS = {
 }
 
 
+def tiny(kind):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **MODELS[kind])
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
 def check_training(me, folder, kind, **sizes):
     import transformers
     from transformers.distributed import DistributedConfig
@@ -41,8 +50,7 @@ def check_training(me, folder, kind, **sizes):
 
     transformers.logging.disable_progress_bar()
     torch, auto = me.kit.module, transformers.AutoModelForCausalLM
-    torch.manual_seed(0)
-    dense = auto.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **MODELS[kind]))
+    dense = tiny(kind)
     dense.save_pretrained(own := folder / f"dense{me.rank}")
     steps = [me.tensor(me.rng.integers(0, 32, [sizes.get("fsdp_size", 1), 1, n])) for n in (7, 2)]
     with initialized(me, folder) as (_, dist):
@@ -91,3 +99,34 @@ def test_ranks_that_share_a_batch(me, tmp_path, kind):
 )
 def test_experts_over_other_ranks_than_the_batch(me, tmp_path, sizes):
     check_training(me, tmp_path, "mixtral", **sizes)
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize(
+    ("kind", "way"), [("deepseek_v3", "style"), ("gpt_oss", "style"), ("qwen3_moe", "layer")]
+)
+def test_the_style_and_the_layer_under_fsdp(me, tmp_path, kind, way):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    from unicomm_torch import nn
+    from unicomm_torch.parallel import ExpertParallel
+
+    dense, model, batches = tiny(kind), tiny(kind), me.tensor(me.rng.integers(0, 32, [2, 1, 7]))
+    with initialized(me, tmp_path) as (torch, _):
+        mesh = init_device_mesh("cpu", (2,))
+        for layer in model.model.layers:
+            if way == "style":
+                parallelize_module(layer.mlp.experts, mesh, ExpertParallel())
+            else:
+                layer.mlp.experts = nn.GatedExperts.from_dense(layer.mlp.experts, group=mesh)
+        experts = {p for name, p in model.named_parameters() if ".experts." in name}
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, ignored_params=experts)
+        model(batches[me.rank], labels=batches[me.rank]).loss.backward()
+        torch.stack([dense(ids, labels=ids).loss for ids in batches]).mean().backward()
+        for module in (model, dense):
+            torch.optim.SGD(module.parameters(), 0.1, foreach=False).step()
+        trained = {name: torch.tensor(array) for name, array in nn.full_state_dict(model).items()}
+    torch.testing.assert_close(trained, dense.state_dict(), rtol=1e-4, atol=1e-4)

@@ -268,3 +268,5 @@ class NativeGroup:
     on_destroy: Callable[[Callable[[], None]], None] | None = None
     #: This process's number among all of the library's, for `CommError.job_ranks`.
     job_rank: int | None = None
+    #: If it only pretends to have other ranks, for a dry run: each one's number in the job.
+    pretended_ranks: Sequence[int] | None = None

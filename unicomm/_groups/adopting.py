@@ -14,6 +14,7 @@ from .._discovery.placement import Placement, first_alike, place
 from .._registry.plugins import registry
 from .._system.descriptors import fill_standard_streams
 from . import lifetime
+from .dry_run import DryGroup
 from .forming import needs_network, require_size
 from .group import Group
 from .timeouts import default_timeout
@@ -72,12 +73,16 @@ def _form_beside(native: NativeGroup, timeout: float | None, deterministic: bool
     require_size(native.size)
     seconds = timeout or default_timeout("adopt", native.timeout)
     fill_standard_streams()
-    key, placement = _meet(native)
-    number = job_rank(native.rank) if native.job_rank is None else native.job_rank
-    group = Group(
-        key, native.rank, native.size, seconds, deterministic, placement=placement, job_rank=number
-    )
-    lifetime.keep_store_for(group._owner)
+    if native.pretended_ranks:
+        group: Group = DryGroup(native.rank, native.pretended_ranks, seconds, deterministic)
+    else:
+        key, placement = _meet(native)
+        number = job_rank(native.rank) if native.job_rank is None else native.job_rank
+        settings = seconds, deterministic
+        group = Group(
+            key, native.rank, native.size, *settings, placement=placement, job_rank=number
+        )
+        lifetime.keep_store_for(group._owner)
     if native.on_destroy:
         native.on_destroy(lambda: group._latest().close())
     return group

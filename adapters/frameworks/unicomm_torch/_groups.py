@@ -54,6 +54,7 @@ def describe(native: Any) -> NativeGroup | None:
         _timeout(native),
         partial(_on_destroy, native),
         dist.get_rank() if dist.is_initialized() else None,
+        dist.get_process_group_ranks(native) if _is_fake(native) else None,
     )
 
 
@@ -61,6 +62,11 @@ def backends(group: Any) -> dict[str, Any]:
     """By device type, without the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds."""
     found = {device.type: group._get_backend(device) for device in group._device_types}
     return {kind: getattr(backend, "wrapped_pg", backend) for kind, backend in found.items()}
+
+
+def _is_fake(group: Any) -> bool:
+    kinds = {type(backend).__name__ for backend in backends(group).values()}
+    return kinds == {"FakeProcessGroup"}
 
 
 def _timeout(group: Any) -> float | None:

@@ -77,7 +77,7 @@ class ExpertParallelForward(Routed):
 
     def _local(self, name: str) -> Tensor:
         tensor = getattr(self._module, name)
-        placements = getattr(tensor, "placements", ())
+        placements: Any = getattr(tensor, "placements", ())
         if len(placements) != 1 or not placements[0].is_shard(0):
             problem = f"{name} must be a DTensor that is sharded by expert, as the style left it"
             raise ValueError(self._message(problem))
