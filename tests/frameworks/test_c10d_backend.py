@@ -18,6 +18,7 @@ needs_backend = pytest.mark.skipif(not has_python_backends(), reason="needs torc
 @pytest.mark.skipif(has_python_backends(), reason="needs an older torch")
 def test_an_older_torch_is_named(me, tmp_path):
     import torch.distributed as dist
+    from torch.testing._internal.two_tensor import TwoTensor
 
     from unicomm_torch.c10d import Backend
 
@@ -28,6 +29,8 @@ def test_an_older_torch_is_named(me, tmp_path):
             with pytest.raises(uc.UnsupportedError, match=r"needs torch 2\.14"):
                 call()
         dist.monitored_barrier(group=dist.new_group(backend="gloo"))
+        with pytest.raises(TypeError, match=r"from torch 2\.14 on"):
+            dist.broadcast(TwoTensor(*each(me, [2]), *each(me, [2])), 0)
 
 
 @pytest.mark.sizes(2)

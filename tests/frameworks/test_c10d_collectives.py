@@ -377,3 +377,17 @@ def test_a_callback_can_wait_for_a_call_while_the_caller_runs_an_earlier_one(me,
                 dist.all_reduce(tensor)
             dist.all_reduce(z)
         same([x, y, z], [sum(parts)] * 3)
+
+
+def test_list_forms_meet_tensor_forms(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+        xs, has_lists = each(me, [3, 2]), me.rank == 0
+        x, out = xs[me.rank], torch.empty(9, 2, device=me.device)
+        dist.all_gather([*out.split(3)], x) if has_lists else dist.all_gather_into_tensor(out, x)
+        same(out, torch.cat(xs))
+        out, rows = out[:1], [*x.split(1)]
+        dist.reduce_scatter(out, rows) if has_lists else dist.reduce_scatter_tensor(out, x)
+        same(out[0], sum(xs)[me.rank])
+        out = torch.empty_like(x)
+        dist.all_to_all([*out.split(1)], rows) if has_lists else dist.all_to_all_single(out, x)
+        same(out, torch.stack([part[me.rank] for part in xs]))

@@ -64,7 +64,9 @@ class Collectives:
             parts = outputs[index :: len(inputs)]
             self._require_dtype("all_gather", parts, x)
             flat, sizes = self.toolkit.flat(x), self._counts(parts)
-            self._deal(uc.all_gather(flat, sizes=sizes, group=self.group), parts)
+            is_even = sizes == [flat.shape[0]] * self.size  # a peer may gather into one tensor
+            gathered = uc.all_gather(flat, sizes=None if is_even else sizes, group=self.group)
+            self._deal(gathered, parts)
 
     def all_gather_single(self, outputs: Tensors, inputs: Tensors) -> None:
         """One output for each input, which may be a part of it."""
