@@ -1,6 +1,7 @@
 """Experts over two of four data-parallel ranks train as one process does, under Paddle's tools."""
 
 import copy
+from unittest import mock
 
 import pytest
 
@@ -60,6 +61,53 @@ def test_fleets_expert_and_sharding_groups_and_a_resume(me, tmp_path, ep):
     dist.load_state_dict(state(model, optimizer), str(tmp_path))
     step(model, optimizer, x[:, me.rank]), step(dense, plain, x)
     assert_same_model(me, model, dense)
+
+
+@pytest.mark.parametrize("way", ["split_param", "main_grad", "tensor_fusion"])
+def test_shardings_options(me, way):
+    paddle, dist = start(me)
+    from paddle.distributed.fleet.utils import mix_precision_utils, tensor_fusion_helper
+
+    strategy = dist.fleet.DistributedStrategy()
+    if way != "main_grad":
+        setattr(strategy.hybrid_configs["sharding_configs"], way, True)
+    topology = start_fleet(me, strategy, sharding=4, ep=2, moe_sharding=2)
+    dense, model = models(me, topology.get_expert_parallel_group())
+    optimizer, plain = adamw(paddle, model), adamw(paddle, dense)
+    if way == "split_param":  # else the optimizer alone tells the layer of the mean
+        model = dist.fleet.distributed_model(model)
+    if way == "main_grad":  # as in mixed precision, for which a CPU lacks the kernels
+        mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
+        optimizer = mix_precision_utils.MixPrecisionOptimizer(optimizer)
+    with mock.patch.object(tensor_fusion_helper, "get_current_device_type", return_value="gpu"):
+        if way == "tensor_fusion":
+            with pytest.raises(RuntimeError, match="fused buffer"):
+                dist.fleet.distributed_optimizer(optimizer)
+            return
+        optimizer = dist.fleet.distributed_optimizer(optimizer)
+    x = me.tensor(me.random([2, 4, 3, HIDDEN]))
+    # On a CPU, any model's gradients leave the fused buffers when they are cleared.
+    for _ in range(1 if way == "split_param" else 2):
+        step(model, optimizer, x[:, me.rank]), step(dense, plain, x)
+    assert_same_model(me, model, dense)
+
+
+def test_a_pipeline_of_such_stages(me):
+    (paddle, dist), x = start(me), me.tensor(me.random([2, 4, HIDDEN]))
+    fleet, strategy = dist.fleet, dist.fleet.DistributedStrategy()
+    strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 2}
+    topology = start_fleet(me, strategy, pp=2, sharding=2, ep=2)
+    pairs = [models(me, topology.get_expert_parallel_group()) for _ in range(2)]
+    dense, stages = paddle.nn.Sequential(*(pair[0] for pair in pairs)), [p[1] for p in pairs]
+    model = fleet.distributed_model(
+        fleet.meta_parallel.PipelineLayer(
+            stages, topology=topology.topology(), loss_fn=paddle.nn.MSELoss()
+        )
+    )
+    mine, stage = x[topology.get_sharding_parallel_rank()], topology.get_stage_id()
+    model.train_batch([mine, 0 * mine], fleet.distributed_optimizer(adamw(paddle, model)))
+    step(dense, adamw(paddle, dense), [x])
+    assert_same_model(me, stages[stage], dense[stage])
 
 
 def test_data_parallel_also_with_gradients_reduced_by_hand(me):

@@ -187,6 +187,8 @@ def test_the_mark_follows_gradients_copies_and_new_parameters(me):
         expert.requires_grad_(False).append(modules.linear(me, HIDDEN, HIDDEN))
     backward(me, model)
     with refused("full_state_dict"):
+        torch.nn.utils.parameters_to_vector(model.parameters())
+    with refused("full_state_dict"):
         sum(p.grad.norm() ** 2 for p in model.parameters() if p.requires_grad)
 
 
@@ -203,6 +205,49 @@ def test_exports_of_one_ranks_part_are_refused_and_the_way_on_works(me, tmp_path
         nn.load_full_state_dict(blank, nn.full_state_dict(model))
         for name, tensor in dense.state_dict().items():
             me.assert_same(blank.state_dict()[name], me.numpy(tensor))
+
+
+def test_unicomms_own_ops_take_no_part_for_a_copy(me):
+    dense, model = models(me)
+    backward(me, dense, model)
+    bias, expected = model[0].bias, part(me, me.numpy(dense[0].bias.grad), 0)
+    with me.group.split(0) as same_ranks, me.group.split(me.rank) as replicas:
+        for op in (uc.all_reduce, uc.broadcast):
+            with refused("ranks that hold the same part"):
+                op(bias.grad, group=same_ranks)
+            me.assert_close(
+                op(bias.grad.detach(), out=bias.grad.detach(), group=replicas), expected
+            )
+        first = layers(me).local(bias.grad)[:3]
+        me.assert_close(uc.broadcast(first, group=same_ranks), me.numpy(dense[0].bias.grad)[:3])
+
+
+@torch_only
+def test_peft_adapters_train_and_export(me):
+    import peft
+
+    torch, nn = me.kit.module, layers(me)
+    config = peft.LoraConfig(r=3, target_modules=["0", "2"], init_lora_weights=False)
+    seed(me, 0)
+    dense = peft.get_peft_model(modules.mlp(me, False)[0], config)
+    model, exported = copy.deepcopy(dense), copy.deepcopy(dense)
+    column, row = nn.ColumnParallelLinear.from_dense, nn.RowParallelLinear.from_dense
+    for layer, kind, for_a, for_b in [
+        (model.base_model.model[0], column, {"gather_output": True}, {}),
+        (model.base_model.model[2], row, {}, {"input_is_parallel": False}),
+    ]:
+        layer.base_layer = kind(layer.base_layer, group=me.group)
+        layer.lora_A["default"] = kind(layer.lora_A["default"], group=me.group, **for_a)
+        layer.lora_B["default"] = kind(layer.lora_B["default"], group=me.group, **for_b)
+    for _ in range(2):
+        backward(me, dense, model)
+        for each in (dense, model):
+            torch.optim.SGD(each.parameters(), 0.01).step()
+    with refused("full_state_dict"):
+        model.merge_adapter()
+    nn.load_full_state_dict(exported, nn.full_state_dict(model))
+    x = me.tensor(me.random([2, HIDDEN]))
+    me.assert_close(exported.merge_and_unload()(x), me.numpy(dense(x)), scale=30)
 
 
 @torch_only

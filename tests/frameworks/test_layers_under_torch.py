@@ -27,10 +27,10 @@ def train(me, model, x, optimizer=None):
         optimizer.zero_grad()
 
 
-def mesh_of(me):
+def mesh_of(me, replicas=2):
     from torch.distributed.device_mesh import init_device_mesh
 
-    return init_device_mesh(me.device, (2, 2), mesh_dim_names=("dp", "tp"))
+    return init_device_mesh(me.device, (replicas, 4 // replicas), mesh_dim_names=("dp", "tp"))
 
 
 @pytest.mark.sizes(2)
@@ -64,6 +64,11 @@ def test_wrappers_over_replicas_and_over_the_wrong_ranks(me, tmp_path):
             train(me, model, x[me.rank // 2])
             train(me, dense, x)
             assert_same_model(me, model, dense)
+
+        alone = mesh_of(me, 1)
+        model = fully_shard(divided(me, dense, alone["tp"]), mesh=alone["dp"])
+        train(me, model, x), train(me, dense, x)
+        assert_same_model(me, model, dense)
 
         model = divided(me, dense, mesh["tp"])
         tp = mesh["tp"].get_group()

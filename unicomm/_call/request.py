@@ -66,6 +66,8 @@ class Request:
 
     def bind(self) -> None:
         tensors, self.values = self.op.bind(*self.args)
+        if part := getattr(tensors[0], "_unicomm_part", None):  # of a parallel layer's parameter
+            part.check_op(self.op.name, tensors[0], self.group)
         operands = tensors if self.out is None else (*tensors, *listed(self.out))
         if framework := FRAMEWORK_BY_TYPE.get(type(tensors[0])) or framework_of(tensors[0]):
             operands, self.operators = framework.intercept(operands)

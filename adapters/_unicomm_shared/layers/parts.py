@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
 import unicomm as uc
+from unicomm.plugin import Tensor
 
 from .shares import Cut
 
@@ -53,12 +54,30 @@ class Part(NamedTuple):
             expert=self.expert or known.expert,
         )
 
+    def require_replicas(self, tool: str, job_ranks: Iterable[int], own: int) -> None:
+        """Not collective. For a call among the framework's `job_ranks`, of which this is `own`."""
+        for group in self.groups:
+            members = group._job_ranks
+            if members[group.rank] != own or len({*members} & {*job_ranks}) > 1:
+                raise self.refusal(f"{tool} takes the ranks' tensors for copies", REDUCING)
+
+    def check_op(self, name: str, tensor: Tensor, group: uc.Group) -> None:
+        """unicomm's own ops ask before they run. Their group may have another job's ranks."""
+        if name in ("all_reduce", "broadcast") and tensor.ndim and not is_local():
+            for divider in self.groups:
+                if len(_processes(divider) & _processes(group)) > 1:
+                    raise self.refusal(f"{name} takes the ranks' tensors for copies", REDUCING)
+
     def refusal(self, problem: str, way: str) -> RuntimeError:
         held = "slice of a parameter" if self.cut else "experts"
         return RuntimeError(
             f"{self.layer}: {problem}, but each rank of a unicomm layer holds only its own {held}. "
             f"{way}. If you do mean this rank's part, use local(tensor) or `with locally():`"
         )
+
+
+def _processes(group: uc.Group) -> set[tuple[str, int]]:
+    return {(process.host, process.pid) for process in group._owner.monitor.chain.processes}
 
 
 CLIPPING = "Clip with the layers' clip_grad_norm_(model, max_norm)"

@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import unicomm as uc
 from unicomm.plugin import Tensor
 
-from . import parts
-
 if TYPE_CHECKING:
     from .toolkit import Toolkit
 
@@ -74,12 +72,6 @@ def refusal(layer: str, wrapper: str, way: str = "") -> ValueError:
     )
 
 
-def require_replicas(gather: Gather, part: parts.Part, tool: str, native: Any) -> None:
-    """For a collective call on one of the framework's groups."""
-    if any(count_parts(gather, group, [native]) != 1 for group in part.groups):
-        raise part.refusal(f"{tool} takes the ranks' tensors for copies", parts.REDUCING)
-
-
 class Copies:
     """The ranks of a wrapper that hold the same experts. It leaves those out, so this stands in."""
 
@@ -96,14 +88,14 @@ class Copies:
 
     def share(self, tensor: Tensor, source: int = 0) -> None:
         """Collective. Gives all copies the values of one."""
-        values = self._kit.local(tensor).detach()
+        values = tensor.detach()
         for group in self.groups:
             uc.broadcast(values, src=source, out=values, group=group)
 
     def average(self, parameter: Tensor) -> None:
         """Collective. What an earlier pass has averaged stays as it is, so gradients may add up."""
         if (grad := self._kit.gradient(parameter)) is not None:
-            grad = self._kit.local(grad).detach()
+            grad = grad.detach()
             for group in self.groups:
                 uc.all_reduce(grad, op="avg", out=grad, group=group)
 

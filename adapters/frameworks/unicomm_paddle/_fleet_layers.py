@@ -98,13 +98,9 @@ class FleetLayer(base.Layer, paddle.nn.Layer):  # type: ignore[misc]
             topology = dist.fleet.get_hybrid_communicate_group() if count != 1 else None
             is_served = topology is None or group is topology.get_sharding_parallel_group()
         if not is_served:
-            problem = (
-                "under Fleet its group must be Fleet's get_model_parallel_group(). With "
-                "mp_degree=1, experts may also have get_expert_parallel_group() or the sharding group"
-            )
-            raise ValueError(self._message(problem))
-        if not is_model_parallel:  # the sharded optimizer will average the copies' gradients
-            self._meet(Wrapper("Fleet", [group], is_syncing=lambda: False))
+            raise ValueError(self._message(_sharding.NOT_SERVED))
+        if not is_model_parallel:
+            self._meet(_sharding.sharding(group))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

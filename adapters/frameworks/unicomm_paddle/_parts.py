@@ -16,7 +16,7 @@ import paddle.distributed as dist
 from paddle.base.framework import EagerParamBase
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
-from _unicomm_shared.layers import parts, wrappers
+from _unicomm_shared.layers import parts
 from _unicomm_shared.layers.parts import Part
 from _unicomm_shared.layers.shares import is_under_own_key
 from unicomm.plugin import Tensor
@@ -28,9 +28,10 @@ _marked: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary(
 
 
 def mark(parameter: Tensor, part: Part) -> None:
-    parameter._unicomm_part = part = part.added_to(vars(parameter).get("_unicomm_part"))
+    if (known := vars(parameter).get("_unicomm_part")) is None:
+        parameter.is_distributed = True  # for Fleet's wrappers and its clipping
+    parameter._unicomm_part = part = part.added_to(known)
     _marked[parameter.name] = parameter
-    parameter.is_distributed = True  # for Fleet's wrappers and its clipping
     if part.cut:
         keep_from_plain_checkpoints(parameter, part)
 
@@ -53,12 +54,8 @@ def local(tensor: Tensor) -> Tensor:
     return alias
 
 
-def gather(values: list[int], native: Any) -> list[list[int]]:
-    if native.nranks == 1:
-        return [values]
-    everyone: list[Any] = []
-    dist.all_gather(everyone, paddle.to_tensor(values), group=native)
-    return [part.tolist() for part in everyone]
+def require_replicas(part: Part, tool: str, group: Any) -> None:
+    part.require_replicas(tool, (group or dist.get_group(0)).ranks, dist.get_rank())
 
 
 def keep_from_plain_checkpoints(tensor: Any, part: Part) -> None:
@@ -111,8 +108,7 @@ def _initialise(original: Any, initializer: Any, parameter: Tensor, block: Any =
 def _among_copies(position: int, original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(tensor, paddle.Tensor) and (part := guarded_part(tensor)):
         group = args[position] if len(args) > position else kwargs.get("group")
-        tool = f"paddle.distributed's {original.__name__}"
-        wrappers.require_replicas(gather, part, tool, group or dist.get_group(0))
+        require_replicas(part, f"paddle.distributed's {original.__name__}", group)
     return original(tensor, *args, **kwargs)
 
 

@@ -167,13 +167,11 @@ fused_buffer = Name(
     "FusedCommBuffer.__init__",
     "self id params comm_group",
 )
-partition, reduce_to_shards, share_shards = (
-    Name(
-        "distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer",
-        f"DygraphShardingOptimizer.{method}",
-    )
-    for method in ("_partition_parameters", "reduce_gradients", "_sharding_sync_parameters")
-)
+_SHARDING = "distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer"
+partition = Name(_SHARDING, "DygraphShardingOptimizer._partition_parameters")
+reduce_to_shards = Name(_SHARDING, "DygraphShardingOptimizer.reduce_gradients")
+share_shards = Name(_SHARDING, "DygraphShardingOptimizer._sharding_sync_parameters")
+split_parameters = Name(_SHARDING, "DygraphShardingOptimizerV2._build_comm_buffers")
 optimizer_state = Name("optimizer", "Optimizer.state_dict")
 # They override these.
 Name("nn", "Layer._obtain_parameters_buffers", "self destination")

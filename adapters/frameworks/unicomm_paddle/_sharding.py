@@ -12,30 +12,53 @@ from typing import Any
 
 import paddle.distributed as dist
 
-from _unicomm_shared.layers import routed, wrappers
+from _unicomm_shared.layers import routed
+from _unicomm_shared.layers.routed import Routed
 from _unicomm_shared.layers.wrappers import Copies, Wrapper
 from unicomm.plugin import Tensor
 
 from . import _private
-from ._parts import guarded_part, wrap
+from ._parts import guarded_part, require_replicas, wrap
 from ._toolkit import KIT
 
+NOT_SERVED = (
+    "under Fleet its group must be Fleet's get_model_parallel_group(). With mp_degree=1, experts "
+    "may also have get_expert_parallel_group() or the sharding group"
+)
 
-def _experts_among(tool: str, parameters: Sequence[Tensor], group: Any) -> dict[int, Copies]:
-    """Collective. By id, those of which the group's ranks hold different ones."""
-    if not any(map(guarded_part, parameters)):
-        return {}
-    wrapper, found = Wrapper(tool, [group or dist.get_group(0)]), {}
-    for layer in routed.spanned_by(KIT, wrapper, parameters):
-        if layer.mean is None:
-            problem = (
-                f"{tool} averages the ranks' gradients, and no wrapper has told the layer so. "
-                "Pass mean=True, or first wrap the model with fleet.distributed_model"
-            )
-            raise ValueError(layer._message(problem))
+
+def _spanned(wrapper: Wrapper, parameters: Sequence[Tensor]) -> list[Routed]:
+    """Collective."""
+    return routed.spanned_by(KIT, wrapper, parameters) if any(map(guarded_part, parameters)) else []
+
+
+def _copies(wrapper: Wrapper, layers: Sequence[Routed]) -> dict[int, Copies]:
+    """Collective. By the id of each divided parameter."""
+    found: dict[int, Copies] = {}
+    for layer in layers:
         copies = Copies(KIT, layer.group, wrapper)
         found |= dict.fromkeys(map(id, layer._divided_parameters()), copies)
     return found
+
+
+def _sharded_experts(optimizer: Any) -> dict[int, Copies]:
+    """Collective. The optimizer may be made before the model's wrapper, or without one."""
+    wrapper = sharding(optimizer._hcg.get_sharding_parallel_group())
+    layers = _spanned(wrapper, optimizer._parameter_list)
+    for layer in layers:
+        if optimizer._hcg.get_model_parallel_world_size() > 1:
+            raise ValueError(layer._message(NOT_SERVED))
+        layer._share_batch(wrapper, layer._divided_parameters())
+        # Without mp, Fleet's clipping sums only such parameters' norms over the pipeline's stages.
+        for parameter in layer._divided_parameters():
+            piece = vars(optimizer).get("_slice_params", {}).get(parameter.name, parameter)
+            parameter.is_distributed = piece.is_distributed = False
+    return _copies(wrapper, layers)
+
+
+def sharding(group: Any) -> Wrapper:
+    """It reduces in the optimizer's step, and never in a backward pass."""
+    return Wrapper("Fleet", [group], is_syncing=lambda: False)
 
 
 def _average(experts: dict[int, Copies], parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -51,18 +74,40 @@ def _reduce_by_hand(
     original: Any, parameters: Any, comm_group: Any, *args: Any, **kwargs: Any
 ) -> Any:
     parameters = [*parameters]
-    experts = _experts_among("fused_allreduce_gradients", parameters, comm_group)
-    return original(_average(experts, parameters), comm_group, *args, **kwargs)
+    wrapper = Wrapper("fused_allreduce_gradients", [comm_group or dist.get_group(0)])
+    for layer in (layers := _spanned(wrapper, parameters)):
+        if layer.mean is None:
+            problem = (
+                f"{wrapper.name} averages the ranks' gradients, and no wrapper has told the layer "
+                "so. Pass mean=True"
+            )
+            raise ValueError(layer._message(problem))
+    return original(_average(_copies(wrapper, layers), parameters), comm_group, *args, **kwargs)
+
+
+@wrap(_private.split_parameters)
+def _split_parameters(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """With `split_param`, Fleet shards a parameter over the group that its color names."""
+    experts, topology = _sharded_experts(optimizer), optimizer._hcg
+    if experts and hasattr(topology, "get_expert_parallel_group"):
+        color = {"color": "experts", "group": topology.get_moe_sharding_parallel_group()}
+        for parameter in optimizer._parameter_list:
+            if id(parameter) in experts:
+                vars(parameter).setdefault("color", color)
+    return original(optimizer, *args, **kwargs)
 
 
 @wrap(_private.fused_buffer)
 def _fuse(
     original: Any, buffer: Any, id: int, params: Any, comm_group: Any, *args: Any, **kwargs: Any
 ) -> None:
-    for part in filter(None, map(guarded_part, params)):
-        tool = "a fused buffer (of tensor_fusion, split_param or an overlap option)"
-        wrappers.require_replicas(KIT.gather, part, tool, comm_group or dist.get_group(0))
+    _check_fusion(params, comm_group)
     original(buffer, id, params, comm_group, *args, **kwargs)
+
+
+def _check_fusion(parameters: Sequence[Tensor], group: Any) -> None:
+    for part in filter(None, map(guarded_part, parameters)):
+        require_replicas(part, "a fused buffer (of tensor_fusion or an overlap option)", group)
 
 
 class _Shards:
@@ -84,9 +129,10 @@ class _Shards:
 @wrap(_private.partition)
 def _partition(original: Any, optimizer: Any) -> Any:
     parameters, group = optimizer._parameter_list, optimizer._hcg.get_sharding_parallel_group()
-    experts = _experts_among("Fleet's sharding", parameters, group)
-    if not experts:
+    if not (experts := _sharded_experts(optimizer)):
         return original(optimizer)
+    if optimizer.tensor_fusion or optimizer.comm_overlap:  # some ranks would meet no such buffer
+        _check_fusion(parameters, group)
     shards = optimizer._unicomm_shards = _Shards(parameters, experts)
     dense = [parameter for parameter in parameters if id(parameter) not in experts]
     shards.dense = original(

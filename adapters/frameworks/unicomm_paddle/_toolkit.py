@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import paddle
+import paddle.distributed as dist
 from paddle.base import initializer
 from paddle.base.framework import EagerParamBase
 from paddle.nn.initializer.lazy_init import lazy_init_helper
@@ -54,7 +55,6 @@ class PaddleToolkit(Toolkit):
     namespace = paddle
     module_type = paddle.nn.Layer
     out_dim = 1
-    gather = staticmethod(_parts.gather)
 
     def new_parameter(self, shape: Sequence[int], device: Any, dtype: Any) -> Tensor:
         return EagerParamBase.from_tensor(paddle.empty(shape, dtype, device=device))
@@ -147,6 +147,13 @@ class PaddleToolkit(Toolkit):
         if isinstance(module, paddle.DataParallel) and module.group is not None:
             yield describe_data_parallel(module)
 
+    def gather(self, values: list[int], native: Any) -> list[list[int]]:
+        if native.nranks == 1:
+            return [values]
+        everyone: list[Any] = []
+        dist.all_gather(everyone, paddle.to_tensor(values), group=native)
+        return [part.tolist() for part in everyone]
+
     def with_backward(self, forward: Step, backward: Step, *inputs: Tensor) -> Sequence[Tensor]:
         outputs = _WithBackward.apply(forward, backward, *inputs)
         return outputs if isinstance(outputs, tuple) else (outputs,)
@@ -176,6 +183,8 @@ class PaddleToolkit(Toolkit):
     def pick(self, values: Tensor, index: Tensor) -> Tensor:
         if 0 in values.shape:
             return values.sum(-1)
+        if values.place.is_cpu_place() and values.dtype in (paddle.float16, paddle.bfloat16):
+            return self.pick(values.view(paddle.int16), index).view(values.dtype)  # no kernel
         return values.take_along_axis(index.unsqueeze(-1), -1, broadcast=False).squeeze(-1)
 
     def is_free_to_read(self, tensor: Tensor) -> bool:

@@ -48,7 +48,7 @@ def _box(part: Part, shape: tuple[int, ...], key: str) -> _Box:
 class Checkpointable:
     """torch's protocol for a tensor of which each rank has a piece."""
 
-    _part: Part
+    _unicomm_part: Part
     shape: Any
     #: What the load in progress reads.
     _loading: _Box | None = None
@@ -56,16 +56,16 @@ class Checkpointable:
     def __create_write_items__(self, key: str, value: Any) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner
 
-        box = _box(self._part, tuple(self.shape), key)
+        box = _box(self._unicomm_part, tuple(self.shape), key)
         properties = metadata.TensorProperties.create_from_tensor(self.__get_tensor_shard__(None))
         data = planner.TensorWriteData(chunk := self._chunk(box), properties, torch.Size(box.shape))
         index = metadata.MetadataIndex(key, chunk.offsets)
         return [planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)]
 
     def __create_chunk_list__(self) -> list[Any]:
-        if self._loading is None and self._part.cut:
+        if self._loading is None and self._unicomm_part.cut:
             problem = "this planner does not say which tensor it loads"
-            raise self._part.refusal(problem, "Load with torch's DefaultLoadPlanner")
+            raise self._unicomm_part.refusal(problem, "Load with torch's DefaultLoadPlanner")
         return [self._chunk(self._loading or _own_box(tuple(self.shape)))]
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
@@ -87,7 +87,9 @@ def size_for(caller: FrameType, tensor: Checkpointable) -> Any:
     if caller.f_code.co_name != "create_default_local_load_plan":
         return None
     key, stored, shape = caller.f_locals["fqn"], caller.f_locals["md"], tuple(tensor.shape)
-    tensor._loading = _own_box(shape) if stored.size == shape else _box(tensor._part, shape, key)
+    tensor._loading = (
+        _own_box(shape) if stored.size == shape else _box(tensor._unicomm_part, shape, key)
+    )
     return torch.Size(tensor._loading.shape)
 
 

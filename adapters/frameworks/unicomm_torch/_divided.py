@@ -37,7 +37,7 @@ _METADATA = (
 
 
 class Divided(Checkpointable, torch.Tensor):  # type: ignore[misc]
-    _part: Part
+    _unicomm_part: Part
 
     @classmethod
     def __torch_function__(
@@ -58,7 +58,7 @@ class Divided(Checkpointable, torch.Tensor):  # type: ignore[misc]
         return unmarked(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return mark(copy.deepcopy(unmarked(self), memo), self._part)
+        return mark(copy.deepcopy(unmarked(self), memo), self._unicomm_part)
 
     def __repr__(self) -> str:
         return repr(unmarked(self))
@@ -81,7 +81,7 @@ class _DividedAgain(Divided):
 
     def full_tensor(self, **options: Any) -> Tensor:
         """It is still only this rank's part."""
-        return mark(local(self).full_tensor(**options), self._part)
+        return mark(local(self).full_tensor(**options), self._unicomm_part)
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -108,7 +108,7 @@ def _marked_class(plain: type) -> type | None:
 
 def _for_another_process(tensor: Divided) -> Any:
     """`async_save` may write from one, where no group exists."""
-    return mark, (unmarked(tensor), tensor._part._replace(groups=()))
+    return mark, (unmarked(tensor), tensor._unicomm_part._replace(groups=()))
 
 
 def mark(tensor: Tensor, part: Part) -> Tensor:
@@ -117,12 +117,12 @@ def mark(tensor: Tensor, part: Part) -> Tensor:
         if (marked := _marked_class(type(tensor))) is None:
             return tensor
         tensor.__class__ = marked
-    tensor._part = part
+    tensor._unicomm_part = part
     return tensor
 
 
 def part_of(value: Any) -> Part | None:
-    return value._part if isinstance(value, Divided) else None
+    return value._unicomm_part if isinstance(value, Divided) else None
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -141,5 +141,7 @@ def unmarked(value: Any) -> Any:
         plain = value.detach().requires_grad_(value.requires_grad)
     if isinstance(value, Parameter):
         plain = Parameter(plain, plain.requires_grad)
-    vars(plain).update({k: v for k, v in vars(value).items() if k not in ("_part", "_loading")})
+    vars(plain).update(
+        {k: v for k, v in vars(value).items() if k not in ("_unicomm_part", "_loading")}
+    )
     return plain

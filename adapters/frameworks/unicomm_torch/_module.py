@@ -69,9 +69,9 @@ def _mark_states(state_dict: Callable[[Any], dict[str, Any]]) -> Callable[[Any],
     def marked_state_dict(optimizer: Any) -> dict[str, Any]:
         marked = [p for p in optimizer.state if isinstance(p, Divided)]
         if marked and not parts.is_local():
-            refuse_full_state(marked[0]._part)
+            refuse_full_state(marked[0]._unicomm_part)
         for parameter in marked:
-            part, state = parameter._part, optimizer.state[parameter]
+            part, state = parameter._unicomm_part, optimizer.state[parameter]
             for value in state.values() if isinstance(state, dict) else ():
                 if torch.is_tensor(value) and part_of(value) is None and value.ndim:
                     mark(value, part._replace(is_reshaped=value.shape != parameter.shape))

@@ -16,13 +16,14 @@ _NAMES = {
         dim_order has_names result_type _has_compatible_shallow_copy_type storage untyped_storage
         _typed_storage const_data_ptr set_ resize_as_ requires_grad_ retain_grad record_stream
         share_memory_ register_post_accumulate_grad_hook backward tolist item len hash dir format
-        array array_wrap dlpack dlpack_device setstate equal allclose isclose empty_strided
+        array array_wrap dlpack dlpack_device setstate equal allclose isclose new
+        new_full new_ones new_zeros new_tensor
     """,
     # The result holds what the first argument does, at the same places.
     "copy": """
         alias as_subclass bfloat16 clone coalesce contiguous cpu cuda detach detach_ double float
         half npu pin_memory to to_dense type type_as data empty_like full_like ones_like
-        zeros_like new_empty new_full new_ones new_zeros new resolve_conj resolve_neg
+        zeros_like new_empty module_load resolve_conj resolve_neg
     """,
     "reshape": """
         view view_as reshape reshape_as flatten ravel unflatten squeeze unsqueeze t transpose

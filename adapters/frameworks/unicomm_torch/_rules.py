@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import unicomm as uc
-from _unicomm_shared.layers import parts, wrappers
+from _unicomm_shared.layers import parts
 from _unicomm_shared.layers.parts import Part
 from unicomm.plugin import Tensor
 
@@ -96,14 +96,18 @@ def _copy(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if not (isinstance(source, Divided) and isinstance(result, torch.Tensor)):
         return result
     # An empty tensor is how torch begins a subclass's copy, whose storage it sets later.
-    return _hand_on(result, source._part) if result.shape in (source.shape, (), (0,)) else result
+    return (
+        _hand_on(result, source._unicomm_part)
+        if result.shape in (source.shape, (), (0,))
+        else result
+    )
 
 
 @_rule
 def _gradient(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if "torch._dynamo" in sys.modules:  # a compiled optimizer begins here
         _admit_to_graphs()
-    return _hand_on(function(*args), args[0]._part)
+    return _hand_on(function(*args), args[0]._unicomm_part)
 
 
 @functools.cache
@@ -133,16 +137,16 @@ def _pointwise(function: Function, args: Args, kwargs: Kwargs) -> Any:
         for index, tensor in enumerate(result if is_new else args[0]):
             if not isinstance(tensor, Divided):
                 for source in _sources(args, index):
-                    _hand_on(tensor, source._part)
+                    _hand_on(tensor, source._unicomm_part)
         return result
     marked = _marked(args, kwargs)
-    if not marked[0].ndim and len({t._part.expert for t in marked if not t.ndim}) > 1:
-        raise _refusal(function, marked[0]._part)
+    if not marked[0].ndim and len({t._unicomm_part.expert for t in marked if not t.ndim}) > 1:
+        raise _refusal(function, marked[0]._unicomm_part)
     result = function(*args, **kwargs)
     if isinstance(result, torch.Tensor) and not isinstance(result, Divided):
         for source in marked:
             if source.shape == result.shape:  # else it has been applied to tokens, as a bias is
-                return _hand_on(result, source._part)
+                return _hand_on(result, source._unicomm_part)
     return result
 
 
@@ -150,18 +154,18 @@ def _pointwise(function: Function, args: Args, kwargs: Kwargs) -> Any:
 def _other(function: Function, args: Args, kwargs: Kwargs) -> Any:
     marked = _marked(args, kwargs)
     for tensor in marked:
-        if tensor._part.cut and not _is_compiled_code(_caller()):
-            raise _refusal(function, tensor._part)
+        if tensor._unicomm_part.cut and not _is_compiled_code(_caller()):
+            raise _refusal(function, tensor._unicomm_part)
     is_on_lists = name_of(function).startswith("_foreach_")
     if is_on_lists and parts.is_in(_caller(), _CLIPPING):  # beside DTensors it gets no further
-        raise _refusal(function, marked[0]._part)
+        raise _refusal(function, marked[0]._unicomm_part)
     result = function(*args, **kwargs)
     if is_on_lists:
         for index, each in enumerate(result or ()):
             for source in _sources(args, index):
-                _hand_on_if_summary(each, source._part)
+                _hand_on_if_summary(each, source._unicomm_part)
     elif marked:
-        _hand_on_if_summary(result, marked[0]._part)
+        _hand_on_if_summary(result, marked[0]._unicomm_part)
     return result
 
 
@@ -182,8 +186,8 @@ def _join(function: Function, args: Args, kwargs: Kwargs) -> Any:
     tensors = [value for value in _operands(args, kwargs) if isinstance(value, torch.Tensor)]
     found = {part and part.expert for part in map(part_of, tensors)}
     is_forward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if len(found) > 1 and not is_forward:
-        raise _refusal(function, _marked(args, kwargs)[0]._part)
+    if len(found) > 1 and (not is_forward or any(map(_is_flattened, tensors))):
+        raise _refusal(function, _marked(args, kwargs)[0]._unicomm_part)
     return _other(function, args, kwargs)
 
 
@@ -215,8 +219,13 @@ def _assign(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def _refuse_packing(source: Any) -> None:
     """Sharded optimizers and hand-written data parallelism reduce such a buffer next."""
-    if (part := part_of(source)) and part.is_reshaped and source.ndim == 1:
-        raise part.refusal("a flat buffer would hide what is divided", parts.REDUCING)
+    if _is_flattened(source):
+        problem = "a flat buffer would hide what is divided"
+        raise source._unicomm_part.refusal(problem, parts.REDUCING)
+
+
+def _is_flattened(value: Any) -> bool:
+    return isinstance(value, Divided) and value._unicomm_part.is_reshaped and value.ndim == 1
 
 
 @_rule
@@ -240,7 +249,9 @@ def _draw(function: Function, args: Args, kwargs: Kwargs) -> Any:
 def _read(function: Function, args: Args, kwargs: Kwargs) -> Any:
     # It is behind `save_pretrained` and accelerate's exports, of which only rank 0's is kept.
     if parts.is_in(_caller(), "safetensors"):
-        raise args[0]._part.refusal("a safetensors file passes for a whole model", parts.EXPORTING)
+        raise args[0]._unicomm_part.refusal(
+            "a safetensors file passes for a whole model", parts.EXPORTING
+        )
     return function(*args, **kwargs)
 
 
@@ -253,7 +264,7 @@ def _size(function: Function, args: Args, kwargs: Kwargs) -> Any:
 def _chunk(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if not parts.is_in(_caller(), "torch.distributed.fsdp"):
         return _other(function, args, kwargs)
-    _data_parallel.check_fsdp(args[0]._part)
+    _data_parallel.check_fsdp(args[0]._unicomm_part)
     return function(*args, **kwargs)
 
 
@@ -263,7 +274,7 @@ def _reduce(function: Function, args: Args, kwargs: Kwargs) -> Any:
         group = inspect.signature(function).bind(*args, **kwargs).arguments.get("group")
     elif isinstance(group := args[-1], str):  # a functional collective's operator
         group = dist.distributed_c10d._resolve_process_group(group)
-    for part in {tensor._part for tensor in _marked(args, kwargs)}:
+    for part in {tensor._unicomm_part for tensor in _marked(args, kwargs) if tensor.ndim}:
         _require_replicas(part, name_of(function), group)
     return function(*args, **kwargs)
 
@@ -272,14 +283,14 @@ def _reduce(function: Function, args: Args, kwargs: Kwargs) -> Any:
 def _is_complex(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """It is all that `broadcast` asks of a tensor before torch 2.12."""
     if (frame := _caller()).f_code.co_name == "broadcast" and parts.is_in(frame, dist.__name__):
-        _require_replicas(args[0]._part, "broadcast", frame.f_locals["group"])
+        _require_replicas(args[0]._unicomm_part, "broadcast", frame.f_locals["group"])
     return function(*args, **kwargs)
 
 
 def _require_replicas(part: Part, name: str, group: Any) -> None:
     if group != dist.GroupMember.NON_GROUP_MEMBER:
-        tool, group = f"torch.distributed's {name}", group or dist.group.WORLD
-        wrappers.require_replicas(_data_parallel.gather, part, tool, group)
+        ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+        part.require_replicas(f"torch.distributed's {name}", ranks, dist.get_rank())
 
 
 @_rule
@@ -289,7 +300,7 @@ def _gather(function: Function, args: Args, kwargs: Kwargs) -> Any:
         for target in value if isinstance(value, list) else ():
             if type(target) is Divided:
                 target.__class__ = torch.Tensor
-                del target._part
+                del target._unicomm_part
     return function(*args, **kwargs)
 
 
@@ -302,7 +313,7 @@ def _differentiate(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 @_rule
 def _register_hook(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    tensor, hook, part = *args, args[0]._part
+    tensor, hook, part = *args, args[0]._unicomm_part
 
     @functools.wraps(hook)
     def with_mark(grad: Tensor) -> Tensor | None:
@@ -326,5 +337,7 @@ def _unscale(function: Function, args: Args, kwargs: Kwargs) -> None:
         by_mesh.setdefault(getattr(grad, "device_mesh", None), []).append(local(grad))
     for alike in by_mesh.values():
         function(alike, overflowed, scale)
-    for group in dict.fromkeys(g for grad in _marked(args, kwargs) for g in grad._part.groups):
+    for group in dict.fromkeys(
+        g for grad in _marked(args, kwargs) for g in grad._unicomm_part.groups
+    ):
         uc.all_reduce(overflowed, op="max", out=overflowed, group=group)
