@@ -100,6 +100,25 @@ def training(name: str, group: uc.Group) -> None:
         print(f"{name}, {label}: {times[-1]:.2f} ms, {ratio}; {memory(operands, layer)}")
 
 
+def training_in_a_graph(name: str, rank: OneGpu) -> None:
+    operands, layer = (
+        _operands(name, TOKENS),
+        partial(uc.moe_mlp, max_tokens=TOKENS, group=rank.groups[0]),
+    )
+    results: dict[object, list[Any]] = {}
+
+    def timed(layer: Callable[..., Any]) -> float:
+        return rank.microseconds(
+            lambda _: results.update({layer: operands.step(layer)}),
+            lambda: [result.fill_(torch.nan) for result in results[layer]],
+            calls=1,
+        )
+
+    theirs, ours = timed(plain_torch), timed(layer)
+    verify(results[layer], results[plain_torch])
+    print(f"{name}, in a graph: {theirs / 1e3:.2f} ms and {ours / 1e3:.2f}, {theirs / ours:.2f}x")
+
+
 @torch.no_grad()
 def decode(name: str, rank: OneGpu) -> None:
     x, ids, _, gate_up, down = operands = _operands(name, 16)
@@ -133,6 +152,8 @@ def main() -> None:
         for name in SHAPES:
             training(name, rank.groups[0])
             decode(name, rank)
+        for name in SHAPES:
+            training_in_a_graph(name, rank)
 
 
 if __name__ == "__main__":

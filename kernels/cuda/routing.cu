@@ -13,6 +13,25 @@ KERNEL(narrow_ids, const void* ids; int* out; volatile i64 * stray; u64 length, 
   }
 }
 
+// The sum of the values of this lane and the lower ones.
+INLINE u32 sum_through_lane(u32 value) {
+  for (u32 step = 1; step < 32; step *= 2)
+    if (const u32 lower = __shfl_up_sync(~0u, value, step); threadIdx.x % 32 >= step)
+      value += lower;
+  return value;
+}
+
+// One warp.
+KERNEL(running_totals, const i64* counts; int* totals; u64 length;) {
+  u32 before = 0;
+  for (u32 base = 0; base < args.length; base += 32) {
+    const u32 i = base + threadIdx.x,
+              through = sum_through_lane(i < args.length ? args.counts[i] : 0);
+    if (i < args.length) args.totals[i] = before + through;
+    before += __shfl_sync(~0u, through, 31);
+  }
+}
+
 // A stable counting sort in three launches: count, scan, place. Each warp owns one part of the
 // items, and `table` has a counter for each bucket and part, followed by each bucket's start.
 struct Sort {
@@ -80,9 +99,7 @@ extern "C" __global__ void scan_ids(const Sort sort) {
   u32 before = __reduce_add_sync(~0u, lane < warp ? warp_totals[lane] : 0);
   for (u32 base = warp * per_warp; base < end; base += 32) {
     const u32 i = base + lane, count = i < end ? sort.table[i] : 0;
-    u32 through = count;
-    for (u32 step = 1; step < 32; step *= 2)
-      if (const u32 lower = __shfl_up_sync(~0u, through, step); lane >= step) through += lower;
+    const u32 through = sum_through_lane(count);
     if (i < end) sort.table[i] = before + through - count;
     before += __shfl_sync(~0u, through, 31);
   }

@@ -81,6 +81,12 @@ def test_rows_that_the_device_picks(me):
         me.assert_same(out, np.where([[0], [1], [0], [1]], part, np.float32(0))[:, None])
 
 
+def test_running_totals(me):
+    counts = me.rng.integers(0, 1000, 70)
+    for kernels in both_kernels(me):
+        me.assert_same(kernels.running_totals(me.tensor(counts)), np.int32(counts.cumsum()))
+
+
 def assigned(me, kernels, all_ids, local, spares, slack=0):
     """The experts that the spares serve, and all ranks' new ids."""
     size, servers = len(all_ids), []

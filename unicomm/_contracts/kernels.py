@@ -226,6 +226,11 @@ class Kernels(ABC):
         """By default, `Framework.grouped_gemm`."""
         return self.framework.grouped_gemm(b)
 
+    def running_totals(self, counts: Tensor) -> Tensor:
+        """The int32 ends of groups with these int64 sizes."""
+        xp = self.framework.namespace
+        return xp.cumsum(counts, 0, dtype=xp.int32)
+
     def zero_idle(self, ends: Tensor, out: Tensor) -> None:
         """Zeroes `out[g]` for each group of a grouped GEMM that has no rows."""
         self._in_framework_ops().zero_idle(ends, out)

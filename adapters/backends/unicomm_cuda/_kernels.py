@@ -7,7 +7,17 @@ import math
 from typing import Any
 
 from _unicomm_shared.gpu.driver import gpu
-from unicomm.plugin import ACTIVATIONS, Buckets, Cell, Device, DType, Framework, Kernels, Tensor
+from unicomm.plugin import (
+    ACTIVATIONS,
+    Buckets,
+    Cell,
+    Device,
+    DType,
+    Framework,
+    Kernels,
+    Spec,
+    Tensor,
+)
 
 from ._compile import element_macros
 from ._launch import Launch, float_word
@@ -25,6 +35,7 @@ FORMATS = {
     "fp8_pow2": ("fp8", True),
 }
 
+_INT32 = DType("int32", 4)
 _THREADS = 256
 _SORT_PART_ITEMS = 256
 _SORT_COUNTERS = 16384
@@ -48,9 +59,9 @@ class CudaKernels(Kernels):
 
     def preload(self, dtype: DType, with_spares: bool) -> None:
         self._function("activate", dtype)
+        self._function("running_totals", None)
         if with_spares:
             self._function("plan_loans", None)
-            self._function("take_rows", None)
 
     def cell(self) -> Cell:
         words, address = self._gpu.pinned_words(1)
@@ -195,6 +206,11 @@ class CudaKernels(Kernels):
         spec, tensors = self.framework.spec(logits), (logits, peaks, scales, columns, addends, out)
         rows, width = spec.shape
         self._launch("sum_exponentials_backward", spec.dtype, rows, tensors, (width,))
+
+    def running_totals(self, counts: Tensor) -> Tensor:
+        totals = self.framework.empty(Spec(tuple(counts.shape), _INT32, self.device))
+        self._launch("running_totals", None, 1, (counts, totals), (counts.shape[0],), threads=32)
+        return totals
 
     def zero_idle(self, ends: Tensor, out: Tensor) -> None:
         spec = self.framework.spec(out)

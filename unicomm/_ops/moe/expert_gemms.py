@@ -46,8 +46,7 @@ class ExpertGemms(ABC):
         call = self._call = routes.call
         self._framework, self._local = call.framework, call.params["num_experts"] // call.size
         self._busy = routes.loans.busy if routes.loans else 0
-        xp = call.framework.namespace
-        self._ends = xp.cumsum(counts, 0, dtype=xp.int32)
+        self._ends = call.kernels.running_totals(counts)
         #: An int32 `[1]`: how many rows the experts have.
         self.used = self._ends[-1:]
 

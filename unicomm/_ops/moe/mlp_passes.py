@@ -78,8 +78,7 @@ class Forward:
         call.kernels.activate(call.params["activation"], hidden, kept.weights, gemms.used, active)
         y = gemms.multiply(active, down, transposed=True, memory=_for_combine(kept))
         del active
-        kind = Sum(call.framework.spec(y), False, None, call.deterministic)
-        outputs += routes.total(kind, [y], None), hidden
+        outputs += _combined(call, routes, y), hidden
 
     @cached_property
     def _gemm(self) -> Gemm | None:
@@ -126,10 +125,15 @@ def backward(call: Call) -> Runner:
         if await_repaid:
             await_repaid()
             own = [total for total, n in zip(own, (needs_down, needs_gate_up), strict=True) if n]
-        outputs.append(routes.return_gradient(rows, call.deterministic))
+        outputs.append(_combined(call, routes, rows))
         outputs += routes.return_weights(grad_weights), *reversed(own)
 
     return run
+
+
+def _combined(call: Call, routes: Routes, rows: Tensor) -> Tensor:
+    spec = call.inputs[0].resized(0, *routes.dims)
+    return routes.total(Sum(spec, False, None, call.deterministic), [rows], None)
 
 
 def _for_combine(kept: Kept) -> Memory:
