@@ -93,11 +93,7 @@ KERNEL(weigh_backward, Stored* grad; const Stored* y; const Wide* weights; Wide 
     FOR_COLUMNS_OF_LANE(column, args.width) {
       Values<> d = load_values(args.grad + row * args.width, column, args.width), y{};
       if (args.grad_weights) y = load_values(args.y + row * args.width, column, args.width);
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        dot += d.at[i] == 0 ? 0 : d.at[i] * y.at[i];
-        d.at[i] = d.at[i] == 0 ? 0 : d.at[i] * weight;
-      }
+      weigh(d, y, weight, dot);
       store_values(args.grad + row * args.width, column, args.width, d);
     }
     dot = warp_sum(dot);

@@ -3,10 +3,14 @@
 // The ranks greet each other with their counts and with where their results lie, so a sender knows
 // each slot's final row. A step is a part of a token's row. It crosses a link once: the sender
 // writes it to the token's first row on each rank, which copies it to any further rows while it is
-// in L2. A rank whose results are not mapped reads it from the sender's staging area instead.
+// in L2. A rank whose results are not mapped reads it from the sender's staging area instead. So
+// does one that weighs a gradient's rows, as it has to read each of them anyway.
 
 #include "moe_flow.cuh"
 #include "moe_results.cuh"
+#ifdef WEIGHS
+#include "moe_weighing.cuh"
+#endif
 
 // The router loads this many slots at once, as it cannot afford a trip to memory for each 32.
 constexpr u32 kLoadedSlots = 128;
@@ -15,6 +19,7 @@ constexpr u64 kLingerNanoseconds = 100'000'000;
 
 enum {
   kBlocksColumn = 2,
+  kWeighsColumn,
   kAddressColumns = 8,  // two for each payload
   kRankColumns = kAddressColumns + 2 * MAX_PAYLOADS,
   kExpertColumns = 32,
@@ -124,7 +129,7 @@ class Dispatch : Results {
     if (is_first_block() && warp_id() == kWarps - 1) say_where_results_lie();
     if (is_first_block() && threadIdx.x == kThreads - 64) {
       say_sizes(meeting_);
-      meeting_.say_to_all(kBlocksColumn, gridDim.x);
+      meeting_.say_to_all(kBlocksColumn, gridDim.x, kWeighs);
     }
     // The first block counts all slots, for the peers. Each other counts those before its share.
     count_slots(0, is_first_block() ? args_.tokens : Share(args_.tokens, gridDim.x).first);
@@ -149,7 +154,8 @@ class Dispatch : Results {
 
   INLINE void hear(u32 column) {
     u32* const next = count_in(column);
-    if (!next && column != kBlocksColumn && column - kAddressColumns >= 2 * MAX_PAYLOADS) return;
+    if (!next && column / 2 != kBlocksColumn / 2 && column - kAddressColumns >= 2 * MAX_PAYLOADS)
+      return;
     u32 values[RANKS], all = 0;
     meeting_.hear_all(column, values);
 #pragma unroll
@@ -178,7 +184,9 @@ class Dispatch : Results {
     if (args_.sizes) return finish(warp_id(), kWarps);
 
     const u32* const address = tables_.heard[kAddressColumns] + peer;
-    mapped_ = __ballot_sync(~0u, RANKS == 1 || address[0] || address[RANKS]) & kRankLanes;
+    const u32 weighing = __ballot_sync(~0u, tables_.heard[kWeighsColumn][peer]);
+    mapped_ =
+        __ballot_sync(~0u, RANKS == 1 || address[0] || address[RANKS]) & ~weighing & kRankLanes;
     // The first worker routes, the next ones send, and the rest receive.
     const bool stages = mapped_ != kRankLanes;
     senders_ = stages ? args_.flow.staging_senders : args_.flow.senders;
@@ -186,6 +194,9 @@ class Dispatch : Results {
     const Flow flow(meeting_, tables_.flow, blocks, producers,
                     stages ? Flow::kReturned : Flow::kNone);
     depth_ = flow.stage_bytes() / u32(args_.flow.step_bytes);
+    // A receiver that weighs takes whole tokens, and each needs one.
+    lead_ = max(flow.lead(args_.flow.lead), weighing ? kWorkers * parts() : 0);
+    if (stages) lead_ = min(lead_, depth_);
     if (warp_id() == 0) {
       route_slots(flow);
     } else if (warp_id() < producers) {
@@ -193,7 +204,7 @@ class Dispatch : Results {
     } else if (const u32 receiver = warp_id() - producers; receiver < receivers) {
       flow.reach(receiver);
       finish(receiver * blocks + blockIdx.x, receivers * blocks);
-      receive(flow, receiver, __reduce_max_sync(~0u, share.count) * parts());
+      receive(flow, receiver, __reduce_max_sync(~0u, share.count));
     } else {
       flow.talk();
     }
@@ -281,7 +292,6 @@ class Dispatch : Results {
   INLINE void send(const Flow& flow, u32 sender) const {
     const Share share = tables_.shares[rank()];
     const u32 steps = share.count * parts(), half = args_.flow.buffer_bytes;
-    const u32 lead = min(flow.lead(args_.flow.lead), mapped_ == kRankLanes ? ~0u : depth_);
     WarpBuffer buffer(buffers_ + 2 * sender * half, &tables_.barriers[sender]);
     u32 at = 0;
     if (sender < steps) load(buffer, at, share.first, sender);
@@ -289,7 +299,7 @@ class Dispatch : Results {
       flow.reach(step + senders_credit());
       buffer.await_loads();
       const bool goes_on = flow.await(tables_.routed, step / parts() + 1) &&
-                           (!is_copied_on() || flow.await_room(step, lead));
+                           (!is_copied_on() || flow.await_room(step, lead_));
       if (!goes_on) return;
       if (step + senders_ < steps) load(buffer, half - at, share.first, step + senders_);
       quantize(buffer, at, step);
@@ -333,7 +343,7 @@ class Dispatch : Results {
   INLINE void store(const Flow& flow, const WarpBuffer& buffer, u32 at, u32 step) const {
     Target target{-1};
     if (lane_id() < top_k()) target = tables_.targets[note_of(step / parts(), lane_id())];
-    const bool is_used = target.row >= 0, is_own = target.owner == rank();
+    const bool is_used = target.row >= 0, is_own = target.owner == rank() && !kWeighs;
     const bool is_direct =
         is_used && (is_own ? target.leads || !by_rank() : target.leads && is_mapped(target.owner));
     const u32 unmapped = __ballot_sync(~0u, is_used && !is_own && !is_mapped(target.owner));
@@ -391,8 +401,37 @@ class Dispatch : Results {
             exists && with_ids ? __ldcg(noted_ids(flow, rank(), source) + note) : int2{}};
   }
 
-  INLINE void receive(const Flow& flow, u32 receiver, u32 steps) const {
-    for (u32 step = receiver; step < steps; step += kWorkers - 1 - senders_) {
+#ifdef WEIGHS
+  // A weight's gradient is a sum over its row, so one warp takes all of a token's steps.
+  INLINE void receive(const Flow& flow, u32 receiver, u32 tokens) const {
+    for (u32 token = receiver; token < tokens; token += kWorkers - 1 - senders_) {
+      const u32 first_step = token * parts(), end = first_step + parts();
+      flow.reach(first_step);
+      if (!flow.await_produced(end - 1)) return;
+#pragma unroll 1
+      for (u32 base = 0; base < RANKS << shift(); base += 32) {
+        const Arrival arrival = read_notes(flow, first_step, base, false);
+        const u32 mates = __ballot_sync(~0u, arrival.row >= 0) & arrival.slot.token_lanes();
+        const u32 first = mates & -mates, targets = by_rank() ? first : mates;
+        const bool has_row = targets >> lane_id() & 1;
+        const Wide weight = has_row ? args_.row_weights[arrival.row] : 0;
+        Wide dot = 0;
+        for (u32 leaders = __ballot_sync(~0u, first >> lane_id() == 1); leaders;
+             leaders &= leaders - 1) {
+          const u32 source = __shfl_sync(~0u, arrival.source, lowest(leaders));
+          const u32 lanes = __shfl_sync(~0u, targets, lowest(leaders));
+          for (u32 step = first_step; step < end; ++step)
+            dot += weigh_rows(args_, staged(flow, source, step, 0), columns_of(step, 0), lanes,
+                              arrival.row, weight);
+        }
+        if (has_row && args_.weights_gradient) args_.weights_gradient[arrival.row] = dot;
+      }
+    }
+    flow.reach(Flow::kEnd);
+  }
+#else
+  INLINE void receive(const Flow& flow, u32 receiver, u32 tokens) const {
+    for (u32 step = receiver; step < tokens * parts(); step += kWorkers - 1 - senders_) {
       flow.reach(step);
       if (!flow.await_produced(step)) return;
       const bool records = args_.route && step % parts() == 0;
@@ -407,6 +446,7 @@ class Dispatch : Results {
     }
     flow.reach(Flow::kEnd);
   }
+#endif
 
   // Fills the rows that their sender has not.
   INLINE void fan_out(const Flow& flow, u32 step, u32 source, const Slot& slot, int row) const {
@@ -436,7 +476,7 @@ class Dispatch : Results {
   char* const buffers_;
   Meeting meeting_;
   u32 mapped_;  // a bit for each rank whose results the peers write
-  u32 senders_;
+  u32 senders_, lead_;
   u32 depth_;  // the steps that the staging area holds
 };
 

@@ -6,7 +6,7 @@
 
 #include "moe.cuh"
 
-constexpr u32 kWorkers = kWarps - 2;
+constexpr u32 kWorkers = kWarps - 2, kLeastLead = 4;
 // A block has notes for this many slots of each rank at a time.
 constexpr u32 kNoteSlots = NOTE_SLOTS;
 
@@ -93,7 +93,7 @@ class Flow {
   INLINE void talk() const { warp_id() == kWorkers ? announce() : listen(); }
 
   // This block's part of the steps by which a rank may work ahead, so that they stay in L2.
-  INLINE u32 lead(u64 of_all_blocks) const { return max(u32(of_all_blocks) / blocks_, 4); }
+  INLINE u32 lead(u64 of_all_blocks) const { return max(u32(of_all_blocks) / blocks_, kLeastLead); }
   // This block's part of a rank's staging area. Every rank has left it once the ranks have met.
   INLINE u32 stage_bytes() const { return STAGE_TOTAL / blocks_ / kLineBytes * kLineBytes; }
   INLINE char* stage(u32 rank) const {

@@ -16,6 +16,12 @@ using Count = int;
 constexpr bool kBatched = false;
 using Count = i64;
 #endif
+// With WEIGHS, it is the step spread_weighted_rows.
+#ifdef WEIGHS
+constexpr bool kWeighs = true;
+#else
+constexpr bool kWeighs = false;
+#endif
 #ifdef FORMAT
 constexpr bool kQuantizes = true;
 #else
@@ -50,7 +56,11 @@ struct Args {
   Count* counts;
   int* route;
   Lent lent[MAX_PAYLOADS];
-  i64* sizes;  // if given, the launch only finds each rank's tokens and the rows here
+  // With WEIGHS, the one payload is the gradient of a weighted combine of this y.
+  const char* y;
+  const Wide* row_weights;
+  Wide* weights_gradient;  // may be null
+  i64* sizes;              // if given, the launch only finds each rank's tokens and the rows here
   volatile i64* stray;
   u64 tokens, room, rows;
   struct {
@@ -140,7 +150,7 @@ class Results {
 
   // Only a repeated id, which fails the group, can overflow a rank's rows.
   INLINE int if_it_fits(u32 row, u32 owner) const {
-    return row < placement_.rows[owner] ? row : -1;
+    return row < placement_.rows[owner] ? int(row) : -1;
   }
 
   INLINE char* row_in(char* tensor, u32 payload, u32 row) const {
@@ -158,13 +168,13 @@ class Results {
     if (by_rank()) {
       const u32 here = __ballot_sync(~0u, row >= 0) & slot.token_lanes();
       const int token_row = __shfl_sync(~0u, row, here ? lowest(here) : 0);
-      written = here ? token_row * top_k() + slot.k : -1;
+      written = here ? int(token_row * top_k() + slot.k) : -1;
       place = row >= 0 ? written : -1;
     }
     if (!exists) return;
     if (source != rank() || row >= 0) route_.place(source, token, slot.k) = place;
     if (written >= 0)
-      write_id(written, row >= 0 ? id - rank() * local() : -1, row >= 0 ? weight : 0);
+      write_id(written, row >= 0 ? int(id - rank() * local()) : -1, row >= 0 ? weight : 0);
   }
   // Leaves the place of a slot that stays here to `record`.
   INLINE void record_own(u32 token, u32 k, int id, int row) const {
@@ -193,10 +203,12 @@ class Results {
     }
     if (!shape().zero_fill) return;
     for (u32 row = start + warp; row < rows; row += warps)
-      if (!has_gaps || is_unused(row))
+      if (!has_gaps || is_unused(row)) {
+        if (kWeighs && args_.weights_gradient) args_.weights_gradient[row] = 0;
         for (u32 p = 0; p < shape().payloads; ++p)
           copy_to_lanes(nullptr, shape().row_bytes[p], row_in(args_.to[p], p, row), 1, Keep(false),
                         Keep(false));
+      }
   }
 
   // For a whole block. No rows seem to have arrived, so that what follows reads none out of bounds.
@@ -204,6 +216,7 @@ class Results {
     const u64 entries = args_.rows * (by_rank() ? top_k() : 1);
     for (u32 p = 0; p < shape().payloads; ++p)
       spoil(args_.to[p], args_.rows * shape().row_bytes[p]);
+    spoil(args_.weights_gradient, args_.rows * sizeof(Wide));
     spoil(args_.out_ids, entries * (shape().wide_ids ? 8 : 4));
     spoil(args_.out_weights, entries * sizeof(float));
     spoil(args_.route, (RANKS * args_.room + args_.tokens) * top_k() * sizeof(int));

@@ -14,6 +14,16 @@ INLINE void add_weighted(Values<>& total, const Values<>& values, float weight) 
   for (int i = 0; i < kLanes; ++i) total.at[i] += values.at[i] * Wide(weight);
 }
 
+// A weighted combine's backward pass: `grad` becomes that of y, and `dot` that of the weight. A
+// zero gradient stays zero, whatever y and the weight hold.
+INLINE void weigh(Values<>& grad, const Values<>& y, Wide weight, Wide& dot) {
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    if (grad.at[i] != 0) dot += grad.at[i] * y.at[i];
+    grad.at[i] = grad.at[i] == 0 ? 0 : grad.at[i] * weight;
+  }
+}
+
 // From a row of the element type or, if `wide`, of its widened type.
 INLINE Values<> load_either(const void* array, bool wide, u64 row_start, u64 column, u64 width) {
   if (!wide) return load_values(static_cast<const Stored*>(array) + row_start, column, width);

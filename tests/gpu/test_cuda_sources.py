@@ -24,6 +24,7 @@ FLOAT_MODULES = [
     ("moe_combine_decode", {}, b"combine"),
 ]
 QUANTIZING_MODULES = [
+    ("moe_dispatch", {"WEIGHS": 1}, b"dispatch"),
     ("moe_dispatch", {"FORMAT": "fp8", "BATCHED": 1}, b"dispatch"),
     ("moe_dispatch_decode", {"FORMAT": "mxfp8"}, b"dispatch"),
 ]

@@ -1,5 +1,7 @@
 """MoE with ranks as threads, whose kernels really race each other."""
 
+from functools import partial
+
 import pytest
 
 import unicomm as uc
@@ -126,6 +128,33 @@ def test_the_kernels_for_gpus_without_bulk_copies(torch, ranks, layout, tokens, 
     layer.check()
     ranks.replay(ranks.capture(layer.run))
     layer.check()
+
+
+@pytest.mark.parametrize("layout", ["rank", "expert", "padded"])
+@pytest.mark.parametrize("width", [33, 7168])
+def test_a_weighted_combines_gradient_in_one_pass(torch, ranks, layout, width):
+    """Rank 0 asks for no gradient of its weights, and rank 2 only spreads."""
+    layer = Layer(torch, ranks, layout, 200, width, 5)
+    layer.draw(0, skew=1)
+    ranks.each(layer.run)
+    sent = [layer.results[rank][0] for rank in range(ranks.size)]
+    used = [(d.topk_ids >= 0).any(-1, keepdim=True) for d in sent]
+    y = [torch.where(u, d.x.flip(-1), torch.nan) for d, u in zip(sent, used, strict=True)]
+    weights = [d.topk_weights.sum(-1, keepdim=True) for d in sent]
+
+    def backward(rank):
+        routes, grad = sent[rank].handle._routing, layer.x[rank]
+        call = partial(routes.spread_weighted, grad, y[rank], weights[rank], rank > 0)
+        if rank == 2:
+            call = partial(routes.spread, (routes.call.framework.spec(grad),), [grad], True)
+        return together(ranks.groups[rank], "backward", call)
+
+    for rank, (rows, *dots) in enumerate(ranks.each(backward)):
+        d = sent[rank]
+        assert torch.equal(rows, d.x if rank == 2 else d.x * weights[rank].bfloat16())
+        for dot in dots:
+            assert torch.equal(dot, (d.x.float() * d.x.flip(-1)).sum(-1, keepdim=True))
+    ranks.check()
 
 
 def test_rows_may_hold_the_bits_of_an_empty_inbox(torch, ranks):

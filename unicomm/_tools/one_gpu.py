@@ -7,9 +7,10 @@ Set CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts, or streams share a queue 
 from __future__ import annotations
 
 import contextlib
+import gc
 import secrets
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +19,16 @@ import torch
 from .. import Group, UnsupportedError, all_reduce, explain
 
 _HEAD_START_CYCLES = 2_000_000
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Freeing a closed group's memory waits for the device, where peers may wait for this rank."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class OneGpu:
@@ -45,7 +56,7 @@ class OneGpu:
                 return work(rank)
 
         torch.cuda.synchronize()
-        with ThreadPoolExecutor(self.size) as threads:
+        with _without_collections(), ThreadPoolExecutor(self.size) as threads:
             results = list(threads.map(on_stream, range(self.size)))
         torch.cuda.synchronize()
         return results

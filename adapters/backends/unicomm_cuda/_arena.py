@@ -70,6 +70,7 @@ class Arena(StreamConnection):
         #: The memory behind `shared_like` tensors.
         self.segments: list[Segment] = []
         self.graphs = GraphTensors(peers, self.gpu, self.address + _layout.GRAPH_TABLE_AT)
+        self.moe_launchers: dict[object, object] = {}
         self.pool = Pool(self.gpu)
         loans = self.together(lambda: self.gpu.pinned_words(_layout.LOANS * _layout.MAX_RANKS))
         self._lender = Lender(peers, self.gpu, *loans, self.address + _layout.LOANS_AT)
@@ -186,6 +187,7 @@ class Arena(StreamConnection):
             time.sleep(0.001)
         if aborted and self.has_graphs:
             _kept.append((self._status, [*self._segment.mapped], self._lender.in_use()))
+        self.moe_launchers.clear()
         self.segments.clear()
         self.graphs.close()
         self._lender.close()

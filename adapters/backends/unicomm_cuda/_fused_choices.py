@@ -13,6 +13,7 @@ from ._choices import too_many_ranks
 from ._layout import MAX_EXPERTS, STAGE_TOTAL, THREADS, VECTOR_BYTES, ceil_div, inbox_cells
 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
+_FEWEST_WEIGHED_TOKENS, _LONGEST_WEIGHED_ROW = 128, 256 << 10
 _MAX_TOP_K = 32  # a lane for each
 _FP8_QUANTS = ("fp8", "fp8_pow2")
 _QUANTS = ("mxfp8", "mxfp8_ceil", *_FP8_QUANTS)
@@ -53,6 +54,17 @@ def _declines_moe(call: Call) -> str | None:
     return None
 
 
+def _declines_weighing(call: Call) -> str | None:
+    grad = call.inputs[1]
+    if call.deterministic:
+        return "the order of a weight's sum depends on the number of tokens"
+    if call.params["room"] <= _FEWEST_WEIGHED_TOKENS:
+        return "few rows are weighed faster by all SMs"
+    if grad.shape[1] * grad.dtype.itemsize > _LONGEST_WEIGHED_ROW:
+        return "a row does not fit the staging area"
+    return _declines_moe(call)
+
+
 def _implementation(
     op: str, module: str, declines: Callable[[Call], str | None], **understands: Collection[Any]
 ) -> Implementation:
@@ -63,9 +75,14 @@ def _implementation(
     return Implementation(op, "cuda", op, build, test, 100, understands=understands)
 
 
-def _moe(op: str, module: str, **understands: Collection[Any]) -> Implementation:
+def _moe(
+    op: str,
+    module: str,
+    declines: Callable[[Call], str | None] = _declines_moe,
+    **understands: Collection[Any],
+) -> Implementation:
     layouts = "rank", "padded"
-    return _implementation(op, module, _declines_moe, layout=layouts, align=ANY, **understands)
+    return _implementation(op, module, declines, layout=layouts, align=ANY, **understands)
 
 
 IMPLEMENTATIONS = [
@@ -83,6 +100,7 @@ IMPLEMENTATIONS = [
     # It transposes only float32 scales.
     _moe("dispatch_batches", "_moe_dispatch", zero_fill=[False], quant=_FP8_QUANTS),
     _moe("spread_rows", "_moe_dispatch"),
+    _moe("spread_weighted_rows", "_moe_dispatch", _declines_weighing),
     _moe("collect_rows", "_moe_combine", presum=[True], keyed=[True]),
     _moe("collect_slots", "_moe_combine"),
     _implementation("gather_ahead", "_overlap", _declines_staged_overlap),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from unicomm.plugin import Call, PointerRunner, Runner
 
@@ -22,13 +23,13 @@ DECODE_BYTES = 512 << 10
 #: The longest steps through the ring: those that are copied there, and those that are added first.
 COPIED_STEP_BYTES, PRESUMMED_STEP_BYTES = 2048, 4096
 #: How many bytes the ranks of a GPU put in the rings ahead of their readers.
-LEAD_BYTES = 30 << 20
+LEAD_BYTES = 36 << 20
 #: With so many steps for each warp, none idles for long at the end.
 _EVEN_STEPS = 8 * WORKERS
 
 _FLOW_WORDS = 7
-#: The start of Args in moe_terms.cuh: y, the route, weights, bias, keys, out, and where y is lent.
-_write_addresses = struct.Struct("9Q").pack_into
+#: The start of Args in moe_terms.cuh: y, the route, weights, bias, keys, out, its loan and tokens.
+_write_addresses = struct.Struct("10Q").pack_into
 
 
 def collect_rows(call: Call, arena: Arena) -> Runner:
@@ -53,7 +54,15 @@ def collect_slots(call: Call, arena: Arena) -> Runner:
 
 def _collector(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
     """It takes the addresses that lead the kernels' arguments."""
-    y, (tokens, width), params = call.inputs[0], call.outputs[0].shape, call.params
+    tokens, width = call.outputs[0].shape
+    _moe_layout.belongs_in_pool(call, arena, call.inputs[0].nbytes)  # so that the next y fits
+    kinds = width, *(spec.dtype for spec in call.inputs)
+    launcher = _moe_layout.kept(call, arena, kinds, lambda: _launcher(call, arena, **by_slot))
+    return partial(launcher, tokens)
+
+
+def _launcher(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
+    y, width, params = call.inputs[0], call.outputs[0].shape[1], call.params
     stream, room, row_bytes = arena.stream_getter(call), params["room"], width * y.dtype.itemsize
     token_bytes = params["top_k"] * round_up(row_bytes, LINE_BYTES)
     if decoded := _moe_layout.decode_room(call, row_bytes, DECODE_BYTES, token_bytes):
@@ -66,18 +75,17 @@ def _collector(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
     else:
         module, cells = "moe_combine", (0, 0)
         flow, shared_bytes = _flow(call, arena, row_bytes)
-        arena.pool.expect(call, y.nbytes)
     is_bias_wide = params["biased"] and call.inputs[2 + params["weighted"]].dtype != y.dtype
     options = params["weighted"], params["biased"], is_bias_wide, params["presum"], params["keyed"]
     shape = [*routing_words(call), width, *options, *cells]
     kernel = _moe_layout.Kernel(arena, module, y.dtype, shape, [row_bytes], **by_slot)
-    words = [*[0] * 9, tokens, room, *filled(flow, _FLOW_WORDS), *shape]
+    words = [*[0] * 10, room, *filled(flow, _FLOW_WORDS), *shape]
     launch = FittedLaunch(arena, arena.bulk_blocks, words, shared_bytes)
 
-    def collect(*addresses: int) -> None:
+    def collect(tokens: int, *addresses: int) -> None:
         now = stream()
         lent = NOT_LENT if decoded else arena.lent(addresses[0], now)
-        _write_addresses(launch.words, 0, *addresses, *lent)
+        _write_addresses(launch.words, 0, *addresses, *lent, tokens)
         launch(kernel.at(addresses[0], addresses[-1]), now)
 
     return collect

@@ -6,9 +6,12 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain
+from typing import Any
 
-from unicomm.plugin import Call, PointerRunner, Runner, Spec, Tensor
+from unicomm.plugin import Call, DType, PointerRunner, Runner, Spec, Tensor
 
 from . import _moe_layout
 from ._arena import Arena
@@ -29,22 +32,29 @@ LEAST_STEP_BYTES, FAN_OUT_STEP_BYTES, STEP_BYTES = 2048, 4096, 16384
 LEAD_BYTES = 10 << 20
 #: The warps that send, without and with quantising. The others copy what has arrived.
 SENDERS = {"direct": (7, 11), "fanning out": (4, 7), "staging": (3, 6)}
+_FORMS = {"dispatch_batches": {"BATCHED": "1"}, "spread_weighted_rows": {"WEIGHS": "1"}}
 _ANY_TOKENS = 2**31 - 1
 
 # The places in Args of moe_results.cuh.
 _LENT_AT = 2 + 2 * MAX_PAYLOADS + 4
-_SIZES_AT = _LENT_AT + 3 * MAX_PAYLOADS
+_WEIGHING_AT = _LENT_AT + 3 * MAX_PAYLOADS
+_SIZES_AT = _WEIGHING_AT + 3
+_TOKENS_AT, _ROWS_AT = _SIZES_AT + 2, _SIZES_AT + 4
 _FLOW_WORDS, _CELLS_WORDS = 7 + 2 * MAX_PAYLOADS, 4 + MAX_PAYLOADS
 
 
 def count_rows(call: Call, arena: Arena) -> Runner:
     (ids,), stream = call.inputs, arena.stream_getter(call)
-    shape = _shape(call, ids, [], [])
-    function = _moe_layout.Kernel(arena, "moe_dispatch", BYTES, shape, []).at()
-    launch = FittedLaunch(arena, 1, _words(call, ids, _ANY_TOKENS, 0, [], shape))
+
+    def build() -> tuple[FittedLaunch, Any]:
+        shape = _shape(call, ids, [], [])
+        function = _moe_layout.Kernel(arena, "moe_dispatch", BYTES, shape, []).at()
+        return FittedLaunch(arena, 1, _words(call, _ANY_TOKENS, [], shape)), function
+
+    (launch, function), tokens = _moe_layout.kept(call, arena, ids.dtype, build), ids.shape[0]
 
     def run(ids: int, sizes: int) -> None:
-        launch.words[0], launch.words[_SIZES_AT] = ids, sizes
+        launch.words[0], launch.words[_SIZES_AT], launch.words[_TOKENS_AT] = ids, sizes, tokens
         launch(function, stream())
 
     return PointerRunner(call.framework, run)
@@ -60,12 +70,8 @@ dispatch_batches = dispatch_rows
 
 
 def spread_rows(call: Call, arena: Arena) -> Runner:
-    """The kernel routes again by the ids in `route`, which costs less than reading the places."""
-    (route, *payloads), params = call.inputs, call.params
-    ids = route.like([payloads[0].shape[0], params["top_k"]])
-    ids_at = call.size * params["room"] * params["top_k"] * route.dtype.itemsize
-    count = math.prod(call.outputs[0].shape[: 2 if params["layout"] == "padded" else 1])
-    move = _mover(call, arena, ids, payloads, count)
+    ids, ids_at, rows = _routed_again(call)
+    move = _mover(call, arena, ids, call.inputs[1:], rows)
 
     def run(route: int, *tensors: int) -> None:
         move(route + ids_at, 0, *tensors, 0, 0, 0, 0)
@@ -73,10 +79,30 @@ def spread_rows(call: Call, arena: Arena) -> Runner:
     return _runner(call, arena, call.outputs, run)
 
 
+def spread_weighted_rows(call: Call, arena: Arena) -> Runner:
+    call = replace(call, params={**call.params, "zero_fill": True})
+    ids, ids_at, rows = _routed_again(call)
+    launcher = _launcher(call, arena, ids, call.inputs[1:2])
+
+    def run(route: int, grad: int, y: int, weights: int, out: int, of_weights: int = 0) -> None:
+        launcher.launch.words[_WEIGHING_AT:_SIZES_AT] = y, weights, of_weights
+        launcher(ids.shape[0], rows, route + ids_at, 0, grad, out, 0, 0, 0, 0, beside=y)
+
+    return PointerRunner(call.framework, run)
+
+
+def _routed_again(call: Call) -> tuple[Spec, int, int]:
+    """The ids in a route, their offset there, and the rows. Routing costs less than the places."""
+    (route, first, *_), params = call.inputs, call.params
+    ids_at = call.size * params["room"] * params["top_k"] * route.dtype.itemsize
+    rows = math.prod(call.outputs[0].shape[: 2 if params["layout"] == "padded" else 1])
+    return route.like([first.shape[0], params["top_k"]]), ids_at, rows
+
+
 def _runner(call: Call, arena: Arena, rows: Sequence[Spec], move: Callable[..., None]) -> Runner:
     """It allocates the rows in the pool, if they belong there."""
     runner, nbytes = PointerRunner(call.framework, move), sum(spec.nbytes for spec in rows)
-    if arena.pool.expect(call, nbytes):
+    if _moe_layout.belongs_in_pool(call, arena, nbytes):
         allocators = [*map(call.framework.allocator, call.outputs)]
         of_rows, others = allocators[: len(rows)], allocators[len(rows) :]
 
@@ -93,7 +119,8 @@ def _mover(
 ) -> Callable[..., None]:
     """It takes the addresses of `dispatch_rows`' inputs and outputs."""
     sources, starts = len(payloads), range(0, len(payloads), MAX_PAYLOADS)
-    moves = [_launcher(call, arena, ids, payloads[at : at + MAX_PAYLOADS], rows) for at in starts]
+    launchers = (_launcher(call, arena, ids, payloads[at : at + MAX_PAYLOADS]) for at in starts)
+    moves = [partial(launcher, ids.shape[0], rows) for launcher in launchers]
     if len(moves) == 1:
         return moves[0]
 
@@ -107,53 +134,65 @@ def _mover(
     return move_in_batches
 
 
-def _launcher(
-    call: Call, arena: Arena, ids: Spec, payloads: Sequence[Spec], rows: int
-) -> Callable[..., None]:
-    stream, room = arena.stream_getter(call), call.params["room"]
-    row_bytes = [math.prod(spec.shape[1:]) * spec.dtype.itemsize for spec in payloads]
-    dtype, sent_bytes = BYTES, row_bytes
-    forms = {"BATCHED": "1"} if call.op == "dispatch_batches" else {}
-    if quant := call.params.get("quant"):
-        (x,), scales = payloads, call.outputs[1]
-        dtype, blocks = x.dtype, scales.shape[1 if forms else -1]
-        forms["FORMAT"] = FORMATS[quant][0]
-        row_bytes = [x.shape[1], blocks * scales.dtype.itemsize]
-        sent_bytes = [x.shape[1], blocks * VECTOR_BYTES]
+def _launcher(call: Call, arena: Arena, ids: Spec, payloads: Sequence[Spec]) -> _Launcher:
+    kinds = ids.dtype, *((spec.shape[1:], spec.dtype) for spec in payloads)
+    return _moe_layout.kept(call, arena, kinds, lambda: _Launcher(call, arena, ids, payloads))
+
+
+class _Launcher:
+    """For as many payloads as a launch takes, and any number of tokens and rows."""
+
+    def __init__(self, call: Call, arena: Arena, ids: Spec, payloads: Sequence[Spec]) -> None:
+        row_bytes = [math.prod(spec.shape[1:]) * spec.dtype.itemsize for spec in payloads]
+        dtype, sent_bytes, forms = BYTES, row_bytes, dict(_FORMS.get(call.op, {}))
+        if quant := call.params.get("quant"):
+            (x,), scales = payloads, call.outputs[1]
+            blocks = scales.shape[1 if "BATCHED" in forms else -1]
+            forms["FORMAT"] = FORMATS[quant][0]
+            row_bytes = [x.shape[1], blocks * scales.dtype.itemsize]
+            sent_bytes = [x.shape[1], blocks * VECTOR_BYTES]
+        if quant or "WEIGHS" in forms:
+            dtype = payloads[0].dtype
+        if cells := _cells(call, arena, sum(row_bytes), sent_bytes):
+            module, flow, shared_bytes = "moe_dispatch_decode", [0], 0
+        else:
+            module, (flow, shared_bytes) = "moe_dispatch", _flow(call, arena, row_bytes, dtype)
+        shape = _shape(call, ids, row_bytes, cells)
+        words = _words(call, call.params["room"], flow, shape)
+        self.launch = FittedLaunch(arena, arena.bulk_blocks, words, shared_bytes)
+        self._kernel = _moe_layout.Kernel(arena, module, dtype, shape, row_bytes, **forms)
+        self._stream, self._lent = arena.stream_getter(call), arena.lent
+        sources, targets = len(payloads), len(row_bytes)
+        gaps = [8 * (MAX_PAYLOADS - used) for used in (sources, targets)]
+        self._write = struct.Struct(f"2Q {sources}Q {gaps[0]}x {targets}Q {gaps[1]}x 4Q").pack_into
+        self._to_lend = () if cells or "WEIGHS" in forms else range(targets)
+        self._targets_at = 2 + sources
+
+    def __call__(self, tokens: int, rows: int, *addresses: int, beside: int = 0) -> None:
+        """`beside` is the address of a further tensor that it reads."""
+        words, stream = self.launch.words, self._stream()
+        self._write(words, 0, *addresses)
+        words[_TOKENS_AT], words[_ROWS_AT] = tokens, rows
+        for target in self._to_lend:
+            at = _LENT_AT + 3 * target
+            words[at : at + 3] = self._lent(addresses[self._targets_at + target], stream)
+        self.launch(self._kernel.at(beside, *addresses[2:-4]), stream)
+
+
+def _cells(call: Call, arena: Arena, row_bytes: int, sent_bytes: list[int]) -> list[int]:
+    """Cells in moe_results.cuh, or nothing if the decode kernel does not serve the call."""
     *offsets, token_bytes = _offsets(sent_bytes)
-    if decoded := _moe_layout.decode_room(
-        call, sum(row_bytes), DECODE_BYTES, call.size * token_bytes
+    if not (
+        room := _moe_layout.decode_room(call, row_bytes, DECODE_BYTES, call.size * token_bytes)
     ):
-        runs = ceil_div(max(sent_bytes), WARP_BYTES)
-        sending = _moe_layout.task_vectors(arena, decoded, 2 * runs if quant else runs)
-        receiving = _moe_layout.task_vectors(arena, call.size * decoded, runs)
-        cells = [_moe_layout.log2_up(decoded), sending, receiving, token_bytes, *offsets]
-        module, flow, shared_bytes = "moe_dispatch_decode", [0], 0
-    else:
-        module, cells = "moe_dispatch", []
-        flow, shared_bytes = _flow(call, arena, row_bytes, dtype.itemsize)
-    shape = _shape(call, ids, row_bytes, cells)
-    kernel = _moe_layout.Kernel(arena, module, dtype, shape, row_bytes, **forms)
-    words = _words(call, ids, room, rows, flow, shape)
-    launch = FittedLaunch(arena, arena.bulk_blocks, words, shared_bytes)
-
-    sources, targets = len(payloads), len(row_bytes)
-    gaps = [8 * (MAX_PAYLOADS - used) for used in (sources, targets)]
-    write = struct.Struct(f"2Q {sources}Q {gaps[0]}x {targets}Q {gaps[1]}x 4Q").pack_into
-    write_loans = struct.Struct(f"{3 * targets}Q").pack_into
-
-    def move(*addresses: int) -> None:
-        write(launch.words, 0, *addresses)
-        now = stream()
-        if not decoded:
-            loans = [arena.lent(address, now) for address in addresses[2 + sources : -4]]
-            write_loans(launch.words, 8 * _LENT_AT, *chain(*loans))
-        launch(kernel.at(*addresses[2:-4]), now)
-
-    return move
+        return []
+    runs = ceil_div(max(sent_bytes), WARP_BYTES)
+    sending = _moe_layout.task_vectors(arena, room, 2 * runs if call.params.get("quant") else runs)
+    receiving = _moe_layout.task_vectors(arena, call.size * room, runs)
+    return [_moe_layout.log2_up(room), sending, receiving, token_bytes, *offsets]
 
 
-def _flow(call: Call, arena: Arena, row_bytes: list[int], itemsize: int) -> tuple[list[int], int]:
+def _flow(call: Call, arena: Arena, row_bytes: list[int], dtype: DType) -> tuple[list[int], int]:
     """The words that cut rows into steps, and the shared memory that those need."""
     total, quantizes = sum(row_bytes), bool(call.params.get("quant"))
     fans_out = call.params["layout"] != "rank" and call.size > 1
@@ -170,7 +209,7 @@ def _flow(call: Call, arena: Arena, row_bytes: list[int], itemsize: int) -> tupl
             cuts = [elements, elements // 32]  # a byte for 32 elements, or four for 128
         *offsets, step_bytes = _offsets(cuts)
         step_bytes = max(step_bytes, LINE_BYTES)
-        buffer_bytes = step_bytes + quantizes * cuts[0] * itemsize
+        buffer_bytes = step_bytes + quantizes * cuts[0] * dtype.itemsize
         if buffer_bytes <= room:
             break
     parts = max(1, *map(ceil_div, row_bytes, [max(cut, 1) for cut in cuts]))
@@ -184,13 +223,11 @@ def _offsets(lengths: Sequence[int]) -> list[int]:
     return [*accumulate((round_up(length, LINE_BYTES) for length in lengths), initial=0)]
 
 
-def _words(
-    call: Call, ids: Spec, room: int, rows: int, flow: list[int], shape: list[int]
-) -> list[int]:
-    """Args in moe_results.cuh, with no addresses yet but that of `stray`."""
+def _words(call: Call, room: int, flow: list[int], shape: list[int]) -> list[int]:
+    """Args in moe_results.cuh, with no tokens, rows or addresses yet but that of `stray`."""
     stray = call.params.get("stray")
     addresses = [*[0] * (_SIZES_AT + 1), stray.address if stray else 0]
-    return [*addresses, ids.shape[0], room, rows, *filled(flow, _FLOW_WORDS), *shape]
+    return [*addresses, 0, room, 0, *filled(flow, _FLOW_WORDS), *shape]
 
 
 def _shape(call: Call, ids: Spec, row_bytes: list[int], cells: list[int]) -> list[int]:

@@ -7,9 +7,9 @@ rank's own tokens or rows.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from unicomm.plugin import REPEATED_ID, Call, DType
 
@@ -25,6 +25,9 @@ WARP_BYTES = 32 * VECTOR_BYTES
 WORKERS = THREADS // 32 - 2
 ROW_PRODUCERS = 7
 
+T = TypeVar("T")
+
+_KEPT = 256
 _TASK_VECTORS = 8
 #: What the decode kernels have tables for, of all ranks together, and of one.
 _DECODE_TOKENS, _DECODE_SLOTS, _GREETED_SLOTS = 128, 1024, 512
@@ -77,6 +80,19 @@ class Kernel:
         return self._general() if math.gcd(*addresses) % VECTOR_BYTES else self._usual
 
 
+def kept(call: Call, arena: Arena, operands: Hashable, build: Callable[[], T]) -> T:
+    """What all calls share that differ only in their tokens and rows, as training steps do."""
+    params = [
+        (name, id(value) if name == "stray" else value) for name, value in call.params.items()
+    ]
+    key, launchers = (call.op, call.framework, operands, *params), arena.moe_launchers
+    if key not in launchers:
+        if len(launchers) == _KEPT:
+            del launchers[next(iter(launchers))]
+        launchers[key] = build()
+    return cast("T", launchers[key])
+
+
 def log2_up(count: int) -> int:
     return (max(count, 1) - 1).bit_length()
 
@@ -94,6 +110,11 @@ def decode_room(call: Call, row_bytes: int, most_bytes: int, token_bytes: int) -
         and call.params["room"] * min(top_k, call.size) * row_bytes <= most_bytes
     )
     return room if serves else 0
+
+
+def belongs_in_pool(call: Call, arena: Arena, nbytes: int) -> bool:
+    """Of rows that the call moves. The decode kernels would gain nothing."""
+    return call.size * call.params["room"] > _DECODE_TOKENS and arena.pool.expect(call, nbytes)
 
 
 def task_vectors(arena: Arena, rows: int, warp_runs: int) -> int:

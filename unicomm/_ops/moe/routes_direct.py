@@ -1,4 +1,4 @@
-"""MoE routes for a backend that does the routing itself, in four steps and two optional ones.
+"""MoE routes for a backend that does the routing itself, in four steps and some optional ones.
 
 docs/plugins.md has their contracts. A decode step waits for the host's part of each call, so all
 that follows from the specs is worked out once, and a call only allocates and runs a step.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
-from ..._contracts.spec import FLOAT32, FLOATS, INT32, INT64, Spec, Tensor
+from ..._contracts.spec import FLOAT32, FLOATS, INT32, INT64, Spec, Tensor, widened
 from ..._registry.steps import Argument, declare_step
 from ..formats import QUANTS
 from ..params import a_count, one_of
@@ -47,6 +47,7 @@ declare_step(
     keyed=flag(False),
 )
 declare_step("collect_slots", **_COMMON)
+declare_step("spread_weighted_rows", **_COMMON)
 
 #: How many runners of each step a plan keeps. Without `max_tokens`, sizes have no end.
 _KEPT = 16
@@ -110,6 +111,12 @@ class _Steps:
         params = {**self._params, "zero_fill": zero_fill}
         return _Step("spread_rows", [self._route, *payloads], as_rows(payloads, self.dims), params)
 
+    def spread_weighted(self, grad: Spec, for_weights: bool) -> _Step:
+        (y,) = as_rows([grad], self.dims)
+        weights = y.like((*self.dims, 1), widened(y.dtype))
+        outputs = [y, weights][: 1 + for_weights]
+        return _Step("spread_weighted_rows", [self._route, grad, y, weights], outputs, self._params)
+
     def collect(self, kind: Sum) -> _Step:
         y = kind.y
         inputs, out = [y, self._route], y.like((self._ids.shape[0], y.shape[-1]))
@@ -141,6 +148,9 @@ class _Runners:
         self.dispatch = steps.dispatch(stray, batched).build(call)
         self.spread = lru_cache(_KEPT)(lambda *key: steps.spread(*key).build(call))
         self.collect = lru_cache(_KEPT)(lambda kind: steps.collect(kind).build(call))
+        self.spread_weighted = lru_cache(_KEPT)(
+            lambda *key: steps.spread_weighted(*key).build_if_offered(call)
+        )
         self.collect_slots = lru_cache(_KEPT)(
             lambda *key: steps.collect_slots(*key).build_if_offered(call)
         )
@@ -218,6 +228,15 @@ class DirectRoutes(Routes):
 
     def spread(self, specs: tuple[Spec, ...], payloads: Tensors, zero_fill: bool) -> list[Tensor]:
         return self._runners.spread(specs, zero_fill)([self._route, *payloads])
+
+    def spread_weighted(
+        self, grad: Tensor, y: Tensor, weights: Tensor, for_weights: bool
+    ) -> list[Tensor]:
+        framework = self.call.framework
+        spec = framework.spec(grad)
+        if (fused := self._runners.spread_weighted(spec, for_weights)) is None:
+            return super().spread_weighted(grad, y, weights, for_weights)
+        return fused([self._route, grad, y, framework.cast(weights, widened(spec.dtype))])
 
     def combine(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor:
         return self._runners.collect(kind)([terms[0], self._route, *terms[1:]], out)[0]
