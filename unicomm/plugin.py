@@ -38,11 +38,11 @@ from ._ops.moe.batched import moe_combine_batched, moe_dispatch_batched
 from ._ops.moe.ids import REPEATED_ID
 from ._ops.moe.lookups import moe_return_weights, moe_sent_ids, moe_tokens_by_source
 from ._ops.moe.routes_deferred import DeferredRoutes
+from ._ops.softmax import softmax_terms
 from ._queue.operands import must_run_at_once
 from ._queue.queue import enqueue
 from ._queue.side_stream import SideStream
 from ._queue.work import Promise, Work
-from ._ops.softmax import softmax_terms
 from ._registry.fallback_kernels import FrameworkKernels
 from ._registry.frameworks import framework_of
 from ._system.clock import awake_seconds, wait_until

@@ -267,6 +267,15 @@ def test_a_shared_gather_never_serves_another_input(me, tmp_path):
         q.sum().backward()
         return k
 
+    def stepped_in_the_backward_pass(m, x):
+        def step(parameter):
+            with torch.no_grad():
+                parameter.mul_(3)
+
+        for parameter in m.parameters():
+            parameter.register_post_accumulate_grad_hook(step)
+        return m.q(x) + m.k(x) + m.v(x)
+
     def second_derivative(m, x):
         (grad,) = torch.autograd.grad(m(x).square().sum(), x, create_graph=True)
         return grad
@@ -278,6 +287,7 @@ def test_a_shared_gather_never_serves_another_input(me, tmp_path):
             partly_without_gradients,
             partly_recomputed,
             backward_passes_of_their_own,
+            stepped_in_the_backward_pass,
             second_derivative,
         ):
             dense = block(me)

@@ -70,11 +70,10 @@ def check_training(me, folder, kind, **sizes):
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-        with torch.no_grad():  # as in decoding
-            token = steps[0][mine, :, :1]
-            torch.testing.assert_close(
-                model(token).logits, dense(token).logits, rtol=1e-4, atol=1e-4
-            )
+        for count in (5, 1):  # as in decoding
+            with torch.no_grad():
+                logits = [m(steps[0][mine, :, :count]).logits for m in (model, dense)]
+            torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
         model.save_pretrained(folder / "trained")
         dist.barrier()
     trained = auto.from_pretrained(folder / "trained").state_dict()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
 import unicomm as uc
-from unicomm.plugin import Tensor, refuse
+from unicomm.plugin import Tensor, refuse, softmax_terms
 
 from . import parts, replicas, ties
 from .base import Sliced, group_of
@@ -120,12 +121,16 @@ def cross_entropy(
         raise IndexError(f"{name}: {problem}")
     is_mine, index = _own_index(kit, target, stop - logits.shape[-1], stop, total)
 
-    logits = logits if logits.dtype == xp.float64 else kit.cast(logits, xp.float32)
-    peak = uc.all_reduce(xp.amax(logits.detach(), -1), op="max", group=group)
-    shifted = logits - peak.unsqueeze(-1)
-    picked = xp.where(is_mine, kit.pick(shifted, index), xp.zeros_like(peak))
-    sums = replicas.sum_parts(kit, group, xp.stack([shifted.exp().sum(-1), picked]))
-    return xp.where(counts, sums[0].log() - sums[1], xp.zeros_like(peak))
+    count, wide = math.prod(target.shape), xp.float64 if logits.dtype == xp.float64 else xp.float32
+    rows = logits if logits.ndim == 2 else logits.reshape([count, logits.shape[-1]])
+    is_mine, index = is_mine.reshape([count]), index.reshape([count])
+    chosen = kit.cast(kit.pick(rows.detach(), index), wide)
+    own_peak, terms, chosen = softmax_terms(rows, kit.cast(index, xp.int32), chosen, group=group)
+    peak = uc.all_reduce(own_peak, op="max", group=group)
+    chosen = xp.where(is_mine, chosen - peak, xp.zeros_like(peak))
+    sums = replicas.sum_parts(kit, group, xp.stack([terms * (own_peak - peak).exp(), chosen]))
+    loss = (sums[0].log() - sums[1]).reshape(target.shape)
+    return xp.where(counts, loss, xp.zeros_like(loss))
 
 
 def _stray_id(kit: Toolkit, name: str, ids: Tensor, total: Any) -> str | None:

@@ -76,8 +76,9 @@ def gather_linear(
         reference = weakref.ref(source, lambda _: _latest.pop(group, None))
         latest = _latest[group] = _Gathered(reference, conditions, rows, terms)
         multiply = product.detach
+    follows = bool(latest.users)
     latest.users.add(id(user))
-    return _Multiply.apply(multiply, latest.terms, latest.rows, weight, bias)
+    return _Multiply.apply(multiply, latest.terms, follows, latest.rows, weight, bias)
 
 
 def linear_scatter(group: uc.Group, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -136,11 +137,12 @@ class _Multiply(torch.autograd.Function):  # type: ignore[misc]
         ctx: Any,
         multiply: Callable[[], Tensor],
         terms: _Terms,
+        follows: bool,
         rows: Tensor,
         weight: Tensor,
         bias: Tensor | None,
     ) -> Tensor:
-        ctx.terms = terms
+        ctx.terms, ctx.follows = terms, follows
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         return multiply().detach()  # autograd would not let a view be changed in place
 
@@ -149,9 +151,12 @@ class _Multiply(torch.autograd.Function):  # type: ignore[misc]
         rows, weight = ctx.saved_tensors
         *_, needs_rows, needs_weight, needs_bias = ctx.needs_input_grad
         if needs_rows:
-            ctx.terms.setdefault(torch._C._current_graph_task_id(), []).append((grad, weight))
+            # A later Linear's weight gets its gradient first, and a hook may then step or free it.
+            term = grad, weight.clone() if ctx.follows else weight
+            ctx.terms.setdefault(torch._C._current_graph_task_id(), []).append(term)
         of_weight = _weight_gradient(grad, rows) if needs_weight else None
-        return None, None, None, of_weight, grad.flatten(0, -2).sum(0) if needs_bias else None
+        of_bias = grad.flatten(0, -2).sum(0) if needs_bias else None
+        return None, None, None, None, of_weight, of_bias
 
 
 class _ScatterWithBias(torch.autograd.Function):  # type: ignore[misc]

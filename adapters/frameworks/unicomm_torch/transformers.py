@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -32,8 +33,12 @@ class _Unicomm(EPImplementation):  # type: ignore[misc]
         mix = self._mix
         if self._sharers is None:
             return mix(x, ids, weights)
-        if self.shares_batch and isinstance(mix, ByMoeMlp) and _decodes_on_cpu(x):
-            return mix.on_one_token(x[0], ids[0].tolist(), weights)
+        if self.shares_batch and isinstance(mix, ByMoeMlp) and not torch.is_grad_enabled():
+            # On CPU a dispatch takes as long as one token's GEMMs.
+            if _KIT.is_free_to_read(x) and len(x) == 1 and not torch.is_autocast_enabled("cpu"):
+                return mix.on_one_token(x[0], ids[0].tolist(), weights)
+            # All ranks know the count, so no host need wait for its device, and a graph can decode.
+            mix = dataclasses.replace(mix, max_tokens=len(x) // self._group.size + 1)
         return on_shared_batch(mix, self._sharers, x, ids, weights)
 
     @functools.cached_property
@@ -43,12 +48,6 @@ class _Unicomm(EPImplementation):  # type: ignore[misc]
         if stacks.is_declared(experts) and (found := stacks.try_to_recognise(_KIT, experts)):
             return ByMoeMlp(found, functools.partial(getattr, experts), group)
         return ByOwnForward(self.experts_forward, self.num_local_experts * group.size, group)
-
-
-def _decodes_on_cpu(x: Tensor) -> bool:
-    """There a dispatch takes as long as a token's GEMMs, and the host can read the ids for free."""
-    is_plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-    return is_plain and _KIT.is_free_to_read(x) and len(x) == 1
 
 
 EPImplementationInterface.register("unicomm", _Unicomm)
