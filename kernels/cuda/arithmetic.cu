@@ -96,22 +96,33 @@ KERNEL(add_rmsnorm, const Wide* total; const void* residual, *weight; Stored * n
   }
 }
 
+struct NormGradients {
+  Stored *h, *grad_normed, *grad_h;
+  const Wide* weight;
+  Stored* grad;
+  Values<>* weight_parts;
+  u64 rows, width;
+  double eps;
+};
+
 // A block takes every gridDim.x-th row, and leaves their terms of the weight's gradient as one row
 // of `weight_parts`. That is padded to whole vectors.
-KERNEL(rmsnorm_backward, const Stored* h, *grad_normed, *grad_h; const Wide* weight; Stored * grad;
-       Values<> * weight_parts; u64 rows, width; double eps;) {
-  __shared__ Wide warps[2][32];
-  const u64 width = args.width, start = threadIdx.x * kLanes, stride = blockDim.x * kLanes;
+template <bool kPlain>
+INLINE void norm_gradients(const NormGradients& args, Wide (&warps)[2][32]) {
+  const u32 width = args.width, vectors = ceil_div(width, kLanes);
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  Values<>* const parts = args.weight_parts + blockIdx.x * ceil_div(width, kLanes);
-  auto weight_at = [&](u64 column) { return load_either(args.weight, true, 0, column, width); };
+  Values<>* const parts = args.weight_parts + u64(blockIdx.x) * vectors;
+  auto weight_at = [&](u32 v) {
+    if (kPlain) return reinterpret_cast<const Values<>*>(args.weight)[v];
+    return load_either(args.weight, true, 0, v * kLanes, width);
+  };
+  for (u32 v = threadIdx.x; v < vectors; v += blockDim.x) parts[v] = {};
   for (u64 row = blockIdx.x; row < args.rows; row += gridDim.x) {
-    const u64 first = row * width;
+    auto row_of = [&](Stored* tensor) { return Vectors<kPlain>{tensor + row * width, width}; };
     Wide squares = 0, dot = 0;
-#pragma unroll 2
-    for (u64 column = start; column < width; column += stride) {
-      const Values<> h = load_values(args.h + first, column, width), weight = weight_at(column);
-      const Values<> grad = load_values(args.grad_normed + first, column, width);
+    for (u32 v = threadIdx.x; v < vectors; v += blockDim.x) {
+      const Values<> h = unpack(row_of(args.h).load(v)), weight = weight_at(v);
+      const Values<> grad = unpack(row_of(args.grad_normed).load(v));
       squares += sum_of_squares(h);
       for (int i = 0; i < kLanes; ++i) dot += grad.at[i] * weight.at[i] * h.at[i];
     }
@@ -122,21 +133,29 @@ KERNEL(rmsnorm_backward, const Stored* h, *grad_normed, *grad_h; const Wide* wei
     const bool has_warp = lane < blockDim.x / 32;
     const Wide scale = norm_scale(has_warp ? warps[0][lane] : 0, width, args.eps);
     const Wide mean = warp_sum(has_warp ? warps[1][lane] : 0) * scale / Wide(width);
-#pragma unroll 2
-    for (u64 column = start; column < width; column += stride) {
-      const Values<> h = load_values(args.h + first, column, width), weight = weight_at(column);
-      const Values<> grad = load_values(args.grad_normed + first, column, width);
-      Values<> total = load_values(args.grad_h + first, column, width);
-      Values<> part = row == blockIdx.x ? Values<>{} : parts[column / kLanes];
+    for (u32 v = threadIdx.x; v < vectors; v += blockDim.x) {
+      const Values<> h = unpack(row_of(args.h).load(v)), weight = weight_at(v);
+      const Values<> grad = unpack(row_of(args.grad_normed).load(v));
+      Values<> total = unpack(row_of(args.grad_h).load(v)), part = parts[v];
       for (int i = 0; i < kLanes; ++i) {
         const Wide unit = h.at[i] * scale;
         total.at[i] += scale * (grad.at[i] * weight.at[i] - unit * mean);
         part.at[i] += grad.at[i] * unit;
       }
-      store_values(args.grad + first, column, width, total);
-      parts[column / kLanes] = part;
+      row_of(args.grad).store(v, pack(total));
+      parts[v] = part;
     }
   }
+}
+
+extern "C" __global__ __launch_bounds__(256, 4) void rmsnorm_backward(const NormGradients args) {
+  __shared__ Wide warps[2][32];
+  const u64 addresses =
+      u64(args.h) | u64(args.grad_normed) | u64(args.grad_h) | u64(args.weight) | u64(args.grad);
+  if (args.width % kLanes || addresses % sizeof(Vec))
+    norm_gradients<false>(args, warps);
+  else
+    norm_gradients<true>(args, warps);
 }
 #endif
 

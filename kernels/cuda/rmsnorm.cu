@@ -33,6 +33,10 @@ struct RmsNorm {
     return ((v * cluster + member) * blockDim.x + threadIdx.x) * kLanes;
   }
 
+  static INLINE u32 staged_at(u32 turn, int v) {
+    return (turn * VECTORS + v) * blockDim.x + threadIdx.x;
+  }
+
   INLINE Vec load_x(u64 row, int v) const {
     return bit_cast<Vec>(
         load_some<Stored, kLanes>(args.x + row * width + column(v), width - column(v)));
@@ -125,7 +129,6 @@ struct RmsNorm {
   template <class Total>
   INLINE void finish_row(u64 row, u32 turn, Total total) const {
     Values<> h[VECTORS] = {}, weight[VECTORS] = {};
-    Wide squares[VECTORS] = {};
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       if (column(v) >= width) continue;
@@ -134,15 +137,82 @@ struct RmsNorm {
       weight[v] = load_either(args.weight, args.wide_weight, 0, column(v), width);
       h[v] = total(v);
       accumulate(kSum, h[v], residual);
+    }
+    store_row(row, turn, h, [&](int v) { return weight[v]; });
+  }
+
+  // The careful loads wait for each other, which is most of a long call's time. So these two skip
+  // the checks. A thread beyond the row's end loads its last vector.
+  INLINE bool is_plain() const {
+    const u64 addresses = u64(args.x) | u64(args.residual) | u64(args.weight);
+    return !(width % kLanes || addresses % sizeof(Vec) || args.wide_residual || args.wide_weight);
+  }
+  INLINE Vec load_plain(const void* array, u64 row, int v) const {
+    const u32 at = min(column(v), width - kLanes);
+    return *reinterpret_cast<const Vec*>(static_cast<const Stored*>(array) + row * width + at);
+  }
+
+  INLINE void stage_plain_rows(Vec* stage, u64 row, u32 rows) const {
+    constexpr u32 kBatch = 8 / VECTORS;
+    for (u32 turn = 0; turn < rows; turn += kBatch) {
+      Vec loaded[kBatch * VECTORS];
+#pragma unroll
+      for (u32 i = 0; i < kBatch * VECTORS; ++i)
+        loaded[i] =
+            load_plain(args.x, row + min(turn + i / VECTORS, rows - 1) * row_stride, i % VECTORS);
+#pragma unroll
+      for (u32 i = 0; i < kBatch * VECTORS; ++i)
+        if (turn + i / VECTORS < rows) stage[(turn * VECTORS + i) * blockDim.x] = loaded[i];
+    }
+  }
+
+  // The sum of staged vector `at` is sum(pieces), of those at address(at, piece). A row's loads are
+  // under way while the row before it is finished.
+  template <u32 kPieces, class Address, class Sum>
+  INLINE void finish_plain_rows(u64 row, u32 rows, Address address, Sum sum) const {
+    Vec weight[VECTORS], residual[VECTORS];
+    Array<Vec, kPieces> pieces[VECTORS];
+    auto load = [&](u32 turn) {
+#pragma unroll
+      for (int v = 0; v < VECTORS; ++v) {
+        residual[v] = load_plain(args.residual, row + turn * row_stride, v);
+#pragma unroll
+        for (u32 piece = 0; piece < kPieces; ++piece)
+          pieces[v].at[piece] = load_shared(address(staged_at(turn, v), piece));
+      }
+    };
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) weight[v] = load_plain(args.weight, 0, v);
+    load(0);
+    for (u32 turn = 0; turn < rows; ++turn) {
+      Values<> h[VECTORS] = {};
+#pragma unroll
+      for (int v = 0; v < VECTORS; ++v) {
+        if (column(v) >= width) continue;
+        h[v] = sum(pieces[v]);
+        accumulate(kSum, h[v], unpack(residual[v]));
+      }
+      if (turn + 1 < rows) load(turn + 1);
+      store_row(row + turn * row_stride, turn, h, [&](int v) { return unpack(weight[v]); });
+    }
+  }
+
+  // `h` holds zeros beyond the row's end.
+  template <class Weight>
+  INLINE void store_row(u64 row, u32 turn, Values<> (&h)[VECTORS], Weight weight_of) const {
+    Wide squares[VECTORS];
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) {
       squares[v] = sum_of_squares(h[v]);
-      store_values(args.h + row * width, column(v), width, h[v]);
+      if (column(v) < width) store_values(args.h + row * width, column(v), width, h[v]);
     }
     const Wide scale = norm_scale(lane_squares(squares, turn), width, args.eps);
     admit_next_kernel();
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
+      const Values<> weight = weight_of(v);
       for (int i = 0; i < kLanes; ++i)
-        h[v].at[i] = h[v].at[i] * scale * (weight[v].at[i] + Wide(args.weight_offset));
+        h[v].at[i] = h[v].at[i] * scale * (weight.at[i] + Wide(args.weight_offset));
       store_normed(row, column(v), h[v]);
     }
   }
@@ -178,7 +248,10 @@ struct RmsNorm {
     for (u64 row = first_row; row < args.rows; row += args.round_rows * row_stride) {
       const u32 rows = min(rows_from(row), u32(args.round_rows));
       Vec* const stage = block_team.stage(rank) + threadIdx.x;
-      for_own_vectors(row, rows, [&](const Vec& v, u32 cell) { stage[cell * blockDim.x] = v; });
+      if (is_plain())
+        stage_plain_rows(stage, row, rows);
+      else
+        for_own_vectors(row, rows, [&](const Vec& v, u32 cell) { stage[cell * blockDim.x] = v; });
       if (!block_team.sync(true) || !finish(block_team, row, rows)) return spoil_results();
       block_team.end_round();
     }
@@ -187,12 +260,17 @@ struct RmsNorm {
 
   INLINE void pull() const {
     in_rounds([&](BlockTeam& block_team, u64 row, u32 rows) {
+      if (RANKS < 4 && is_plain()) {  // more ranks' vectors would not fit the registers
+        finish_plain_rows<RANKS>(
+            row, rows, [&](u32 at, u32 peer) { return block_team.stage(peer) + at; },
+            [](const Array<Vec, RANKS>& parts) { return sum_of(parts.at); });
+        return true;
+      }
       for (u32 turn = 0; turn < rows; ++turn)
         sum_and_finish_row(row + turn * row_stride, turn, [&](int v, Vec(&parts)[RANKS]) {
-          const u32 at = (turn * VECTORS + v) * blockDim.x + threadIdx.x;
 #pragma unroll
           for (int p = 0; p < RANKS; ++p)
-            if (p != rank) parts[p] = load_shared(block_team.stage(p) + at);
+            if (p != rank) parts[p] = load_shared(block_team.stage(p) + staged_at(turn, v));
         });
       return true;
     });
@@ -215,14 +293,20 @@ struct RmsNorm {
           block_team.stage(rank)[staged + piece * share + i] = sum.at[piece];
       }
       if (!block_team.sync(true)) return false;
+      auto address = [&](u32 at, u32 piece) {
+        return block_team.stage(at / share) + staged + piece * share + at % share;
+      };
+      if (is_plain()) {
+        finish_plain_rows<kPieces>(row, rows, address,
+                                   [](const Sum& sum) { return bit_cast<Values<>>(sum); });
+        return true;
+      }
       for (u32 turn = 0; turn < rows; ++turn)
         finish_row(row + turn * row_stride, turn, [&](int v) {
-          const u32 at = (turn * VECTORS + v) * blockDim.x + threadIdx.x;
-          const Vec* const first = block_team.stage(at / share) + staged + at % share;
           Sum sum;
 #pragma unroll
           for (u32 piece = 0; piece < kPieces; ++piece)
-            sum.at[piece] = load_shared(first + piece * share);
+            sum.at[piece] = load_shared(address(staged_at(turn, v), piece));
           return bit_cast<Values<>>(sum);
         });
       return true;
