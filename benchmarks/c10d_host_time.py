@@ -129,7 +129,7 @@ def rank_main(device: str, rank: int, store_path: str) -> None:
     store, timeout = dist.FileStore(store_path), timedelta(seconds=60)
     dist.init_process_group("unicomm", store=store, rank=rank, world_size=RANKS, timeout=timeout)
     peer = "gloo" if device == "cpu" else "nccl"
-    ours = c10d_cases(dist.group.WORLD, device) | own_cases(device)
+    ours = own_cases(device) | c10d_cases(dist.group.WORLD, device)
     theirs = c10d_cases(dist.new_group(backend=peer), device)
     if rank == 0:
         print(f"torch {torch.__version__}, {device}, {RANKS} ranks: µs a call")

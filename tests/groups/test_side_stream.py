@@ -103,3 +103,24 @@ def test_a_refused_call_leaves_no_stream_astray(device):
         start(lambda: uc.all_reduce(None, group=group))
     assert (streams.now, streams.waits[-1]) == (1, (1, Recorded.SIDE))
     group.check()
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_capture_reports_no_memory_but_keeps_it_and_follows_its_readers(device, is_captured):
+    """torch would not reuse reported memory before the end of the capture."""
+    streams, _, start = device
+    reported = []
+    streams.is_capturing = lambda: is_captured
+    streams.protect = lambda tensor, stream: not reported.append(stream)
+    x = np.ones(1)
+    work, alive = start(np.zeros(1).copy, x), weakref.ref(x)
+    del x
+    assert (alive() is not None) == is_captured
+    work.wait()
+    assert alive() is None
+    streams.now = 2
+    work.wait()
+    assert reported == ([] if is_captured else [Recorded.SIDE, 1, 2])
+    streams.now, streams.waits = 1, []
+    start(int)
+    assert ((Recorded.SIDE, 2) in streams.waits) == is_captured

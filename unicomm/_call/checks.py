@@ -18,7 +18,7 @@ def describe(
     names: Sequence[str], tensors: Sequence[Tensor], group: Group | None = None
 ) -> tuple[Framework, list[Spec]]:
     """The framework and specs of a call's tensors, which must share it and one device."""
-    found = [_describe(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
+    found = [describe_one(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
     framework, first = found[0]
     for name, (other, spec) in zip(names, found, strict=True):
         require_same_place(name, other, spec, names[0], framework, first)
@@ -36,7 +36,7 @@ def require_same_place(
         raise ValueError(f"{name} is on {spec.device}, but {other} is on {like.device}")
 
 
-def _describe(name: str, tensor: Tensor) -> tuple[Framework, Spec]:
+def describe_one(name: str, tensor: Tensor) -> tuple[Framework, Spec]:
     framework = framework_of(tensor)
     if framework is None:
         known = ", ".join(registry().frameworks)

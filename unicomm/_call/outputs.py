@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._contracts.framework import Framework
 from .._contracts.spec import Spec, Tensor
-from .checks import describe, require_same_place
+from .checks import describe_one, require_same_place
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -59,7 +59,7 @@ def admit_unsized_out(framework: Framework, out: Any, results: Sequence[tuple[Sp
 def require_target(
     name: str, framework: Framework, target: Tensor, expected: Spec, *free_dims: int
 ) -> None:
-    owner, (spec,) = describe([name], [target])
+    owner, spec = describe_one(name, target)
     require_same_place(name, owner, spec, "the input", framework, expected)
     if spec != expected and spec.text(*free_dims) != expected.text(*free_dims):
         kind = ValueError if spec.dtype == expected.dtype else TypeError

@@ -60,7 +60,8 @@ class Plan:
         return plan
 
     def _size(self) -> None:
-        self.allocators = tuple(map(self.framework.allocator, self.call.outputs))
+        self._allocators: tuple[Callable[[], Tensor], ...] | None = None
+        self._is_repeated = False
         self.input_bytes = [spec.nbytes for spec in self.call.inputs]
         self.nbytes = self.op._bytes(self.input_bytes)
         #: By index of an output: its spec and bytes, and the key of a tensor that has passed as it.
@@ -68,18 +69,25 @@ class Plan:
         #: For autograd, by output: its spec if it has a gradient.
         self.moving_outputs: list[Spec | None] | None = None
 
+    def allocators(self) -> tuple[Callable[[], Tensor], ...]:
+        """Made when first needed, as a call with `out` has no use for them."""
+        if self._allocators is None:
+            self._allocators = tuple(map(self.framework.allocator, self.call.outputs))
+        return self._allocators
+
     def choose(self) -> None:
         """Collective, as it may connect a backend."""
         runner = self.op._runner(self)
         if getattr(runner, "allocates_outputs", False):
-            self.allocators = ()
+            self._allocators = ()
         self.runner = runner
 
     def offer_to_fast_path(self, request: Request, record: Callable[..., Any]) -> None:
         """`record(plan, state, inputs)` makes a call under autograd."""
         fast_path, runner = self.group._owner.fast_path, self.runner
+        is_repeated, self._is_repeated = self._is_repeated, True
         if not self.op._repeats_any_runner:
-            if fast_path.lacks_entry and type(runner) is PointerRunner:
+            if is_repeated and fast_path.lacks_entry and type(runner) is PointerRunner:
                 recorded = partial(record, self, None) if self.op.differentiable else None
                 self.add_fast_path(request, runner.function, self.framework.needs_grad, recorded)
         elif runner is None:
@@ -104,7 +112,7 @@ class Plan:
             op.in_place,
             run,
             needs_python,
-            self.allocators,
+            self.allocators(),
             partial(op.result, call),
             framework.mark_written,
             *framework.profiler_flag,
@@ -130,7 +138,7 @@ class Plan:
         if state is not None:
             inputs.append(state)
         if outputs is None:
-            outputs = [allocate() for allocate in self.allocators]
+            outputs = [allocate() for allocate in self.allocators()]
         self.runner(inputs, outputs)  # type: ignore[misc]
         return outputs
 

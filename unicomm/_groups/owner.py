@@ -188,9 +188,8 @@ class CallOwner:
 
     def use_max_sms(self, max_sms: int) -> None:
         self.max_sms = max_sms
-        self._tell_max_sms(max_sms)
-        for pair in [*self._pairs.values()]:
-            pair.peers.max_sms = max_sms
+        for planner in filter(None, (self.planner.on_host, *self.planners())):
+            planner.peers.max_sms = max_sms
 
     def use_threads(self, threads: int) -> None:
         self.planner.peers.threads = threads
@@ -269,17 +268,14 @@ class CallOwner:
 
     def _within_sms(self, max_sms: int, calls: Callable[..., T], *args: Any) -> T:
         """Lowers the bound for some calls of this rank alone."""
-        outer = self.planner.peers.max_sms
+        planner = self.planner
+        peers, near = planner.peers, (planner.on_host or planner).peers
+        outer = peers.max_sms
         try:
-            self._tell_max_sms(min(max_sms, outer or max_sms))
+            peers.max_sms = near.max_sms = outer if outer and outer < max_sms else max_sms
             return calls(*args)
         finally:
-            self._tell_max_sms(outer)
-
-    def _tell_max_sms(self, max_sms: int | None) -> None:
-        self.planner.peers.max_sms = max_sms
-        if self.planner.on_host:
-            self.planner.on_host.peers.max_sms = max_sms
+            peers.max_sms = near.max_sms = outer
 
     def _in_backward_pass(self, origin: int, calls: Callable[[], T]) -> T:
         outer, self._call_log.origin = self._call_log.origin, origin
@@ -318,7 +314,8 @@ class CallOwner:
             self.lanes.receive_what_has_come()
         elif self._has_device_work_for_late_ranks():
             self.abort("left calls unfinished after an exception")
-        if not all(self._hold(lane, is_hurried, bool) for lane in self.lanes.each("send")):
+        sends = self.lanes.each("send") if is_hurried or lifetime.is_exiting else []
+        if not all(self._hold(lane, is_hurried, bool) for lane in sends):
             return None
         self._end(reason := "the group is closed")
         unseen = self._unseen.take_last()

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .._groups.group import Group
 
 T = TypeVar("T")
-SideStreams = dict[tuple[Framework, Device], SideStream | None]
+SideStreams = dict[tuple[Framework, Device], SideStream]
 
 _RETRY_SECONDS = 0.002
 _THREAD_EXIT_SECONDS = 1.0
@@ -172,7 +172,7 @@ class Queue:
     def _made(self, op: str, calls: Callable[[], T]) -> Work[T]:
         work: Work[T] = Work(op, self)
         try:
-            work._end(calls(), None)
+            work._ending = calls(), None
         except CommError as error:
             reraise_interrupt(error)
             work._end(None, error)
@@ -188,12 +188,11 @@ class Queue:
         after: Any = None,
     ) -> Work[T]:
         """With the turn."""
-        if (framework, device) not in self._side_streams:
-            streams = framework.streams(device)
-            new = SideStream(framework, device, streams, not self.peers) if streams else None
-            self._side_streams.setdefault((framework, device), new)
-        if not (side := self._side_streams[framework, device]):
-            return self._made(op, calls)
+        if (side := self._side_streams.get((framework, device))) is None:
+            if (streams := framework.streams(device)) is None:
+                return self._made(op, calls)
+            side = SideStream(framework, device, streams, not self.peers)
+            side = self._side_streams.setdefault((framework, device), side)
         work, place = side.start(partial(self._made, op, calls), operands, after)
         work._place = place.mark()
         return work

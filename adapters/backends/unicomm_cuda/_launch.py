@@ -85,7 +85,8 @@ class PeerLaunch(Launch):
         super().__init__(arena.gpu, blocks, threads, words, overlap, cluster)
         self._peers, self._blocks, self._cluster = arena.peers, blocks, cluster
         #: By `max_sms`. Making a launch takes longer than using one.
-        self._waves: dict[int, list[Launch]] = {}
+        self._waves: dict[int, list[tuple[Launch, memoryview]]] = {}
+        self._shared_words = _all_but_blocks(self)
 
     def __call__(self, function: Any, stream: int) -> None:
         if self._peers.max_sms is None:
@@ -95,9 +96,9 @@ class PeerLaunch(Launch):
 
     def _in_waves(self, function: Any, stream: int, max_sms: int) -> None:
         if max_sms not in self._waves:
-            self._waves[max_sms] = [*self._split(max_sms)]
-        for wave in self._waves[max_sms]:
-            wave.words[:-2] = self.words[:-2]
+            self._waves[max_sms] = [(wave, _all_but_blocks(wave)) for wave in self._split(max_sms)]
+        for wave, words in self._waves[max_sms]:
+            words[:] = self._shared_words
             wave(function, stream)
 
     def _split(self, max_sms: int) -> Iterator[Launch]:
@@ -109,6 +110,11 @@ class PeerLaunch(Launch):
             # With no early start, in which the next wave would hold SMs beside this one.
             blocks, threads = min(length, self._blocks - first), self._config.blockDimX
             yield Launch(self._device, blocks, threads, words, False, self._cluster)
+
+
+def _all_but_blocks(launch: Launch) -> memoryview:
+    """As bytes. Copying a slice of the words would make a Python integer of each."""
+    return memoryview(launch.words).cast("B")[:-16]
 
 
 class FittedLaunch(Launch):

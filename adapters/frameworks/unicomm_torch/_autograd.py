@@ -17,9 +17,13 @@ class Bridge(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, node: GradientNode, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs, saved = node.forward(inputs)
-        ctx.node, ctx.device_type = node, inputs[0].device.type
-        ctx.save_for_backward(*saved)
-        ctx.mark_non_differentiable(*node.constants(outputs))
+        first = inputs[0]  # its device's name takes a microsecond
+        ctx.device_type = "cuda" if first.is_cuda else "cpu" if first.is_cpu else first.device.type
+        ctx.node = node
+        if saved:
+            ctx.save_for_backward(*saved)
+        if constants := node.constants(outputs):
+            ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -30,6 +34,10 @@ class Bridge(torch.autograd.Function):  # type: ignore[misc]
         grads = tuple(None if grad is None or grad._is_zerotensor() else grad for grad in grads)
         with torch.autocast(ctx.device_type, enabled=False):
             return None, *_backward(ctx.node, saved, grads, ctx.needs_input_grad[1:])
+
+
+#: `Bridge.apply` outside torch.func, for which alone its Python part is needed.
+apply_plainly = super(torch.autograd.Function, Bridge).apply
 
 
 def _backward(

@@ -24,7 +24,7 @@ from unicomm.plugin import (
 )
 
 from . import _fp8_gemm, _grouped_gemm, _modes
-from ._autograd import Bridge
+from ._autograd import Bridge, apply_plainly
 from ._memory_pool import TorchMemoryPool
 from ._overlap import CudaStreams, TorchStreams, TorchThreadState
 from ._tensor_ops import TorchOps
@@ -238,7 +238,8 @@ class Torch(Framework):
         return torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()  # type: ignore[no-any-return]
 
     def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return Bridge.apply(node, *inputs)  # type: ignore[no-any-return]
+        apply = Bridge.apply if torch._C._are_functorch_transforms_active() else apply_plainly
+        return apply(node, *inputs)  # type: ignore[no-any-return]
 
     def tensor_ops(self, device: Device) -> TensorOps:
         return TorchOps(device)
