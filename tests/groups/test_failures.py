@@ -140,8 +140,7 @@ def test_abort_from_another_thread_ends_every_ranks_wait(jobs):
         world.close(), world.abort()
     """
     expected = {"type": "PeerLostError", "ranks": [1], "text": "rank 1 gave up"}
-    assert [*map(blame, errors := jobs.ranks(2, body))] == [blame(expected)] * 2
-    assert all(error["text"].startswith(expected["text"]) for error in errors)
+    assert jobs.ranks(2, body) == [expected] * 2
 
 
 @pytest.mark.parametrize("call", ["uc.all_reduce(x)", "uc.recv(x, 1)", "world.barrier()"])
@@ -158,8 +157,7 @@ def test_closing_from_a_signal_handler_fails_the_interrupted_call(jobs, call):
             report(1, caught(world.check))
     """
     text = "rank 0 closed the group during a call"
-    assert [*map(blame, errors := jobs.ranks(2, body))] == [("PeerLostError", [0])] * 2
-    assert all(error["text"].startswith(text) for error in errors)
+    assert jobs.ranks(2, body) == [{"type": "PeerLostError", "ranks": [0], "text": text}] * 2
 
 
 @pytest.mark.parametrize("call", ["uc.send(x, 1)", "uc.recv(x, 1)", "uc.all_reduce(x)"])

@@ -321,8 +321,8 @@ class Group:
             >>> try:
             ...     group.barrier()
             ... except uc.PeerLostError as error:
-            ...     print(str(error).partition(".")[0], error.job_ranks)
-            rank 1 ran out of data [1]
+            ...     print(error)
+            rank 1 ran out of data
         """
         self._owner.abort(reason)
 

@@ -313,7 +313,13 @@ class Monitor:
     def _root_cause(self, symptom: CommError) -> CommError:
         """Fails the group. A rank's death can break a backend's links before it shows here."""
         patience = _IN_FLIGHT_SECONDS if self._heartbeats else _ROOT_CAUSE_SECONDS
-        wait_until(lambda: self.failure() or self._raise_if_lost(self._deserters()), patience)
+
+        def is_known() -> bool:
+            if self.failure() is None:
+                self._raise_if_lost(self._deserters())
+            return self.failure() is not None
+
+        wait_until(is_known, patience)
         return self.fail(symptom)
 
     def _raise_if_lost(self, lost: list[int]) -> None:

@@ -51,10 +51,11 @@ class Rank:
         self.rank, self.members = self.world.rank, [*range(self.world.size)]
         #: This rank's row and column, with their members.
         self._grid: list[tuple[uc.Group, list[int]]] = []
-        for place in (lambda rank: rank // 2, lambda rank: rank % 2) * self.orders.has_grid:
-            group = self.world.split(place(self.rank))
+        rows, columns = [rank // 2 for rank in self.members], [rank % 2 for rank in self.members]
+        for colors in (rows, columns) if self.orders.has_grid else ():
+            group = self.world.split(color := colors[self.rank])
             assert group
-            self._grid.append((group, [r for r in self.members if place(r) == place(self.rank)]))
+            self._grid.append((group, [rank for rank in self.members if colors[rank] == color]))
         if self.orders.has_stop:
             self.world.barrier()
             for group in (self.world, *(group for group, _ in self._grid)):
