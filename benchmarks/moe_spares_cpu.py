@@ -7,7 +7,6 @@ FILE is from moe_routing.py. Without it, rank 0 runs the model.
 
 from __future__ import annotations
 
-import statistics
 import sys
 import time
 from functools import partial
@@ -20,7 +19,7 @@ from sizes import IS_TINY
 
 import unicomm as uc
 
-TOKENS, WIDTH, INNER = (16, 32, 16) if IS_TINY else (1024, 1024, 512)
+TOKENS, WIDTH, INNER = (16, 32, 16) if IS_TINY else (512, 1024, 512)
 
 
 def main(file: str | None = None) -> None:
@@ -40,12 +39,15 @@ def main(file: str | None = None) -> None:
         plain, spared = (step() for step in steps)
         verify(spared[:3], plain[:3])
         verify(*([uc.all_reduce(grad) for grad in each[3:]] for each in (spared, plain)))
-        times = [[_seconds(world, step) for step in steps] for _ in range(3)]
-        without, with_one = map(statistics.median, zip(*times, strict=True))
+        times = [[_seconds(world, step) for step in steps] for _ in range(2)]
+        without, with_one = map(min, zip(*times, strict=True))
         if world.rank == 0:
             uneven = moe_routing.imbalance(table, moe_routing.EXPERTS, world.size)
             figures = f"{without * 1e3:.0f} ms, with a spare {with_one * 1e3:.0f}"
-            print(f"{text} ({uneven:.2f}): {figures}, {without / with_one:.2f} times as fast")
+            print(
+                f"{text} ({uneven:.2f}): {figures}, {without / with_one:.2f} times as fast",
+                flush=True,
+            )
 
 
 def _seconds(world: uc.Group, step: partial[object]) -> float:

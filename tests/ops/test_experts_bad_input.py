@@ -40,6 +40,7 @@ def test_borrow(me):
 
 
 def test_mlp(me):
+    mlp(me)  # calls that differ from a known one only in their rows take a shorter check
     for options, error, pattern in (
         ({"gate_up": (2, 5, 8)}, ValueError, r"gate_up must have shape \[L, 2 \* I, 8\]"),
         ({"gate_up": (2, 8, 6)}, ValueError, r"gate_up must have shape .*, not \[2, 8, 6\]"),
@@ -47,6 +48,7 @@ def test_mlp(me):
         ({"down": (2, 3, 8)}, ValueError, r"down must have shape \[2, 8, 3\] to match gate_up"),
         ({"down": (1, 8, 3)}, ValueError, r"down must have shape \[2, 8, 3\]"),
         ({"down": ones(me, 2, 8, 3, dtype="float16")}, TypeError, "down is float16, but like x"),
+        ({"x": ones(me, 3, 8)}, ValueError, r"topk_ids must have shape \[3, K\]"),
         ({"down": None}, TypeError, "down must be a tensor"),
         ({"x": ones(me, 1, 2, 8)}, ValueError, r"x must have shape \[T, H\]"),
         ({"x": ones(me, 2, 8, dtype="int32")}, TypeError, "x is int32"),

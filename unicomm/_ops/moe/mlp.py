@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..._call.checks import keywords, require_choice, require_dtype, require_shape
@@ -60,6 +60,14 @@ class _Mlp(Op):
         text = f"{x.text(0)}, K={ids.shape[1]}, gate_up={gate_up}{keywords(**params)}"
         return Checked([], params, text)
 
+    def _family(self, *values: Any) -> Hashable:
+        return values
+
+    def _resized(self, model: Call, inputs: Sequence[Spec], *values: Any) -> Checked | None:
+        has_same_weights = [*inputs[3:]] == [*model.inputs[3:]]
+        fits = has_same_weights and DISPATCH._resized(mlp_passes.dispatch_of(model), inputs[:3])
+        return super()._resized(model, inputs) if fits else None
+
     def admit(self, plan: Plan, tensors: Tensors, kept: Kept) -> int:
         call, handle = plan.call, Handle()
         kept.handle, handle._number = handle, plan.group._owner.monitor.calls + 1
@@ -105,6 +113,9 @@ class _Backward(Op):
         self, site: Site, inputs: Sequence[Spec], activation: str, needs: tuple[bool, bool]
     ) -> Checked:
         return Checked([], {"activation": activation, "needs": needs}, inputs[0].text(0))
+
+    def _family(self, *values: Any) -> Hashable:
+        return values
 
     def admit(self, plan: Plan, tensors: Tensors, kept: Kept) -> int:
         return kept.handle._number

@@ -59,9 +59,14 @@ def dispatch_of(layer: Call) -> Call:
 
 
 class Forward:
-    def __init__(self, call: Call) -> None:
-        dispatch, self._call = dispatch_of(call), call
-        self._dispatch = call.step(dispatch.op, dispatch.inputs, [], **dispatch.params)
+    def __init__(self, call: Call, resize: Callable[[Call], Runner] | None = None) -> None:
+        step, self._call = dispatch_of(call), call
+        self._dispatch = (
+            resize(step) if resize else call.step(step.op, step.inputs, [], **step.params)
+        )
+
+    def resized(self, call: Call) -> Forward:
+        return Forward(call, getattr(self._dispatch, "resized", None))
 
     def __call__(self, inputs: Sequence[Any], outputs: list[Tensor]) -> None:
         *tokens, gate_up, down, kept = inputs
