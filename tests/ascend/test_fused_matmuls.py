@@ -74,6 +74,15 @@ def test_the_gathered_operand(me):
     me.assert_same(gathered, np.concatenate(a))
 
 
+@in_each
+def test_the_first_of_several_weights(me):
+    a, weights = me.each([2, 256], "float16"), [me.each([256, n], "float16") for n in (8, 3)]
+    with fused(me, 1, 0):
+        found = uc.all_gather_matmul(me.mine(a), [*map(me.mine, weights)], group=me.group)
+    for y, b in zip(found, weights, strict=True):
+        me.assert_close(y, np.concatenate(a).astype(float) @ b[me.rank], "float16")
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_later_generations(me, chip):
     with fused(me, 2, 2):
