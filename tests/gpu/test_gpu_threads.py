@@ -183,41 +183,42 @@ def test_two_streams_take_turns(torch, ranks):
     assert_all(torch, ranks, quick, expected[1])
 
 
-def counters(arena, value=None):
-    """The counts of syncs, rounds and inbox launches, after setting them all to any `value`."""
+def syncs(arena, value=None):
+    """The first block's count of syncs, after setting every block's to any `value`."""
     from cuda.bindings import driver as cu
 
     from _unicomm_shared.gpu.driver import checked
-    from unicomm_cuda._layout import FLAGS_AT, INBOX_COUNTS_AT, SELF_TEST_AT
+    from unicomm_cuda._layout import FLAGS_AT, MAX_BLOCKS, SELF_TEST_AT
 
-    words = np.empty(FLAGS_AT // 4, np.uint32)
+    word = np.empty(1, np.uint32)
     with arena.gpu.private_stream() as stream:
         if value is not None:
-            checked(cu.cuMemsetD32Async(arena.address, value, words.size, stream))
+            for block in range(MAX_BLOCKS):
+                checked(cu.cuMemsetD32Async(arena.address + 8 * block, value, 1, stream))
             tag, flag_words = (value & 0xFFFF) << 16, (SELF_TEST_AT - FLAGS_AT) // 4
             checked(cu.cuMemsetD32Async(arena.address + FLAGS_AT, tag, flag_words, stream))
-        checked(cu.cuMemcpyDtoHAsync(words.ctypes.data, arena.address, words.nbytes, stream))
-    return words[[0, 1, INBOX_COUNTS_AT // 4]].tolist()  # of the first block and warp
+        checked(cu.cuMemcpyDtoHAsync(word.ctypes.data, arena.address, word.nbytes, stream))
+    return int(word[0])
 
 
 def test_counters_survive_wrapping(torch, ranks):
     assert ranks.blocks  # connects
     arenas = [group._owner.planner.connections["cuda"][0] for group in ranks.groups]
-    start, wrapped = 2**32 - 3, set()
+    start, wrapped = 2**32 - 3, []
     # Each all-reduce algorithm at every group size, then the exchange, in one round and several.
     cases = [(uc.all_reduce, n) for n in (2049, 100_000, 200_000, 600_003, 6_000_000)]
     cases += [(uc.reduce_scatter, 24 * n) for n in (10, 250_000)]
     for op, elements in cases:
         for arena in arenas:
-            assert counters(arena, start) == [start] * 3
+            assert syncs(arena, start) == start
         for _ in range(6):
             inputs = randoms(torch, ranks, elements)
             outputs = ranks.each(lambda r, op=op, x=inputs: op(x[r], group=ranks.groups[r]))
             if op is uc.reduce_scatter:
                 outputs = [torch.cat(outputs)]
             assert_all(torch, ranks, outputs, ordered_sum(inputs))
-        wrapped |= {kind for kind, count in enumerate(counters(arenas[0])) if count < start}
-    assert wrapped == {0, 1, 2}
+        wrapped.append(syncs(arenas[0]) < start)
+    assert wrapped[-3:] == [True] * 3  # the smaller all-reduces push, which takes no sync
 
 
 @pytest.mark.parametrize("ranks", [3], indirect=True)

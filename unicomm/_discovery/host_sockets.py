@@ -171,7 +171,9 @@ class HostSockets:
                     self._sockets, seconds=0
                 ):  # only one that gives up speaks
                     self._receive(peer)
-                if _ready([listener], select.POLLIN, _TICK_SECONDS):
+                for _ in absent():  # all that are at the door, as a tick looks at every rank
+                    if not _ready([listener], select.POLLIN, _TICK_SECONDS):
+                        break
                     self._admit(listener.accept()[0], absent)
         for peer in self._sockets:
             self._send(peer, None)

@@ -16,11 +16,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._contracts.errors import CommError, CommTimeoutError, MismatchError
-from .history import NO_RECORD, History
+from .history import NO_RECORD, History, Note
 from .shared_file import SharedFile, Slot
 
 #: A wait leaves a note once it is so long, and renews it so often.
-_NOTE_SECONDS = 0.05
+_NOTE_SECONDS = 0.1
 #: An older note is from a wait that has ended, or from a process that has been stopped in one.
 _FRESH_SECONDS = 1.0
 _MAX_HOPS = 100  # of all paths in a note, which must fit its slot
@@ -94,7 +94,7 @@ class Chain:
         _waits[thread] = now, self._paths(ranks, timeout)
         paths = []
         for other, (then, found) in [*_waits.items()]:
-            if now - then > 5 * _NOTE_SECONDS:
+            if now - then > 3 * _NOTE_SECONDS:
                 _waits.pop(other, None)
             elif other == thread or self in _open:
                 paths += found
@@ -105,10 +105,7 @@ class Chain:
         self._post([Path([root.process], root.call or "") for root in roots], is_final=True)
 
     def is_waiting(self, rank: int, timeout: float) -> bool:
-        note = self._history.note(rank)
-        return (
-            note is not None and not note.is_final and note.age < min(_FRESH_SECONDS, timeout / 2)
-        )
+        return _is_live(self._history.note(rank), timeout)
 
     def roots(self, ranks: Sequence[int], timeout: float, with_waits: bool = True) -> list[Root]:
         """Of the failures of these ranks, and with `with_waits` of their present waits."""
@@ -147,7 +144,7 @@ class Chain:
                 if note
                 else []
             )
-            if told and with_waits and self.is_waiting(rank, timeout):
+            if told and with_waits and _is_live(note, timeout):
                 paths = [Path(_up_to(me, [process, *hops]), call) for hops, call in told]
             elif note and note.is_final and note.age < 2 * timeout:
                 paths = told
@@ -166,8 +163,12 @@ class Chain:
                 room -= len(hops)
         text, now = json.dumps(kept), time.monotonic()
         for chain in [*_open] if self in _open else [self]:
-            calls = chain._file.own_calls() if is_final else None
-            chain._file.post(Slot.WAIT, f"[{now}, {json.dumps(calls)}, {text}]")
+            calls = chain._file.own_calls() if is_final else "null"
+            chain._file.post(Slot.WAIT, f"[{now}, {calls}, {text}]")
+
+
+def _is_live(note: Note | None, timeout: float) -> bool:
+    return note is not None and not note.is_final and note.age < min(_FRESH_SECONDS, timeout / 2)
 
 
 def _up_to(me: Process, hops: list[Process]) -> list[Process]:
