@@ -285,13 +285,17 @@ def test_torch_distributed_takes_no_part_for_a_copy(me, tmp_path):
 
 
 @torch_only
-def test_a_compiled_optimizer(me):
+def test_a_compiled_optimizer_and_clipping(me):
     def make(parameters):
         optimizer = me.kit.module.optim.SGD(parameters, 0.1, 0.9, foreach=True)
         optimizer.step = me.kit.module.compile(optimizer.step, backend="aot_eager")
         return optimizer
 
     assert_steps_alike(me, make)
+    clip = me.kit.module.compile(me.kit.module.nn.utils.clip_grad_norm_, backend="eager")
+    backward(me, model := models(me, slices=False)[1])
+    with refused("clip_grad_norm_"):
+        clip([*model.parameters()], 1.0)
 
 
 def test_from_dense_loses_no_hook_and_no_tie(me):
@@ -300,6 +304,8 @@ def test_from_dense_loses_no_hook_and_no_tie(me):
     for change in (fw.nn.utils.spectral_norm, fw.nn.utils.weight_norm):
         with pytest.raises(ValueError, match="has a hook or a parametrization"):
             column(change(modules.linear(me, 4, 4)))
+        with refused(""):
+            backward(me, change(column(modules.linear(me, HIDDEN, 4))))
 
     dense = modules.sequence(me, *(modules.linear(me, HIDDEN, HIDDEN) for _ in range(2)))
     dense[2].weight = dense[0].weight

@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
     def added_to(self, known: Part | None) -> Part:
         """With what the layer inside or around this one has said of the same parameter."""
-        if known is None:
+        if known is None or known == self:
             return self
         return (self if self.cut or not known.cut else known)._replace(
             groups=tuple(dict.fromkeys((*known.groups, *self.groups))),
@@ -86,7 +86,10 @@ INITIALISING = "Initialise a dense model, and use from_dense or load_full_state_
 EXPORTING = (
     "Export full_state_dict(model), or a dense model that load_full_state_dict has filled with it"
 )
-REDUCING = "Broadcast, average and shard it only among ranks that hold the same part"
+REDUCING = (
+    "Broadcast, average and shard it only among ranks that hold the same part. Experts need "
+    "mean=True if you average the other gradients over their group"
+)
 
 
 def frames() -> Iterator[FrameType]:

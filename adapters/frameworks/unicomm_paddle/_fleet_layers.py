@@ -27,6 +27,14 @@ class FleetLayer(base.Layer, paddle.nn.Layer):  # type: ignore[misc]
         self._mark()
         return super().named_sublayers(*args, **kwargs)
 
+    def _verify(self) -> None:
+        if self.group.size > 1 and not parts.is_local():
+            for name, cut in self._cuts().items():
+                if name not in self._parameters and getattr(self, name) is not None:
+                    part = parts.Part(type(self).__name__, self.group.rank, (self.group,), cut)
+                    raise part.refusal(f"a hook computes its {name}", "Remove that hook")
+        super()._verify()
+
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         """For `paddle.distributed.save_state_dict` and `load_state_dict`, at any size."""
         state: dict[str, Any] = super().sharded_state_dict(structured_name_prefix)

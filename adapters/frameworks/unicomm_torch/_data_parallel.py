@@ -19,11 +19,11 @@ from unicomm.plugin import Tensor
 from ._modes import unwatched
 
 
-def gather(values: list[int], group: Any) -> list[list[int]]:
+def gather(values: list[int], native: Any) -> list[list[int]]:
     def call() -> list[list[int]]:
-        mine = torch.tensor(values, device=dist.distributed_c10d._get_object_coll_device(group))
-        everyone = [mine.clone() for _ in range(group.size())]
-        dist.all_gather(everyone, mine, group=group)
+        mine = torch.tensor(values, device=dist.distributed_c10d._get_object_coll_device(native))
+        everyone = [mine.clone() for _ in range(native.size())]
+        dist.all_gather(everyone, mine, group=native)
         return [part.tolist() for part in everyone]
 
     return unwatched(call)

@@ -15,7 +15,6 @@ import torch
 from torch._C import DisableTorchFunctionSubclass as unguarded
 from torch.nn import Parameter
 from torch.optim import optimizer
-from torch.utils import _foreach_utils
 
 from _unicomm_shared.layers.parts import Part, is_local
 from unicomm.plugin import Tensor
@@ -98,9 +97,9 @@ def _marked_class(plain: type) -> type | None:
         marked = type("DividedDTensor", (_DividedAgain, plain), {})
     else:  # another library's, such as a quantised weight, which has its own rules
         return None
-    # Otherwise torch's optimizers and clipping would fall back to a launch for each tensor.
+    # Otherwise torch's optimizers would fall back to a launch for each tensor. Its clipping has a
+    # list of its own, and must stay without: dynamo lets functions on lists past the marks.
     optimizer._foreach_supported_types.append(marked)
-    _foreach_utils._foreach_supported_types.append(marked)
     if plain is not Parameter:
         ForkingPickler.register(marked, _for_another_process)
     return marked

@@ -26,7 +26,8 @@ from ._divided import RULES, Divided, is_distributed, local, mark, part_of
 from ._operations import name_of
 
 Function = Callable[..., Any]
-Args, Kwargs = Sequence[Any], dict[str, Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 
 _CLIPPING = "torch.nn.utils.clip_grad"
 #: Between a caller and a rule.
@@ -152,15 +153,12 @@ def _pointwise(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 @_rule
 def _other(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    marked = _marked(args, kwargs)
-    for tensor in marked:
-        if tensor._unicomm_part.cut and not _is_compiled_code(_caller()):
-            raise _refusal(function, tensor._unicomm_part)
-    is_on_lists = name_of(function).startswith("_foreach_")
-    if is_on_lists and parts.is_in(_caller(), _CLIPPING):  # beside DTensors it gets no further
-        raise _refusal(function, marked[0]._unicomm_part)
+    marked, caller = _marked(args, kwargs), _caller()
+    for part in (tensor._unicomm_part for tensor in marked):
+        if parts.is_in(caller, _CLIPPING) or (part.cut and not _is_compiled_code(caller)):
+            raise _refusal(function, part)
     result = function(*args, **kwargs)
-    if is_on_lists:
+    if name_of(function).startswith("_foreach_"):
         for index, each in enumerate(result or ()):
             for source in _sources(args, index):
                 _hand_on_if_summary(each, source._unicomm_part)
@@ -313,7 +311,8 @@ def _differentiate(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 @_rule
 def _register_hook(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    tensor, hook, part = *args, args[0]._unicomm_part
+    tensor, hook = args
+    part = tensor._unicomm_part
 
     @functools.wraps(hook)
     def with_mark(grad: Tensor) -> Tensor | None:

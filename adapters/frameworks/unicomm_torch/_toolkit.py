@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch._C import DisableTorchFunctionSubclass as unguarded
 from torch.utils._python_dispatch import _disable_current_modes
 
 from _unicomm_shared.layers.base import Layer
@@ -13,7 +14,7 @@ from _unicomm_shared.layers.toolkit import Array, Step, Toolkit
 from unicomm.plugin import Tensor
 
 from . import _data_parallel, _rules  # noqa: F401
-from ._divided import Divided, is_distributed, local, mark, part_of, unguarded
+from ._divided import Divided, is_distributed, local, mark, part_of
 
 #: The name under which each of torch's wrappers holds its model.
 _WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
