@@ -113,7 +113,7 @@ def _for_another_process(tensor: Divided) -> Any:
 def mark(tensor: Tensor, part: Part) -> Tensor:
     """In place, so that ties and optimizers keep their objects."""
     if not isinstance(tensor, Divided):
-        if (marked := _marked_class(type(tensor))) is None:
+        if (marked := _marked_class(tensor.__class__)) is None:
             return tensor
         tensor.__class__ = marked
     tensor._unicomm_part = part

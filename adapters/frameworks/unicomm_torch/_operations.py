@@ -66,7 +66,7 @@ def name_of(function: Any) -> str:
     name: str = getattr(function, "__name__", "")
     if name == "__get__":
         descriptor = function.__self__
-        return getattr(descriptor, "__name__", None) or descriptor.fget.__name__
+        name = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
     return name
 
 
@@ -101,7 +101,7 @@ def kind_of(function: Any) -> str:
 def _is_pointwise(name: str) -> bool:
     if _KINDS.get(name) == "pointwise":
         return True
-    operator = getattr(torch.ops.aten, name, None)
+    operator: Any = getattr(torch.ops.aten, name, None)
     if name in ("max", "min") or not hasattr(operator, "overloads"):  # those two also reduce
         return False
     return any(torch.Tag.pointwise in getattr(operator, each).tags for each in operator.overloads())
