@@ -90,6 +90,9 @@ class _Rehearsal(Planner):
     def kernels(self, call: Call) -> Any:
         return None
 
+    def _runner_for_new_rows(self, *step: Any) -> Runner:  # type: ignore[override]
+        return self.runner(self.step_call(*step))
+
     def table(self, device: Device) -> Table:
         return self.tables.get(device.type) or local_table(device, self.peers.size)
 

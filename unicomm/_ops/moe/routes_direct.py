@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
 from ..._contracts.spec import FLOAT32, FLOATS, INT32, INT64, Spec, Tensor, widened
-from ..._registry.steps import Argument, declare_step
+from ..._registry.steps import OF_ANY_ROWS, Argument, declare_step
 from ..formats import QUANTS
 from ..params import a_count, one_of
 from .ids import host_checks_ids, stray_cell
@@ -48,6 +48,9 @@ declare_step(
 )
 declare_step("collect_slots", **_COMMON)
 declare_step("spread_weighted_rows", **_COMMON)
+OF_ANY_ROWS.update(
+    ("count_rows", "dispatch_rows", "spread_rows", "spread_weighted_rows", "collect_rows")
+)
 
 #: How many runners of each step a plan keeps. Without `max_tokens`, sizes have no end.
 _KEPT = 16
