@@ -90,7 +90,7 @@ class _Rehearsal(Planner):
     def kernels(self, call: Call) -> Any:
         return None
 
-    def _runner_for_new_rows(self, *step: Any) -> Runner:  # type: ignore[override]
+    def _runner_for_new_rows(self, *step: Any) -> Runner:
         return self.runner(self.step_call(*step))
 
     def table(self, device: Device) -> Table:

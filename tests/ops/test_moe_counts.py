@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
-from unicomm._ops.moe.routes_direct import DirectRoutes, _Dispatcher
+from unicomm._ops.moe.routes_direct import DirectRoutes, _Built, _Dispatcher
 from unicomm._ops.moe.routes_exchange import ExchangeRoutes
 
 pytestmark = [
@@ -59,7 +59,7 @@ def test_counts_of_a_direct_step(me, counts, message):
     def count_wrongly(inputs, outputs):
         outputs[0][:] = counts
 
-    built = count_wrongly, [lambda: np.empty(3, np.int64)]
+    built = _Built(count_wrongly, lambda: [np.empty(3, np.int64)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DirectRoutes, "plan", lambda call: _Dispatcher(call, batched=False))
         patch.setattr(_Dispatcher, "_count", built)

@@ -79,9 +79,9 @@ class CallOwner:
         `origin` is the number of the call whose backward pass they are.
         """
         if origin:
-            return self._turn.take_settled(op, self._in_backward_pass, origin, calls)
+            return self._turn.take_settled(op, self._in_backward_pass, origin, calls)  # type: ignore[no-any-return]
         if max_sms:
-            return self._turn.take_settled(op, self._within_sms, max_sms, calls)
+            return self._turn.take_settled(op, self._within_sms, max_sms, calls)  # type: ignore[no-any-return]
         return self._turn.take_settled(op, calls)
 
     def start_on_device(

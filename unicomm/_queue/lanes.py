@@ -43,10 +43,10 @@ class Lane(Queue):
     def message(self, step: Callable[..., T], *args: Any) -> T:
         """Takes the turn for a direct call."""
         if not self.backlog or self.turn.is_mine:
-            return self.turn.take(self.op, self._logged, step, args)
+            return self.turn.take(self.op, self._logged, step, args)  # type: ignore[no-any-return]
         stop_expecting = self.expect()
         try:
-            return self.turn.take(self.op, self._logged, step, args)
+            return self.turn.take(self.op, self._logged, step, args)  # type: ignore[no-any-return]
         finally:
             stop_expecting()
 
