@@ -37,8 +37,8 @@ def parse():
     parser.add_argument("--compare", action="store_true", help="time unicomm, and then Gloo")
     parser.add_argument("--rounds", type=int, default=5, help="timed runs of each, for --compare")
     options = parser.parse_args()
-    if min(options.tokens, options.rounds) < 1:
-        parser.error("--tokens and --rounds must be at least 1")
+    if options.tokens < 2 or options.rounds < 1:
+        parser.error("--tokens must be at least 2, and --rounds at least 1")
     return options
 
 
@@ -55,10 +55,16 @@ def main():
         return AutoModelForCausalLM.from_pretrained(MODEL, dtype=options.dtype, **sharding)
 
     def generate(model):
-        """The new tokens, and the seconds that they took."""
-        count, start = options.tokens, time.perf_counter()
-        ids = model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)
-        return ids[0, -count:].tolist(), time.perf_counter() - start
+        """The new tokens, and the seconds for each after the first, which reads the prompt."""
+        count, stamps = options.tokens, []
+
+        def stamp(ids, scores):
+            stamps.append(time.perf_counter())
+            return scores
+
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        ids = model.generate(**prompt, **lengths, do_sample=False, logits_processor=[stamp])
+        return ids[0, -count:].tolist(), (stamps[-1] - stamps[0]) / (count - 1)
 
     if rank == 0:
         expected, _ = generate(load())
@@ -90,8 +96,8 @@ def main():
 
     show("The tokens match.")
     if options.compare:
-        ours, gloo = seconds["unicomm"], seconds["gloo"]
-        show(f"unicomm {ours:.2f} s, Gloo {gloo:.2f} s: {gloo / ours:.2f} times as fast")
+        ours, gloo = 1000 * seconds["unicomm"], 1000 * seconds["gloo"]
+        show(f"unicomm {ours:.0f} ms a token, Gloo {gloo:.0f} ms: {gloo / ours:.2f} times as fast")
 
 
 if __name__ == "__main__":
