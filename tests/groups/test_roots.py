@@ -175,3 +175,17 @@ def test_calls_and_bytes_are_counted_until_a_reset(me):
         assert (group.stats().calls, group.stats().waited_for) == ({}, [0, 0])
         uc.all_reduce(x, group=group)
     assert group.stats().bytes == {"all_reduce": 32}
+
+
+def test_a_plugins_waits_are_taken_from_its_ticks(jobs):
+    body = """
+        world = uc.init()
+        peers, other = world._owner.planner.peers, 1 - world.rank
+        world.stats(reset=True)
+        for waited in (0.25, 0.5, 0.125):  # two waits
+            peers.watch([other], waited, [])
+        peers.watch([other], 8, [], is_counted=True)
+        report(world.rank, world.stats().waited_for[other])
+        world.barrier()
+    """
+    assert jobs.ranks(2, body) == [pytest.approx(0.625)] * 2
