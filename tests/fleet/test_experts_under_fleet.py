@@ -122,6 +122,10 @@ def test_data_parallel_also_with_gradients_reduced_by_hand(me):
         parameter.stop_gradient = False
     optimizer, plain = adamw(paddle, model), adamw(paddle, dense)
     step(model, optimizer, x[:, me.rank]), step(dense, plain, x)
+    loss = model(x[0, me.rank]).square().mean()
+    with model.no_sync():  # too late
+        loss.backward()
+    step(model, optimizer, []), step(dense, plain, x[:1])
     with model.no_sync():
         model(x[0, me.rank]).square().mean().backward()
     reduce(model.parameters(), None)

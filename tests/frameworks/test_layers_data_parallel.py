@@ -192,3 +192,19 @@ def test_what_the_layer_cannot_be_sure_of_names_mean(me, tmp_path):
             model(x[me.rank])
         with pytest.raises(TypeError, match="mean must be True, False or None, not 2"):
             models(me, mesh["ep"], mean=2)
+
+
+@pytest.mark.sizes(1)
+@pytest.mark.cpu_only
+def test_a_dry_run_of_one_rank_in_four(me):
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+    try:
+        mesh, world = meshes(me)
+        model = wrapped("fsdp on the layer", models(me, mesh["ep"])[1], mesh, world)
+        model(me.tensor(me.random([3, HIDDEN]))).sum().backward()
+        assert model[0].weight.grad.to_local().shape == (2, HIDDEN)
+    finally:
+        dist.destroy_process_group()

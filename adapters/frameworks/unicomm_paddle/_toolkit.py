@@ -41,12 +41,23 @@ class _WithBackward(Function):
         return last_derivative(lambda: ctx.step(*grads), *grads)
 
 
+def _note_sync(wrapper: Any, inputs: Any) -> None:
+    """The forward pass decides whether DataParallel reduces, wherever the backward pass runs."""
+    if paddle.is_grad_enabled():
+        wrapper._unicomm_armed = wrapper.grad_need_sync
+
+
 def describe_data_parallel(wrapper: Any) -> Wrapper:
     reference = weakref.ref(wrapper)
     reduced = {id(p) for p in wrapper.parameters() if not getattr(p, "no_sync", False)}
 
+    if "_unicomm_armed" not in vars(wrapper):
+        wrapper._unicomm_armed = False
+        wrapper.register_forward_pre_hook(_note_sync)
+
     def is_syncing() -> bool:
-        return getattr(reference(), "grad_need_sync", False)
+        live = reference()  # a program may call `forward` itself, past the hook
+        return live is not None and (live._unicomm_armed or live.grad_need_sync)
 
     return Wrapper("DataParallel", [wrapper.group], reduced, is_syncing)
 

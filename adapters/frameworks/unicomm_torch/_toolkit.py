@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch._C import DisableTorchFunctionSubclass as unguarded
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -20,10 +21,16 @@ from ._divided import Divided, is_distributed, local, mark, part_of
 _WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
 
 
+def _is_dry_run() -> bool:
+    """Fake tensors have no values, and on a fake group every peer seems to be this rank."""
+    has_fake_peers = dist.is_available() and dist.is_initialized() and dist.get_backend() == "fake"
+    return has_fake_peers or torch._guards.active_fake_mode() is not None
+
+
 def _verify(layer: Any) -> None:
     if layer._unverified:
         is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if not is_captured and torch._guards.active_fake_mode() is None:
+        if not is_captured and not _is_dry_run():
             with _disable_current_modes(), torch.no_grad():
                 layer._verify()
 
