@@ -4,6 +4,7 @@ import contextlib
 import functools
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -83,6 +84,14 @@ def test_an_error_that_was_waited_for_is_not_raised_again(me):
             start_refused(group).wait()
         assert isinstance(start_refused(group).outcome.exception(), ValueError)
         group.barrier()
+
+
+def test_an_exception_under_way_is_not_hidden_and_the_error_is_logged(me):
+    with mock.patch("unicomm._groups.owner.log") as log:
+        with contextlib.suppress(ZeroDivisionError), me.group.split(0) as group:
+            wait_until(start_refused(group).done)
+            raise ZeroDivisionError
+        assert "it is bad" in str(log.error.call_args)
 
 
 def test_close_raises_a_failure_only_if_nothing_else_has(me):

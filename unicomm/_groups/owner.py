@@ -23,6 +23,7 @@ from .._queue.unseen import UnseenErrors
 from .._queue.work import Work
 from .._system.clock import wait_until
 from .._system.interrupts import ignoring, is_unwinding, note_handlers
+from .._system.log import log
 from .._system.native import FastPath, Turn
 from .._transport.peers import Peers
 from . import lifetime
@@ -232,8 +233,10 @@ class CallOwner:
         self._hold(self.queue, is_hurried, lambda: errors.append(self._close(is_hurried)))
         for queue in (self.queue, *self.lanes.each()):
             queue.close()
-        if errors and errors[0] and not is_hurried:
-            raise errors[0]
+        for error in filter(None, errors):
+            if not is_hurried:
+                raise error
+            log.error("a started call had failed: %r", error)  # raising it would hide the other
 
     def is_in_call(self) -> bool:
         """Whether this thread is."""
