@@ -20,6 +20,7 @@ INLINE T* pointer_of_lane(T* pointer, u32 lane) {
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 constexpr u32 kWarpBytes = 32 * sizeof(Vec);
+constexpr u32 kInFlight = 8;  // loads of each lane
 
 // With ALIGNED, the launcher has seen that all tensors and their rows are whole vectors.
 template <class... Position>
@@ -51,7 +52,6 @@ struct Keep {
 
 template <class Unit>
 INLINE void copy_units(const volatile Unit* from, Unit* to, u32 units) {
-  constexpr u32 kInFlight = 8;
   for (u32 first = lane_id(); first < units; first += 32 * kInFlight) {
     Unit values[kInFlight];
 #pragma unroll
@@ -71,35 +71,67 @@ __device__ __noinline__ void copy_ragged(const char* from, char* to, u32 bytes) 
     copy_units(from, to, bytes);
 }
 
+INLINE Vec load_past_l1(const char* from, Keep keep) {
+  Vec v;
+  asm volatile("ld.global.cg.L2::cache_hint.v2.u64 {%0, %1}, [%2], %3;"
+               : "=l"(v.low), "=l"(v.high)
+               : "l"(from), "l"(keep.policy)
+               : "memory");
+  return v;
+}
+INLINE void store_kept(char* to, Vec v, Keep keep) {
+  asm volatile("st.global.L2::cache_hint.v2.u64 [%0], {%1, %2}, %3;" ::"l"(to), "l"(v.low),
+               "l"(v.high), "l"(keep.policy)
+               : "memory");
+}
+
 // Reads bytes of global memory once, or takes zeros for a null `from`, and writes them to the `to`
 // of each of the lanes `targets`.
 INLINE void copy_to_lanes(const char* from, u32 bytes, char* to, u32 targets, Keep read,
                           Keep written) {
-  constexpr u32 kInFlight = 8;
   if (!is_aligned(from, bytes, __reduce_or_sync(~0u, targets >> lane_id() & 1 ? u64(to) : 0))) {
     for (; targets; targets &= targets - 1)
       copy_ragged(from, pointer_of_lane(to, lowest(targets)), bytes);
     return;
   }
-  for (u32 base = 0; base < bytes; base += kInFlight * 32 * sizeof(Vec)) {
+  for (u32 base = 0; base < bytes; base += kInFlight * kWarpBytes) {
     auto offset = [&](u32 i) -> u32 { return base + (32 * i + lane_id()) * sizeof(Vec); };
     Vec values[kInFlight] = {};
 #pragma unroll
     for (u32 i = 0; i < kInFlight; ++i)
-      if (from && offset(i) < bytes)
-        asm volatile("ld.global.cg.L2::cache_hint.v2.u64 {%0, %1}, [%2], %3;"
-                     : "=l"(values[i].low), "=l"(values[i].high)
-                     : "l"(from + offset(i)), "l"(read.policy)
-                     : "memory");
+      if (from && offset(i) < bytes) values[i] = load_past_l1(from + offset(i), read);
     for (u32 rest = targets; rest; rest &= rest - 1) {
       char* const target = pointer_of_lane(to, lowest(rest));
 #pragma unroll
       for (u32 i = 0; i < kInFlight; ++i)
-        if (offset(i) < bytes)
-          asm volatile(
-              "st.global.L2::cache_hint.v2.u64 [%0], {%1, %2}, %3;" ::"l"(target + offset(i)),
-              "l"(values[i].low), "l"(values[i].high), "l"(written.policy)
-              : "memory");
+        if (offset(i) < bytes) store_kept(target + offset(i), values[i], written);
+    }
+  }
+}
+
+// Copies from the `from` to the `to` of each of the `lanes`. The copies are short, so each half of
+// the warp takes one, to have as many bytes in flight.
+INLINE void copy_for_lanes(const char* from, u32 bytes, char* to, u32 lanes, Keep read,
+                           Keep written) {
+  if (!is_aligned(bytes, __reduce_or_sync(~0u, lanes >> lane_id() & 1 ? u64(from) | u64(to) : 0))) {
+    for (; lanes; lanes &= lanes - 1)
+      copy_ragged(pointer_of_lane(from, lowest(lanes)), pointer_of_lane(to, lowest(lanes)), bytes);
+    return;
+  }
+  while (lanes) {
+    const u32 others = lanes & (lanes - 1), mine = lane_id() < 16 ? lanes : others;
+    const char* const source = pointer_of_lane(from, lowest(mine) % 32);
+    char* const target = pointer_of_lane(to, lowest(mine) % 32);
+    lanes = others & (others - 1);
+    for (u32 base = 0; mine && base < bytes; base += kInFlight * kWarpBytes / 2) {
+      auto offset = [&](u32 i) -> u32 { return base + (16 * i + lane_id() % 16) * sizeof(Vec); };
+      Vec values[kInFlight] = {};
+#pragma unroll
+      for (u32 i = 0; i < kInFlight; ++i)
+        if (offset(i) < bytes) values[i] = load_past_l1(source + offset(i), read);
+#pragma unroll
+      for (u32 i = 0; i < kInFlight; ++i)
+        if (offset(i) < bytes) store_kept(target + offset(i), values[i], written);
     }
   }
 }

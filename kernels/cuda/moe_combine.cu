@@ -39,8 +39,9 @@ class Combine : Terms {
   // The kernels that wrote y have ended, and peers read it past L1. So no fence is needed.
   INLINE void greet() {
     const u32 peer = lane_id() % RANKS;
-    if (blockIdx.x == 0 && warp_id() == 2) {
-      const u64 seen_at = args_.lent.seen_by(peer);
+    if (warp_id() < kWorkers) return guess_first_term();
+    if (blockIdx.x == 0 && warp_id() == kWorkers) {
+      const u64 seen_at = args_.y ? args_.lent.seen_by(peer) : 1;  // no row, and so none to stage
       const u64 said = __all_sync(~0u, seen_at != 0) ? seen_at : 0;
       if (lane_id() < RANKS) {
         meeting_.say(peer, kSizeColumns, args_.tokens, gridDim.x);
@@ -48,15 +49,25 @@ class Combine : Terms {
       }
     }
     if (lane_id() >= RANKS) return;
-    if (warp_id() == 0) {
-      const uint2 address = meeting_.hear_first();
-      order_bulk_copies();
-      tables_.y[peer] = reinterpret_cast<const char*>(u64(address.y) << 32 | address.x);
-    } else if (warp_id() == 1) {
+    if (warp_id() == kWorkers) {
       const uint2 sizes = meeting_.hear_pair(peer, kSizeColumns);
       tables_.tokens[peer] = min(u64(sizes.x), args_.room);
       tables_.blocks[peer] = sizes.y;
+    } else {
+      const uint2 address = meeting_.hear_first();
+      order_bulk_copies();
+      tables_.y[peer] = reinterpret_cast<const char*>(u64(address.y) << 32 | address.x);
     }
+  }
+
+  // While the ranks meet, a worker prepares the step that it gets if all is mapped and alike.
+  INLINE void guess_first_term() {
+    const Share share(args_.tokens, gridDim.x);
+    const u32 step = warp_id() - (shape().weighted ? kWeightProducers : 0);
+    const u32 token = step / u32(args_.flow.in_place.parts);
+    if (shape().presum || token >= share.count) return;
+    guessed_token_ = share.first + token;
+    guessed_term_ = term_of(load_slot(guessed_token_));
   }
 
   INLINE void move_rows() {
@@ -129,9 +140,8 @@ class Combine : Terms {
     char* const to = staged(flow, reader, step, slot.k);
 
     const bool is_copied = is_term && reader != rank() && !tables_.y[rank()];
-    for (u32 rest = __ballot_sync(~0u, is_copied); rest; rest &= rest - 1)
-      copy_to_lanes(pointer_of_lane(from, lowest(rest)), columns.length(), to, rest & -rest,
-                    Keep(false), Keep(true));
+    copy_for_lanes(from, columns.length(), to, __ballot_sync(~0u, is_copied), Keep(false),
+                   Keep(true));
     for (u32 rest = __ballot_sync(~0u, leads && is_presummed); rest; rest &= rest - 1) {
       const u32 lanes = __shfl_sync(~0u, mates, lowest(rest));
       char* const sums = pointer_of_lane(to, lowest(rest));
@@ -152,10 +162,11 @@ class Combine : Terms {
     auto slot_of = [&](u32 step) {
       return step < steps ? load_slot(first + step / parts()) : OwnSlot{};
     };
-    OwnSlot slot = slot_of(warp_id() - producers_);
-    for (u32 step = warp_id() - producers_; step < steps; step += consumers) {
-      Term term = term_of(slot);
-      slot = slot_of(step + consumers);
+    u32 step = warp_id() - producers_;
+    if (step >= steps) return flow.reach(Flow::kEnd);
+    Term term = first + step / parts() == guessed_token_ ? guessed_term_ : term_of(slot_of(step));
+    for (; step < steps; step += consumers) {
+      const OwnSlot next = slot_of(step + consumers);
       if (producers_) {
         flow.reach(step);
         if (!flow.await_produced(step)) return;
@@ -178,6 +189,7 @@ class Combine : Terms {
         for (u32 at = lane_id() * kLineBytes; at < columns.length(); at += 32 * kLineBytes)
           discard_line(lines + at);
       }
+      if (step + consumers < steps) term = term_of(next);
     }
     flow.reach(Flow::kEnd);
   }
@@ -218,6 +230,8 @@ class Combine : Terms {
   Meeting meeting_;
   Share share_;  // on lane p, that of rank p
   Steps steps_;
+  u32 guessed_token_ = ~0u;
+  Term guessed_term_{};
   u32 producers_;
   u32 depth_;  // the steps that the ring holds
 };

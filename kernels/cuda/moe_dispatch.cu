@@ -84,9 +84,10 @@ class Dispatch : Results {
 
   // Adds the slots of the tokens [begin, tokens) to `next` and `next_on`.
   INLINE void count_slots(u32 begin, u32 tokens) const {
-    constexpr u32 kInFlight = 8;
     u32 for_lane = 0;
-    for (u32 base = begin + 32 * warp_id(); base < tokens; base += kThreads) {
+    // The router's warp comes last, as it has its own slots to load.
+    for (u32 base = begin + (threadIdx.x - 32) % kThreads - lane_id(); base < tokens;
+         base += kThreads) {
       const u32 token = base + lane_id();
       u32 owners = 0;
       for (u32 first = 0; first < top_k(); first += kInFlight) {
@@ -131,6 +132,7 @@ class Dispatch : Results {
       say_sizes(meeting_);
       meeting_.say_to_all(kBlocksColumn, gridDim.x, kWeighs);
     }
+    if (warp_id() == 0) load_slots(Share(args_.tokens, gridDim.x), 0, Slot(lane_id(), top_k()));
     // The first block counts all slots, for the peers. Each other counts those before its share.
     count_slots(0, is_first_block() ? args_.tokens : Share(args_.tokens, gridDim.x).first);
     __syncthreads();
@@ -174,7 +176,7 @@ class Dispatch : Results {
     const u32 peer = lane_id() % RANKS;
     const u32 blocks = __reduce_min_sync(~0u, tables_.heard[kBlocksColumn][peer]);
     if (blockIdx.x >= blocks) return;
-    // The blocks have counted as if all ranks had this grid. A smaller one begins each share later.
+    // The blocks have begun as if all ranks had this grid. A smaller one begins each share later.
     if (blocks < gridDim.x)
       count_slots(Share(args_.tokens, gridDim.x).first, Share(args_.tokens, blocks).first);
     if (!by_rank()) lay_out_experts();
@@ -193,12 +195,12 @@ class Dispatch : Results {
     const u32 producers = 1 + senders_, receivers = kWorkers - producers;
     const Flow flow(meeting_, tables_.flow, blocks, producers,
                     stages ? Flow::kReturned : Flow::kNone);
-    depth_ = flow.stage_bytes() / u32(args_.flow.step_bytes);
+    depth_ = stages ? flow.stage_bytes() / u32(args_.flow.step_bytes) : ~0u;
     // A receiver that weighs takes whole tokens, and each needs one.
-    lead_ = max(flow.lead(args_.flow.lead), weighing ? kWorkers * parts() : 0);
-    if (stages) lead_ = min(lead_, depth_);
+    if (is_copied_on())
+      lead_ = min(max(flow.lead(args_.flow.lead), weighing ? kWorkers * parts() : 0), depth_);
     if (warp_id() == 0) {
-      route_slots(flow);
+      route_slots(flow, blocks == gridDim.x);
     } else if (warp_id() < producers) {
       send(flow, warp_id() - 1);
     } else if (const u32 receiver = warp_id() - producers; receiver < receivers) {
@@ -211,14 +213,14 @@ class Dispatch : Results {
   }
 
   // Gives each slot of this block's share its row, and tells the senders and the slot's expert.
-  INLINE void route_slots(const Flow& flow) const {
+  INLINE void route_slots(const Flow& flow, bool has_loaded) const {
     const Share share = tables_.shares[rank()];
     const Slot slot(lane_id(), top_k());
     const u32 each = 32 >> shift();
     auto exists = [&](u32 done) { return slot.k < top_k() && done + slot.token < share.count; };
     for (u32 done = 0; done < share.count; done += each) {
       const u32 pass = done / each % (kLoadedSlots / 32);
-      if (pass == 0) load_slots(share, done, slot);
+      if (pass == 0 && (done > 0 || !has_loaded)) load_slots(share, done, slot);
       const int2 loaded = tables_.loaded[32 * pass + lane_id()];
       const int id = without_repeats(loaded.x, slot);
       const Target target = find_row(id, slot);
@@ -476,7 +478,7 @@ class Dispatch : Results {
   char* const buffers_;
   Meeting meeting_;
   u32 mapped_;  // a bit for each rank whose results the peers write
-  u32 senders_, lead_;
+  u32 senders_, lead_ = 0;
   u32 depth_;  // the steps that the staging area holds
 };
 
