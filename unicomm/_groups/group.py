@@ -145,7 +145,9 @@ class Group:
             except CommError as error:
                 reraise_interrupt(error)
                 error = in_parents_numbers("subgroup", error, listed)
-                raise self._owner.monitor.blame(error) from None
+                monitor = self._owner.monitor  # which another thread may be closing
+                monitor.look_if_open(partial(monitor.chain.blame, error, monitor.timeout))
+                raise error from None
             self._times_formed[members] += 1
 
         if not self._cached_subgroup(members):

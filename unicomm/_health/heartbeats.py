@@ -90,7 +90,8 @@ class Heartbeats:
 
     def overdue(self, rank: int) -> float:
         """Seconds for which the rank's next status has been due."""
-        return max(0, self.age(rank) - self._period - self._tick)
+        ticks = 1 + len(self._wanted) // _READS_A_TICK  # in a large group, a round takes many
+        return max(0, self.age(rank) - self._period - ticks * self._tick)
 
     def absence(self, rank: int) -> float:
         """Seconds since the rank was seen to have left."""
