@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -101,5 +102,9 @@ def frames() -> Iterator[FrameType]:
 
 
 def is_in(frame: FrameType, *packages: str) -> bool:
-    module = f"{frame.f_globals.get('__name__')}."
-    return any(module.startswith(f"{package}.") for package in packages)
+    return _is_below(frame.f_globals.get("__name__"), packages)
+
+
+@functools.lru_cache(1024)
+def _is_below(module: str | None, packages: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)

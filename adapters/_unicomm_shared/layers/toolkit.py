@@ -137,6 +137,9 @@ class Toolkit(ABC):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.call(self.namespace.nn.functional.linear, x, weight, bias)
 
+    def embedding(self, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+        return self.namespace.nn.functional.embedding(ids, weight, padding_idx=padding_idx)
+
     @abstractmethod
     def split(self, rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:
         """Runs of rows that share no memory, so that each may be changed in place."""

@@ -75,8 +75,8 @@ class Embedding(Sliced):
         if problem := _stray_id(kit, "ids", ids, self.num_embeddings):
             raise IndexError(self._message(problem))
         is_mine, index = _own_index(kit, ids, self._cut.start, self._cut.stop, self.num_embeddings)
-        weight = self.weight.T if self._is_transposed else kit.local(self.weight)
-        rows = xp.nn.functional.embedding(index, weight, padding_idx=self._own_padding())
+        weight = self.weight.T if self._is_transposed else self.weight
+        rows = kit.embedding(index, weight, self._own_padding())
         rows = xp.where(is_mine.unsqueeze(-1), rows, xp.zeros_like(rows))
         if self.sequence_parallel:
             return uc.reduce_scatter(rows, group=self.group)

@@ -82,6 +82,8 @@ def kind_of(function: Any) -> str:
         return kind if kind in _BETWEEN_RANKS else "other"
     if module == "torch.autograd" and name == "grad":
         return "differentiate"
+    if function is torch.is_complex:  # optimizers ask so, and only the method has a rule
+        return "blind"
     if name in _SINGULAR:
         return _SINGULAR[name]
     if kind and kind not in _BETWEEN_RANKS:

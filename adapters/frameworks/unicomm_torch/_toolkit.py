@@ -132,6 +132,12 @@ class TorchToolkit(Toolkit):
         with unguarded():  # `local` would add a node to the graph, and defeat autocast's cache
             return torch.nn.functional.linear(x, weight, bias)
 
+    def embedding(self, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+        if not isinstance(weight, Divided):
+            return super().embedding(ids, weight, padding_idx)
+        with unguarded():
+            return super().embedding(ids, weight, padding_idx)
+
     def with_backward(self, forward: Step, backward: Step, *inputs: Tensor) -> Sequence[Tensor]:
         return _WithBackward.apply(forward, backward, *inputs)  # type: ignore[no-any-return]
 
