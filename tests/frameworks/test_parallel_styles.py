@@ -288,7 +288,8 @@ def test_a_shared_gather_never_serves_another_input(me, tmp_path):
             partly_recomputed,
             backward_passes_of_their_own,
             stepped_in_the_backward_pass,
-            second_derivative,
+            # In 2.11 it is lost in DTensor's own conversions, under torch's styles too.
+            *[second_derivative] * (torch.__version__ >= "2.13"),
         ):
             dense = block(me)
             model = styled(dense, mesh, block_plan(ours))

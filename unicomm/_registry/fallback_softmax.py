@@ -8,20 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from .._contracts.spec import CPU, Tensor, widened
 from .fallback_base import TensorOpsKernels, plain
 
 #: The most elements at a time: on CPU they stay in the cache, and elsewhere they outlast a launch.
 _ON_CPU, _ON_A_DEVICE = 1 << 17, 1 << 23
+#: The lowest finite float, by its size.
+_LOWEST = {4: -3.4028234663852886e38, 8: -1.7976931348623157e308}
 
 
 class SoftmaxKernels(TensorOpsKernels):
     @plain
     def sum_exponentials(self, logits: Tensor, peaks: Tensor, totals: Tensor) -> None:
         xp, wide = self._xp, self.framework.spec(peaks).dtype
-        lowest = self._number(float(np.finfo(wide.name).min), wide)
+        lowest = self._number(_LOWEST[wide.itemsize], wide)
         for rows, x in self._pieces(logits):
             peak = xp.maximum(self._ops.largest(x, 1), lowest)
             self._store(peak, peaks[rows])
