@@ -137,6 +137,17 @@ class Meeting {
     return pair;
   }
 
+  // On each rank's lane, before the launch itself: until that rank has got here too, or further.
+  INLINE void await_arrival() {
+    const u32 peer = lane_id();
+    say(peer, kArrivalColumn, 0);
+    Patience patience;
+    while (!is_fresh(load_shared(cell(peers.rank, peer, kArrivalColumn))) &&
+           !is_fresh(load_shared(cell(peers.rank, peer, 0))) && !gives_up(patience, peer)) {
+    }
+    count_longest_wait(peers, patience.waited());
+  }
+
   INLINE bool gives_up(Patience& patience, u32 awaited) {
     if (!has_failed() && !patience.exhausted(peers, awaited)) return false;
     if (!has_failed()) awaited_ = awaited + 1;
@@ -169,6 +180,8 @@ class Meeting {
   const u32 number;
 
  private:
+  static constexpr u32 kArrivalColumn = 4;  // which no flow uses
+
   INLINE uint2 hear_pair(u32 from, u32 column, Patience& patience) {
     for (;;) {
       const Vec words = load_shared(reinterpret_cast<Vec*>(cell(peers.rank, from, column)));

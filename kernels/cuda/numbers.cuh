@@ -45,6 +45,11 @@ struct bfloat16 : Exact<u16, float> {
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(v));
     return bits;
   }
+  static INLINE u32 narrow_pair(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+  }
 };
 struct float16 : Exact<u16, float> {
   static INLINE float widen(u16 v) {
@@ -55,6 +60,11 @@ struct float16 : Exact<u16, float> {
   static INLINE u16 narrow(float v) {
     u16 bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(v));
+    return bits;
+  }
+  static INLINE u32 narrow_pair(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
     return bits;
   }
 };
@@ -135,7 +145,19 @@ INLINE Array<typename E::Stored, N> narrow(const Array<typename E::Wide, N>& wid
 }
 
 INLINE Values<> unpack(const Vec& v) { return widen(bit_cast<Array<Stored, kLanes>>(v)); }
-INLINE Vec pack(const Values<>& values) { return bit_cast<Vec>(narrow(values)); }
+template <class E = Element>
+INLINE Vec pack(const Values<>& values) {
+  if constexpr (kIsFloat && sizeof(typename E::Stored) == 2) {
+    // Packing single values would take five times the instructions.
+    Array<u32, 4> pairs;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs.at[i] = E::narrow_pair(values.at[2 * i], values.at[2 * i + 1]);
+    return bit_cast<Vec>(pairs);
+  } else {
+    return bit_cast<Vec>(narrow(values));
+  }
+}
 
 // A tensor as vectors. A `kPlain` one is aligned and has no partial vector at its end.
 template <bool kPlain>

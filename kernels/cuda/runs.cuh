@@ -27,17 +27,14 @@ class Run {
   INLINE void load(const char* row, TaskVectors& vectors) const {
     FOR_VECTORS(i, has(i)) {
       vectors[i] = is_aligned(row, row_bytes_)
-                       ? *reinterpret_cast<const Vec*>(row + offset(i))
+                       ? *reinterpret_cast<const Vec*>(row + first_ + i * kWarpBytes)
                        : load_ragged(row + offset(i), row_bytes_ - offset(i));
     }
-  }
-  INLINE void prefetch(const char* row) const {
-    FOR_VECTORS(i, has(i)) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + offset(i)));
   }
   INLINE void store(char* row, const TaskVectors& vectors) const {
     FOR_VECTORS(i, has(i)) {
       if (is_aligned(row, row_bytes_))
-        *reinterpret_cast<Vec*>(row + offset(i)) = vectors[i];
+        *reinterpret_cast<Vec*>(row + first_ + i * kWarpBytes) = vectors[i];
       else
         store_ragged(row + offset(i), row_bytes_ - offset(i), vectors[i]);
     }

@@ -48,6 +48,7 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
             {"SHAPE": "8,32,0,1,0,0,0,1,14336,0,0,0,2,1,4,14336,0,0,0,0"},
             b"dispatch",
         ),
+        ("moe_gate", {}, b"gate"),
         ("barrier", {}, b"barrier"),
         ("all_reduce", {}, b"two_shot_plain"),
         ("exchange", {"REDUCES": 0}, b"exchange"),

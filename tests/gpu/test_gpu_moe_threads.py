@@ -93,7 +93,7 @@ def test_ranks_may_have_different_limits_of_sms(torch, ranks, layout, tokens):
     layer.draw(0, skew=1)
 
     def run(rank):
-        limit = [3, 1000, 1][rank % 3]
+        limit = [8, 1000, 1][rank % 3]
         together(ranks.groups[rank], "layer", lambda: layer.run(rank), limit)
 
     ranks.each(run)
@@ -136,19 +136,22 @@ def test_a_weighted_combines_gradient_in_one_pass(torch, ranks, layout, width):
     """Rank 0 asks for no gradient of its weights, and rank 2 only spreads."""
     layer = Layer(torch, ranks, layout, 200, width, 5)
     layer.draw(0, skew=1)
+    layer.x[0][:5], layer.weights[0][5:10] = 0, 0
     ranks.each(layer.run)
     sent = [layer.results[rank][0] for rank in range(ranks.size)]
-    used = [(d.topk_ids >= 0).any(-1, keepdim=True) for d in sent]
-    y = [torch.where(u, d.x.flip(-1), torch.nan) for d, u in zip(sent, used, strict=True)]
+    y = [torch.where(d.x.any(-1, keepdim=True), d.x.flip(-1), torch.nan) for d in sent]
     weights = [d.topk_weights.sum(-1, keepdim=True) for d in sent]
 
-    def backward(rank):
+    def backward(rank, spreading=(2,)):
         routes, grad = sent[rank].handle._routing, layer.x[rank]
         call = partial(routes.spread_weighted, grad, y[rank], weights[rank], rank > 0)
-        if rank == 2:
+        if rank in spreading:
             call = partial(routes.spread, (routes.call.framework.spec(grad),), [grad], True)
         return together(ranks.groups[rank], "backward", call)
 
+    # Loading a kernel waits for the device, so no rank may have to load one that the others skip.
+    ranks.each(partial(backward, spreading=range(ranks.size)))
+    ranks.each(partial(backward, spreading=()))
     for rank, (rows, *dots) in enumerate(ranks.each(backward)):
         d = sent[rank]
         assert torch.equal(rows, d.x if rank == 2 else d.x * weights[rank].bfloat16())

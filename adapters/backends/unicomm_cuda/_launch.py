@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,9 @@ from ._layout import THREADS, ceil_div, round_up
 
 if TYPE_CHECKING:
     from ._arena import Arena
+
+#: So few waiting blocks cost a GEMM less than a gate would cost the call.
+_UNGATED_BLOCKS = 4
 
 
 def float_word(value: float) -> int:
@@ -118,18 +120,33 @@ def _all_but_blocks(launch: Launch) -> memoryview:
 
 
 class FittedLaunch(Launch):
-    """A kernel that waits for its peers, and works with any number of blocks on each rank."""
+    """A kernel that waits for its peers, and works with any number of blocks on each rank.
 
-    def __init__(self, arena: Arena, blocks: int, words: list[int], shared_bytes: int = 0) -> None:
-        super().__init__(arena.gpu, blocks, THREADS, [*words, *arena.peer_words, 0, 0], True)
+    Under `max_sms`, `gate` is a function that first waits for them on one SM.
+    """
+
+    def __init__(
+        self, arena: Arena, blocks: int, words: list[int], shared_bytes: int = 0, gate: Any = None
+    ) -> None:
+        peer_words = [*arena.peer_words, 0, 0]
+        super().__init__(arena.gpu, blocks, THREADS, [*words, *peer_words], True)
         self._config.sharedMemBytes = shared_bytes
         self._peers, self._blocks, self._attributes = arena.peers, blocks, self._config.numAttrs
+        self._gate, self._launch_gate = gate, Launch(arena.gpu, 1, 32, peer_words)
         self._max_sms: int | None = None
+        self._is_gated = False
 
     def __call__(self, function: Any, stream: int) -> None:
-        if (max_sms := self._peers.max_sms) != self._max_sms:
-            self._max_sms, blocks = max_sms, min(max_sms or self._blocks, self._blocks)
-            self._config.gridDimX = blocks
-            # An early start would hold SMs beside those of the kernel before.
-            self._config.numAttrs = self._attributes if 2 * blocks <= (max_sms or math.inf) else 0
+        if self._peers.max_sms != self._max_sms:
+            self._fit(self._peers.max_sms)
+        if self._is_gated:
+            self._launch_gate(self._gate, stream)
         Launch.__call__(self, function, stream)
+
+    def _fit(self, max_sms: int | None) -> None:
+        self._max_sms, blocks = max_sms, min(max_sms or self._blocks, self._blocks)
+        self._config.gridDimX = blocks
+        # An early start would hold SMs beside those of the kernel before.
+        is_bounded = max_sms is not None and max_sms < 2 * blocks
+        self._config.numAttrs = 0 if is_bounded else self._attributes
+        self._is_gated = is_bounded and self._gate is not None and blocks > _UNGATED_BLOCKS

@@ -11,7 +11,6 @@ from unicomm.plugin import Call, PointerRunner, Runner
 
 from . import _moe_layout
 from ._arena import Arena
-from ._launch import FittedLaunch
 from ._layout import LINE_BYTES, ceil_div, round_up
 from ._lending import NOT_LENT
 from ._moe_layout import WARP_BYTES, WORKERS, filled, routing_words
@@ -80,7 +79,7 @@ def _launcher(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
     shape = [*routing_words(call), width, *options, *cells]
     kernel = _moe_layout.Kernel(arena, module, y.dtype, shape, [row_bytes], **by_slot)
     words = [*[0] * 10, room, *filled(flow, _FLOW_WORDS), *shape]
-    launch = FittedLaunch(arena, arena.bulk_blocks, words, shared_bytes)
+    launch = _moe_layout.launch(arena, words, shared_bytes)
 
     def collect(tokens: int, *addresses: int) -> None:
         now = stream()

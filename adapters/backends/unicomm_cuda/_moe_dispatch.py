@@ -159,7 +159,7 @@ class _Launcher:
             module, (flow, shared_bytes) = "moe_dispatch", _flow(call, arena, row_bytes, dtype)
         shape = _shape(call, ids, row_bytes, cells)
         words = _words(call, call.params["room"], flow, shape)
-        self.launch = FittedLaunch(arena, arena.bulk_blocks, words, shared_bytes)
+        self.launch = _moe_layout.launch(arena, words, shared_bytes)
         self._kernel = _moe_layout.Kernel(arena, module, dtype, shape, row_bytes, **forms)
         self._stream, self._lent = arena.stream_getter(call), arena.lent
         sources, targets = len(payloads), len(row_bytes)

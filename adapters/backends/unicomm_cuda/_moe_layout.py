@@ -15,6 +15,8 @@ from unicomm.plugin import REPEATED_ID, Call, DType
 
 from . import _layout
 from ._arena import Arena
+from ._kernels import BYTES
+from ._launch import FittedLaunch
 from ._layout import THREADS, VECTOR_BYTES, ceil_div
 
 #: In the order of Layout in moe.cuh.
@@ -78,6 +80,12 @@ class Kernel:
 
     def at(self, *addresses: int) -> Any:
         return self._general() if math.gcd(*addresses) % VECTOR_BYTES else self._usual
+
+
+def launch(arena: Arena, words: list[int], shared_bytes: int) -> FittedLaunch:
+    """Only a flow has shared memory, and lasts long enough for a gate."""
+    gate = arena.function("moe_gate", BYTES, "gate", **MACROS) if shared_bytes else None
+    return FittedLaunch(arena, arena.bulk_blocks, words, shared_bytes, gate)
 
 
 def kept(call: Call, arena: Arena, operands: Hashable, build: Callable[[], T]) -> T:
