@@ -9,7 +9,7 @@ Tensor = Any
 
 
 class Framework:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, gpu: int | None = None) -> None:
         self.xp = xp = importlib.import_module(name)
         self.nn, self.layers = xp.nn, importlib.import_module(f"unicomm_{name}.nn")
         self._torch = name == "torch"
@@ -17,6 +17,10 @@ class Framework:
         self.ModuleList = xp.nn.ModuleList if self._torch else xp.nn.LayerList
         # With float32's rounding, a near tie in the router would part two equal runs.
         xp.set_default_dtype(xp.float64)
+        if gpu is not None:
+            ordinal = gpu % xp.cuda.device_count()
+            xp.cuda.set_device(ordinal)
+            xp.set_default_device(f"cuda:{ordinal}")
 
     def tensor(self, array: Any) -> Tensor:
         return self.xp.tensor(array) if self._torch else self.xp.to_tensor(array)

@@ -30,7 +30,7 @@ def build(fw: Framework) -> Any:
 
         def forward(self, x: Tensor) -> Tensor:
             best, ids = self.router(x).topk(TOP_K)
-            chosen = fw.tensor(np.eye(EXPERTS)[ids.numpy()])
+            chosen = fw.tensor(np.eye(EXPERTS)[np.array(ids.tolist())])
             gates = (chosen * fw.nn.functional.softmax(best, -1).unsqueeze(-1)).sum(-2)
             return sum(gates[..., e : e + 1] * self.experts[e](x) for e in range(EXPERTS))
 

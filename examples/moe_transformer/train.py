@@ -37,12 +37,15 @@ def parse(world: uc.Group) -> argparse.Namespace:
         default="torch",
         help="mixed: torch on even ranks, Paddle on odd ones",
     )
+    parser.add_argument("--cuda", action="store_true", help="train on GPUs, with torch")
     parser.add_argument("--steps", type=int, default=200, help="the number of the last step")
     parser.add_argument("--save", type=Path, help="where to write a checkpoint, half way")
     parser.add_argument("--resume", type=Path, help="a checkpoint to go on from")
     options = parser.parse_args()
     if world.size not in (2, 4):
         parser.error(f"it needs 4 ranks, not {world.size}, or else 2: use `unicomm run -n 4`")
+    if options.cuda and options.framework != "torch":
+        parser.error("--cuda needs --framework torch")
     try:
         options.done, options.weights = load(options.resume) if options.resume else (0, None)
     except (OSError, ValueError) as error:
@@ -68,7 +71,8 @@ def main() -> int:
     world = uc.init()
     options = parse(world)
     mixed = options.framework == "mixed"
-    fw = Framework(("torch", "paddle")[world.rank % 2] if mixed else options.framework)
+    name = ("torch", "paddle")[world.rank % 2] if mixed else options.framework
+    fw = Framework(name, world.rank if options.cuda else None)
 
     def say(line: str) -> None:
         if world.rank == 0:

@@ -204,7 +204,11 @@ class _Dispatcher:
             raise OverflowError(f"moe_dispatch: the ranks have more than {MAX_SLOTS} slots")
         if not 0 <= rows <= most:
             raise impossible(call, f"{rows} rows from {sum(sizes)} tokens")
-        return self._sized(room, (rows,))
+        # Room in steps of an eighth lets calls with new token counts share their runners' set-up.
+        step = 1 << max(room.bit_length() - 4, 0)
+        roomier = -(-room // step) * step
+        fits = call.size * roomier * max(layout.top_k, 1) <= MAX_SLOTS
+        return self._sized(roomier if fits else room, (rows,))
 
 
 class DirectRoutes(Routes):
