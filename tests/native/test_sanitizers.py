@@ -1,4 +1,8 @@
-"""The programs in tests/native stress the shared-memory protocol under the sanitizers."""
+"""The programs in tests/native stress the shared-memory protocol under the sanitizers.
+
+Their ranks are threads over one mapping. They run with counters that wrap, and with impossible
+values where a peer would write. The sanitizers cannot see non-temporal stores and direct reads.
+"""
 
 import os
 import shutil

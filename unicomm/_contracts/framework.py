@@ -193,7 +193,7 @@ class Framework(ABC):
         return ThreadState()
 
     def memory_pool(self, device: Device) -> MemoryPool | None:
-        """A new pool, in which a backend can keep the tensors that its peers map."""
+        """A new pool for the tensors that peers map. With None, eager MoE rows are staged."""
         return None
 
     def wrap(self, memory: Any, spec: Spec) -> Tensor:
