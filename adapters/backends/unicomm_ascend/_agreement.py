@@ -2,7 +2,8 @@
 
 Whether one fits depends also on what ranks do not share, such as their frameworks and a matmul's
 local dimension. So the hosts vote. Once they have all cast the same ballot a few times, a call with
-that ballot waits for no peer. The call log then tells if a rank has come with another one.
+that ballot waits for no peer. The call log then tells if a rank has come with another one. So each
+of these calls takes two numbers in the call log.
 """
 
 from __future__ import annotations

@@ -173,6 +173,7 @@ def _expert_communicator(communicator: Communicator) -> str | None:
 def _end_pair(call: Call, communicator: Communicator, is_captured: bool) -> bool:
     """Gives an open dispatch its combine, and tells whether another may now begin.
 
+    The vendor wants the two ops in pairs, so one that has no combine gets a combine of zeros.
     No pair crosses into a graph, whose replays would repeat only one half.
     """
     if (earlier := communicator.open_dispatch) and is_captured and not earlier.is_captured:

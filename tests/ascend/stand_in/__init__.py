@@ -1,4 +1,13 @@
-"""An Ascend machine without the hardware: the real torch_npu on stand-ins for CANN's libraries."""
+"""An Ascend machine without the hardware: the real torch_npu on stand-ins for CANN's libraries.
+
+HCCL     Libraries that move data between processes on asynchronous streams, make links at first
+         calls, capture graphs, and refuse what the manual rules out.
+torch    The allocator, streams, task queue, graphs, distributed functions and the C++ wrappers of
+         the fused ops are torch_npu's. Ordinary ops run on CPU kernels, and the vendor's in NumPy.
+Paddle   A device plugin on the same runtime, with Paddle's CPU kernels. It counts single-element
+         copies, and the dtypes that the vendor's source of 2024 lacks. The two fused ops and
+         16-bit arithmetic are Python fakes.
+"""
 
 import ctypes
 import functools
