@@ -16,7 +16,8 @@ SIZE = 3
 _MONITORED_CASES = "gloo", "gloo_subgroup", "failure_order", "wait_all_ranks"
 _MONITORED = [f"test_monitored_barrier_{case}" for case in _MONITORED_CASES]
 _WITHOUT_TIME = "test_monitored_barrier_gloo_rank_0_timeout"
-#: With a part of each one's error. docs/torch-distributed.md gives the reasons.
+#: With a part of each one's error. The barriers do time out, but not in Gloo's words. Before 2.14
+#: torch keeps `monitored_barrier` for Gloo, and from then on DDP's log calls a backend "custom".
 EXPECTED_FAILURES = dict.fromkeys(
     (f"test_barrier_timeout_{group}" for group in ("global", "group", "full_group")),
     "CommTimeoutError: rank",
