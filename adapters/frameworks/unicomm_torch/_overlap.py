@@ -45,7 +45,8 @@ class TorchThreadState(ThreadState):
     def _renumber(self, result: Any, made: range) -> None:
         """Gives the call's nodes the place in the backward pass that a direct call's would have.
 
-        The engine runs the highest number first, and each thread counts for itself.
+        The engine runs the highest number first, and each thread counts for itself. Ranks
+        that start different calls would otherwise make their backward calls in different orders.
         """
         nodes = [leaf.grad_fn for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
         seen = {None, *self._earlier_nodes}
