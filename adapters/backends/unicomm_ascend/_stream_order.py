@@ -38,7 +38,7 @@ class StreamOrder:
         if not self._is_permanent and not _cann.is_capturing(stream := current_stream()):
             self._event, self._is_marked = record(self._event, stream), True
 
-    def drain(self, current: int, poll: Callable[[], None]) -> None:
+    def drain(self, current: int, poll: Callable[[], object]) -> None:
         """Waits for the work, and raises its error.
 
         A replayed graph is on the current stream, and not on the one that captured it.
@@ -80,7 +80,7 @@ def is_reached(event: int) -> bool:
     return bool(status.value)
 
 
-def _drain_stream(stream: int, poll: Callable[[], None]) -> None:
+def _drain_stream(stream: int, poll: Callable[[], object]) -> None:
     def is_idle() -> bool:
         busy = ctypes.c_int()
         _cann.call("aclrtStreamQuery", stream, ctypes.byref(busy))
