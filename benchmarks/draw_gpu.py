@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -21,34 +22,49 @@ def first_table(heading: str) -> list[Row]:
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def draw(rows: list[Row], across: str, title: str, file: str) -> None:
-    """A panel for each W, and a line for each column of times."""
+def ratio(cell: str) -> float:
+    ours, theirs = map(float, cell.replace(",", "").split("/"))
+    return theirs / ours
+
+
+def panels_of(rows: list[Row], across: str, title: str, value: Callable[[str], float]) -> Figure:
+    """A panel for each W, and a line for each further column."""
     sizes = dict.fromkeys(row["W"] for row in rows)
     columns = [name for name in rows[0] if name not in ("W", across)]
-    libraries = [*dict.fromkeys(name.partition(",")[0] for name in columns)]
     figure = Figure(figsize=(10, 3.6), layout="constrained")
-    figure.suptitle(f"{title}, on ranks that share one H200", fontsize="medium")
+    figure.suptitle(title, fontsize="medium")
     panels = figure.subplots(1, len(sizes), sharey=True)
     for axes, size in zip(panels, sizes, strict=True):
         points = [row for row in rows if row["W"] == size]
         for name in columns:
-            axes.plot(
-                [row[across] for row in points],
-                [float(row[name]) for row in points],
-                "o--" if "skewed" in name else "o-",
-                color=f"C{libraries.index(name.partition(',')[0])}",
-                label=name,
-            )
-        axes.set(title=f"{size} ranks", xlabel=across, yscale="log")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
-        axes.yaxis.set_major_formatter(ScalarFormatter())
-        axes.yaxis.set_minor_formatter(NullFormatter())
+            values = [value(row[name]) for row in points]
+            axes.plot([row[across] for row in points], values, "o-", label=name)
+        axes.set(title=f"{size} ranks", xlabel=across)
         axes.grid(axis="y", alpha=0.3)
-    panels[0].set_ylabel("µs (lower is faster)")
     panels[0].legend(fontsize="small")
-    figure.savefig(DOCS / file, dpi=100)
+    return figure
+
+
+def draw_all_reduce() -> None:
+    title = "All-reduce in a graph, on ranks that share one H200"
+    figure = panels_of(first_table("### All-reduce"), "Size", title, float)
+    first = figure.axes[0]
+    first.set(ylabel="µs (lower is faster)", yscale="log")
+    first.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    first.yaxis.set_major_formatter(ScalarFormatter())
+    first.yaxis.set_minor_formatter(NullFormatter())
+    figure.savefig(DOCS / "gpu_all_reduce.png", dpi=100)
+
+
+def draw_moe() -> None:
+    title = "MoE dispatch and combine, on ranks that share one H100"
+    figure = panels_of(first_table("#### Beside TensorRT-LLM"), "Tokens", title, ratio)
+    figure.axes[0].set_ylabel("Times as fast as TensorRT-LLM")
+    for axes in figure.axes:
+        axes.axhline(1, color="black", linewidth=0.8)
+    figure.savefig(DOCS / "gpu_moe.png", dpi=100)
 
 
 if __name__ == "__main__":
-    draw(first_table("### All-reduce"), "Size", "All-reduce in a graph", "gpu_all_reduce.png")
-    draw(first_table("### MoE"), "Tokens", "MoE dispatch and combine", "gpu_moe.png")
+    draw_all_reduce()
+    draw_moe()
