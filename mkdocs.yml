@@ -63,6 +63,7 @@ nav:
       - docs/styles.md
       - docs/experts.md
       - docs/layers.md
+      - docs/recipes.md
       - docs/torch-distributed.md
       - docs/paddle.md
       - docs/deep-ep.md

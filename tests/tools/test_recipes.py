@@ -1,6 +1,8 @@
-"""The recipes of docs/migrating.md whose engines are installed, run as they stand there."""
+"""docs/recipes.md, and the installed engines' recipes in docs/migrating.md, run as they stand."""
 
 import re
+import secrets
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ from jobs import UNICOMM
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.frameworks("torch")]
 
-PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
 
 BEFORE_TRAINER = """
 import torch
@@ -34,15 +36,74 @@ report(dist.get_rank(), [dist.get_backend(), model.weight.tolist()])
 dist.destroy_process_group()
 """
 
+AFTER_ATTENTION = """
+import torch
 
-def recipe(title):
-    return re.search(rf"^## {title}\n.*?```python\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE)[1]
+torch.manual_seed(0)
+q, k, v, grad = (torch.randn(2, heads, 6, 5, dtype=torch.float64) for heads in (4, 2, 2, 4))
+whole = [tensor.requires_grad_() for tensor in (q, k, v)]
+scores = q @ k.repeat_interleave(2, 1).mT / 5**0.5 + torch.full((6, 6), -torch.inf).triu(1)
+dense = scores.softmax(-1) @ v.repeat_interleave(2, 1)
+expected = [dense, *torch.autograd.grad(dense, whole, grad)]
+
+rank = uc.init().rank
+mine = lambda tensor: tensor.detach().chunk(2, 2)[rank]
+shares = [mine(tensor).requires_grad_() for tensor in whole]
+y = attention(*shares)
+got = [y, *torch.autograd.grad(y, shares, mine(grad))]
+report(rank, [(a - mine(b)).abs().max().item() for a, b in zip(got, expected)])
+"""
+
+BEFORE_WEIGHTS = """
+import torch
+
+address, servers, server = sys.argv[1], 1, 0
+model = torch.nn.Linear(3, 2)
+"""
+AFTER_SENDING = """
+for version in (1, 2):
+    weight, bias = version * torch.arange(6.0).view(2, 3), torch.tensor([version, -1.0])
+    model.load_state_dict({"weight": weight, "bias": bias})
+    send_weights(model)
+"""
+AFTER_RECEIVING = """
+for version in (1, 2):
+    receive_weights(model)
+    report(version, model(torch.tensor([1.0, 2.0, 3.0])).tolist())
+"""
+
+
+def recipe(page, title):
+    """The Python blocks under that heading."""
+    section = (DOCS / page).read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+    return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
 
 
 def test_hugging_faces_trainer(jobs):
-    script = jobs.script(BEFORE_TRAINER + recipe("Hugging Face's Trainer") + AFTER_TRAINER)
+    code = recipe("migrating.md", "Hugging Face's Trainer")[0]
+    script = jobs.script(BEFORE_TRAINER + code + AFTER_TRAINER)
     jobs.run(*UNICOMM, "run", "-n", 2, script)
     # Each step takes all four samples, and so halves the distance to their mean.
     expected = 0.75 * np.mean([[n, 2 * n] for n in range(4)], 0)
     for rank in range(2):
         assert jobs.read(rank) == ["unicomm", pytest.approx(expected.tolist())]
+
+
+def test_long_context(jobs):
+    (code,) = recipe("recipes.md", "Long context")
+    for errors in jobs.ranks(2, code + AFTER_ATTENTION):
+        assert errors == pytest.approx([0] * 4, abs=1e-12)  # the result, and three gradients
+
+
+def test_sending_weights_to_an_inference_job(jobs):
+    sending, receiving = recipe("recipes.md", "Send weights to an inference job")
+    scripts = [
+        jobs.script(BEFORE_WEIGHTS + sending + AFTER_SENDING, "trainer.py"),
+        jobs.script(BEFORE_WEIGHTS + receiving + AFTER_RECEIVING, "server.py"),
+    ]
+    address = f"local://{secrets.token_hex(8)}"
+    for process in [jobs.start(sys.executable, script, address) for script in scripts]:
+        jobs.finish(process)
+    for version in (1, 2):
+        expected = version * np.arange(6).reshape(2, 3) @ [1, 2, 3] + [version, -1]
+        assert jobs.read(version) == expected.tolist()
