@@ -2,6 +2,12 @@
 
 All ranks must choose alike without a word between them. So no step looks at a rank's number, which
 may equal an outer launcher's by chance, except the last, which can only raise.
+
+1. A launcher that names one rank yields to one that names several.
+2. The variables that were set last win, as the environments of this process's ancestors show.
+3. srun's and mpirun's own variables win over those that they forward from their caller.
+4. Of variables that were set together, unicomm's win. Others must agree on rank and size. If they
+   do on some rank by chance, it waits for the ranks that have raised.
 """
 
 from __future__ import annotations

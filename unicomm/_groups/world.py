@@ -45,6 +45,8 @@ def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
     Raises:
         UnsupportedError: The variables of several launchers disagree, or are incomplete.
         CommTimeoutError: A rank did not join in time.
+        PeerLostError: A rank met an error of its own in set-up, such as an `OSError`, or ended. Of
+            one that had not yet reached the others, only `unicomm run` can tell.
 
     Examples:
         >>> uc.init()

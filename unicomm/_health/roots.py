@@ -3,6 +3,9 @@
 A process that is kept waiting leaves a note in each of its groups, which lists the paths from it to
 the roots. It works those out from the notes of the ranks that it waits for, so a root's name
 spreads a step at a time. A rank without a note is a root.
+
+A rank that exits or stalls after an error is not a root either, for two timeouts or until its next
+call on the group.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Spare experts: which ones a dispatch lends, and how their weights and gradients travel."""
+"""Spare experts: which ones a dispatch lends, and how their weights and gradients travel.
+
+The ranks gather their counts, and each makes the same plan. The busiest rank lends its largest
+expert to the idlest rank with a free spare, which fills up to the mean. That repeats until the
+ranks are even or the spares are used. From S = L on, each borrower fills up from one lender.
+"""
 
 from __future__ import annotations
 

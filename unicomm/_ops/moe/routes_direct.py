@@ -2,6 +2,9 @@
 
 docs/plugins.md has their contracts. A decode step waits for the host's part of each call, so all
 that follows from the specs is worked out once, and a call only allocates and runs a step.
+
+There is no scratch beside the backend's buffers. With N as `max_tokens`, a handle holds
+4 (W N K + T K + W) bytes, and 4 T K more if the host checks the ids.
 """
 
 from __future__ import annotations

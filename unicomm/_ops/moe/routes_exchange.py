@@ -3,6 +3,11 @@
 A token travels once to each rank that has one of its experts, and fans out there. Expert outputs
 return unreduced, so a token's sum does not depend on the number of ranks. `presum` and
 `_sums_wide_first` are the exceptions.
+
+With R rows, and N, K, W, X, Y and H' as in docs/moe.md, a handle holds about 4 R + 32 W N K bytes.
+A dispatch's scratch is the tokens that arrive, at most W N X, and a combine's the rows that return.
+Both double where the backend only carries bytes, and a bias adds a float32 copy of the rows. Adding
+on the experts' rank first takes W N K (Y + 4 H') + 8 W N H' instead.
 """
 
 from __future__ import annotations
