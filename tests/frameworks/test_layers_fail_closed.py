@@ -93,6 +93,82 @@ def test_paddles_optimizers(me):
         optimizers.LBFGS(parameters=models(me, False)[1].parameters()).step(lambda: 1.0)
 
 
+@paddle_only
+def test_paddles_other_ways_to_step(me):
+    paddle = me.kit.module
+    sgd, lamb = (
+        functools.partial(kind, 0.01) for kind in (paddle.optimizer.SGD, paddle.optimizer.Lamb)
+    )
+    assert_steps_alike(me, lambda them: paddle.incubate.LookAhead(sgd(parameters=them), k=2))
+    with refused("AdamW"):
+        assert_steps_alike(me, lambda them: paddle.incubate.LookAhead(lamb(parameters=them)))
+    pair = dense, model = models(me)
+    backward(me, *pair)
+
+    def step(make, each):
+        make(parameters=each.parameters()).apply_gradients([(p, p.grad) for p in each.parameters()])
+
+    with refused("AdamW"):
+        step(lamb, model)
+    step(sgd, dense), step(sgd, model)
+    assert_same_model(me, model, dense)
+
+
+@paddle_only
+def test_a_whole_parameter_may_have_the_name_of_a_divided_one(me):
+    paddle, (_, model), whole = me.kit.module, models(me), modules.linear(me, HIDDEN, 3, False)
+    whole.weight.name = model[0].weight.name  # as under `unique_name.guard`
+    backward(me, whole)
+    before, grad = me.numpy(whole.weight).copy(), me.numpy(whole.weight.grad).copy()
+    clipper = paddle.nn.ClipGradByGlobalNorm(0.01)
+    paddle.optimizer.SGD(100.0, whole.parameters(), grad_clip=clipper).step()
+    me.assert_close(whole.weight, before - grad / np.linalg.norm(grad), scale=10)
+
+
+def test_clipping_only_the_experts_counts_all_of_them(me):
+    dense, model = models(me)
+    backward(me, dense, model)
+    norm = np.sqrt(sum(np.square(me.numpy(p.grad)).sum() for p in dense[4].experts.parameters()))
+    me.assert_close(layers(me).clip_grad_norm_(model[4].experts, 1), norm, scale=10 * norm)
+
+
+@torch_only
+def test_a_renamed_slice_does_not_pass_for_a_whole_parameter(me):
+    from torch.nn.utils import parametrize, prune
+
+    nn, tanh = layers(me), me.kit.module.nn.Tanh()
+    for change in (prune.identity, lambda *at: parametrize.register_parametrization(*at, tanh)):
+        stacked = nn.GatedExperts(HIDDEN, 3, 2, group=me.group, device=me.device)
+        for layer, name in [
+            (stacked, "down"),
+            *((models(me)[1][0], n) for n in ("weight", "bias")),
+        ]:
+            change(layer, name)
+            for tool in (nn.full_state_dict, functools.partial(nn.clip_grad_norm_, max_norm=1)):
+                with pytest.raises(TypeError, match=f"its {name} is computed"):
+                    tool(layer)
+
+
+@torch_only
+def test_a_slice_may_be_compared_cast_and_wrapped_again(me):
+    torch, (dense, model) = me.kit.module, models(me)
+    for use in (
+        lambda t: torch.max(t, -t, out=torch.empty_like(t)),
+        lambda t: t.min(other=t.arctan()),
+        lambda t: (9 * t).int(),
+        lambda t: t.greater(0).long(),
+    ):
+        found = use(model[0].weight.detach())
+        me.assert_close(found.float(), part(me, me.numpy(use(dense[0].weight.detach()).float()), 0))
+        for reduce in (torch.max, lambda t: t.min(0)):
+            with refused("full_state_dict"):
+                reduce(found)
+    model[0].weight = torch.nn.Parameter(former := model[0].weight)
+    backward(me, dense, model)
+    assert former.grad is None
+    me.assert_close(model[0].weight.grad, part(me, me.numpy(dense[0].weight.grad), 0))
+
+
 def test_the_frameworks_clipping_by_norm_is_refused_and_by_value_is_right(me):
     utils = me.kit.module.nn.utils
     for slices in (False, True):
@@ -188,6 +264,8 @@ def test_the_mark_follows_gradients_copies_and_new_parameters(me):
     backward(me, model)
     with refused("full_state_dict"):
         torch.nn.utils.parameters_to_vector(model.parameters())
+    with refused("full_state_dict"):  # data parallelism by hand reduces this next
+        torch._utils._flatten_dense_tensors([p.grad for p in model.parameters() if p.requires_grad])
     with refused("full_state_dict"):
         sum(p.grad.norm() ** 2 for p in model.parameters() if p.requires_grad)
 
@@ -199,6 +277,10 @@ def test_exports_of_one_ranks_part_are_refused_and_the_way_on_works(me, tmp_path
         dense, model = models(me, slices)
         with refused("full_state_dict"):
             safetensors.save_file(dict(model.state_dict()), path)
+        if me.framework == "paddle":  # what `cpu()` does on a GPU
+            host = me.kit.module.CPUPlace()
+            with refused("full_state_dict"):
+                safetensors.save_file({"w": [*model.parameters()][-1]._copy_to(host, True)}, path)
         with nn.locally():
             safetensors.save_file(dict(model.state_dict()), path)
         blank, _ = models(me)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import unicomm as uc
@@ -35,6 +35,14 @@ class Layer:
     def _cuts(self) -> dict[str, Cut]:
         """The layer's own parameters that are slices, by name."""
         return {}
+
+    def _require_stored(self, names: Iterable[str]) -> None:
+        """For a tool that finds the slices by name, and would take a renamed one to be whole."""
+        stored = self._kit.own_tensors(self)
+        for name in names:
+            if name not in stored and getattr(self, name, None) is not None:
+                problem = f"its {name} is computed, as by a parametrization. Remove that first"
+                raise TypeError(self._message(problem))
 
     def _expert_parameters(self) -> dict[str, Tensor]:
         """The parameters that no other rank has a part of, by their names in the layer."""

@@ -28,7 +28,8 @@ def clip_grad_norm(kit: Toolkit, module: Any, max_norm: float) -> Tensor:
     xp, parameters = kit.namespace, [*module.parameters()]
     if not parameters:
         return xp.zeros([])
-    dividers = dict(_dividers(kit, module, ()))
+    holders = (layer for layer in kit.layers if isinstance(layer, MoE) and layer.experts is module)
+    dividers = dict(_dividers(kit, module, tuple({layer.group for layer in holders})))
     # Every rank sums over each group, also if it has no gradient there.
     grads: dict[Groups, list[Tensor]] = {groups: [] for groups in [(), *dividers.values()]}
     for parameter in parameters:
@@ -65,6 +66,8 @@ def dense_norm(
 def _dividers(kit: Toolkit, module: Any, outer: Groups) -> Iterator[tuple[int, Groups]]:
     """The id of each divided tensor, with its groups."""
     cuts = module._cuts() if isinstance(module, Layer) else {}
+    if cuts and module.group.size > 1:
+        module._require_stored(cuts)
     for name, tensor in kit.own_tensors(module).items():
         if groups := (*outer, module.group) if name in cuts else outer:
             yield id(tensor), groups

@@ -87,10 +87,10 @@ def _named_modules(kit: Toolkit, module: Any, prefix: str = "") -> Iterator[tupl
 
 def _entries(kit: Toolkit, module: Any) -> dict[str, _Entry]:
     tensors = kit.own_tensors(module)
+    if isinstance(module, Layer):
+        module._require_stored(module._cuts() if module.group.size > 1 else ())
     if isinstance(module, Sliced):
-        if "weight" not in tensors:
-            problem = "its weight is computed, as by a parametrization. Remove that first"
-            raise TypeError(module._message(problem))
+        module._require_stored(["weight"])  # also on one rank, for its layout
         cuts = module._cuts() | {"weight": module._cut._replace(axis=module._torch_axis)}
         is_transposed = module._is_transposed
     elif isinstance(module, Layer):

@@ -22,6 +22,7 @@ _Pairs = list[tuple[Tensor, Tensor]]
 _ELEMENTWISE = {
     *("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax"),
     *("Momentum", "NAdam", "RAdam", "RMSProp", "Rprop", "SGD"),
+    "LookAhead",  # its inner optimizer takes a step of its own
 }
 _CLIPPERS = {"ClipGradByGlobalNorm", "ClipGradByValue", "HybridParallelClipGrad"}
 
@@ -49,15 +50,23 @@ def _step(
     is_group = isinstance(params_grads, dict)
     pairs = params_grads["params"] if is_group else params_grads
     clipper = params_grads["grad_clip"] if is_group else optimizer._grad_clip
-    found = [guarded_part(pair[0]) for pair in pairs] if paddle.in_dynamic_mode() else []
-    divided = [part for part in found if part]
-    if strictest := next((part for part in divided if part.cut), divided[0] if divided else None):
-        _check_step(strictest, optimizer, clipper)
+    _check_step(pairs, optimizer, clipper)
     return original(optimizer, loss, startup_program, params_grads, **options)
 
 
-def _check_step(part: parts.Part, optimizer: Any, clipper: Any) -> None:
+@wrap(_private.apply_given_gradients)
+def _step_by_hand(original: Any, optimizer: Any, params_grads: _Pairs) -> Any:
+    pairs = [*params_grads]
+    _check_step(pairs, optimizer, optimizer._grad_clip)
+    return original(optimizer, pairs)
+
+
+def _check_step(pairs: _Pairs, optimizer: Any, clipper: Any) -> None:
     """An expert's tensor is whole, so a rule that looks at one tensor at a time is right on it."""
+    found = [guarded_part(pair[0]) for pair in pairs] if paddle.in_dynamic_mode() else []
+    if not (divided := [part for part in found if part]):
+        return
+    part = next((part for part in divided if part.cut), divided[0])
     if part.cut and _author(optimizer, "_append_optimize_op") not in _ELEMENTWISE:
         raise part.refusal(f"{type(optimizer).__name__} may need whole tensors", parts.STEPPING)
     known = _CLIPPERS if part.cut else {*_CLIPPERS, "ClipGradByNorm"}

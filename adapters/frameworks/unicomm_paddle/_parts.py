@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,22 +22,18 @@ from unicomm.plugin import Tensor
 
 from . import _private
 
-#: By name, which a sharded optimizer's piece of the parameter also bears.
-_marked: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
-
 
 def mark(parameter: Tensor, part: Part) -> None:
     if (known := vars(parameter).get("_unicomm_part")) is None:
         parameter.is_distributed = True  # for Fleet's wrappers and its clipping
     parameter._unicomm_part = part = part.added_to(known)
-    _marked[parameter.name] = parameter
     if part.cut:
         keep_from_plain_checkpoints(parameter, part)
 
 
 def part_of(tensor: Tensor) -> Part | None:
-    """Of a parameter or its gradient."""
-    return getattr(_marked.get(tensor.name, tensor), "_unicomm_part", None)
+    """Of a parameter or its gradient. Its name cannot tell, as another model may repeat that."""
+    return getattr(tensor, "_unicomm_part", None)
 
 
 def guarded_part(tensor: Tensor) -> Part | None:
@@ -47,11 +42,7 @@ def guarded_part(tensor: Tensor) -> Part | None:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part as a plain tensor over the same memory. Gradients flow through it."""
-    if part_of(tensor) is None:
-        return tensor
-    alias = tensor.view(tensor.shape)
-    alias.name = f"{tensor.name}@local"
-    return alias
+    return tensor if part_of(tensor) is None else tensor.view(tensor.shape)
 
 
 def require_replicas(part: Part, tool: str, group: Any) -> None:
@@ -118,6 +109,24 @@ for _name, _position in _private.calls_among_copies:
     wrap(_name)(functools.partial(_among_copies, _position))
 
 
+def _marked_like(parameter: Tensor, derived: Tensor | None) -> Tensor:
+    if derived is not None and (part := part_of(parameter)):
+        derived._unicomm_part = part
+    return derived
+
+
+@wrap(_private.copy_to_device)
+def _mark_copy(original: Any, parameter: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """It is behind `cpu()`, with which an export begins."""
+    return _marked_like(parameter, original(parameter, *args, **kwargs))
+
+
+@wrap(_private.new_piece)
+def _mark_piece(original: Any, optimizer: Any, param: Tensor) -> Tensor:
+    """With `split_param`, Fleet clips and steps this in the parameter's place."""
+    return _marked_like(param, original(optimizer, param))
+
+
 @wrap(_private.is_contiguous)
 def _refuse_export(original: Any, parameter: Tensor) -> Any:
     """It is the first thing that safetensors asks. A distributed checkpoint may use that too."""
@@ -134,12 +143,6 @@ def _wrap_property(name: _private.Name, wrapper: Callable[[Tensor, Any], Any]) -
         name.replace(property(lambda self: wrapper(self, get(self)), name.original.__set__))
 
 
-def _with_mark(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
-    if grad is not None and (part := vars(parameter).get("_unicomm_part")):
-        grad._unicomm_part = part
-    return grad
-
-
 def _refuse_clipping(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
     """Paddle's `clip_grad_norm_` alone reads `grad_`, and a program may import it before us."""
     if part := guarded_part(parameter):
@@ -147,5 +150,5 @@ def _refuse_clipping(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
     return grad
 
 
-_wrap_property(_private.public_gradient, _with_mark)
+_wrap_property(_private.public_gradient, _marked_like)
 _wrap_property(_private.gradient_for_clipping, _refuse_clipping)

@@ -143,6 +143,7 @@ clip_by_global_norm = Name("nn.clip", "ClipGradByGlobalNorm._dygraph_clip", "sel
 after_backward = Name("base.core", "eager._add_backward_final_hook")
 public_gradient = Name("base.framework", "EagerParamBase.grad")
 gradient_for_clipping = Name("base.framework", "EagerParamBase.grad_")
+copy_to_device = Name("base.framework", "EagerParamBase._copy_to", "self")
 is_contiguous = Name("base.framework", "EagerParamBase.is_contiguous")
 initialisers = [
     Name("nn.initializer", f"{kind}.__call__") for kind in ("initializer.Initializer", "Orthogonal")
@@ -155,6 +156,7 @@ calls_among_copies = [
 apply_gradients = Name(
     "optimizer", "Optimizer._apply_optimize", "self loss startup_program params_grads"
 )
+apply_given_gradients = Name("optimizer", "Optimizer.apply_gradients", "self params_grads")
 line_searches = [Name(module, "LBFGS.step") for module in ("optimizer", "incubate.optimizer")]
 unscale = Name("amp", "AmpScaler._unscale", "self optimizer")
 reduce_by_hand = Name(
@@ -172,6 +174,7 @@ partition = Name(_SHARDING, "DygraphShardingOptimizer._partition_parameters")
 reduce_to_shards = Name(_SHARDING, "DygraphShardingOptimizer.reduce_gradients")
 share_shards = Name(_SHARDING, "DygraphShardingOptimizer._sharding_sync_parameters")
 split_parameters = Name(_SHARDING, "DygraphShardingOptimizerV2._build_comm_buffers")
+new_piece = Name(_SHARDING, "DygraphShardingOptimizerV2._create_slice_param", "self param")
 optimizer_state = Name("optimizer", "Optimizer.state_dict")
 # They override these.
 Name("nn", "Layer._obtain_parameters_buffers", "self destination")

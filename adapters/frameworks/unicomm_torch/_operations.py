@@ -21,9 +21,9 @@ _NAMES = {
     """,
     # The result holds what the first argument does, at the same places.
     "copy": """
-        alias as_subclass bfloat16 clone coalesce contiguous cpu cuda detach detach_ double float
+        alias as_subclass bfloat16 clone coalesce contiguous cpu cuda detach_ double float
         half npu pin_memory to to_dense type type_as data empty_like full_like ones_like
-        zeros_like new_empty module_load resolve_conj resolve_neg
+        zeros_like new_empty module_load resolve_conj resolve_neg bool byte char int long short
     """,
     "reshape": """
         view view_as reshape reshape_as flatten ravel unflatten squeeze unsqueeze t transpose
@@ -33,12 +33,15 @@ _NAMES = {
     "pointwise": """
         absolute clip conj divide fill isfinite multiply negative subtract true_divide where zero
         constant masked_fill nan_to_num and or xor invert truediv floordiv mod fused_adagrad
-        fused_adam fused_adamw fused_sgd
+        fused_adam fused_adamw fused_sgd arccos arccosh arcsin arcsinh arctan arctan2 arctanh fix
+        floor_divide greater greater_equal less less_equal not_equal special_expit
+        fake_quantize_per_tensor_affine
     """,
     "draw": """
         bernoulli cauchy exponential geometric kaiming_uniform log_normal normal random uniform
     """,
-    "join": "cat concat concatenate hstack stack vstack",
+    "extreme": "max min",
+    "join": "cat concat concatenate flatten_dense_tensors hstack stack vstack",
     "read": "data_ptr numpy",
     "reduce": """
         all_reduce all_reduce_coalesced broadcast reduce reduce_scatter reduce_scatter_single
@@ -57,7 +60,7 @@ _SINGULAR = {
     "grad": "gradient",
     "__getitem__": "index",
     "__setitem__": "assign_at",
-    **{name: name for name in ("chunk", "is_complex", "register_hook", "size")},
+    **{name: name for name in ("chunk", "detach", "is_complex", "register_hook", "size")},
 }
 
 

@@ -105,6 +105,15 @@ def _copy(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 @_rule
+def _detach(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`Parameter(parameter)` calls it, and insists on a result of the same class."""
+    result = _copy(function, args, kwargs)
+    if args and type(result) is not type(args[0]) and parts.is_in(_caller(), "torch.nn.parameter"):
+        result.__class__ = type(args[0])
+    return result
+
+
+@_rule
 def _gradient(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if "torch._dynamo" in sys.modules:  # a compiled optimizer begins here
         _admit_to_graphs()
@@ -165,6 +174,13 @@ def _other(function: Function, args: Args, kwargs: Kwargs) -> Any:
     elif marked:
         _hand_on_if_summary(result, marked[0]._unicomm_part)
     return result
+
+
+@_rule
+def _extreme(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`max` and `min` reduce one tensor, but compare two element by element, as in AMSGrad."""
+    other = args[1] if len(args) > 1 else kwargs.get("other")
+    return (_pointwise if isinstance(other, torch.Tensor) else _other)(function, args, kwargs)
 
 
 def _hand_on_if_summary(result: Any, part: Part) -> None:
