@@ -118,9 +118,11 @@ def test_wait_tensor_waits_for_an_eager_call(me, tmp_path):
 
     with initialized(me, tmp_path) as (torch, dist):
         x, y = torch.full([4], me.rank + 1.0), torch.ones(2)
+        registered = torch._C._distributed_c10d._get_work_registry_size
+        of_earlier_tests = registered()
         time.sleep(0.2 * me.rank)
         with functional.allow_inflight_collective_as_graph_input_ctx():
             dist.all_reduce(x, async_op=True)
             assert torch.ops._c10d_functional.wait_tensor(x).tolist() == [3] * 4
             dist.all_reduce(y, async_op=True).wait()
-            assert torch._C._distributed_c10d._get_work_registry_size() == 0
+            assert registered() == of_earlier_tests

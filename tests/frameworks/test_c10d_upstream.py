@@ -26,7 +26,7 @@ if has_python_backends():
     EXPECTED_FAILURES |= dict.fromkeys([*_MONITORED, _WITHOUT_TIME], 'does not match "rank')
     EXPECTED_FAILURES["test_ddp_logging_data_cpu"] = "'custom' != 'unicomm'"
 else:
-    EXPECTED_FAILURES |= dict.fromkeys(_MONITORED, "monitored_barrier is only implemented for GLOO")
+    EXPECTED_FAILURES |= dict.fromkeys(_MONITORED, "monitored_barrier needs torch 2.14")
     EXPECTED_FAILURES[_WITHOUT_TIME] = "No backend type associated with device type"
 
 

@@ -90,6 +90,6 @@ class _Last(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
         raise RuntimeError(
-            f"{ctx.op}: there are no second derivatives under torch.compile, "
+            f"{ctx.op}: there are no second derivatives under torch.compile, of moe_mlp, "
             "or of a plugin's op that is not twice_differentiable"
         )
