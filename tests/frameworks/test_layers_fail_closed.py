@@ -130,6 +130,8 @@ def test_clipping_only_the_experts_counts_all_of_them(me):
     backward(me, dense, model)
     norm = np.sqrt(sum(np.square(me.numpy(p.grad)).sum() for p in dense[4].experts.parameters()))
     me.assert_close(layers(me).clip_grad_norm_(model[4].experts, 1), norm, scale=10 * norm)
+    with pytest.raises(ValueError, match="one rank's experts"):
+        layers(me).full_state_dict(model[4].experts)
 
 
 @torch_only
@@ -277,8 +279,13 @@ def test_exports_of_one_ranks_part_are_refused_and_the_way_on_works(me, tmp_path
         dense, model = models(me, slices)
         with refused("full_state_dict"):
             safetensors.save_file(dict(model.state_dict()), path)
-        if me.framework == "paddle":  # what `cpu()` does on a GPU
-            host = me.kit.module.CPUPlace()
+        with refused("full_state_dict"):
+            safetensors.save_file(dict(model.state_dict(keep_vars=False)), path)
+        if me.framework == "torch":
+            with refused("full_state_dict"):
+                safetensors.save_file({"w": copy.copy([*model.parameters()][-1])}, path)
+        else:
+            host = me.kit.module.CPUPlace()  # as `cpu()` does on a GPU
             with refused("full_state_dict"):
                 safetensors.save_file({"w": [*model.parameters()][-1]._copy_to(host, True)}, path)
         with nn.locally():

@@ -12,7 +12,7 @@ from unicomm.plugin import Tensor
 
 from . import parts
 from .base import Layer
-from .moe import MoE
+from .moe import MoE, holder_of
 from .toolkit import Toolkit
 
 #: The groups that divide a parameter. A parallel layer inside an expert has two.
@@ -28,8 +28,8 @@ def clip_grad_norm(kit: Toolkit, module: Any, max_norm: float) -> Tensor:
     xp, parameters = kit.namespace, [*module.parameters()]
     if not parameters:
         return xp.zeros([])
-    holders = (layer for layer in kit.layers if isinstance(layer, MoE) and layer.experts is module)
-    dividers = dict(_dividers(kit, module, tuple({layer.group for layer in holders})))
+    holder = holder_of(kit, module)
+    dividers = dict(_dividers(kit, module, (holder.group,) if holder else ()))
     # Every rank sums over each group, also if it has no gradient there.
     grads: dict[Groups, list[Tensor]] = {groups: [] for groups in [(), *dividers.values()]}
     for parameter in parameters:

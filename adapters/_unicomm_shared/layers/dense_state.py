@@ -14,7 +14,7 @@ import unicomm as uc
 from unicomm.plugin import Tensor
 
 from .base import Layer, Sliced
-from .moe import MoE
+from .moe import MoE, holder_of
 from .shares import Cut
 from .toolkit import Array, Toolkit
 
@@ -29,7 +29,13 @@ class _Entry(NamedTuple):
     cut: Cut | None
 
 
-def full_state_dict(kit: Toolkit, module: Any, prefix: str = "") -> State:
+def full_state_dict(kit: Toolkit, module: Any) -> State:
+    if holder_of(kit, module):
+        raise ValueError("full_state_dict: these are one rank's experts. Pass their layer")
+    return _dense_state(kit, module, "")
+
+
+def _dense_state(kit: Toolkit, module: Any, prefix: str) -> State:
     state = {}
     for name, (tensor, is_transposed, cut) in _entries(kit, module).items():
         array = kit.to_numpy(tensor)
@@ -39,7 +45,7 @@ def full_state_dict(kit: Toolkit, module: Any, prefix: str = "") -> State:
             array = np.concatenate([part[name] for part in parts], cut.axis)
         state[prefix + name] = array
     for name, child in kit.children(module).items():
-        below = full_state_dict(kit, child, prefix + name)
+        below = _dense_state(kit, child, prefix + name)
         if isinstance(module, MoE) and name == "experts.":
             for part in _gather(kit, module.group, below, module.router.weight):
                 state |= part

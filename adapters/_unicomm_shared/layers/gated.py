@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -139,6 +140,8 @@ class Experts(Routed):
         if activation not in (known := [*stacks.activations(self._kit)]):
             problem = f"activation must be one of {', '.join(known)}, not {activation!r}"
             raise ValueError(self._message(problem))
+        if operator.index(spare_experts) < 0:
+            raise ValueError(self._message(f"spare_experts must be 0 or more, not {spare_experts}"))
         self.activation, self.spare_experts, self.max_tokens = activation, spare_experts, max_tokens
 
     def _recognise(self, dense: Any, activation: str | None) -> stacks.Stacks:

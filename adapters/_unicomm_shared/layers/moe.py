@@ -197,3 +197,9 @@ class MoE(Routed):
             problem = "the experts share a trainable parameter, whose copies would part"
             raise ValueError(self._message(f"{problem}. Apply it outside the layer"))
         return getattr(dense, name), [*experts]
+
+
+def holder_of(kit: Toolkit, module: Any) -> MoE | None:
+    """The layer of several ranks whose `experts` the module is."""
+    layers = (layer for layer in kit.layers if isinstance(layer, MoE) and layer.group.size > 1)
+    return next((layer for layer in layers if layer.experts is module), None)

@@ -136,6 +136,17 @@ def _refuse_export(original: Any, parameter: Tensor) -> Any:
     return original(parameter)
 
 
+@wrap(_private.detach)
+def _keep_from_exports(original: Any, parameter: Tensor) -> Tensor:
+    """`state_dict(keep_vars=False)` holds such tensors, whose class is not a parameter's."""
+    detached = original(parameter)
+    if part := guarded_part(parameter):
+        detached.is_contiguous = parameter.is_contiguous
+        if part.cut:
+            keep_from_plain_checkpoints(detached, part)
+    return detached
+
+
 def _wrap_property(name: _private.Name, wrapper: Callable[[Tensor, Any], Any]) -> None:
     """`wrapper(parameter, value)` gives the property's value."""
     if not name.problem():

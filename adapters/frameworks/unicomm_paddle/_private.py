@@ -144,6 +144,7 @@ after_backward = Name("base.core", "eager._add_backward_final_hook")
 public_gradient = Name("base.framework", "EagerParamBase.grad")
 gradient_for_clipping = Name("base.framework", "EagerParamBase.grad_")
 copy_to_device = Name("base.framework", "EagerParamBase._copy_to", "self")
+detach = Name("base.framework", "EagerParamBase.detach")
 is_contiguous = Name("base.framework", "EagerParamBase.is_contiguous")
 initialisers = [
     Name("nn.initializer", f"{kind}.__call__") for kind in ("initializer.Initializer", "Orthogonal")

@@ -56,6 +56,9 @@ class Divided(Checkpointable, torch.Tensor):  # type: ignore[misc]
     def __reduce_ex__(self, protocol: Any) -> Any:
         return unmarked(self).__reduce_ex__(protocol)
 
+    def __copy__(self) -> Tensor:
+        return mark(unmarked(self), self._unicomm_part)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return mark(copy.deepcopy(unmarked(self), memo), self._unicomm_part)
 
