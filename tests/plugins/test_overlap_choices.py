@@ -125,7 +125,7 @@ def test_nccls_collectives_in_pieces(me):
         side_streams=["side"],
         gpu=nullcontext(),
         comm=None,
-        queue=lambda function, stream: function(),
+        queue=lambda function, stream, results: function(),
     )
     numpy = framework_of(np.empty(0))
     # Work runs after the runner has returned, as on a device, where freed memory stays mapped.

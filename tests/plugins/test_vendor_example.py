@@ -37,14 +37,14 @@ def test_conformance_fails_a_backend_that_connects_only_some_groups(jobs):
 
 def test_a_mismatch_on_the_connection_of_a_pair_names_the_groups_ranks(jobs):
     body = """
-        from unicomm._ops.send_recv import message_call
         from unicomm._registry.frameworks import framework_of
         world = uc.init()
         rank, x = world.rank, np.ones(world.rank, np.float32)
         if rank:  # as for a device's message
             pair, framework = world._owner.pair_planner(3 - rank), framework_of(x)
             op, tensors = ("send", ([x, 1], [])) if rank == 1 else ("recv", ([1], [x]))
-            runner = pair.runner(message_call(op, pair, framework, framework.spec(x), 3 - rank))
+            specs = ([framework.spec(x)], []) if rank == 1 else ([], [framework.spec(x)])
+            runner = pair.runner(pair.call(op, *specs, {"peer": 2 - rank}, framework))
         report(rank, caught(runner, *tensors) if rank else None)
         world.barrier()
     """

@@ -188,7 +188,9 @@ def _serve(address, device):
             continue
         me = Rank(rank, team, device, groups)
         try:
-            result = body(me, **arguments)
+            # An interrupt at a handler's first instruction leaves `sys.exc_info()` set for good.
+            # A generator has its own, so later tests do not inherit it.
+            (result,) = (test(me, **arguments) for test in [body])
             for key in () if fails_group else sorted(me.used):
                 groups[key].check()
             pipe.send((result, None, me.used))

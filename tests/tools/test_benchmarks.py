@@ -22,7 +22,7 @@ def test_all_import(jobs):
 @pytest.mark.parametrize(
     ("ranks", "command", "last_figure"),
     [
-        needs("torch", None, "c10d_host_time.py cpu", "async_op"),
+        needs("torch", None, "c10d_host_time.py cpu", "batch_isend_irecv"),
         needs("torch", 1, "new_shapes.py", "moe_combine, each count 3x"),
         needs("torch", 2, "moe_spares_cpu.py", "times as fast"),
         needs("torch", None, "two_hosts.py 0", "ratio"),

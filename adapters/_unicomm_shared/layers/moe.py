@@ -14,6 +14,7 @@ from unicomm.plugin import Tensor
 
 from . import replicas, verifying
 from .routed import Routed
+from .toolkit import Toolkit
 
 
 class MoE(Routed):

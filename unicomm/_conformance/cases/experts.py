@@ -99,7 +99,9 @@ def gradients_through_borrowed_weights(me: Rank, max_tokens: int | None) -> None
     def distributed(x: Any, weights: Any, factors: Any) -> Any:
         options: dict[str, Any] = {"max_tokens": max_tokens, "spare_experts": 2}
         d = uc.moe_dispatch(x, me.mine(ids), weights, experts, **options, group=me.group)
-        _, borrowed = uc.moe_borrow((me.tensor([1, 2]), factors), d.handle)
+        # As independent branches, torch and Paddle would order the two backward passes differently.
+        lent = factors + 0 * d.topk_weights.sum()
+        _, borrowed = uc.moe_borrow((me.tensor([1, 2]), lent), d.handle)
         rows = d.x.shape[0]
         picks = me.tensor(np.float32(me.numpy(d.topk_ids) == np.arange(4)).reshape(rows, 4))
         y = d.x * (picks[:, :2] @ factors + picks[:, 2:] @ borrowed)
