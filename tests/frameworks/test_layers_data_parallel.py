@@ -47,8 +47,9 @@ def wrapped(way, model, mesh, world, **options):
     return shard(model, mesh=world)
 
 
-def adam(me, model):
-    return me.kit.module.optim.Adam(model.parameters(), 0.01, eps=0.01)
+def adam(me, model, foreach=True):
+    """`foreach` is a GPU's default, but torch's fails with `ignored_params`."""
+    return me.kit.module.optim.Adam(model.parameters(), 0.01, eps=0.01, foreach=foreach)
 
 
 def step(me, model, optimizer, batches, scaler=None):
@@ -83,7 +84,8 @@ def test_with_accumulation_clipping_loss_scaling_and_recomputation(me, tmp_path)
             if way != "fsdp on each expert":
                 model[2] = checkpoint_wrapper(model[2])
             model = wrapped(way, model, mesh, world)
-            optimizers, scaler = (adam(me, model), adam(me, dense)), torch.amp.GradScaler(me.device)
+            optimizers = adam(me, model, "ignores" not in way), adam(me, dense)
+            scaler = torch.amp.GradScaler(me.device)
             for _ in range(2):
                 norm = step(me, model, optimizers[0], x[:, me.rank], scaler)
                 me.assert_close(norm, me.numpy(step(me, dense, optimizers[1], x)), scale=10)
@@ -136,7 +138,7 @@ def test_a_resume_on_two_ranks_and_on_one(me, tmp_path, way):
         mesh, world = meshes(me)
         dense, saved = models(me, mesh["ep"])
         saved = wrapped(way, saved, mesh, world)
-        optimizers = adam(me, saved), adam(me, dense)
+        optimizers = adam(me, saved, foreach=False), adam(me, dense)
         step(me, saved, optimizers[0], x[:, me.rank]), step(me, dense, optimizers[1], x)
         dcp.save(state_of(saved, optimizers[0]), checkpoint_id=tmp_path / "saved")
         step(me, dense, optimizers[1], x)
@@ -145,7 +147,7 @@ def test_a_resume_on_two_ranks_and_on_one(me, tmp_path, way):
             _, pair = models(me, mesh["ep"])
             fully_shard(pair, mesh=mesh["ep"], ignored_params={*pair[2].experts.parameters()})
             for loaded, mine in [(pair, x.chunk(2, 1)[me.rank % 2]), (models(me, alone)[1], x)]:
-                state = state_of(loaded, optimizer := adam(me, loaded))
+                state = state_of(loaded, optimizer := adam(me, loaded, foreach=False))
                 dcp.load(state, checkpoint_id=tmp_path / "saved")
                 set_state_dict(
                     loaded, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"]
