@@ -27,7 +27,7 @@ class Alarm(
 
 def unquoted(error):
     """Paddle's engine turns any exception in a backward pass into an OSError that quotes it."""
-    quote = re.search(r"Error message in backward.*\n *(\w+): ", str(error))
+    quote = re.search(r"(?:Error message in backward.*\n *|\(External\) )(\w+): ", str(error))
     if not quote:
         return error
     return Alarm.latest if quote[1] == "Alarm" else getattr(uc, quote[1])(str(error))

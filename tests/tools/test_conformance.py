@@ -57,7 +57,7 @@ def test_the_example_gets_every_op(check):
 @pytest.mark.frameworks("paddle")
 def test_gradients_are_checked_without_torch(check, site):
     Path(site.split(os.pathsep)[0], "torch.py").write_text("raise ImportError")
-    assert "PASS: 21 passed" in check("pipes", "-k", "every_op", framework="paddle", status=0)
+    assert "PASS: 22 passed" in check("pipes", "-k", "every_op", framework="paddle", status=0)
 
 
 def test_cases_for_two_and_four_ranks_run_among_five(check):
