@@ -31,7 +31,7 @@ SOURCE_FOLDERS = (".", "adapters/backends", "adapters/dropins", "adapters/framew
 #: The files of `tests/frameworks` that depend most on torch's version.
 TORCH_INTERNALS = "test_c10d or test_compile or test_torch_ or test_layers or parallel_styles"
 #: The longest first, as two run at a time.
-MATRIX = ("numpy", "torch", "both", "paddle", "engines", "ascend", "vendor", "lint")
+MATRIX = ("numpy", "torch", "ascend", "paddle", "engines", "both", "vendor", "lint")
 
 nox.options.sessions = ["matrix"]
 nox.options.default_venv_backend = "virtualenv"

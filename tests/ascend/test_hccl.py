@@ -23,28 +23,31 @@ def test_the_op_contract_in_torch(jobs, machine):
     assert "fall back to run on the CPU" not in ended.err
 
 
-def run_in_paddle(me, cases):
+def paddles_cases(size):
+    cases = [case for case in CASES if case.size_within(2) == size and not case.cpu_only]
+    return {case.name: case for case in cases if "paddle" in case.frameworks}
+
+
+def run_in_paddle(me, names):
     from stand_in import halves_paddle
 
     halves_paddle.install()
-    cases = [c for c in cases if c.size_within(2) == me.size and not c.cpu_only]
-    cases = [case for case in cases if "paddle" in case.frameworks]
-    assert cases
-    for case in cases:
+    assert names
+    for case in map(paddles_cases(me.size).get, names):
         case.body(me, **case.arguments)
 
 
 @pytest.mark.frameworks("paddle")
 @pytest.mark.sizes(2)
-@pytest.mark.parametrize("family", sorted({case.family for case in CASES}))
-def test_the_op_contract_in_paddle(me, family):
-    run_in_paddle(me, [case for case in CASES if case.family == family])
+@pytest.mark.parametrize("name", paddles_cases(2))
+def test_the_op_contract_in_paddle(me, name):
+    run_in_paddle(me, [name])
 
 
 @pytest.mark.frameworks("paddle")
 @pytest.mark.sizes(1)
 def test_the_cases_for_one_rank_in_paddle(me):
-    run_in_paddle(me, CASES)
+    run_in_paddle(me, paddles_cases(1))
 
 
 @everywhere
