@@ -301,8 +301,8 @@ class Calls:
 
     def _collective(self, results: list[Tensor], work: Work[None]) -> Finished:
         running = self._started(results, work)
-        if self._registers_works and _is_graph_waiting():
-            running.register()
+        if _is_graph_waiting():
+            running.register(by_torch=not self._registers_works)
         return running
 
     def _started(self, results: list[Tensor], work: Work[None]) -> Running:
