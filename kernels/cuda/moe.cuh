@@ -1,4 +1,4 @@
-// What the MoE kernels share. docs/plugins.md describes their operands.
+// What the MoE kernels share. docs/reference/steps.md describes their operands.
 //
 // A dispatch and a combine have two kernels each. For few bytes, the `decode` ones push them into
 // inboxes with no barrier (moe_inbox.cuh). The others write and read rows where they lie, in a flow

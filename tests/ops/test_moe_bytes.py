@@ -1,4 +1,14 @@
-"""The bytes that docs/moe.md states for a backend that only carries bytes, such as `nccl`."""
+"""The bytes between two ranks on a backend that only carries bytes, such as `nccl`.
+
+t of a rank's tokens have s slots on the peer. A token has X bytes, and a row of `y` H' columns and
+Y bytes, plus 4 if it is weighted. N is `max_tokens`.
+
+                        dispatch                    combine    in "rank", or with `presum`
+CPU, or without N       t (X + 8K), 16 of counts    s Y        t Y
+a device, with N        N (X + 8K)                  N K Y      N Y
+
+Where the experts' rank adds first, N K Y becomes 4 N H', or 8 N H' in float64.
+"""
 
 import contextlib
 import dataclasses

@@ -1,7 +1,7 @@
 """The source of a plugin: the steps for overlap and direct MoE, on `shm`.
 
-It keeps to their contracts in docs/plugins.md, and asserts what those promise it. Data moves by
-plain exchanges, and NumPy does the rest.
+It keeps to their contracts in docs/reference/steps.md, and asserts what those promise it.
+Data moves by plain exchanges, and NumPy does the rest.
 """
 
 import ctypes

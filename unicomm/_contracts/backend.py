@@ -71,8 +71,8 @@ class Route(NamedTuple):
 class Call:
     """A checked call, or a step of one, without its data. Implementations are built from it.
 
-    `params` holds every parameter that docs/plugins.md lists for the step. `rank` and `size` count
-    within the connection, which may be among only some ranks of the group.
+    `params` holds every parameter that docs/reference/steps.md lists for the step. `rank` and
+    `size` count within the connection, which may be among only some ranks of the group.
     """
 
     op: str
@@ -230,7 +230,7 @@ class Implementation:
     #: is a guess about speed, which `unicomm tune` overrules. It too may use only shared facts.
     defers: Callable[[Call], str | None] = _accept
     #: By option: the values that it takes besides the default, or `ANY`. For example,
-    #: `{"op": ["max", "min"]}`. docs/plugins.md lists each step's options.
+    #: `{"op": ["max", "min"]}`. docs/reference/steps.md lists each step's options.
     understands: Mapping[str, Collection[Any]] = field(default_factory=dict, hash=False)
 
     @property

@@ -44,6 +44,10 @@ class Framework(ABC):
     views. unicomm tries them on the device of the first tensor that it meets. If one is a copy or
     read-only, every call with the framework's tensors raises `UnsupportedError`, and `unicomm info`
     says why. If an operation raises instead, only the ops that need it fail.
+
+    The abstract methods give every op. Gradients need `needs_grad` and `differentiate`, and started
+    ops `streams` on a device, or `thread_state` and `alias` on CPU. A device without kernels needs
+    `tensor_ops`. The other members add speed, profiler ranges, tracers and a compiler.
     """
 
     name: str

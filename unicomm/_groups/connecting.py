@@ -56,6 +56,8 @@ def connect(
         address: "local://NAME" for processes of one user on one host. "tcp://HOST:PORT" for any
             hosts: rank 0 runs on HOST, and listens on that address alone. Its store is torch's if
             torch is installed, and else Paddle's. End the address with "?store=paddle" for that.
+            Ranks with different stores never meet. Behind NAT, or where HOST resolves to a loopback
+            address, give rank 0 its interface's address, or 0.0.0.0 for all.
         rank: This process's rank, from 0 to `size - 1`.
         size: The number of processes.
         timeout: As in `init`.

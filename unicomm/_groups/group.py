@@ -173,8 +173,11 @@ class Group:
                 one string with commas. An empty list allows all. It cannot add a network to a
                 one-host group that has none. For `gloo` or `mpi` there, set the variable first.
             max_sms: The most SMs, from 1, that the `cuda` backend's kernels hold while they wait
-                for peers.
-            threads: The most CPU threads of a rank, which are otherwise the framework's.
+                for peers. It changes no bits, and does not bound NCCL or the GEMMs. A MoE op
+                follows the lowest bound of any rank.
+            threads: The most CPU threads of a rank, up to 1,024. It changes no bits. By default
+                they are the framework's intra-op count, up to the rank's share of the cores. NumPy
+                arrays get one by default, and more only with the system's libgomp.
 
         Raises:
             ValueError: A setting is out of range, or a message still awaits its `recv`.
@@ -191,6 +194,10 @@ class Group:
         Every rank must enter it. At its end the ranks map each other's tensors, so that replays
         need no staging copy. Results are the same without it. On other devices it is a barrier.
 
+        It may enclose many captures. Tensors that peers cannot map, and a group's calls beyond the
+        first 16,384, are still staged; `UNICOMM_LOG=info` gives the count. A deleted graph's memory
+        returns to the driver when the next `capturing` ends, or when the group closes.
+
         Examples:
             >>> with uc.init().capturing():  # and, on a GPU, torch.cuda.graph(graph)
             ...     total = uc.all_reduce(np.ones(2))
@@ -204,6 +211,10 @@ class Group:
         It is not collective. Tensors that the framework allocates inside may lie in memory that the
         peers map. They are ordinary tensors, and are freed as usual. Where the framework or the
         backend has no such memory, or it has run out, their rows are staged. Results are the same.
+
+        The pool starts at the group's first dispatch of 16 MiB, and the last block may overshoot
+        its limit. A group maps up to 4,096 allocations. In Paddle, and in torch with
+        `expandable_segments` or `cudaMallocAsync`, only tensors from `shared_like` are mapped.
 
         Examples:
             >>> d = uc.moe_dispatch(np.ones((1, 2)), np.array([[1]]), np.ones((1, 1)), 2)

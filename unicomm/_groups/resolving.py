@@ -28,11 +28,13 @@ def adopt(native: object, *, timeout: float | None = None, deterministic: bool =
     Args:
         native: A torch `ProcessGroup` or 1-D `DeviceMesh`, a Paddle `Group` or an mpi4py `Comm`.
             It may also be a `Group` or a tuple of ranks, to change that group's settings.
-        timeout: As in `init`. By default the native group's, if it has one.
+        timeout: As in `init`. By default torch's for the group, or `PADDLE_PG_TIMEOUT` (30 minutes
+            if unset), or for MPI `UNICOMM_TIMEOUT`.
         deterministic: As in `init`.
 
     Returns:
-        A group that closes when the native one is destroyed.
+        A group that closes when the native one is destroyed, and does not keep that alive. Groups
+            that were split from it stay open.
 
     Raises:
         TypeError: No plugin knows `native` as a group.

@@ -37,7 +37,15 @@ def start(op: Callable[..., T], /, *args: Any, **kwargs: Any) -> Work[T]:
 
     On a device the op runs on the group's own stream, and on CPU on the group's thread. It keeps
     its place among the group's calls. Leave its inputs unchanged, and its `out` unread, until
-    `wait`. docs/overlap.md has the details.
+    `wait`. docs/speed.md says what it promises.
+
+    In a CUDA graph `done()` is always false, and the inputs' memory may be reused after `wait`. A
+    collective that is started from a `torch.cuda.ExternalStream` runs on that stream, outside a
+    capture. If such a stream waits for an op from another one, it must outlive the results.
+
+    There is no overlap under `torch.compile` or a tracer, and on CPU under a dispatch mode, or
+    under checkpointing if the op saves tensors. Paddle runs a fused matmul's GEMMs on the caller's
+    stream, and on a custom device the whole op.
 
     Args:
         op: Any op that communicates, such as `unicomm.all_reduce`, or a plugin's op.
@@ -48,7 +56,8 @@ def start(op: Callable[..., T], /, *args: Any, **kwargs: Any) -> Work[T]:
         A work. `work.wait()` gives the op's result or raises its failure, and `work.done()` polls.
 
     Gradient:
-        That of the op.
+        That of the op, with the grad mode and autocast that held at `start`. If a leaf is also used
+        elsewhere, torch may warn that its gradient crosses streams.
 
     Raises:
         TypeError: `op` is not an op, or an argument has the wrong type.

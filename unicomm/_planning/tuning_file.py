@@ -1,4 +1,4 @@
-"""The file that `unicomm tune` writes. docs/tuning.md defines its format."""
+"""The file that `unicomm tune` writes. docs/reference/commands.md defines its format."""
 
 from __future__ import annotations
 

@@ -25,7 +25,17 @@ class _Mirror(ctypes.c_int64):
 
 
 class FrameworkKernels(FormatKernels, ExpertKernels, SoftmaxKernels):
-    """A plugin may replace some steps. The `host` of a cell has the tensors of `_Mirror`."""
+    """The local steps in the framework's own operations. A plugin may replace some of them.
+
+    Reductions, quantising and MoE have the bits of unicomm's kernels, unless the device flushes
+    subnormals or saturates. RMSNorm, the attention merge, activations and the routing weights'
+    gradients agree within rounding. The device needs no float8, shifts or unsigned types above 8
+    bits, and float64 only for float64 tensors. A plan of spares takes about 60 operations for each.
+
+    Only 8 bytes go to the host, after each dispatch, to tell of an id out of range. Nothing waits
+    for them under `max_tokens`, but Ascend's runtime may with Paddle, which has no pinned memory
+    there. The `host` of a cell has the tensors of `_Mirror`.
+    """
 
     @plain
     def cell(self) -> Cell:

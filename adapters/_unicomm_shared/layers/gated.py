@@ -33,7 +33,11 @@ class Experts(Routed):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        """Collective. The sizes are those of the whole layer."""
+        """Collective. The sizes are those of the whole layer.
+
+        `activation`, `spare_experts` and `max_tokens` are those of `moe_mlp`, and `mean` is that of
+        `ExpertParallelMoE`.
+        """
         self._join(group, True)
         self._take_mean(mean)
         self._divide(hidden_size, intermediate_size, num_experts)
@@ -57,8 +61,9 @@ class Experts(Routed):
     ) -> Experts:
         """Copies this rank's experts from a module of stacked experts that all ranks hold alike.
 
-        `dense` holds `gate_up` and `down`, or `gate_up_proj` and `down_proj`, and nothing else.
-        `activation` defaults to its `act_fn` or `activation`, else to "silu".
+        `dense` holds only `gate_up` and `down`, or `gate_up_proj` and `down_proj`, in the layout of
+        `moe_mlp`. `activation` defaults to its `act_fn` or `activation`, else to "silu". It is
+        tried on two tokens, and refused if it computes something else, as with a clamp.
         """
         self = cls.__new__(cls)
         self._join(group, True)

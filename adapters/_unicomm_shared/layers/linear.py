@@ -79,7 +79,11 @@ class Column(_Linear):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        """Collective. The sizes are those of the whole layer."""
+        """Collective. The sizes are those of the whole layer.
+
+        It takes `[..., in]` to `[..., out/W]`, or with `gather_output` to all `out` features. With
+        `sequence_parallel` it takes `[S/W, ..., in]` to `[S, ..., out/W]`, by `all_gather_matmul`.
+        """
         self._join(group, sequence_parallel)
         self.gather_output = gather_output
         self._create(in_features, out_features, bias, device, dtype)
@@ -135,7 +139,12 @@ class Row(_Linear):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        """Collective. The sizes are those of the whole layer."""
+        """Collective. The sizes are those of the whole layer. Every rank holds the whole bias.
+
+        It takes `[..., in/W]`, or without `input_is_parallel` all `in` features, to `[..., out]`,
+        by `all_reduce`. With `sequence_parallel` it takes `[S, ..., in/W]` to `[S/W, ..., out]`, by
+        `matmul_reduce_scatter`, and W must divide S.
+        """
         self._join(group, sequence_parallel)
         self.input_is_parallel = input_is_parallel
         self._create(in_features, out_features, bias, device, dtype)

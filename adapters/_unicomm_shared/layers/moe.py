@@ -32,7 +32,19 @@ class MoE(Routed):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        """Collective. `make_expert()` builds one expert, from `[rows, hidden_size]` to rows."""
+        """Collective. Each rank holds the `router`, a Linear, and its share of the `experts`.
+
+        No token is dropped, and an expert with no tokens gets zero gradients. If the input and the
+        router need no gradient, either every rank or none must hold a trainable expert.
+
+        Args:
+            make_expert: Builds one expert, from `[rows, hidden_size]` to as many rows.
+            normalize: A token's outputs are weighted by a float32 softmax of the router's logits:
+                over its `top_k` experts if true, and else over all.
+            sequence_parallel: Each rank passes its own tokens. If false, all pass the same.
+            mean: Whether the model's loss is the mean of the ranks' losses, or their sum. By
+                default it is the mean if a data-parallel wrapper spans `group`.
+        """
         self._join(group, sequence_parallel)
         self._take_mean(mean)
         mine, kit = self._divide(hidden_size, num_experts, top_k, normalize), self._kit
@@ -70,6 +82,7 @@ class MoE(Routed):
 
         `dense` has a Linear named `router` or `gate`, and a list of `experts`. `top_k` defaults to
         its attribute of that name; `normalize` to its `normalize` or `norm_topk_prob`, else True.
+        The rule in its `forward` cannot be seen, so for another one override `route`.
         """
         self = cls.__new__(cls)
         self._join(group, sequence_parallel)

@@ -31,7 +31,12 @@ class Embedding(Sliced):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        """Collective. The sizes are those of the whole layer."""
+        """Collective. The sizes are those of the whole layer.
+
+        Every rank passes the same ids, and gets all their rows, or with `sequence_parallel` its
+        share of dim 0. To tie it to a column layer, set `head.weight = embedding.weight`. There is
+        no `max_norm`, `scale_grad_by_freq` or `sparse`.
+        """
         self._join(group, sequence_parallel)
         self._divide(num_embeddings, embedding_dim, padding_idx)
         shape = [self._cut.stop - self._cut.start, self.embedding_dim]

@@ -1,4 +1,18 @@
-"""The `hccl` backend for Ascend NPUs, and the vendor's fused ops on top of it."""
+"""The `hccl` backend for Ascend NPUs, and the vendor's fused ops on top of it.
+
+No hardware has confirmed these points. They rest on the vendor's documents, or on our reading:
+
+- Waiting for an event reports the failure of earlier work on its stream.
+- The fused ops accept the name of a communicator from the C API, and can be captured.
+- Within an expert, the MoE ops v2 sort rows by source rank and token. The combine sums in float32.
+- v2 accepts a `global_bs` that changes between calls, though the manual wants one for all layers.
+- CANN 9.0 is the first to take A2 groups below 16 ranks in v2. Its source of November 2025 refused
+  them, and the later manual, which allows them, names no version.
+- `npu_grouped_matmul` can cut the inner dimension, and its groups may end before the rows do.
+  Recent manuals allow both, and older ones neither.
+- The MXFP8 ops take `b`'s scales as a transposed view, and the base ops work on the 950DT.
+- CANN has a kernel for each ordinary op and dtype that unicomm uses, except float64 arithmetic.
+"""
 
 from __future__ import annotations
 

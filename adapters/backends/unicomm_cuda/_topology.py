@@ -40,7 +40,10 @@ class Topology:
         return 40e9 if self.missing_link else 370e9
 
     def leaves_all_to_nccl(self, ranks: int) -> str | None:
-        """Our kernels use all pairs at once. A ring crosses the slow links between sockets less."""
+        """Our kernels use all pairs at once. A ring crosses the slow links between sockets less.
+
+        On 8 GPUs over two sockets, we would send 4 times an all-reduce's bytes across, a ring 1.75.
+        """
         if self.has_own_gpus and self.missing_link and ranks > 2:
             return f"above 2 ranks it needs NVLink between all pairs, and {self.missing_link}"
         return None

@@ -37,6 +37,7 @@ def fused_dispatch(
 
     Returns the `[rows, H]` tokens, their float32 `[rows, K]` probabilities, and a dict of the int64
     `[rows, K]` local `dispatched_indices`, the list `tokens_per_expert` and the `handle`.
+    PaddleFleet's variant, with `fp8_dispatch`, is not covered.
     """
     _wait("fused_dispatch", previous_event)
     d = uc.moe_dispatch(x, token_indices, token_probs, num_experts, "rank", group=group)

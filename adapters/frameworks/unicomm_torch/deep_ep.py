@@ -29,7 +29,8 @@ def fused_dispatch(
     """Sends each of the `[T, H]` tokens once to each rank that holds one of its `[T, K]` experts.
 
     Returns the `[rows, H]` tokens, their int64 local experts and float32 probabilities as
-    `[rows, K]`, the int64 count for each local expert on the CPU, and the handle.
+    `[rows, K]`, the int64 count for each local expert on the CPU, and the handle. An expert on
+    another rank is -1. The work goes on the current stream, after `previous_event`.
     """
     _wait("fused_dispatch", previous_event)
     d = uc.moe_dispatch(x, token_indices, token_probs, num_experts, "rank", group=group)

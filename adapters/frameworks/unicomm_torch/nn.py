@@ -75,18 +75,25 @@ def vocab_parallel_cross_entropy(
 ) -> Tensor:
     """Each token's loss, the same on every rank, from `[..., V/W]` logits and `[...]` ids.
 
-    It is computed in float32 or wider, and is 0 where the target is `ignore_index`.
+    It is computed in float32 or wider, and is 0 where the target is `ignore_index`. An id outside
+    the vocabulary is an error. It keeps no copy of the logits, so do not change them in place.
     """
     return vocabulary.cross_entropy(_KIT, logits, target, ignore_index, group)
 
 
 def clip_grad_norm_(module: Any, max_norm: float) -> Tensor:
-    """Collective. Clips by the 2-norm of the dense model's gradient, and returns that norm."""
+    """Collective. Clips by the 2-norm of the dense model's gradient, and returns that norm.
+
+    It covers one pipeline stage. After an overflow on one rank, all ranks' gradients are NaN.
+    """
     return clipping.clip_grad_norm(_KIT, module, max_norm)
 
 
 def full_state_dict(module: Any) -> dict[str, Array]:
-    """Collective. The dense model's parameters and buffers, as NumPy arrays on every rank."""
+    """Collective. The dense model's parameters and buffers, as NumPy arrays on every rank.
+
+    Each Linear's weight is `[out, in]`. `np.save` loses bfloat16, so store such arrays as float32.
+    """
     return dense_state.full_state_dict(_KIT, module)
 
 

@@ -1,4 +1,4 @@
-"""Styles for torch's `parallelize_module` on the fused ops. See docs/styles.md and experts.md."""
+"""Styles for torch's `parallelize_module` on the fused ops. See docs/reference/layers.md."""
 
 from __future__ import annotations
 
@@ -31,7 +31,12 @@ _KIT = TorchToolkit()
 
 
 class ColwiseParallel(parallel.ColwiseParallel):  # type: ignore[misc]
-    """torch's style. A Linear whose input is sharded by tokens runs `all_gather_matmul`."""
+    """torch's style. A Linear whose input is sharded by tokens runs `all_gather_matmul`.
+
+    Linears that are called one after another on the same tensor share one gather. Each gathers for
+    itself under `torch.compile` and `inference_mode`, and if it alone is wrapped in `fully_shard`
+    or a checkpoint. There, gather once with torch's `PrepareModuleInput`.
+    """
 
     def _apply(self, module: Any, device_mesh: Any) -> Any:
         if not _is_plain_linear(module):
@@ -54,7 +59,22 @@ class RowwiseParallel(parallel.RowwiseParallel):  # type: ignore[misc]
 
 
 class ExpertParallel(parallel.ParallelStyle):  # type: ignore[misc]
-    """Divides a module of stacked experts, which is called with `(x, topk_ids, topk_weights)`."""
+    """Divides a module of stacked experts, which is called with `(x, topk_ids, topk_weights)`.
+
+    Each of its parameters and buffers must have an entry for each expert along dim 0, and becomes a
+    DTensor that is sharded there. It runs `moe_mlp` if `GatedExperts.from_dense` would take it; on
+    the meta device, only transformers' own modules do. Any other runs its own `forward` on the rows
+    that arrive, with one slot each, and sees only this rank's experts, also in `num_experts`.
+
+    Args:
+        sequence_parallel: Each rank has tokens of its own. Pass False if all hold the same, as
+            under tensor parallelism.
+        mean: Whether the model's loss is the mean of the ranks' losses, or their sum. By default it
+            is the mean if FSDP2 or DDP spans the mesh. `set_gradient_divide_factor` on the experts
+            overrides it.
+        spare_experts: As in `moe_mlp`.
+        max_tokens: As in `moe_mlp`. `torch.compile` needs it.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Importing this registers `ep_implementation="unicomm"` with transformers. See docs/experts.md."""
+"""Importing this registers `ep_implementation="unicomm"` with transformers. See docs/moe.md."""
 
 from __future__ import annotations
 

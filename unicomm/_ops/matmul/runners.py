@@ -14,7 +14,7 @@ from .operands import GATHER_PARAMS, SCATTER_PARAMS
 from .several import calls_by_weight, inputs_by_weight, outputs_by_weight
 from .values import as_matrix, gathered_values, operand_values
 
-# Steps that move rows while the GEMM works on others. docs/plugins.md has their contracts.
+# Steps that move rows while the GEMM works on others. docs/reference/steps.md has their contracts.
 declare_step("gather_ahead", columns=a_count("columns", 0, default=0))
 declare_step("scatter_behind")
 

@@ -78,6 +78,8 @@ def moe_dispatch(
             ranks, as its experts L to L + S - 1, which evens the ranks' rows. `moe_borrow` gets
             their weights. Without `presum`, a combine of the same rows keeps its bits. From S = L
             on no rank has more rows than the mean, rounded up, and the worst case shrinks to that.
+            With `max_tokens` on a device, lending takes scratch for W experts, and on `nccl` or
+            `hccl` twice that, with S experts sent to every peer.
         group: The ranks that take part. By default, `init()`.
 
     Returns:
@@ -150,7 +152,10 @@ def moe_combine(
 
     A token's rows are multiplied by their weights, and added in float32 (float64 for that type) by
     rising expert. The bias is added last, and the sum is rounded once. A token with no expert gets
-    0, or its bias. A dispatch with `presum` changes that order.
+    0, or its bias. A dispatch with `presum` changes that order: each experts' rank adds by rising
+    local expert, and the token's rank by rising rank. So may `max_tokens` without spares on a
+    backend that only carries bytes, such as `nccl`, though that sum still rounds once. The last
+    bits then depend on W. A deterministic group does neither.
 
     Args:
         y: Floats, with a row of H' values for each row of the dispatch's `d.x`: `[rows, H']`, or
@@ -240,8 +245,11 @@ def moe_mlp(
         activation: "silu", "gelu" or "gelu_tanh".
         max_tokens: A bound on every rank's T. `torch.compile` can then capture the call. Where the
             framework has a grouped GEMM, the host never waits, and a CUDA graph can hold it too.
+            torch has one from 2.9 for bfloat16 on Hopper and data-centre Blackwell, with H and I
+            multiples of 8, and L and the spares below 1,024. On Ascend it has one except for
+            float64, with H and 2I below 65,536, and L and the spares up to 1,024.
         spare_experts: How many experts of busier ranks each rank may also serve in this call, which
-            evens the ranks' work. Their weights and gradients travel.
+            evens the ranks' work, from L on to within 2%. Their weights and gradients travel.
         group: The ranks that take part. By default, `init()`.
 
     Returns:

@@ -1,7 +1,7 @@
 """MoE routes for a backend that does the routing itself, in four steps and some optional ones.
 
-docs/plugins.md has their contracts. A decode step waits for the host's part of each call, so all
-that follows from the specs is worked out once, and a call only allocates and runs a step.
+docs/reference/steps.md has their contracts. A decode step waits for the host's part of each call,
+so all that follows from the specs is worked out once, and a call only allocates and runs a step.
 
 There is no scratch beside the backend's buffers. With N as `max_tokens`, a handle holds
 4 (W N K + T K + W) bytes, and 4 T K more if the host checks the ids.
