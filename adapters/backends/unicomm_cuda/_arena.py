@@ -11,8 +11,8 @@ from cuda.bindings import driver as cu
 
 from _unicomm_shared.gpu.driver import Allocation, CudaError, checked
 from _unicomm_shared.gpu.streams import StreamConnection, capture_of
-from unicomm import CommError, MismatchError
-from unicomm.plugin import Call, Device, DType, Peers, awake_seconds
+from unicomm import CommError, MismatchError, UnsupportedError
+from unicomm.plugin import Call, Device, DType, Peers, awake_seconds, reraise_interrupt
 
 from . import _layout
 from ._compile import element_macros
@@ -67,8 +67,9 @@ class Arena(StreamConnection):
         self._drained = peers.share_memory(peers.size)
         self._segment = self.share(_layout.ARENA_BYTES)
         self.address = self._segment.mapped[peers.rank].address
-        #: The memory behind `shared_like` tensors.
+        #: The memory behind `shared_like` tensors and `overlap_areas`.
         self.segments: list[Segment] = []
+        self._overlap_areas: list[int] | None = None
         self.graphs = GraphTensors(peers, self.gpu, self.address + _layout.GRAPH_TABLE_AT)
         self.moe_launchers: dict[object, object] = {}
         self.pool = Pool(self.gpu)
@@ -108,6 +109,19 @@ class Arena(StreamConnection):
         )
         views = peers.gather([allocation.address for allocation in mapped])
         return Segment(nbytes, mapped, [view[peers.rank] for view in views])
+
+    def overlap_areas(self) -> list[int]:
+        """By rank, or none if some rank has no room for its own. Collective the first time."""
+        if self._overlap_areas is None:
+            try:
+                segment = self.share(_layout.OVERLAP_BYTES)
+            except UnsupportedError as error:
+                reraise_interrupt(error)
+                self._overlap_areas = []
+            else:
+                self.segments.append(segment)
+                self._overlap_areas = [allocation.address for allocation in segment.mapped]
+        return self._overlap_areas
 
     def seen_at(self, address: int, nbytes: int) -> list[int]:
         """Where each rank maps the bytes, if they are in a shared tensor; else zeros."""
@@ -186,7 +200,8 @@ class Arena(StreamConnection):
                 break
             time.sleep(0.001)
         if aborted and self.has_graphs:
-            _kept.append((self._status, [*self._segment.mapped], self._lender.in_use()))
+            mapped = [*self._segment.mapped], [*self.segments]
+            _kept.append((self._status, mapped, self._lender.in_use()))
         self.moe_launchers.clear()
         self.segments.clear()
         self.graphs.close()

@@ -18,6 +18,8 @@ ROW_INBOX_BYTES = 4 << 20
 ROW_INBOX_EMPTY = 0xFFD3_9E5B
 #: How many allocations a rank can lend to its peers in a group's life.
 LOANS, LOAN_BYTES = 4096, MAX_RANKS * 8
+#: Apart from the arena: for a fused matmul's rows, made when the first needs it.
+OVERLAP_BYTES = 128 << 20
 
 TEAM_COUNTS_AT = 0
 WAITED_AT = 2 << 10

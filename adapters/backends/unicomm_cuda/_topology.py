@@ -21,6 +21,8 @@ _LARGE_BYTES = 8 << 20
 _SMALL_ROOTED_BYTES = 256 << 10
 #: NVLink moves this in about the time of one more launch and barrier.
 _LATENCY_BOUND_BYTES = 2 << 20
+#: About what the copies, barriers and further GEMMs of a fused matmul cost the host.
+_SHORTEST_HIDDEN_SECONDS = 75e-6
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Topology:
         if not self.has_own_gpus:
             return 730e9
         return 40e9 if self.missing_link else 370e9
+
+    def is_worth_hiding(self, nbytes: int) -> bool:
+        """Behind a GEMM. On a shared GPU, the other ranks' GEMMs already fill a transfer's time."""
+        return self.has_own_gpus and nbytes >= _SHORTEST_HIDDEN_SECONDS * self.bytes_per_second
 
     def leaves_all_to_nccl(self, ranks: int) -> str | None:
         """Our kernels use all pairs at once. A ring crosses the slow links between sockets less.
