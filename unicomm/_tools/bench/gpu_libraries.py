@@ -89,6 +89,7 @@ class PeerLibraries:
         overlap: int,
     ) -> Call:
         size, x = self._size, inputs[0]
+        width = x.shape[-1] if x.ndim > 1 else min(x.numel(), 4096)
         lamport_bytes = 16 if two_shot else size * x.nbytes
         shared = [
             *(_words(2 * x.nbytes) for _ in range(size)),
@@ -101,7 +102,7 @@ class PeerLibraries:
         def call(rank: int, keep: Any = (shared, states)) -> Any:
             tensors = tables[rank], inputs[rank], outputs[rank]
             extra = (ctypes.c_void_p * 4)(*(t.data_ptr() for t in norm[rank])) if norm else None
-            self._launch("trtllm", *tensors, rank, x.numel(), two_shot, overlap, extra)
+            self._launch("trtllm", *tensors, rank, x.numel(), width, two_shot, overlap, extra)
             return outputs[rank]
 
         return call

@@ -36,13 +36,14 @@ extern "C" int vllm_all_reduce(void* inputs, void** signals, bf16* out, int rank
 // `norm` is null, or a host table of the residual, the weight, the new residual and the scales.
 // With scales, `out` gets FP8 with a power of two for each 128 values.
 extern "C" int trtllm_all_reduce(void** workspace, bf16* x, bf16* out, int rank, int elements,
-                                 int two_shot, int overlap, bf16** norm, cudaStream_t stream) {
+                                 int width, int two_shot, int overlap, bf16** norm,
+                                 cudaStream_t stream) {
   using namespace flashinfer::trtllm_allreduce_fusion;
   AllReduceFusionParams<bf16> params{};
   params.nranks = RANKS;
   params.rank = rank;
   params.size = elements;
-  params.hidden_dim = std::min(elements, 4096);
+  params.hidden_dim = width;
   params.workspace = workspace;
   params.allreduce_in = x;
   params.allreduce_out = out;
