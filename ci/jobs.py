@@ -7,6 +7,7 @@ Arguments after `--` go to pytest.
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -64,8 +65,17 @@ def install(session: nox.Session, *frameworks: str, torch: str | None = None) ->
     session.run("python", "-c", f"import {imports}; sys.exit({strays})")
 
 
-def pytest(session: nox.Session, *options: str, path: str = "tests") -> None:
-    session.run("pytest", ROOT / path, "-q", "--durations=15", *options, *session.posargs)
+def pytest(session: nox.Session, *runs: str) -> None:
+    """Each run is a folder and its options. All are made, so that no failure hides another."""
+    failed = []
+    for run in runs:
+        folder, *options = shlex.split(run)
+        try:
+            session.run("pytest", ROOT / folder, "-q", "--durations=15", *options, *session.posargs)
+        except nox.command.CommandFailed:
+            failed.append(run)
+    if failed:
+        session.error(f"failed: {'; '.join(failed)}")
 
 
 def conform(session: nox.Session, *options: str) -> None:
@@ -97,39 +107,47 @@ def quick(session: nox.Session) -> None:
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     check_style(session)
     session.chdir(session.bin)  # where the source cannot stand in for what is installed
-    pytest(session, "--frameworks=numpy,torch", "-k", "W2", path="tests/ops")
-    pytest(session, "--frameworks=numpy", path="tests/groups")
+    pytest(session, "tests/ops --frameworks=numpy,torch -k W2", "tests/groups --frameworks=numpy")
 
 
 @nox.session
 def numpy(session: nox.Session) -> None:
     """No framework: the ops on NumPy, and every test that needs none."""
     install(session)
-    pytest(session, "--frameworks=numpy")
+    pytest(session, "tests --frameworks=numpy")
 
 
 @nox.session
 def torch(session: nox.Session) -> None:
     """torch alone, on one host and on two."""
     install(session, "torch")
-    pytest(session, "--frameworks=torch", "--strictly")
-    pytest(session, "--frameworks=torch", "--hosts=torch", "-k", "W4")
+    pytest(
+        session,
+        "tests --frameworks=torch --strictly",
+        "tests --frameworks=torch --hosts=torch -k W4",
+    )
 
 
 @nox.session
 def paddle(session: nox.Session) -> None:
     """Paddle alone, on one host and on two."""
     install(session, "paddle")
-    pytest(session, "--frameworks=paddle", "--strictly")
-    pytest(session, "--frameworks=paddle", "--hosts=paddle", "-k", "W3")
+    pytest(
+        session,
+        "tests --frameworks=paddle --strictly",
+        "tests --frameworks=paddle --hosts=paddle -k W3",
+    )
 
 
 @nox.session
 def both(session: nox.Session) -> None:
     """Groups that mix torch and Paddle, on one host and under MPI on two."""
     install(session, "torch", "paddle")
-    pytest(session, "--frameworks=mixed", "--strictly")
-    pytest(session, "--frameworks=mixed", "--hosts=mpi", "-k", "W2 or W4")
+    pytest(
+        session,
+        "tests --frameworks=mixed --strictly",
+        "tests --frameworks=mixed --hosts=mpi -k 'W2 or W4'",
+    )
 
 
 @nox.session
@@ -142,15 +160,18 @@ def engines(session: nox.Session) -> None:
     session.install("--no-compile", "--no-deps", *wheels, VLLM_PLUGIN)
     session.run("python", "-c", "import unicomm_vllm")  # without it, its tests are not collected
     chosen = f"({TORCH_INTERNALS}) and not smollm2"  # the slowest, and the torch job has it
-    pytest(session, "--frameworks=torch", "-k", chosen, path="tests/frameworks")
-    pytest(session, "--frameworks=torch", path="tests/engines")
+    pytest(
+        session,
+        f"tests/frameworks --frameworks=torch -k '{chosen}'",
+        "tests/engines --frameworks=torch",
+    )
 
 
 @nox.session
 def ascend(session: nox.Session) -> None:
     """The real torch_npu on a stand-in runtime."""
     install(session, "torch", "paddle")
-    pytest(session, path="tests/ascend")
+    pytest(session, "tests/ascend")
 
 
 @nox.session

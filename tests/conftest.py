@@ -6,6 +6,8 @@ calls `pool.run` itself.
 
 import importlib.util
 import inspect
+import os
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ from hosts import Hosts
 from jobs import Jobs
 from ranks import WORLD, Pool, Team, modules_of
 
+STARTUP = Path(__file__).parent / "support" / "startup"
 FRAMEWORKS = ("torch", "paddle", "numpy", "mixed")
 MARKERS = (
     "sizes(*sizes): the group sizes to run at, instead of 1 to 4",
@@ -89,8 +92,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_tuning_file(tmp_path_factory):
+def _environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
         patch.delenv("UNICOMM_TUNING", raising=False)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield

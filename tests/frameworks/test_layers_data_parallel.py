@@ -10,7 +10,7 @@ import dense_modules as modules
 from dense_modules import HIDDEN, assert_same_model, layers
 from process_groups import initialized
 
-pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(4)]
+pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(4), pytest.mark.one_host]
 
 
 def meshes(me):

@@ -4,7 +4,7 @@ import pytest
 
 from process_groups import initialized
 
-pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.cpu_only]
+pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.cpu_only, pytest.mark.one_host]
 
 SIZES = {
     "vocab_size": 32,

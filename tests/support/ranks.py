@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import secrets
 import signal
@@ -206,3 +207,4 @@ if __name__ == "__main__":
     # Some op tests call others, which the ranks then import by name.
     sys.path.append(str(Path(__file__).parents[1] / "ops"))
     _serve(*sys.argv[1:])
+    gc.freeze()  # or the exit spends seconds on collecting the frameworks

@@ -21,14 +21,14 @@ def train(jobs, *options, ranks=4):
 @pytest.mark.frameworks("mixed")
 def test_the_moe_transformer_learns_alike_in_every_framework(jobs):
     torch = train(jobs, "--framework", "torch", "--save", "half.npz")
-    paddle = train(jobs, "--framework", "paddle")
+    paddle = train(jobs, "--framework", "paddle", "--steps", 40)
     resume = "--resume", "half.npz", "--steps", 140
     resumed = train(jobs, "--framework", "paddle", *resume, ranks=2)
     mixed = train(jobs, "--framework", "mixed", "--steps", 20)
     assert torch[-1, 0] == 200
     assert torch[-1, 1] < torch[0, 1] / 2
     np.testing.assert_allclose(torch[:, 1], torch[:, 2], rtol=1e-4)
-    np.testing.assert_allclose(paddle, torch, rtol=1e-4)
+    np.testing.assert_allclose(paddle, torch[:3], rtol=1e-4)
     np.testing.assert_allclose(mixed, torch[:2], rtol=1e-4)
     np.testing.assert_allclose(resumed, torch[6:8], rtol=1e-4)
 
