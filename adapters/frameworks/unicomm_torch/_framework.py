@@ -3,6 +3,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -224,7 +225,10 @@ class Torch(Framework):
         return torch.from_dlpack(memory).view(getattr(torch, spec.dtype.name)).view(spec.shape)
 
     def autocast(self, operands: Sequence[Any]) -> Sequence[Any]:
-        return [*map(_autocast, operands)] if torch._C._is_any_autocast_enabled() else operands
+        if not torch._C._is_any_autocast_enabled():
+            return operands
+        cast = [*map(_autocast, operands)]
+        return operands if all(map(operator.is_, cast, operands)) else cast
 
     def mark_written(self, tensor: Tensor) -> None:
         torch._C._increment_version((tensor,))
