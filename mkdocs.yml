@@ -6,6 +6,7 @@ site_dir: ../unicomm-site
 exclude_docs: |
   /*
   !/*.md
+  !/adapters/**/*.py
   !/benchmarks/
   !/docs/
   !/examples/
@@ -36,12 +37,14 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [.]
+          paths: [., adapters, adapters/frameworks]
           options:
             extensions: [griffe_sphinx] # `#:` comments describe attributes
             filters: ["!^_"]
             heading_level: 3
             members_order: source
+            preload_modules: [_unicomm_shared] # the layers inherit their constructors from there
+            merge_init_into_class: true
             docstring_section_style: list
             separate_signature: true
             show_root_heading: true
@@ -49,39 +52,39 @@ plugins:
             show_source: false
 
 nav:
-  - Start:
+  - First steps:
       - Overview: README.md
       - docs/tutorial.md
-      - docs/migrating.md
-      - CHANGELOG.md
-  - Guides:
       - docs/groups.md
       - docs/ops.md
+  - Train a model:
       - docs/moe.md
-      - docs/formats.md
-      - docs/overlap.md
-      - docs/styles.md
-      - docs/experts.md
+      - docs/tensor-parallel.md
       - docs/layers.md
       - docs/recipes.md
+  - Existing code:
       - docs/torch-distributed.md
       - docs/paddle.md
+      - docs/migrating.md
       - docs/deep-ep.md
-      - docs/hosts.md
-      - docs/ascend.md
+  - Speed and failures:
+      - docs/speed.md
+      - docs/formats.md
+      - docs/backends.md
       - docs/errors.md
-      - docs/observing.md
-      - docs/tuning.md
+  - Other chips:
+      - docs/ascend.md
       - docs/plugins.md
   - Reference:
       - Ops: docs/reference/ops.md
       - Groups and errors: docs/reference/groups.md
+      - Layers and styles: docs/reference/layers.md
+      - Commands and settings: docs/reference/commands.md
       - unicomm.plugin: docs/reference/plugin.md
-      - docs/backends.md
-      - docs/conformance.md
+      - Steps: docs/reference/steps.md
+  - The project:
       - docs/benchmarks.md
-  - Internals:
+      - docs/tested.md
+      - CHANGELOG.md
       - docs/architecture.md
-      - docs/kernels.md
-      - docs/soak.md
       - CONTRIBUTING.md

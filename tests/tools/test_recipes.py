@@ -36,24 +36,6 @@ report(dist.get_rank(), [dist.get_backend(), model.weight.tolist()])
 dist.destroy_process_group()
 """
 
-AFTER_ATTENTION = """
-import torch
-
-torch.manual_seed(0)
-q, k, v, grad = (torch.randn(2, heads, 6, 5, dtype=torch.float64) for heads in (4, 2, 2, 4))
-whole = [tensor.requires_grad_() for tensor in (q, k, v)]
-scores = q @ k.repeat_interleave(2, 1).mT / 5**0.5 + torch.full((6, 6), -torch.inf).triu(1)
-dense = scores.softmax(-1) @ v.repeat_interleave(2, 1)
-expected = [dense, *torch.autograd.grad(dense, whole, grad)]
-
-rank = uc.init().rank
-mine = lambda tensor: tensor.detach().chunk(2, 2)[rank]
-shares = [mine(tensor).requires_grad_() for tensor in whole]
-y = attention(*shares)
-got = [y, *torch.autograd.grad(y, shares, mine(grad))]
-report(rank, [(a - mine(b)).abs().max().item() for a, b in zip(got, expected)])
-"""
-
 BEFORE_WEIGHTS = """
 import torch
 
@@ -89,10 +71,24 @@ def test_hugging_faces_trainer(jobs):
         assert jobs.read(rank) == ["unicomm", pytest.approx(expected.tolist())]
 
 
-def test_long_context(jobs):
-    (code,) = recipe("recipes.md", "Long context")
-    for errors in jobs.ranks(2, code + AFTER_ATTENTION):
-        assert errors == pytest.approx([0] * 4, abs=1e-12)  # the result, and three gradients
+@pytest.mark.sizes(2)
+@pytest.mark.one_host
+def test_long_context(me):
+    torch, names = me.kit.module, {}
+    exec(*recipe("recipes.md", "Long context"), names)
+    q, k, v, grad = (me.tensor(me.random((2, heads, 6, 5), "float64")) for heads in (4, 2, 2, 4))
+    whole = [tensor.requires_grad_() for tensor in (q, k, v)]
+    scores = q @ k.repeat_interleave(2, 1).mT / 5**0.5 + torch.full((6, 6), -torch.inf).triu(1)
+    dense = scores.softmax(-1) @ v.repeat_interleave(2, 1)
+    expected = [dense, *torch.autograd.grad(dense, whole, grad)]
+
+    def mine(tensor):
+        return tensor.detach().chunk(2, 2)[me.rank]
+
+    shares = [mine(tensor).requires_grad_() for tensor in whole]
+    y = names["attention"](*shares, me.group)
+    got = [y, *torch.autograd.grad(y, shares, mine(grad))]
+    torch.testing.assert_close(got, [*map(mine, expected)], rtol=0, atol=1e-12)
 
 
 def test_sending_weights_to_an_inference_job(jobs):

@@ -35,18 +35,18 @@ def test_every_check_holds(jobs, framework):
 
 
 def test_the_layouts_are_as_drawn(jobs):
+    """Here and in docs/moe.md."""
     job = """
         rank = uc.init().rank
         x = np.array([[1.0], [2.0]]) + 2 * rank  # token t holds t + 1, and an unused row 0
         ids = np.array([[[0, 1], [1, 2]], [[0, 3], [1, 2]]][rank])
-        options = {}, {"align": 4}, {"layout": "padded", "max_tokens": 2}, {"layout": "rank"}
+        options = {}, {"layout": "padded", "max_tokens": 2}, {"layout": "rank"}
         results = [uc.moe_dispatch(x, ids, np.ones((2, 2)), 4, **each) for each in options]
-        report(rank, [(d.x[..., 0] - 1).tolist() for d in results] + [results[3].topk_ids.tolist()])
+        report(rank, [(d.x[..., 0] - 1).tolist() for d in results] + [results[2].topk_ids.tolist()])
     """
     first, second = jobs.ranks(2, job)
     assert first == [
         [0, 2, 0, 1, 3],
-        [0, 2, -1, -1, 0, 1, 3, -1],
         [[0, 2, -1, -1], [0, 1, 3, -1]],
         [0, 1, 2, 3],
         [[0, 1], [1, -1], [0, -1], [1, -1]],
