@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 def fail_at_exit() -> None: ...
+def note_failing_exits() -> None: ...
 
 class CallLog:
     origin: int

@@ -1,8 +1,6 @@
 // Python bindings of the core: the call log, the turn and the fast path.
 
-#include <cstdio>
-#include <cstdlib>
-
+#include "exit.h"
 #include "fast_path.h"
 
 using namespace unicomm;
@@ -21,13 +19,8 @@ auto calling(Turn& turn, nb::handle function, const nb::args& args) {
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // groups may live until the process ends
-  // Python ignores what an exit handler raises. This sets the status once they have all run.
-  module.def("fail_at_exit", [] {
-    Py_AtExit([] {
-      std::fflush(nullptr);
-      std::_Exit(1);
-    });
-  });
+  module.def("fail_at_exit", fail_at_exit);
+  module.def("note_failing_exits", note_failing_exits);
 
   nb::class_<PythonCallLog>(module, "CallLog")
       .def(nb::init<nb::ndarray<uint8_t>, int, int>())

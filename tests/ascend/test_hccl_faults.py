@@ -10,6 +10,7 @@ from stand_in import cann
 from stand_in.counting import fused_ops, variables
 
 import unicomm as uc
+from jobs import wait_until
 from unicomm._conformance.cases import model_shapes
 
 pytestmark = [pytest.mark.fails_group, pytest.mark.sizes(2), pytest.mark.frameworks("torch")]
@@ -53,6 +54,24 @@ def test_a_send_that_is_never_received_times_out_and_names_its_receiver(me):
             group.check()
         cann().StandInCut(name)
         assert list(caught.value.ranks) == [2]
+    me.exact.barrier()
+
+
+def test_a_started_receive_times_out_only_once_someone_waits(me):
+    x, group = ones(me), me.group
+    uc.recv(x, 0, group=group) if me.rank else uc.send(x, 1, group=group)
+    group.check()
+    me.exact.barrier()
+    if me.rank == 1:
+        name = communicator(group._owner.pair_planner(0)).name().encode()
+        work, monitor = uc.start(uc.recv, x, 0, group=group), group._owner.monitor
+        group._owner.apply_settings(0.1, False)
+        time.sleep(0.5)
+        monitor.check()
+        work.wait()
+        with pytest.raises(uc.CommTimeoutError):
+            wait_until(monitor.check)
+        cann().StandInCut(name)
     me.exact.barrier()
 
 

@@ -1,5 +1,6 @@
 """`init_process_group("unicomm")` with NPU tensors, under the functions that torch_npu replaces."""
 
+import time
 from unittest import mock
 
 import pytest
@@ -56,6 +57,23 @@ def test_messages_go_through_hccl(me, tmp_path):
         with hccl_calls("Recv" if me.rank else "Send"):
             dist.recv(out, 0) if me.rank else dist.send(late_ones(torch), 1)
         assert me.rank == 0 or out.tolist() == [1] * 4
+
+
+def test_a_receive_may_stand_open_also_before_it_has_connected(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+        x, communicator = (
+            torch.full([4], float(me.rank), device="npu"),
+            dist.group.WORLD._communicator,
+        )
+        for _ in range(2):
+            if me.rank == 0:
+                communicator.set_timeout(0.3)
+                work = dist.irecv(x.zero_(), 1)
+                time.sleep(0.9)
+                communicator.set_timeout(60)
+            me.exact.barrier()
+            dist.send(x, 0) if me.rank else work.wait()
+            assert x.tolist() == [1] * 4
 
 
 @pytest.mark.sizes(4)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import signal
+import textwrap
 import time
 from unittest import mock
 
@@ -11,7 +12,7 @@ import pytest
 
 import unicomm as uc
 from jobs import blame, wait_until
-from unicomm._system.interrupts import is_interrupt
+from unicomm._system.interrupts import is_interrupt, is_unwinding
 from unicomm.plugin import enqueue, refuse
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.sizes(2), pytest.mark.frameworks("numpy")]
@@ -130,6 +131,46 @@ def test_an_exception_does_not_wait(me, op):
             group.barrier()
 
 
+def test_a_close_after_a_handled_error_delivers(me):
+    group = me.group.split(0)
+    if me.rank == 0:
+        try:
+            uc.start(uc.send, LARGE, 1, group=group)
+            raise ZeroDivisionError
+        except ZeroDivisionError:
+            group.close()
+    else:
+        time.sleep(1.3)  # longer than an exception would wait
+        with group:
+            assert (uc.recv(np.empty_like(LARGE), 0, group=group) == LARGE).all()
+
+
+@pytest.mark.parametrize(
+    ("block", "expected"),
+    [
+        ("finally:\n  look()", True),
+        (
+            "finally:\n  for _ in 'a':\n    if look: look()\n  try: int()\n  except OSError: pass",
+            True,
+        ),
+        ("except OSError as error:\n  look()\n  raise", True),
+        ("except OSError:\n  with ExitStack() as s:\n    s.callback(look)\n    1 / 0", True),
+        ("except OSError as error:\n  look()", False),
+        ("except:\n  look()\n  if not look: raise", False),
+        ("except OSError:\n  with ExitStack() as s:\n    s.callback(look)", False),
+    ],
+)
+@pytest.mark.parametrize("in_function", [False, True])
+def test_an_exception_is_on_its_way_only_if_it_must_go_on(block, expected, in_function):
+    source, seen = f"try:\n  raise OSError\n{block}", []
+    if in_function:
+        source = f"def main():\n{textwrap.indent(source, '  ')}\nmain()"
+    names = {"look": lambda: seen.append(is_unwinding()), "ExitStack": contextlib.ExitStack}
+    with contextlib.suppress(OSError, ZeroDivisionError):
+        exec(source, names)
+    assert seen == [expected]
+
+
 @pytest.mark.parametrize("waiter", ["wait", "recv"])
 def test_a_receive_times_out_only_once_someone_waits(me, waiter):
     with me.group.split(0) as group:
@@ -229,6 +270,10 @@ def test_the_exit_delivers_and_raises(jobs):
         uc.start(uc.all_reduce, np.ones(1), group=busy)
         uc.start(uc.recv, np.ones(1), 1)
         enqueue(world, "mine", lambda: refuse(world, "mine", "it is bad"))
+        try:
+            raise SystemExit(2)
+        except SystemExit as handled:
+            raise SystemExit(handled.code - 2)
     else:
         error = caught(idle.barrier)  # rank 0 is exiting
         time.sleep(1.5)
@@ -244,14 +289,15 @@ def test_the_exit_delivers_and_raises(jobs):
 
 
 @pytest.mark.one_host
-def test_an_exit_after_an_exception_does_not_wait(jobs):
-    body = """
+@pytest.mark.parametrize("ending", ["1 / 0", "raise SystemExit(1)"])
+def test_an_exit_after_an_exception_does_not_wait(jobs, ending):
+    body = f"""
     world = uc.init(timeout=1e6)
     if world.rank == 0:
         uc.start(uc.all_reduce, np.ones(3))
         uc.start(uc.recv, np.ones(3), 1)
         uc.start(uc.send, np.ones(3_000_000), 1)
-        1 / 0
+        {ending}
     while not (error := caught(world.check))["type"]:
         time.sleep(0.01)
     report(1, error)

@@ -108,6 +108,7 @@ def connect(monkeypatch, nccl, marks):
     def connect(**members):
         peers = mock.Mock(rank=0, size=2, names=[0, 1], timeout=60, gather=lambda x: [x] * 2)
         peers.timeout_error = lambda late: uc.CommTimeoutError("rank 1 did not arrive", late)
+        peers.awaited.return_value = lambda: True
         peers.configure_mock(**members)
         communicator = module.Communicator(peers, mock.Mock())
         aborts.callback(communicator.abort)
@@ -162,6 +163,22 @@ def test_the_oldest_unfinished_call_times_out(host, kinds, finished, hint):
     assert ("two ranks must not both send first" in str(error)) == (kinds[finished] == "send")
     reach(communicator, marks)
     assert communicator.fault() is None
+
+
+@pytest.mark.parametrize("then", ["its own wait", "a send", "synchronize"])
+def test_a_receive_is_timed_only_once_someone_waits(host, then):
+    (communicator, _, marks), waiters = host, []
+    communicator.peers.timeout = -1
+    with mock.patch.object(communicator.peers, "awaited", return_value=lambda: bool(waiters)):
+        communicator.queue(lambda: None, 0, "recv")
+    reach(communicator, marks[:1])
+    assert communicator.fault() is None
+    if then == "a send":
+        communicator.queue(lambda: None, 0, "send")
+    else:
+        communicator.synchronize() if then == "synchronize" else waiters.append(True)
+    reach(communicator, [])
+    assert "still waiting for its send" in str(communicator.fault())
 
 
 def test_the_work_before_a_call_is_not_timed(host):

@@ -11,7 +11,7 @@ from multiprocessing import util as multiprocessing_util
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._system.interrupts import is_unwinding
-from .._system.native import fail_at_exit
+from .._system.native import fail_at_exit, note_failing_exits
 
 if TYPE_CHECKING:
     from .owner import CallOwner
@@ -36,6 +36,7 @@ def opened(group: CallOwner) -> None:
     global _hooked_process
     if _hooked_process is None:
         os.register_at_fork(after_in_child=_disown_all)
+        note_failing_exits()
     if _hooked_process != os.getpid():
         # Unlike atexit, this also runs in the children of multiprocessing.
         multiprocessing_util.Finalize(None, _close_all, exitpriority=0)

@@ -172,7 +172,7 @@ class Queue:
     def _made(self, op: str, calls: Callable[[], T]) -> Work[T]:
         work: Work[T] = Work(op, self)
         try:
-            work._ending = calls(), None
+            work._ending = work.standing_open(calls) if op == "recv" else calls(), None
         except CommError as error:
             reraise_interrupt(error)
             work._end(None, error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .._contracts.errors import CommError, CommTimeoutError
 from .._system.outcome import Outcome
+from .._transport.peers import IS_AWAITED
 
 if TYPE_CHECKING:
     from .._groups.group import Group
@@ -34,6 +36,8 @@ class Work(Generic[T]):
     _outcome: Outcome[T] | None = None
     #: On a device: where the call ends.
     _place: Place | None = None
+    #: Of a `recv`: empty until someone waits. A backend holds this, as the work holds the tensor.
+    _awaited: set[bool] | None = None
 
     def __init__(
         self,
@@ -48,6 +52,8 @@ class Work(Generic[T]):
         self.peers = queue.peers
         #: None once they have begun.
         self._calls = calls
+        if name == "recv":
+            self._awaited = set()
 
     def wait(self, timeout: float | None = None) -> T:
         """Returns the call's result, or raises its error. It may be repeated.
@@ -71,6 +77,8 @@ class Work(Generic[T]):
         result: T
         result, error = self._ending  # type: ignore[misc]
         if self._place:
+            if self._awaited is not None:
+                self._awaited.add(True)
             self._place.join(result)
         if error is not None:
             queue.unseen.note_seen(self._number)
@@ -96,7 +104,15 @@ class Work(Generic[T]):
 
     def expect(self) -> Callable[[], object]:
         """Starts the timeout of a started `recv`, as `wait` does. Returns what stops it."""
+        if self._awaited is not None:  # a stream that waits cannot stop doing so
+            self._awaited.add(True)
         return self._queue.expect()
+
+    def standing_open(self, receive: Callable[[], T]) -> T:
+        """Makes this work's `recv` on a device, with no timeout until `wait` or `expect`."""
+        context = contextvars.copy_context()
+        context.run(IS_AWAITED.set, partial(bool, self._awaited))
+        return context.run(receive)
 
     def on_its_stream(self, step: Callable[[], object]) -> None:
         """Runs `step` with the call's stream as the current one, if it has one."""

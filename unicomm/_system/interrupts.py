@@ -7,6 +7,7 @@ exception. One that goes on without raising must first call `reraise_interrupt`.
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal.getsignal` takes twenty times as long
+import dis
 import functools
 import inspect
 import sys
@@ -16,6 +17,7 @@ from types import CodeType, FrameType, TracebackType
 #: kernels/core/turn.h has the same.
 _OWN_MODULES = "unicomm.", "unicomm_", "_unicomm_"
 _SIGNALS = sorted(_signal.valid_signals())
+_NO_NEXT_STEP = "RERAISE", "RAISE_", "RETURN_", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"
 
 #: The code of every handler that has been seen installed.
 _handlers: set[CodeType] = set()
@@ -62,11 +64,37 @@ class ignoring:
 
 
 def is_unwinding() -> bool:
-    """Whether an exception is on its way through this thread, or has ended the program."""
-    error = sys.exc_info()[1]
-    if error is not None:
+    """Whether an exception is on its way through this thread, or has ended the program.
+
+    One is on its way in a `finally` block, in the exit of a `with`, and in an `except` block that
+    can only end by raising. An exit with status 0 is no exception.
+    """
+    _, error, trace = sys.exc_info()
+    if trace and not _may_carry_on(trace.tb_frame):
         return not (isinstance(error, SystemExit) and not error.code)
     return not threading.main_thread().is_alive() and hasattr(sys, "last_value")
+
+
+def _may_carry_on(frame: FrameType) -> bool:
+    """Of the frame that holds an exception. Only its bytecode tells `finally` from `except`."""
+    steps = [*dis.get_instructions(frame.f_code)]
+    index_at = {step.offset: index for index, step in enumerate(steps)}
+    now = index_at[max(offset for offset in index_at if offset <= frame.f_lasti)]
+    if steps[now].opname == "WITH_EXCEPT_START":
+        return False
+    ahead, seen = [now], set()
+    while ahead:
+        if (index := ahead.pop()) in seen:
+            continue
+        seen.add(index)
+        step = steps[index]
+        if step.opname == "POP_EXCEPT":
+            return True
+        if step.opcode in dis.hasjrel + dis.hasjabs and not step.opname.startswith("SETUP_"):
+            ahead.append(index_at[step.argval])
+        if not step.opname.startswith(_NO_NEXT_STEP) and index + 1 < len(steps):
+            ahead.append(index + 1)
+    return False
 
 
 def is_in_handler(since: FrameType | None) -> bool:

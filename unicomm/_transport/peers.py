@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import mmap
 import threading
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from .._contracts.errors import CommError, UnsupportedError
@@ -15,6 +17,9 @@ from .._health.monitor import Monitor
 from .._health.stats import Counters
 from .._system.descriptors import fill_standard_streams
 from .wire import Wire
+
+#: While a started `recv` is queued on a device: whether anyone has waited for it yet.
+IS_AWAITED: ContextVar[Callable[[], bool]] = ContextVar("is_awaited", default=lambda: True)
 
 
 class Peers:
@@ -128,6 +133,13 @@ class Peers:
         Errors in other groups then look past this rank. `uncounted` seconds go to `Group.stats`.
         """
         self._monitor.note_device_wait([self.names[rank] for rank in missing], uncounted)
+
+    def awaited(self) -> Callable[[], bool]:
+        """For a call that is being queued on a device: asks whether anyone waits for it yet.
+
+        It is false only for a started `recv`, which must not time out meanwhile.
+        """
+        return IS_AWAITED.get()
 
     def check(self) -> None:
         """Raises if the group has failed or has lost a rank."""

@@ -5,32 +5,25 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from cuda.bindings import driver as cu
 
 from unicomm import CommError
 from unicomm.plugin import Call, Connection, Device, Peers, PointerRunner, Runner
 
+from ..stream_order import StreamOrder
 from .driver import Allocation, CudaError, checked, gpu
 
 
 class StreamConnection(Connection):
-    """Keeps a group's work in the order of its calls, whichever streams they use.
-
-    When the stream changes, the new one waits for the end of the old one. A stream that is not
-    permanent may have been destroyed by then, so its end is marked at the end of every call.
-    """
+    """Keeps a group's work in the order of its calls, whichever streams they use."""
 
     asynchronous = True
 
     def __init__(self, peers: Peers, device: Device) -> None:
         self.peers, self.gpu = peers, gpu(device.ordinal)
-        #: The latest call's stream, if it is permanent.
-        self._last: int | None = None
-        #: Else that stream while the call runs, and afterwards where the call left it.
-        self._borrowed: int | None = None
-        self._left_at: _Place | None = None
+        self._order = _DriverOrder()
         self._current: Callable[[], int] | None = None
         #: Whether a capture has been seen. One on the previous call's stream may not be.
         self.has_graphs = False
@@ -38,25 +31,27 @@ class StreamConnection(Connection):
     def stream_getter(self, call: Call) -> Callable[[], int]:
         """Gives the framework's current stream, made to follow the group's earlier work."""
         current = self._current = functools.partial(call.framework.stream, call.device)
+        order, is_permanent = self._order, call.framework.stream_is_permanent
 
         def stream() -> int:
             now = current()
-            if now != self._last:
-                self._follow(now, call.framework.stream_is_permanent(call.device))
+            if now != order.last:
+                with self.gpu:
+                    self.has_graphs |= order.enter(now, is_permanent(call.device)) is not None
             return now
 
         return stream
 
     def releasing_stream(self, runner: Runner) -> Runner:
         """Every runner that uses `stream_getter` must go through this."""
+        order = self._order
 
         def wrap(run: Callable[..., Any]) -> Callable[..., None]:
             def run_and_release(*arguments: Any) -> None:
                 run(*arguments)
-                if self._borrowed is not None:
-                    stream, self._borrowed = self._borrowed, None
+                if order.borrowed is not None:
                     with self.gpu:
-                        self._left_at = _Place(Mark(stream), capture_of(stream))
+                        order.leave(order.borrowed)
 
             return run_and_release
 
@@ -82,32 +77,30 @@ class StreamConnection(Connection):
             raise CommError(f"device work failed: {error}") from None
 
     def drain(self, poll: Callable[[], None] = lambda: None) -> None:
-        if self._current is None or (self._last is None and self._left_at is None):
+        order = self._order
+        if self._current is None or (order.last is None and not order.is_marked):
             return
         # A replayed graph is on the current stream, and not on the one that captured it.
         now = self._current()
-        if self._left_at is not None and self._left_at.capture is None:
+        if order.is_marked and order.marked_in is None:
             with self.gpu:
-                self._left_at.mark.hold(now)
-        self.gpu.wait({now} if self._last is None else {now, self._last}, poll)
-
-    def _follow(self, stream: int, is_permanent: bool) -> None:
-        last, left_at = self._last, self._left_at
-        self._last, self._borrowed = (stream, None) if is_permanent else (None, stream)
-        self._left_at = None
-        with self.gpu:
-            # An event cannot cross into or out of a capture. There the caller orders the work.
-            capture = capture_of(stream)
-            self.has_graphs |= capture is not None
-            if last is not None and capture_of(last) == capture:
-                Mark(last).hold(stream)
-            elif left_at is not None and left_at.capture == capture:
-                left_at.mark.hold(stream)
+                order.hold(now)
+        self.gpu.wait({now} if order.last is None else {now, order.last}, poll)
 
 
-class _Place(NamedTuple):
-    mark: Mark
-    capture: int | None
+class _DriverOrder(StreamOrder):
+    """Its methods need the device current."""
+
+    _mark: Mark
+
+    def capture_of(self, stream: int) -> int | None:
+        return capture_of(stream)
+
+    def record(self, stream: int) -> None:
+        self._mark = Mark(stream)
+
+    def hold(self, stream: int) -> None:
+        self._mark.hold(stream)
 
 
 class Mark:

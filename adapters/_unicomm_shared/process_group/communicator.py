@@ -41,7 +41,7 @@ class Communicator:
         self._toolkit, self._forming = toolkit, threading.RLock()
         self._streams = functools.cache(toolkit.streams)
         self._messages = Messages(group, timeout, tally)
-        self._device_messages = DeviceMessages(group, toolkit)
+        self._device_messages = DeviceMessages(self._messages, toolkit)
         #: In each order, the latest collective that was started.
         self._latest: dict[Collectives, Work[None]] = {}
         self._batch: list[Work[None]] | None = None

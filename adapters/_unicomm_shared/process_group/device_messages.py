@@ -14,8 +14,10 @@ from typing import Any
 import unicomm as uc
 from _unicomm_shared.gpu.batching import batch_of
 from unicomm.plugin import (
+    DType,
     Promise,
     SideStream,
+    Spec,
     Streams,
     Tensor,
     Worker,
@@ -27,11 +29,15 @@ from unicomm.plugin import (
     wait_until,
 )
 
+from .messages import Messages
+from .staging import CPU, Staged
 from .toolkit import Toolkit
 
 _SENDER, _RECEIVER = 0, 1
 #: At the end, for receives, and for sends too after an exception.
 _LAST_SECONDS = 1.0
+#: The tag of the empty host message by which a sender says that it has come.
+_GREETING, _NOTHING = -(2**63), Spec((0,), DType("uint8", 1), CPU)
 
 
 class Transfer(Promise[None]):
@@ -89,8 +95,9 @@ class _Thread(threading.local):
 
 
 class DeviceMessages:
-    def __init__(self, group: uc.Group, toolkit: Toolkit) -> None:
-        self.group, self._toolkit, self.rank = group, toolkit, group.rank
+    def __init__(self, on_host: Messages, toolkit: Toolkit) -> None:
+        self.group = group = on_host.group
+        self._on_host, self._toolkit, self.rank = on_host, toolkit, group.rank
         self._directions: dict[tuple[int, int], _Direction] = {}
         self._thread, self._compares = _Thread(), compares_messages(group)
 
@@ -174,6 +181,7 @@ class DeviceMessages:
         (src, dst), direction = message.ranks, self._directions[message.ranks]
         try:
             if direction.group is None:
+                self._greet(src, dst)
                 direction.group = sibling(self.group, f"messages {src} to {dst}", [src, dst])
             place = self._move(message)
             message.tensor = None
@@ -181,17 +189,25 @@ class DeviceMessages:
         except Exception as error:
             message.end(None, error)
 
+    def _greet(self, src: int, dst: int) -> None:
+        """A receive on the host may stand open, whereas a wait in a group's set-up times out."""
+        nothing = Staged(self._toolkit, self._toolkit.framework.empty(_NOTHING))
+        if src == self.rank:
+            self._on_host.send(nothing, dst, _GREETING)
+        else:
+            self._on_host.recv(nothing, src, _GREETING).outcome.result()
+
     def _move(self, message: Transfer) -> Any:
-        direction = self._directions[message.ranks]
+        direction, tensor = self._directions[message.ranks], message.tensor
 
         def move() -> None:
             with self._toolkit.unrecorded():
                 if message.is_send:
-                    uc.send(message.tensor, _RECEIVER, group=direction.group)
+                    uc.send(tensor, _RECEIVER, group=direction.group)
                 else:
-                    uc.recv(message.tensor, _SENDER, group=direction.group)
+                    message.standing_open(lambda: uc.recv(tensor, _SENDER, group=direction.group))
 
-        return direction.side.start(move, [message.tensor], message.ready)[1]
+        return direction.side.start(move, [tensor], message.ready)[1]
 
     def _end(self, message: Transfer, place: Any) -> None:
         """Once it is on its stream, which keeps its tensor for as long as it must."""

@@ -113,7 +113,7 @@ def _message(call: Call, communicator: Communicator) -> Runner:
             buffer = address(call, (outputs or inputs)[0])
             with communicator.queueing(call) as place:
                 communicator.issue(function, buffer, nbytes, BYTE, peer, *place)
-                communicator.watch_message()
+                communicator.watch_message(place[1])
 
     return run
 

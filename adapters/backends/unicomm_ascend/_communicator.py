@@ -8,18 +8,18 @@ import ctypes
 import functools
 import os
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from unicomm import CommError, UnsupportedError
-from unicomm.plugin import Call, Connection, Device, Peers, awake_seconds
+from unicomm.plugin import Call, Connection, Device, Peers
 
 from . import _cann, _linking, _serial, _topology
 from ._agreement import Agreements
 from ._cann import CannError
 from ._joining import join
-from ._stream_order import StreamOrder, is_reached, record
+from ._message_watch import MessageWatch
+from ._stream_order import CannOrder
 
 
 class Communicator(Connection):
@@ -38,15 +38,13 @@ class Communicator(Connection):
         #: The kinds of call that have been made.
         self._linked: set[Hashable] = set()
         self._error: CommError | None = None
-        #: When the latest message was queued, until it is known to have arrived.
-        self._message_since: float | None = None
         #: Reentrant, as a signal handler may call `fault` or `close` while its thread holds it.
         self._lock = threading.RLock()
         #: How many calls of `fault` are using the handles.
         self._readers = 0
         self._process = os.getpid()
-        self._order, self._message_event = StreamOrder(), 0
-        self._current_stream: Callable[[], int] = lambda: 0
+        self._order, self._messages = CannOrder(), MessageWatch()
+        self._current_stream: Callable[[], int] | None = None
 
         generations, chips = zip(*peers.gather([_cann.generation(), _cann.chip()]), strict=True)
         if None in generations or len(set(generations)) > 1:
@@ -84,9 +82,11 @@ class Communicator(Connection):
         with self._reporting():
             stream = self._read_stream()
             with _cann.current(self._context):
-                self._order.enter(stream, lambda: call.framework.stream_is_permanent(call.device))
+                if stream != self._order.last:
+                    self._order.enter(stream, call.framework.stream_is_permanent(call.device))
                 yield self._handles["main"], stream
-                self._order.leave(self._read_stream)
+                if self._order.borrowed:
+                    self._order.leave(self._read_stream())
 
     def launch(self, kind: Hashable, function: str, *arguments: Any) -> None:
         """While `queueing`, on all ranks. Calls of one `kind` use the same links."""
@@ -103,17 +103,17 @@ class Communicator(Connection):
         with _serial.alone(self.peers, self._ordinal):
             _cann.call(function, *arguments)
 
-    def watch_message(self) -> None:
-        """While `queueing`. A message is none of the group's calls, so only `fault` can time it."""
-        if _cann.is_capturing(self._order.last):
-            return
-        with self._lock:
-            self._message_event = record(self._message_event, self._order.last)
-            self._message_since = time.monotonic()
+    def watch_message(self, stream: int) -> None:
+        """While `queueing`."""
+        if not _cann.is_capturing(stream):
+            with self._lock:
+                self._messages.add(stream, self.peers.awaited())
 
     def synchronize(self) -> None:
-        if self.closed or not self._order.last:
+        if self.closed or not self._current_stream:
             return
+        with self._lock:
+            self._messages.await_all()
         with self._reporting():
             current = self._read_stream()  # it launches a fused op that is in the task queue
             with _cann.current(self._context):
@@ -146,8 +146,7 @@ class Communicator(Connection):
             for comm in handles.values():
                 _cann.call("HcclCommDestroy", comm)
             self._order.close()
-            if self._message_event:
-                _cann.call("aclrtDestroyEvent", self._message_event)
+            self._messages.close()
 
     def _finish(self) -> None:
         if os.getpid() != self._process:  # a forked child inherits the handlers
@@ -168,20 +167,17 @@ class Communicator(Connection):
         return code.value
 
     def _has_overdue_message(self) -> bool:
-        since, done = self._message_since, False
-        if since is None or awake_seconds(time.monotonic() - since) < self.peers.timeout:
+        if not self._messages.is_overdue(self.peers.timeout):
             return False
         try:
             with _cann.current(self._context):
-                done = is_reached(self._message_event)
+                self._messages.drop_arrived()
         except CannError as error:
             self._error = self._failure(error)
-        if done:
-            self._message_since = None
-        return not done
+        return self._messages.is_overdue(self.peers.timeout)
 
     def _read_stream(self) -> int:
-        if stream := self._current_stream():
+        if stream := self._current_stream and self._current_stream():
             return stream
         raise CannError("the framework gave no stream, as an earlier op has failed")
 

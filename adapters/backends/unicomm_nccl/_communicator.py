@@ -110,6 +110,10 @@ class Communicator(StreamConnection):
             return self._failure(nccl.get_error_string(state))
         return self._error or self._timeout()
 
+    def synchronize(self) -> None:
+        self._progress.await_all()
+        super().synchronize()
+
     def abort(self) -> None:
         self._replays.spoil()
         self._handle.abort()
@@ -132,7 +136,7 @@ class Communicator(StreamConnection):
         self._handle.is_in_graph |= is_captured
         if is_captured:
             self._replays.enter(kind, stream)
-        return self._progress.begin(kind, stream, is_captured)
+        return self._progress.begin(kind, self.peers.awaited(), stream, is_captured)
 
     def _call(self, function: Callable[[], object]) -> None:
         try:

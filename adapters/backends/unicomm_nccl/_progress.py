@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,6 +23,7 @@ _LOOK_SECONDS = 0.05
 @dataclass(eq=False)
 class Pending:
     kind: Kind
+    is_awaited: Callable[[], bool]
     #: None in a capture, where no work runs.
     start: Mark | None
     #: None until it is queued: NCCL may first have to connect.
@@ -36,7 +38,7 @@ class Pending:
 
 
 class Progress:
-    """Times the oldest unfinished call, from when the device has come to it.
+    """Times the oldest unfinished call, once the device has come to it and someone waits.
 
     It has a thread of its own, because asking about an event can block in the driver for as long
     as a call is stuck. The group's watchdog must stay free to abort that call.
@@ -50,14 +52,21 @@ class Progress:
         self._is_open = True
         threading.Thread(target=self._watch, name="unicomm-nccl-progress", daemon=True).start()
 
-    def begin(self, kind: Kind, stream: int, is_captured: bool) -> Pending:
+    def begin(
+        self, kind: Kind, is_awaited: Callable[[], bool], stream: int, is_captured: bool
+    ) -> Pending:
         """Before NCCL gets the call. This and `queued` need the device current."""
-        self._pending.append(call := Pending(kind, None if is_captured else Mark(stream)))
+        call = Pending(kind, is_awaited, None if is_captured else Mark(stream))
+        self._pending.append(call)
         return call
 
     def queued(self, call: Pending, stream: int) -> None:
         call.end = call.start and Mark(stream)
         call.is_queued = True
+
+    def await_all(self) -> None:
+        for call in [*self._pending]:
+            call.is_awaited = lambda: True
 
     def overdue(self, timeout: float) -> Kind | None:
         if (timed := self._timed) is None:
@@ -89,7 +98,9 @@ class Progress:
         while self._pending:
             call = self._pending[0]
             # Timed before the driver is asked, in case it gives no answer.
-            if self._timed is None or self._timed[:2] != (call, call.is_queued):
+            if self._stands_open(call):
+                self._timed = None
+            elif self._timed is None or self._timed[:2] != (call, call.is_queued):
                 self._timed = call, call.is_queued, time.monotonic()
             if not call.has_ended():
                 if not call.has_started():
@@ -97,3 +108,9 @@ class Progress:
                 return
             self._timed = None
             self._pending.popleft()
+
+    def _stands_open(self, oldest: Pending) -> bool:
+        """Whoever waits for a later call waits for this one, as does a host that queues one."""
+        if oldest.is_awaited():
+            return False
+        return all(call.is_queued and not call.is_awaited() for call in [*self._pending])
