@@ -19,7 +19,7 @@ from ..formats import format_of
 from ..formats.format import operand_names
 from . import runners  # noqa: F401  (declares the portable forms)
 from .operands import Operands, compute_dtype, is_token_major, options_text, partial_spec
-from .several import calls_by_weight, inputs_by_weight, joined
+from .several import as_one_product, calls_by_weight, inputs_by_weight, specs_as_one_product
 from .values import as_matrix, gathered_values, operand_values
 
 
@@ -254,8 +254,8 @@ class _AllGatherMatmul(_Matmul):
         grad, grad_a = framework.cast(grads[0], call.params["compute_dtype"]), None
         if node.needs[0]:
             weight = as_matrix(call, operand_values(call, form.format_b, b))
-            grad_a = _gradient_of_shard(node, grad, weight, grads[1])
-        a = gathered_values(call, gathered)
+            grad_a = _gradient_of_shard(node, [grad], [weight], grads[1])
+        a = gathered_values(call, gathered) if form.split(node.needs)[1][0] else None
         return self.gradients(call, node.needs, grad_a, a, grad, grads[0])
 
 
@@ -329,15 +329,12 @@ class _AllGatherMatmulOfSeveral(Op):
         count, first_b = len(forms), 1 + form.quantized_a
         cast = [framework.cast(grad, call.params["compute_dtype"]) for grad in grads[:count]]
         grad_a = None
-        if node.needs[0]:  # side by side, they are the gradient and weight of one product
+        if node.needs[0]:
             owns = inputs_by_weight([form] * count, saved)
             weights = [
                 as_matrix(call, operand_values(call, form.format_b, own[first_b:])) for own in owns
             ]
-            grad = joined(call, [as_matrix(call, grad) for grad in cast], 1)
-            grad = framework.reshape(grad, (*cast[0].shape[:-1], grad.shape[1]))
-            weight = joined(call, weights, 0 if form.trans_b else 1)
-            grad_a = _gradient_of_shard(node, grad, weight, grads[count])
+            grad_a = _gradient_of_shard(node, cast, weights, grads[count])
         a, found = gathered_values(call, saved[:first_b]), []
         for one, needs, grad, own in zip(
             calls_by_weight(call), inputs_by_weight(forms, node.needs), cast, grads, strict=False
@@ -350,9 +347,15 @@ def _as_for_one_weight(call: Call, output: int) -> int:
     return max(output - len(call.params["forms"]) + 1, 0)
 
 
-def _gradient_of_shard(node: Node, grad: Tensor, weight: Tensor, of_gathered: Any) -> Tensor:
+def _gradient_of_shard(node: Node, grads: Tensors, weights: Tensors, of_gathered: Any) -> Tensor:
     trans_b = not node.call.params["form"].trans_b
-    grad_a = matmul_reduce_scatter(grad, weight, trans_b=trans_b, group=node.group)
+    operands = *grads, *weights
+    if len(weights) > 1 and node.is_recorded:
+        operands = (*as_one_product(node.call, operands, trans_b),)
+    if len(operands) > 2:
+        grad_a = run(_SCATTER_OF_SEVERAL, node.group, (*operands, trans_b))
+    else:
+        grad_a = matmul_reduce_scatter(*operands, trans_b=trans_b, group=node.group)
     if of_gathered is not None:
         node.call.framework.add_to(grad_a, reduce_scatter(of_gathered, group=node.group))
     return grad_a
@@ -385,8 +388,28 @@ class _MatmulReduceScatter(_Matmul):
                 return_gathered=True,
                 group=node.group,
             )
-        left = operand_values(call, form.format_a, a, form.trans_a)
+        left = operand_values(call, form.format_a, a, form.trans_a) if needs_b[0] else None
         return self.gradients(call, node.needs, grad_a, left, grad, grads[0])
+
+
+class _MatmulReduceScatterOfSeveral(Op):
+    """Scatters a sum of products, for a gradient. Its peers see one product of joined operands."""
+
+    name = "matmul_reduce_scatter"
+    takes_strides = _repeats_any_runner = True
+    differentiable = False
+
+    def bind(self, *args: Any) -> tuple[Tensors, tuple[Hashable, ...]]:
+        """Each `a`, each `b`, and `trans_b`."""
+        return args[:-1], args[-1:]
+
+    def operand_names(self, count: int, *values: Any) -> Sequence[str]:
+        return sorted("ab" * (count // 2))
+
+    def check(self, site: Site, inputs: Sequence[Spec], trans_b: bool) -> Checked:
+        form = _operands(None, None, False, False, trans_b, False)
+        checked = _SCATTER.check(site, specs_as_one_product(inputs, trans_b), form, None)
+        return checked._replace(params={**checked.params, "terms": len(inputs) // 2})
 
 
 def _factors(form: Operands, a_parts: Sequence[Spec], b_parts: Sequence[Spec]) -> tuple[Spec, Spec]:
@@ -423,3 +446,4 @@ def _factors(form: Operands, a_parts: Sequence[Spec], b_parts: Sequence[Spec]) -
 
 _GATHER, _SCATTER = _AllGatherMatmul(), _MatmulReduceScatter()
 _GATHER_FOR_SEVERAL = _AllGatherMatmulOfSeveral()
+_SCATTER_OF_SEVERAL = _MatmulReduceScatterOfSeveral()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from ..._contracts.backend import Call, Runner
@@ -11,12 +12,19 @@ from ..._registry.steps import declare_step, portable
 from ..formats import fp8
 from ..params import a_count
 from .operands import GATHER_PARAMS, SCATTER_PARAMS
-from .several import calls_by_weight, inputs_by_weight, outputs_by_weight
+from .several import (
+    as_one_product,
+    calls_by_weight,
+    halves,
+    inputs_by_weight,
+    outputs_by_weight,
+    specs_as_one_product,
+)
 from .values import as_matrix, gathered_values, operand_values
 
 # Steps that move rows while the GEMM works on others. docs/reference/steps.md has their contracts.
 declare_step("gather_ahead", columns=a_count("columns", 0, default=0))
-declare_step("scatter_behind")
+declare_step("scatter_behind", inner=a_count("inner", 0, default=0))
 
 
 @portable("all_gather_matmul", **GATHER_PARAMS)
@@ -26,10 +34,15 @@ def _gather_then_multiply(call: Call) -> Runner:
     if overlapped := _multiply_as_rows_arrive([call]):
         return lambda inputs, outputs: overlapped([inputs], [outputs])
     framework, form = call.framework, call.params["form"]
+    multiply = _multiply_gathered(call)
+    # A quantised b has no gradient, so nothing else would read a lone rank's copy of a.
+    if call.size == 1 and form.quantized_b and not form.return_gathered:
+        return lambda inputs, outputs: multiply(
+            inputs, [outputs[0], *_shard(call, form.split(inputs)[0])]
+        )
     product, *gathered = call.outputs
     shards = [spec.resized(0, spec.shape[0] // call.size) for spec in gathered]
     gather = call.step("all_gather", shards, gathered, format=form.format_a and form.format_a.name)
-    multiply = _multiply_gathered(call)
     is_flat, whole_matrix, product_matrix = (
         len(product.shape) == 2,
         gathered[0].matrix,
@@ -60,7 +73,8 @@ def _gather_once_for_several(call: Call) -> Runner:
         return lambda inputs, outputs: overlapped(
             inputs_by_weight(forms, inputs), outputs_by_weight(forms, outputs)
         )
-    runners = [call.step(*step, **first.params), *map(_multiply_gathered, calls[1:])]
+    params = {**first.params, "form": forms[0]._replace(return_gathered=True)}
+    runners = [call.step(*step, **params), *map(_multiply_gathered, calls[1:])]
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
         tensors = inputs_by_weight(forms, inputs), outputs_by_weight(forms, outputs)
@@ -120,6 +134,9 @@ def _multiply_as_rows_arrive(calls: Sequence[Call]) -> Callable[..., None] | Non
 
 @portable("matmul_reduce_scatter", **SCATTER_PARAMS)
 def _multiply_then_scatter(call: Call) -> Runner:
+    terms = call.params.get("terms")
+    if terms and (joined := _scatter_as_one_product(call)):
+        return joined
     framework, form, partial = call.framework, call.params["form"], call.params["partial"]
     (result,) = call.outputs
     share = result.like(dtype=partial.dtype)
@@ -127,7 +144,8 @@ def _multiply_then_scatter(call: Call) -> Runner:
     # This step calls its second input to fill each run of rows, and sends it while the next fills.
     overlaps = share.numel > 0 and call.has_step("scatter_behind", *matrices)
     if overlaps:
-        scatter = call.step("scatter_behind", *matrices)
+        inner = sum(a.matrix[not form.trans_a] for a in call.inputs[: terms or 1])
+        scatter = call.step("scatter_behind", *matrices, inner=inner)
     else:
         scatter = call.step("reduce_scatter", [partial], [share])
     new_product, in_fp8 = framework.allocator(partial), _fp8_gemm(call)
@@ -152,7 +170,12 @@ def _multiply_then_scatter(call: Call) -> Runner:
         a, b, bias = form.split(inputs)
         product = new_product()
         out = as_matrix(call, product)
-        if in_fp8:
+        gemm: Callable[..., None]
+        if terms:
+            lefts, rights = halves(inputs)
+            gemm, left = functools.partial(_add_products, call), [as_matrix(call, a) for a in lefts]
+            right: Tensors = [_right(call, [b]) for b in rights]
+        elif in_fp8:
             left = [as_matrix(call, part) for part in fp8.FORMAT.by_block(framework, a)]
             gemm, right = in_fp8, _fp8_weight(call, in_fp8, b)
         else:
@@ -172,7 +195,30 @@ def _multiply_then_scatter(call: Call) -> Runner:
         if share != result:
             framework.copy(outputs[0], framework.cast(total, result.dtype))
 
-    return run_plain if _is_plain(call) and share == result and not overlaps else run
+    return run_plain if _is_plain(call) and share == result and not (overlaps or terms) else run
+
+
+def _scatter_as_one_product(call: Call) -> Runner | None:
+    """For a backend's own fused op, or if joining the operands moves less than adding products."""
+    params = dict(call.params)
+    terms, trans_b = params.pop("terms"), params["form"].trans_b
+    step = call.op, specs_as_one_product(call.inputs, trans_b), call.outputs
+    joining = 2 * sum(spec.numel for spec in call.inputs)
+    if not call.has_step(*step, **params) and joining > 4 * (terms - 1) * params["partial"].numel:
+        return None
+    scatter = call.step(*step, **params)
+    return lambda inputs, outputs: scatter(as_one_product(call, inputs, trans_b), outputs)
+
+
+def _add_products(call: Call, *operands: Tensor) -> None:
+    """Takes each term's left factor, each one's right, and the matrix for their sum."""
+    framework, out = call.framework, operands[-1]
+    first, *others = zip(*halves(operands[:-1]), strict=True)
+    framework.matmul(*first, out)
+    term = framework.empty(framework.spec(out))
+    for a, b in others:
+        framework.matmul(a, b, term)
+        framework.add_to(out, term)
 
 
 def _is_plain(call: Call) -> bool:

@@ -2,6 +2,9 @@
 
 Its inputs are a's tensors, and then each weight's tensors and its bias. Its outputs are the
 products, and then the gathered tensors. `params["forms"]` has the `Operands` of each weight.
+
+Its gradient is a `matmul_reduce_scatter` of a sum of `params["terms"]` products. The inputs of that
+are each term's `a`, and then each one's `b`.
 """
 
 from __future__ import annotations
@@ -12,16 +15,17 @@ from typing import TypeVar
 
 from ..._contracts.backend import Call
 from ..._contracts.op import Tensors
-from ..._contracts.spec import Tensor
+from ..._contracts.spec import Spec, Tensor
 from ..._registry.steps import Options, operand_options
 from .operands import Operands
+from .values import as_matrix
 
 T = TypeVar("T")
 
 
-@operand_options("all_gather_matmul")
+@operand_options("all_gather_matmul", "matmul_reduce_scatter")
 def _several_option(call: Call) -> Options:
-    if "forms" in call.params:
+    if "forms" in call.params or "terms" in call.params:
         yield "several_weights", True
 
 
@@ -49,7 +53,25 @@ def calls_by_weight(call: Call) -> list[Call]:
     ]
 
 
-def joined(call: Call, matrices: Tensors, dim: int) -> Tensor:
+def halves(terms: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+    return terms[: len(terms) // 2], terms[len(terms) // 2 :]
+
+
+def specs_as_one_product(terms: Sequence[Spec], trans_b: bool) -> list[Spec]:
+    lefts, (b, *_) = halves(terms)
+    inner = sum(a.shape[-1] for a in lefts)
+    return [lefts[0].like((*lefts[0].shape[:-1], inner)), b.resized(int(trans_b), inner)]
+
+
+def as_one_product(call: Call, terms: Tensors, trans_b: bool) -> list[Tensor]:
+    """Side by side along K, the terms' operands give their sum."""
+    lefts, rights = halves(terms)
+    a = _joined(call, [as_matrix(call, left) for left in lefts], 1)
+    a = call.framework.reshape(a, (*lefts[0].shape[:-1], a.shape[1]))
+    return [a, _joined(call, rights, int(trans_b))]
+
+
+def _joined(call: Call, matrices: Tensors, dim: int) -> Tensor:
     framework = call.framework
     whole = framework.spec(matrices[0]).resized(dim, sum(m.shape[dim] for m in matrices))
     result, start = framework.empty(whole), 0
