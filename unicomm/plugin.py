@@ -32,7 +32,14 @@ from ._contracts.overlap import Streams, ThreadState
 from ._contracts.params import Param
 from ._contracts.spec import Device, DType, Spec, Tensor
 from ._contracts.tensor_ops import TensorOps
-from ._groups.wrapping import close_at_exit, compares_messages, refuse, sibling, together
+from ._groups.wrapping import (
+    close_at_exit,
+    compares_messages,
+    device_waits,
+    refuse,
+    sibling,
+    together,
+)
 from ._ops.exchange import slices
 from ._ops.moe.batched import moe_combine_batched, moe_dispatch_batched
 from ._ops.moe.ids import REPEATED_ID
@@ -108,6 +115,7 @@ __all__ = [
     "awake_seconds",
     "close_at_exit",
     "compares_messages",
+    "device_waits",
     "enqueue",
     "env_choice",
     "env_flag",

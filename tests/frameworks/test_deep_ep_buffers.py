@@ -70,6 +70,40 @@ def test_on_a_backend_that_moves_rows_directly(jobs, only_required):
 
 
 @pytest.mark.sizes(2)
+@pytest.mark.frameworks("torch")
+@pytest.mark.parametrize("way", [{}, {"async_finish": True}])
+def test_waits_go_to_the_late_rank_and_to_the_call_that_it_was_late_for(me, way):
+    buffer, batch = module_for(me).Buffer(me.group), Batch(me, routing=routing_without_repeats)
+    x, ids, weights = map(me.mine, (batch.x, batch.ids, batch.weights))
+
+    def finished(*results):
+        if way:
+            results[-2].current_stream_wait()
+        return results
+
+    def layer(delay):
+        sent, summed = (me.tensor(np.full(2, 10**12)) for _ in range(2))
+        options = {"use_fp8": False, "dispatch_wait_recv_cost_stats": sent, **way}
+        rows, _, handle, *_ = finished(
+            *low_latency_dispatch(me, buffer, x, ids, batch.experts, **options)
+        )
+        me.numpy(rows)
+        me.exact.barrier()
+        time.sleep(delay * me.rank)
+        options = {"combine_wait_recv_cost_stats": summed, **way}
+        total, *_ = finished(*buffer.low_latency_combine(rows, ids, weights, handle, **options))
+        me.assert_close(total, batch.own(batch.used_weights().sum(1)), "bfloat16")
+        return (np.array([me.numpy(sent), me.numpy(summed)]) - 10**12) / 1e9
+
+    layer(0)
+    me.group.stats(reset=True)
+    seconds = layer(0.6)
+    np.testing.assert_allclose(seconds.sum(0), me.group.stats().waited_for, atol=0.1)
+    assert not seconds[:, me.rank].any()
+    assert me.rank or seconds[1, 1] > 0.3
+
+
+@pytest.mark.sizes(2)
 def test_rounded_scales_and_statistics_without_gradients(me):
     deep_ep, fw = module_for(me), me.kit.module
     if me.framework == "paddle":  # PaddleFleet's has DeepEP's own arguments
@@ -303,11 +337,13 @@ def test_what_cannot_be_honoured_raises(me):
         refused("support expertwise_scale", buffer.low_latency_dispatch, x, ids, x, 2, 2)
         refused("must be 128", buffer.low_latency_dispatch, x, ids, None, 2, 2, num_per_channel=-1)
     else:
-        for name in ("use_nvfp4", "x_global_scale", "dispatch_wait_recv_cost_stats"):
+        for name in ("use_nvfp4", "x_global_scale"):
             refused(f"support {name}", buffer.low_latency_dispatch, x, ids, 2, 2, **{name: x})
         signals = "overlap", "src_signals", "comp_signal"
-        for name in ("use_logfmt", *signals, "combine_wait_recv_cost_stats"):
+        for name in ("use_logfmt", *signals):
             refused(f"support {name}", buffer.low_latency_combine, padded, *slots, **{name: x})
+        square = {"combine_wait_recv_cost_stats": me.tensor(np.zeros((2, 2), "int64"))}
+        refused(r"must be int64\[2\]", buffer.low_latency_combine, padded, *slots, **square)
         refused("needs round_scale", buffer.low_latency_dispatch, x, ids, 2, 2, use_ue8m0=True)
         with pytest.raises(uc.UnsupportedError, match="enable_shrink"):
             deep_ep.Buffer(me.group, enable_shrink=True)

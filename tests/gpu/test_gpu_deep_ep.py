@@ -1,5 +1,7 @@
 """`deep_ep` with real streams. tests/frameworks has its results in every mode."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -63,6 +65,34 @@ def test_a_graph_replays_hooks_events_and_the_handles_tensors(me):
         me.assert_same(sources, np.cumsum(arrived, dtype="int32"))
     with pytest.raises(RuntimeError, match="must first be read in the graph"):
         _ = handle.psum_num_recv_tokens_per_expert
+
+
+def test_each_replay_adds_its_waits(me):
+    torch, buffer = me.kit.module, module_for(me).Buffer(me.group)
+    batch = Batch(me, routing=routing_without_repeats)
+    x, ids, weights = map(me.mine, (batch.x, batch.ids, batch.weights))
+    sent, summed = waits = torch.zeros(2, 2, dtype=torch.int64, device="cuda")
+
+    def step():
+        rows, _, handle, *_ = buffer.low_latency_dispatch(
+            x, ids, MOST, batch.experts, None, sent, use_fp8=False
+        )
+        buffer.low_latency_combine(rows, ids, weights, handle, combine_wait_recv_cost_stats=summed)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    waits.zero_()
+    me.group.check()
+    me.group.stats(reset=True)
+    for _ in range(2):
+        me.exact.barrier()
+        time.sleep(0.5 * me.rank)
+        graph.replay()
+        me.group.check()
+    seconds = me.numpy(waits) / 1e9
+    np.testing.assert_allclose(seconds.sum(0), me.group.stats().waited_for, atol=0.01)
+    assert me.rank or seconds[0, 1] > 0.7
 
 
 @pytest.mark.parametrize("way", ["return_recv_hook", "async_finish", "start"])

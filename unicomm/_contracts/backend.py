@@ -155,6 +155,10 @@ class Connection:
         """Inside it, the framework may allocate where the peers can read. Not collective."""
         return nullcontext()
 
+    def copy_waits(self, address: int, stream: int) -> bool:
+        """Queues a copy of the int64 counters of `Peers.count_waits`, if the device keeps them."""
+        return False
+
     def synchronize(self) -> None:
         """Waits for queued work."""
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 from .._contracts.errors import CommError
+from .._contracts.framework import Framework
+from .._contracts.spec import Device, DType, Spec, Tensor
 from .._system.interrupts import reraise_interrupt
 from . import lifetime
 from .group import Group, in_parents_numbers
@@ -43,6 +45,19 @@ def close_at_exit(group: Group, close: Callable[[], None], is_busy: Callable[[],
 def compares_messages(group: Group) -> bool:
     """Whether a device `send` or `recv` waits for its peer's host, as under `UNICOMM_CHECK=1`."""
     return group._owner.planner.capabilities.checks
+
+
+def device_waits(group: Group, framework: Framework, device: Device) -> Tensor | None:
+    """`Group.stats().waited_for` in int64 nanoseconds, at this point of the current stream.
+
+    It has only the waits that the device has timed. None if no connection so far times any there.
+    """
+    for connection, connected in group._owner.planner.connections.values():
+        if connected == device and connection.asynchronous:
+            waits = framework.empty(Spec((group.size,), DType("int64", 8), device))
+            if connection.copy_waits(framework.pointer(waits), framework.stream(device)):
+                return waits
+    return None
 
 
 def sibling(group: Group, name: str, ranks: Sequence[int]) -> Group:

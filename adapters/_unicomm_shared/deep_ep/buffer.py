@@ -65,12 +65,7 @@ class OriginalBuffer(NormalBuffer, LowLatencyBuffer):
     ) -> tuple[Any, Tensor, Any, EventOverlap, Hook | None]:
         """The `[L, W * N, H]` rows, int32 counts, the handle, the event and the hook."""
         op = "low_latency_dispatch"
-        self._refuse_unsupported(
-            op,
-            dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats,
-            use_nvfp4=use_nvfp4,
-            x_global_scale=x_global_scale,
-        )
+        self._refuse_unsupported(op, use_nvfp4=use_nvfp4, x_global_scale=x_global_scale)
         if use_fp8 and use_ue8m0 and not round_scale:
             self._refuse(op, "use_ue8m0 needs round_scale")
         return self._low_latency_dispatch(
@@ -82,6 +77,7 @@ class OriginalBuffer(NormalBuffer, LowLatencyBuffer):
             Finish(async_finish, return_recv_hook),
             cumulative_local_expert_recv_stats,
             self._as_ue8m0 if use_ue8m0 else None,
+            dispatch_wait_recv_cost_stats,
         )
 
     def low_latency_combine(
@@ -113,13 +109,14 @@ class OriginalBuffer(NormalBuffer, LowLatencyBuffer):
         self._refuse_unsupported(
             "low_latency_combine",
             use_logfmt=use_logfmt,
-            combine_wait_recv_cost_stats=combine_wait_recv_cost_stats,
             overlap=overlap,
             src_signals=src_signals,
             comp_signal=comp_signal,
         )
         finish = Finish(async_finish, return_recv_hook)
-        return self._low_latency_combine(x, topk_idx, topk_weights, handle, zero_copy, out, finish)
+        return self._low_latency_combine(
+            x, topk_idx, topk_weights, handle, zero_copy, out, finish, combine_wait_recv_cost_stats
+        )
 
     @staticmethod
     @abstractmethod

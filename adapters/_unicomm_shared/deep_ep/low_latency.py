@@ -11,14 +11,16 @@ from unicomm.plugin import (
     Framework,
     Spec,
     Tensor,
+    device_waits,
     moe_combine_batched,
     moe_dispatch_batched,
 )
 
-from .base import FLOAT32, INT32, BaseBuffer, Handle, or_unused, round_up
+from .base import FLOAT32, INT32, INT64, BaseBuffer, Handle, or_unused, round_up
 from .config import SIZE_HINT
-from .events import EventOverlap
+from .events import EventOverlap, streams_of
 from .scheduling import Schedule, Step
+from .waits import adding_waits
 
 Hook = Callable[[], None]
 
@@ -71,6 +73,7 @@ class LowLatencyBuffer(BaseBuffer):
         finish: Finish,
         totals: Tensor | None = None,
         pack_scales: Callable[[Tensor], Tensor] | None = None,
+        waits: Tensor | None = None,
     ) -> tuple[Any, Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
         """The counts are added to `totals`. `pack_scales` turns `[L, blocks, rows]` into UE8M0."""
         op = "low_latency_dispatch"
@@ -99,7 +102,7 @@ class LowLatencyBuffer(BaseBuffer):
             scales = tokens.like((local, round_up(tokens.shape[1], block) // block, room), dtype)
             return handle._rows.like(dtype=_BYTE), scales, counts
 
-        made, event, hook = self._run(op, send, (x, ids), [totals], finish, results)
+        made, event, hook = self._run(op, send, (x, ids), [totals], finish, results, waits)
         rows = made[0]
         if quant:
             data = framework.tensor_ops(tokens.device).view(rows, _E4M3)
@@ -115,6 +118,7 @@ class LowLatencyBuffer(BaseBuffer):
         zero_copy: bool,
         out: Tensor | None,
         finish: Finish,
+        waits: Tensor | None = None,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         op = "low_latency_combine"
         handle = self._own_handle(op, handle, LowLatencyHandle)
@@ -131,8 +135,9 @@ class LowLatencyBuffer(BaseBuffer):
             summed = moe_combine_batched(x, ids, weights, handle._routes, out)
             return [summed] if out is None else []
 
+        results = [total] * (out is None)
         made, event, hook = self._run(
-            op, combine, (x, ids, weights), (handle, out), finish, lambda: [total] * (out is None)
+            op, combine, (x, ids, weights), (handle, out), finish, lambda: results, waits
         )
         return made[0] if out is None else out, event, hook
 
@@ -144,11 +149,15 @@ class LowLatencyBuffer(BaseBuffer):
         others: Sequence[Any],
         finish: Finish,
         results: Callable[[], Sequence[Spec]],
+        waits: Tensor | None,
     ) -> tuple[Sequence[Tensor], EventOverlap, Hook | None]:
         """With a hook, DeepEP has read the inputs when it returns, and then holds no SMs.
 
         Our kernels send and receive at once, so on a device all of it goes on the current stream.
         """
+        if waits is not None:
+            self._require_waits(op, waits, inputs[0])
+            step, others = adding_waits(self._group, step), [*others, waits]
         is_async = finish.by_event
         if finish.by_hook:
             is_async = is_async or self._describe(op, "x", inputs[0])[1].device.type == "cpu"
@@ -157,6 +166,16 @@ class LowLatencyBuffer(BaseBuffer):
         made, event = self._scheduler.run(op, step, (*inputs, *others), schedule, results)
         hook = self._overlap(event).current_stream_wait if finish.by_hook else None
         return made, self._overlap(event if finish.by_event else None), hook
+
+    def _require_waits(self, op: str, waits: Tensor, x: Tensor) -> None:
+        name = f"{op.removeprefix('low_latency_')}_wait_recv_cost_stats"
+        (framework, rows), (_, found) = self._describe(op, "x", x), self._describe(op, name, waits)
+        if found != (wanted := rows.like([self._group.size], INT64)):
+            given = f"{found} on {found.device}"
+            self._refuse(op, f"{name} is {given}, but must be {wanted} on {wanted.device}")
+        is_captured = (streams := streams_of(x)) and streams.is_capturing()
+        if is_captured and device_waits(self._group, framework, rows.device) is None:
+            self._refuse(op, f"a graph can fill {name} only on the `cuda` backend")
 
     def _copy(self, op: str, tensor: Tensor) -> Tensor:
         framework, spec = self._describe(op, "an input", tensor)

@@ -164,6 +164,12 @@ class Arena(StreamConnection):
         except CudaError as error:
             raise CommError(f"registering the graphs' tensors failed: {error}") from None
 
+    def copy_waits(self, address: int, stream: int) -> bool:
+        source, nbytes = self.address + _layout.WAITED_AT, 8 * self.peers.size
+        with self.gpu:
+            checked(cu.cuMemcpyAsync(address, source, nbytes, stream))
+        return True
+
     def set_timeout(self, seconds: float) -> None:
         self._status[_TIMEOUT_NS] = int(seconds * 1e9)
 
