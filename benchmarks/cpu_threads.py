@@ -5,6 +5,7 @@ It needs 16 cores with AVX-512, and the sources that `pip install --no-deps deep
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import statistics
@@ -73,13 +74,20 @@ def rank_main() -> None:
             print(f"{world.size} x {threads}, {setting}: {', '.join(cells)}; {summary}", flush=True)
 
 
+@functools.cache
+def _pattern(nbytes: int) -> Any:
+    import torch
+
+    return (torch.arange(nbytes // 2, dtype=torch.int32) % 7).bfloat16() * _FIRST_SCALE
+
+
 def _batch(
     world: uc.Group, call: Callable[[Any], Any], nbytes: int, before: Callable[[], Any] | None
 ) -> float:
     """The slowest rank's microseconds a call."""
     import torch
 
-    pattern = (torch.arange(nbytes // 2, dtype=torch.int32) % 7).bfloat16() * _FIRST_SCALE
+    pattern = _pattern(nbytes)
     x, seconds = pattern * (world.rank % 2 + 1), 0.0
     calls = _CALLS if nbytes <= 1 << 20 else _CALLS // 4
     call(x)  # ranks leave a call closer together than they leave a barrier
