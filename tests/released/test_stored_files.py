@@ -7,6 +7,7 @@
 
 And these from 663d920:
 
+- tuning.json, mxfp8.pickle and dispatched.pickle: as above, with no entry for a GPU.
 - fp8.pickle: `uc.fp8_quantize(VALUES)`. config.pickle: `deep_ep.Config(12, 8)`.
 - example.npz: examples/moe_transformer on two ranks, with `--steps 2 --save`.
 - The rest is from support/stored_layers.py. Both frameworks wrote the same full_state_dict.npz.
@@ -31,18 +32,21 @@ pytestmark = pytest.mark.cpu_only
 
 STORED, STORED_0_2 = (Path(__file__).parent / commit for commit in ("8213ed4", "663d920"))
 VALUES = np.linspace(-300, 500, 80, dtype=np.float32).reshape(2, 40)
+each_release = pytest.mark.parametrize("folder", [STORED, STORED_0_2], ids=["0.1", "0.2"])
 
 
-def test_a_pickled_mxfp8():
-    q = pickle.loads((STORED / "mxfp8.pickle").read_bytes())
+@each_release
+def test_a_pickled_mxfp8(folder):
+    q = pickle.loads((folder / "mxfp8.pickle").read_bytes())
     assert type(q) is uc.MXFP8
     for found, expected in zip(q, dense.quantize(VALUES), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
     np.testing.assert_array_equal(uc.mxfp8_dequantize(q), dense.through_mxfp8(VALUES))
 
 
-def test_a_pickled_dispatch():
-    d = pickle.loads((STORED / "dispatched.pickle").read_bytes())
+@each_release
+def test_a_pickled_dispatch(folder):
+    d = pickle.loads((folder / "dispatched.pickle").read_bytes())
     assert type(d) is uc.Dispatched
     np.testing.assert_array_equal(d.x, VALUES[::-1])
     assert d.tokens_per_expert.tolist() == [1, 1]
@@ -62,16 +66,17 @@ def test_a_pickled_config():
     assert pickle.loads((STORED_0_2 / "config.pickle").read_bytes()) == deep_ep.Config(12, 8)
 
 
-def test_a_tuning_file_is_followed(jobs):
+@each_release
+def test_a_tuning_file_is_followed(jobs, folder):
     body = """
         uc._planning.tuning.hardware = lambda device: "AMD EPYC"
         arrays = [np.ones(nbytes, np.uint8) for nbytes in json.loads(os.environ["SIZES"])]
         assert (uc.all_reduce(arrays[0]) == 2).all()
         report(uc.init().rank, [uc.explain("all_reduce", x) for x in arrays])
     """
-    ranges = json.loads((STORED / "tuning.json").read_text())["entries"][0]["ranges"]
+    ranges = json.loads((folder / "tuning.json").read_text())["entries"][0]["ranges"]
     sizes = json.dumps([stored["max_bytes"] or 4 << 20 for stored in ranges])
-    for texts in jobs.ranks(2, body, UNICOMM_TUNING=STORED / "tuning.json", SIZES=sizes):
+    for texts in jobs.ranks(2, body, UNICOMM_TUNING=folder / "tuning.json", SIZES=sizes):
         for text, stored in zip(texts, ranges, strict=True):
             assert text.startswith(f"all_reduce: {stored['implementation']}\n  chosen by tuning")
 
