@@ -137,7 +137,12 @@ def test_data_parallel_also_with_gradients_reduced_by_hand(me):
     with pytest.raises(ValueError, match="Pass mean=True"):
         reduce(bare.parameters(), None)
     expert = bare[2].experts.parameters()[0]
-    for call in (lambda: dist.all_reduce(expert.grad), lambda: dist.broadcast(expert, 0)):
+    for call in (
+        lambda: dist.all_reduce(expert.grad),
+        lambda: dist.broadcast(expert, 0),
+        lambda: dist.broadcast(expert.detach(), 0),
+        lambda: dist.broadcast(expert.data, 0),
+    ):
         with pytest.raises(RuntimeError, match="ranks that hold the same part"):
             call()
 

@@ -26,13 +26,17 @@ from . import _private
 def mark(parameter: Tensor, part: Part) -> None:
     if (known := vars(parameter).get("_unicomm_part")) is None:
         parameter.is_distributed = True  # for Fleet's wrappers and its clipping
-    parameter._unicomm_part = part = part.added_to(known)
+    _put_mark(parameter, part.added_to(known))
+
+
+def _put_mark(tensor: Tensor, part: Part) -> None:
+    tensor._unicomm_part = part
     if part.cut:
-        keep_from_plain_checkpoints(parameter, part)
+        keep_from_plain_checkpoints(tensor, part)
 
 
 def part_of(tensor: Tensor) -> Part | None:
-    """Of a parameter or its gradient. Its name cannot tell, as another model may repeat that."""
+    """Of a parameter, its copies and gradient. A name cannot tell: another model may repeat it."""
     return getattr(tensor, "_unicomm_part", None)
 
 
@@ -111,7 +115,7 @@ for _name, _position in _private.calls_among_copies:
 
 def _marked_like(parameter: Tensor, derived: Tensor | None) -> Tensor:
     if derived is not None and (part := part_of(parameter)):
-        derived._unicomm_part = part
+        _put_mark(derived, part)
     return derived
 
 
@@ -136,14 +140,11 @@ def _refuse_export(original: Any, parameter: Tensor) -> Any:
     return original(parameter)
 
 
-@wrap(_private.detach)
-def _keep_from_exports(original: Any, parameter: Tensor) -> Tensor:
-    """`state_dict(keep_vars=False)` holds such tensors, whose class is not a parameter's."""
-    detached = original(parameter)
+def _mark_detached(parameter: Tensor, detached: Tensor) -> Tensor:
+    """`state_dict(keep_vars=False)` holds such tensors, and programs broadcast them."""
     if part := guarded_part(parameter):
-        detached.is_contiguous = parameter.is_contiguous
-        if part.cut:
-            keep_from_plain_checkpoints(detached, part)
+        _put_mark(detached, part)
+        detached.is_contiguous = parameter.is_contiguous  # its own class is not a parameter's
     return detached
 
 
@@ -161,5 +162,7 @@ def _refuse_clipping(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
     return grad
 
 
+wrap(_private.detach)(lambda original, parameter: _mark_detached(parameter, original(parameter)))
+_wrap_property(_private.data, _mark_detached)
 _wrap_property(_private.public_gradient, _marked_like)
 _wrap_property(_private.gradient_for_clipping, _refuse_clipping)

@@ -145,6 +145,7 @@ public_gradient = Name("base.framework", "EagerParamBase.grad")
 gradient_for_clipping = Name("base.framework", "EagerParamBase.grad_")
 copy_to_device = Name("base.framework", "EagerParamBase._copy_to", "self")
 detach = Name("base.framework", "EagerParamBase.detach")
+data = Name("base.framework", "EagerParamBase.data")
 is_contiguous = Name("base.framework", "EagerParamBase.is_contiguous")
 initialisers = [
     Name("nn.initializer", f"{kind}.__call__") for kind in ("initializer.Initializer", "Orthogonal")
