@@ -120,7 +120,7 @@ def test_the_layer_refuses_what_it_would_change(me):
         layers(me).ExpertParallelMoE.from_dense(block(me, stacked(me)), top_k=2, group=me.group)
     with pytest.raises(ValueError, match="num_experts=3 is not divisible by the 2 ranks"):
         kind(HIDDEN, 5, 3, group=me.group)
-    with pytest.raises(ValueError, match="spare_experts must be 0 or more, not -1"):
+    with pytest.raises(ValueError, match="spare_experts must be at least 0, not -1"):
         kind(HIDDEN, 5, 4, spare_experts=-1, group=me.group)
     with pytest.raises(ValueError, match="activation must be one of silu, gelu, gelu_tanh"):
         kind(HIDDEN, 5, 4, activation="relu", group=me.group)

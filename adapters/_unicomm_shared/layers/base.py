@@ -44,6 +44,13 @@ class Layer:
                 problem = f"its {name} is computed, as by a parametrization. Remove that first"
                 raise TypeError(self._message(problem))
 
+    def _stored_cuts(self) -> dict[str, Cut]:
+        """`_cuts`, for such a tool."""
+        cuts = self._cuts()
+        if self.group.size > 1:
+            self._require_stored(cuts)
+        return cuts
+
     def _expert_parameters(self) -> dict[str, Tensor]:
         """The parameters that no other rank has a part of, by their names in the layer."""
         return {}
@@ -106,13 +113,13 @@ class Layer:
     def _message(self, problem: str) -> str:
         return f"{type(self).__name__}: {problem}"
 
-    def _count(self, name: str, value: Any) -> int:
+    def _count(self, name: str, value: Any, least: int = 1) -> int:
         try:
             count = operator.index(value)
         except TypeError:
             raise TypeError(self._message(f"{name} must be an integer, not {value!r}")) from None
-        if count < 1:
-            raise ValueError(self._message(f"{name} must be at least 1, not {count}"))
+        if count < least:
+            raise ValueError(self._message(f"{name} must be at least {least}, not {count}"))
         return count
 
     def _share(self, name: str, total: int) -> range:

@@ -65,9 +65,7 @@ def dense_norm(
 
 def _dividers(kit: Toolkit, module: Any, outer: Groups) -> Iterator[tuple[int, Groups]]:
     """The id of each divided tensor, with its groups."""
-    cuts = module._cuts() if isinstance(module, Layer) else {}
-    if cuts and module.group.size > 1:
-        module._require_stored(cuts)
+    cuts = module._stored_cuts() if isinstance(module, Layer) else {}
     for name, tensor in kit.own_tensors(module).items():
         if groups := (*outer, module.group) if name in cuts else outer:
             yield id(tensor), groups

@@ -93,16 +93,13 @@ def _named_modules(kit: Toolkit, module: Any, prefix: str = "") -> Iterator[tupl
 
 def _entries(kit: Toolkit, module: Any) -> dict[str, _Entry]:
     tensors = kit.own_tensors(module)
-    if isinstance(module, Layer):
-        module._require_stored(module._cuts() if module.group.size > 1 else ())
+    cuts = module._stored_cuts() if isinstance(module, Layer) else {}
     if isinstance(module, Sliced):
         module._require_stored(["weight"])  # also on one rank, for its layout
-        cuts = module._cuts() | {"weight": module._cut._replace(axis=module._torch_axis)}
+        cuts = cuts | {"weight": module._cut._replace(axis=module._torch_axis)}
         is_transposed = module._is_transposed
-    elif isinstance(module, Layer):
-        cuts, is_transposed = module._cuts(), False
     else:
-        cuts, is_transposed = {}, bool(kit.out_dim) and isinstance(module, kit.namespace.nn.Linear)
+        is_transposed = bool(kit.out_dim) and isinstance(module, kit.namespace.nn.Linear)
     return {
         name: _Entry(tensor, is_transposed and name == "weight", cuts.get(name))
         for name, tensor in tensors.items()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -145,9 +144,8 @@ class Experts(Routed):
         if activation not in (known := [*stacks.activations(self._kit)]):
             problem = f"activation must be one of {', '.join(known)}, not {activation!r}"
             raise ValueError(self._message(problem))
-        if operator.index(spare_experts) < 0:
-            raise ValueError(self._message(f"spare_experts must be 0 or more, not {spare_experts}"))
-        self.activation, self.spare_experts, self.max_tokens = activation, spare_experts, max_tokens
+        self.spare_experts = self._count("spare_experts", spare_experts, least=0)
+        self.activation, self.max_tokens = activation, max_tokens
 
     def _recognise(self, dense: Any, activation: str | None) -> stacks.Stacks:
         try:
