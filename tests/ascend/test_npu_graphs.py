@@ -1,7 +1,10 @@
 """Calls captured by `torch.npu.graph`. Each graph is replayed on new values."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from stand_in import cann
 from stand_in.counting import fused_ops
 
 import unicomm as uc
@@ -93,6 +96,54 @@ def test_moe(me, dtype, pairs):
         me.assert_close(found, tokens * gates, dtype, scale=np.abs(tokens).max())
         # The handle follows the latest replay.
         me.assert_close(uc.moe_combine(d.x, d.handle), tokens * used.sum(1, keepdims=True), dtype)
+
+
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_a_rank_whose_device_is_late_is_waited_for(me, is_replayed):
+    step, x = partial(uc.all_reduce, group=me.group), me.each([3])
+    replay, mine = captured(me, step, x), me.mine(x)
+    me.exact.barrier()
+    me.group.stats(reset=True)
+    for _ in range(5 * me.rank):
+        cann().StandInDelay(me.kit.module.npu.current_stream().npu_stream)
+    total = replay(x) if is_replayed else step(mine)
+    me.group.check()
+    me.assert_same(total, x[0] + x[1])
+    waited = me.group.stats().waited_for
+    assert [seconds > 0.3 for seconds in waited] == [False, me.rank == 0]
+
+
+def test_a_stuck_replay_times_out_and_then_every_result_is_spoilt(me):
+    torch, group, (ids, weights) = me.kit.module, me.group, random_routing(me, (2, 2), 2, 4)
+    a, b = me.mine(me.each([2, 256], "bfloat16")), me.mine(me.each([256, 8], "bfloat16"))
+    routing = me.mine(ids), me.mine(weights)
+
+    def step():
+        d = uc.moe_dispatch(a, *routing, 4, max_tokens=2, group=group)
+        moved = uc.all_reduce, uc.all_gather, uc.all_to_all, partial(uc.broadcast, src=0)
+        results = [op(a, group=group) for op in moved]
+        return *results, uc.moe_combine(d.x, d.handle), uc.all_gather_matmul(a, b, group=group)
+
+    step()
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        results = step()
+    with torch.npu.graph(lonely := torch.npu.NPUGraph()):
+        results += (uc.all_reduce(a, group=group),)
+    group.check()
+    me.exact.barrier()
+    if me.rank == 0:
+        lonely.replay()
+        group._owner.apply_settings(0.2, False)
+        with pytest.raises(uc.CommTimeoutError) as caught:
+            group.check()
+        assert list(caught.value.ranks) == [1]
+    me.exact.barrier()
+    if me.rank == 1:
+        with pytest.raises(uc.CommError):
+            group.check()
+        lonely.replay()
+    graph.replay()
+    assert all(np.isnan(dense.wide(me.numpy(result))).all() for result in results)
 
 
 def test_no_pair_of_moe_ops_crosses_into_a_graph(me):

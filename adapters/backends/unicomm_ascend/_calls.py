@@ -38,7 +38,7 @@ def _collective(
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         if count:
             x, out = address(call, inputs[0]), address(call, outputs[0])
-            with communicator.queueing(call) as place:
+            with communicator.queueing(call, outputs) as place:
                 communicator.launch(kind, function, x, out, count, *more, *place)
 
     return run
@@ -51,9 +51,9 @@ def _broadcast(call: Call, communicator: Communicator) -> Runner:
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         if nbytes:
             x, out = address(call, inputs[0]), address(call, outputs[0])
-            with communicator.queueing(call) as (comm, stream):
+            with communicator.queueing(call, outputs) as (comm, stream):
                 if call.rank == src:
-                    _copy(out, x, nbytes, stream)
+                    _cann.copy(out, x, nbytes, stream)
                 communicator.launch(kind, "HcclBroadcast", out, nbytes, BYTE, src, comm, stream)
 
     return run
@@ -74,8 +74,8 @@ def _exchange_bytes(call: Call, communicator: Communicator) -> Runner:
                 unused = call.framework.empty(Spec((2,), DType("uint8", 1), call.device))
                 buffers[0] = address(call, unused) if send.is_empty else buffers[0]
                 buffers[1] = address(call, unused) + 1 if recv.is_empty else buffers[1]
-            with communicator.queueing(call) as (comm, stream):
-                _copy(target + received.offset, source + sent.offset, sent.nbytes, stream)
+            with communicator.queueing(call, [outputs[route.target]]) as (comm, stream):
+                _cann.copy(target + received.offset, source + sent.offset, sent.nbytes, stream)
                 if call.size > 1:
                     both = *send.arguments(buffers[0]), *recv.arguments(buffers[1])
                     communicator.launch(_ALL_TO_ALL, _ALL_TO_ALL, *both, comm, stream)
@@ -111,17 +111,10 @@ def _message(call: Call, communicator: Communicator) -> Runner:
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         if nbytes:
             buffer = address(call, (outputs or inputs)[0])
-            with communicator.queueing(call) as place:
+            with communicator.queueing(call, outputs) as place:
                 communicator.issue(function, buffer, nbytes, BYTE, peer, *place)
-                communicator.watch_message(place[1])
 
     return run
-
-
-def _copy(target: int, source: int, nbytes: int, stream: int) -> None:
-    if nbytes and target != source:
-        kind = _cann.DEVICE_TO_DEVICE
-        _cann.call("aclrtMemcpyAsync", target, nbytes, source, nbytes, kind, stream)
 
 
 def _declines_reduction(call: Call) -> str | None:

@@ -26,9 +26,10 @@ REDUCIBLE = {
 }
 BYTE = 7
 REDUCE_OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3}
-DEVICE_TO_DEVICE = 3
+HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
 EVENT_SYNC = 1
 _VERSION_BYTES = 128
+_RELAXED_CAPTURE = 2
 _NOT_SET = 0xFFFFFFFF
 
 # "Ascend910B" without a digit is a first-generation part.
@@ -93,6 +94,9 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "aclrtSetCurrentContext": (c_void_p,),
     "aclrtMalloc": (_HANDLE, c_size_t, c_int),
     "aclrtFree": (c_void_p,),
+    "aclrtMallocHost": (_HANDLE, c_size_t),
+    "aclrtFreeHost": (c_void_p,),
+    "aclrtMemcpy": (c_void_p, c_size_t, c_void_p, c_size_t, c_int),
     "aclrtCreateStream": (_HANDLE,),
     "aclrtDestroyStream": (c_void_p,),
     "aclrtMemcpyAsync": (c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_void_p),
@@ -108,6 +112,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
 #: An older CANN lacks these, and then also what they are needed for.
 _NEWER: dict[str, tuple[Any, ...]] = {
     "aclmdlRICaptureGetInfo": (c_void_p, _INT, _HANDLE),
+    "aclmdlRICaptureThreadExchangeMode": (_INT,),
     "aclrtGetDevicesTopo": (c_uint32, c_uint32, POINTER(c_uint64)),
     "aclsysGetVersionStr": (c_char_p, c_void_p),
 }
@@ -127,6 +132,11 @@ def handle(name: str, *arguments: Any) -> int:
     result = c_void_p()
     call(name, ctypes.byref(result), *arguments)
     return result.value or 0
+
+
+def copy(target: int, source: int, nbytes: int, stream: int, kind: int = DEVICE_TO_DEVICE) -> None:
+    if nbytes and target != source:
+        call("aclrtMemcpyAsync", target, nbytes, source, nbytes, kind, stream)
 
 
 def describe(code: int) -> str:
@@ -161,6 +171,20 @@ def is_capturing(stream: int) -> bool:
         with contextlib.suppress(CannError):  # as from a thread that has no context
             call("aclmdlRICaptureGetInfo", stream, ctypes.byref(status), ctypes.byref(c_void_p()))
     return bool(status.value)
+
+
+@contextlib.contextmanager
+def despite_captures() -> Iterator[None]:
+    """In the default mode, a capture on any thread restricts what this one may call."""
+    exchange, mode = "aclmdlRICaptureThreadExchangeMode", c_int(_RELAXED_CAPTURE)
+    if not _has(exchange):
+        yield
+        return
+    call(exchange, ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        call(exchange, ctypes.byref(mode))
 
 
 def problem() -> str | None:

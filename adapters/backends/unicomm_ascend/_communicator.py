@@ -8,17 +8,20 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+from _unicomm_shared.unnamed_waits import UnnamedWaits
 from unicomm import CommError, UnsupportedError
-from unicomm.plugin import Call, Connection, Device, Peers
+from unicomm.plugin import Call, Connection, Device, Peers, Tensor, awake_seconds
 
 from . import _cann, _linking, _serial, _topology
 from ._agreement import Agreements
 from ._cann import CannError
 from ._joining import join
-from ._message_watch import MessageWatch
+from ._progress import Progress
+from ._replays import Replays
 from ._stream_order import CannOrder
 
 
@@ -43,7 +46,7 @@ class Communicator(Connection):
         #: How many calls of `fault` are using the handles.
         self._readers = 0
         self._process = os.getpid()
-        self._order, self._messages = CannOrder(), MessageWatch()
+        self._order, self._progress, self._waits = CannOrder(), Progress(), UnnamedWaits(peers)
         self._current_stream: Callable[[], int] | None = None
 
         generations, chips = zip(*peers.gather([_cann.generation(), _cann.chip()]), strict=True)
@@ -53,6 +56,8 @@ class Communicator(Connection):
             )
         comm, self._context = join(peers, self._ordinal)
         self._handles = {"main": comm}
+        with _cann.current(self._context), _cann.despite_captures():
+            self._replays = Replays(self._ordinal)
         needs_mesh = generations[0] == "A2" and not peers.only_messages
         #: Why the fused matmuls cannot run on these NPUs.
         self.gap_in_mesh = _topology.gap_in_mesh(peers, self._ordinal) if needs_mesh else None
@@ -70,9 +75,10 @@ class Communicator(Connection):
         return name.value.decode()
 
     @contextlib.contextmanager
-    def queueing(self, call: Call) -> Iterator[tuple[int, int]]:
+    def queueing(self, call: Call, results: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
         """The HCCL handle and the current stream, for work to be queued at once.
 
+        At the end, `results` has what the work writes, which a replay spoils after a failure.
         Reading the stream empties torch_npu's task queue. With a stream that was read earlier,
         HCCL could overtake the op that makes its input.
         """
@@ -84,7 +90,17 @@ class Communicator(Connection):
             with _cann.current(self._context):
                 if stream != self._order.last:
                     self._order.enter(stream, call.framework.stream_is_permanent(call.device))
-                yield self._handles["main"], stream
+                if _cann.is_capturing(stream):
+                    self._replays.enter(stream)
+                    yield self._handles["main"], stream
+                    self._replays.leave(call, self._read_stream(), results)
+                else:
+                    with self._lock:
+                        start = self._progress.mark(stream)
+                    yield self._handles["main"], stream
+                    stream = self._read_stream()
+                    with self._lock:
+                        self._progress.add(start, stream, self.peers.awaited())
                 if self._order.borrowed:
                     self._order.leave(self._read_stream())
 
@@ -103,17 +119,11 @@ class Communicator(Connection):
         with _serial.alone(self.peers, self._ordinal):
             _cann.call(function, *arguments)
 
-    def watch_message(self, stream: int) -> None:
-        """While `queueing`."""
-        if not _cann.is_capturing(stream):
-            with self._lock:
-                self._messages.add(stream, self.peers.awaited())
-
     def synchronize(self) -> None:
         if self.closed or not self._current_stream:
             return
         with self._lock:
-            self._messages.await_all()
+            self._progress.await_all()
         with self._reporting():
             current = self._read_stream()  # it launches a fused op that is in the task queue
             with _cann.current(self._context):
@@ -125,13 +135,13 @@ class Communicator(Connection):
             try:
                 if code := self._error_code():
                     return self._failure(_cann.describe(code))
-                is_late = bool(self._handles) and self._has_overdue_message()
+                return self._error or (self._timeout() if self._handles else None)
             finally:
                 self._readers -= 1
-        return self._error or (self.peers.timeout_error([1 - self.peers.rank]) if is_late else None)
 
     def abort(self) -> None:
         self._failed = True  # HCCL cannot end queued work
+        self._replays.spoil()
 
     def close(self) -> None:
         atexit.unregister(self._finish)
@@ -146,7 +156,8 @@ class Communicator(Connection):
             for comm in handles.values():
                 _cann.call("HcclCommDestroy", comm)
             self._order.close()
-            self._messages.close()
+            self._progress.close()
+            self._replays.close()
 
     def _finish(self) -> None:
         if os.getpid() != self._process:  # a forked child inherits the handlers
@@ -166,15 +177,17 @@ class Communicator(Connection):
                 break
         return code.value
 
-    def _has_overdue_message(self) -> bool:
-        if not self._messages.is_overdue(self.peers.timeout):
-            return False
+    def _timeout(self) -> CommError | None:
         try:
             with _cann.current(self._context):
-                self._messages.drop_arrived()
+                since = self._progress.stuck_since() or self._replays.stuck_since()
         except CannError as error:
             self._error = self._failure(error)
-        return self._messages.is_overdue(self.peers.timeout)
+            return self._error
+        if since and awake_seconds(time.monotonic() - since) > self.peers.timeout:
+            return self.peers.timeout_error(self._waits.others)
+        self._waits.note(since)
+        return None
 
     def _read_stream(self) -> int:
         if stream := self._current_stream and self._current_stream():

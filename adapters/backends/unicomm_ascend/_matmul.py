@@ -119,8 +119,9 @@ class _Matmul:
         # CANN takes `a` only as a contiguous matrix.
         left = framework.dense(framework.transpose(a[0]) if form.trans_a else a[0])
         a = [framework.reshape(left, _dimensions(call)[:2]), *map(framework.dense, a[1:])]
-        with communicator.queueing(call):
-            results = self._multiply(call, a, b, communicator.name())
+        results: list[Tensor] = []
+        with communicator.queueing(call, results):
+            results += self._multiply(call, a, b, communicator.name())
         for index, (result, spec) in enumerate(zip(results, call.outputs, strict=False)):
             shaped = framework.reshape(result, spec.shape)
             if index < len(outputs):

@@ -132,7 +132,7 @@ class _Dispatch:
         exchange = Exchange(call, communicator.lookups[kind], room, name, self._generation == "A2")
         routes = DeferredRoutes(call, ids, handle)
         exchange.route(routes.sent_ids(), weights, self._gather(room))
-        with communicator.queueing(call):
+        with communicator.queueing(call, outputs):
             outputs += exchange.dispatch(x, communicator.synchronize)
         routes.complete(exchange.rows, exchange.arrived_slots)
         communicator.open_dispatch = _Open(handle, exchange, is_captured)
@@ -180,7 +180,7 @@ def _end_pair(call: Call, communicator: Communicator, is_captured: bool) -> bool
         return False
     communicator.open_dispatch = None
     if earlier and earlier.is_captured == is_captured:
-        with communicator.queueing(call):
+        with communicator.queueing(call, ()):
             earlier.exchange.end()
     return True
 
@@ -206,7 +206,7 @@ class _Combine:
             return self._portable(inputs, outputs)
         communicator.open_dispatch = None
         scatter = self._scatter(exchange.room, exchange.call.inputs[1].shape[1])
-        with communicator.queueing(call):
+        with communicator.queueing(call, outputs):
             outputs.append(exchange.combine(y, weights[0] if weights else None, scatter))
 
     def _plan_scatter(self, room: int, top_k: int) -> Runner:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from nccl.bindings import nccl
 
 from _unicomm_shared.gpu.streams import StreamConnection, capture_of
+from _unicomm_shared.unnamed_waits import UnnamedWaits
 from unicomm import CommError
 from unicomm.plugin import Device, Peers, awake_seconds
 
@@ -22,8 +23,6 @@ from ._replays import Extent, Replays
 
 _SPIN_SECONDS = 0.001
 _TICK_SECONDS = 0.002
-#: A call that lasts so long is taken to be waiting. The others need time to show that they are.
-_WAITING_SECONDS, _COUNTED_SECONDS = 0.05, 0.2
 _HINTS: dict[Kind, str] = {
     "collective": "NCCL's collective has begun on the device of rank {rank}, and has not ended.",
     "send": "A send of rank {rank} is still waiting. On a device a send waits for its recv, "
@@ -48,12 +47,12 @@ class Message(NamedTuple):
 class Communicator(StreamConnection):
     def __init__(self, peers: Peers, device: Device) -> None:
         super().__init__(peers, device)
-        self._others = [rank for rank in range(peers.size) if rank != peers.rank]
+        self._waits = UnnamedWaits(peers)
         self._error: CommError | None = None
         #: NCCL refuses a call until it has queued the last, and a send and a recv may be on two
         #: threads. An abort does not wait for this lock.
         self._queueing = threading.RLock()
-        self._replays, self._counted_until = Replays(self.gpu), 0.0
+        self._replays = Replays(self.gpu)
         mine = bytes(nccl.get_unique_id()).hex() if peers.rank == 0 else None
         identity = bytearray.fromhex(peers.gather(mine)[0])
         self._handle = Handle(self.gpu, peers.size, peers.rank, identity)
@@ -166,7 +165,7 @@ class Communicator(StreamConnection):
             if (waited := time.monotonic() - start) > _SPIN_SECONDS:
                 self.peers.check()
                 if awake_seconds(waited) > seconds:
-                    raise self.peers.timeout_error(self._others)
+                    raise self.peers.timeout_error(self._waits.others)
                 time.sleep(min(waited / 10, _TICK_SECONDS))
         return state
 
@@ -177,21 +176,11 @@ class Communicator(StreamConnection):
         ) > self.peers.timeout:
             kind = replayed[0]
         if kind is None:
-            self._note_wait(replayed[1] if replayed else self._progress.since())
+            self._waits.note(replayed[1] if replayed else self._progress.since())
             return None
-        error = self.peers.timeout_error(self._others)
+        error = self.peers.timeout_error(self._waits.others)
         hint = _HINTS[kind].format(rank=self.peers.names[self.peers.rank])
         return type(error)(f"{error}\n{hint}", error.ranks)
-
-    def _note_wait(self, since: float | None) -> None:
-        """NCCL does not say for whom a call waits, so the group goes by who else is waiting."""
-        now = time.monotonic()
-        if since is None or now - since < _WAITING_SECONDS:
-            return
-        uncounted = 0.0
-        if now - since > _COUNTED_SECONDS:
-            uncounted, self._counted_until = now - max(since, self._counted_until), now
-        self.peers.note_wait(self._others, uncounted)
 
     def _failure(self, cause: object) -> CommError:
         return CommError(f"NCCL failed on rank {self.peers.names[self.peers.rank]}: {cause}")

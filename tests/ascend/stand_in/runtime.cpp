@@ -10,6 +10,7 @@
 #include <cstring>
 #include <deque>
 #include <future>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -75,6 +76,15 @@ class Stream {
 
 std::mutex streams_mutex;
 auto& streams = *new std::vector<Stream*>;
+
+// The start and the length of each allocation.
+auto& pinned = *new std::map<const char*, size_t, std::greater<>>;
+
+bool is_pinned(const void* memory) {
+  std::lock_guard lock(streams_mutex);
+  const auto found = pinned.lower_bound(static_cast<const char*>(memory));
+  return found != pinned.end() && memory < found->first + found->second;
+}
 
 struct Event {
   std::shared_future<void> reached;
@@ -151,12 +161,20 @@ aclError aclrtGetCurrentContext(aclrtContext* out) {
 }
 aclError aclrtSetCurrentContext(aclrtContext in) { return context = static_cast<char*>(in), 0; }
 
-aclError aclrtMallocHost(void** memory, size_t size) { return posix_memalign(memory, 512, size); }
 aclError aclrtMalloc(void** memory, size_t size, aclrtMemMallocPolicy) {
-  return aclrtMallocHost(memory, size);
+  return posix_memalign(memory, 512, size);
 }
-aclError aclrtMallocAlign32(void** memory, size_t size, aclrtMemMallocPolicy) {
-  return aclrtMallocHost(memory, size);
+aclError aclrtMallocAlign32(void** memory, size_t size, aclrtMemMallocPolicy policy) {
+  return aclrtMalloc(memory, size, policy);
+}
+aclError aclrtMallocHost(void** memory, size_t size) {
+  if (const aclError error = aclrtMalloc(memory, size, {})) return error;
+  std::lock_guard lock(streams_mutex);
+  return pinned[static_cast<const char*>(*memory)] = size, 0;
+}
+aclError aclrtFreeHost(void* memory) {
+  std::lock_guard lock(streams_mutex);
+  return pinned.erase(static_cast<const char*>(memory)) ? 0 : kBadArgument;
 }
 aclError aclrtGetMemInfo(aclrtMemAttr, size_t* free, size_t* total) {
   return *free = *total = size_t{8} << 30, 0;
@@ -169,7 +187,11 @@ aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t 
   if (!has_context()) return kNoContext;
   if (count > room || !count || !stream) return kBadArgument;
   enqueue(stream, [=] { std::memcpy(target, source, count); });
-  return kind == ACL_MEMCPY_DEVICE_TO_DEVICE ? 0 : aclrtSynchronizeStreamWithTimeout(stream, -1);
+  if (kind == ACL_MEMCPY_DEVICE_TO_DEVICE) return 0;
+  // A graph may hold a copy of pinned memory, and of no other.
+  if (capture_of(stream) && is_pinned(kind == ACL_MEMCPY_HOST_TO_DEVICE ? source : target))
+    return 0;
+  return aclrtSynchronizeStreamWithTimeout(stream, -1);
 }
 
 aclError aclrtCreateStream(aclrtStream* stream) {
