@@ -65,6 +65,8 @@ class Route(NamedTuple):
     #: An input that holds int32 row numbers. With it, row i of a `send` region is the source's row
     #: `picks[offset + i]`. A negative number sends a row of unspecified bytes.
     picks: int | None = None
+    #: The most bytes that any rank sends to another, if all ranks know it. All give the same.
+    longest: int | None = None
 
 
 @dataclass
@@ -146,6 +148,10 @@ class Connection:
         `Implementation.defers` it is about speed, so it counts only if another backend can carry
         the bytes.
         """
+        return None
+
+    def defers_implementation(self, name: str, call: Call) -> str | None:
+        """`Implementation.defers` for the one of that name, with what connecting has shown."""
         return None
 
     def register_graphs(self) -> None:

@@ -19,7 +19,7 @@ from .._contracts.params import MISSING, Param
 from .._contracts.spec import INT64, Spec, Tensor
 from .._groups.resolving import resolve
 from .._registry.steps import Argument, portable
-from .exchange import exchange, slices, spans
+from .exchange import exchange, slices, spans, with_longest
 
 _MAX_TENSORS = 64
 
@@ -137,16 +137,20 @@ class Transposing(Op):
 
     twice_differentiable = True
 
-    def checked(self, site: Site, inputs: Sequence[Spec], cuts: list[Cut], text: str) -> Checked:
+    def checked(
+        self, site: Site, inputs: Sequence[Spec], cuts: list[Cut], text: str, is_even: bool = True
+    ) -> Checked:
+        """`is_even` must hold on all ranks or none. One rank's cuts do not show that."""
         outputs = [cut.output(x, site.rank) for x, cut in zip(inputs, cuts, strict=True)]
-        return Checked(outputs, {"cuts": cuts}, text)
+        return Checked(outputs, {"cuts": cuts, "is_even": is_even}, text)
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         cuts = node.call.params["cuts"]
         moving = [index for index, grad in enumerate(grads) if grad is not None]
         tensors = tuple(grads[index] for index in moving)
         back = tuple(Cut(c[1], c[0], c[3], c[2]) for c in (cuts[index] for index in moving))
-        returned = dict(zip(moving, run(_RETURN, node.group, (tensors, back)), strict=True))
+        arguments = tensors, node.call.params.get("is_even", False), back
+        returned = dict(zip(moving, run(_RETURN, node.group, arguments), strict=True))
         return [returned.get(index) for index in range(len(grads))]
 
 
@@ -158,12 +162,13 @@ def transpose_by_exchange(call: Call) -> Runner:
 
 
 def _routes(call: Call) -> list[Route]:
-    return [
+    routes = [
         Route(at, at, slices(x, c.split_dim, c.send_sizes), slices(y, c.concat_dim, c.recv_sizes))
         for at, (x, y, c) in enumerate(
             zip(call.inputs, call.outputs, call.params["cuts"], strict=True)
         )
     ]
+    return [*map(with_longest, routes)] if call.params.get("is_even") else routes
 
 
 class _AllToAll(Transposing):
@@ -196,7 +201,7 @@ class _AllToAll(Transposing):
         send_sizes: tuple[int, ...] | None,
         recv_sizes: tuple[int, ...] | None,
     ) -> Checked:
-        cuts, texts = [], []
+        cuts, texts, even = [], [], send_sizes is None and recv_sizes is None
         for name, x in zip(self.operand_names(len(inputs), several), inputs, strict=True):
             cut_dim = dimension("split_dim", split_dim, name, x)
             join_dim = dimension("concat_dim", concat_dim, name, x)
@@ -210,14 +215,13 @@ class _AllToAll(Transposing):
                     f"{site.rank} itself, but its slice of {name} {x} has length {own}"
                 )
             cuts.append(Cut(cut_dim, join_dim, send, recv))
-            even = send_sizes is None and recv_sizes is None
             # Arrivals can join along another dim only if every rank cuts alike.
             common = None if even or cut_dim == join_dim else send
             texts.append(
                 (x.text() if even else x.text(join_dim))
                 + keywords(split_dim=cut_dim, concat_dim=join_dim, send_sizes=common)
             )
-        checked = self.checked(site, inputs, cuts, "; ".join(texts))
+        checked = self.checked(site, inputs, cuts, "; ".join(texts), even)
         checked.params["several"] = several
         return checked
 
@@ -290,15 +294,15 @@ class _Return(Transposing):
 
     name = "all_to_all"
 
-    def bind(self, tensors: Tensors, cuts: tuple[Cut, ...]) -> Any:
-        return tensors, cuts
+    def bind(self, tensors: Tensors, is_even: bool, cuts: tuple[Cut, ...]) -> Any:
+        return tensors, (is_even, *cuts)
 
     def operand_names(self, count: int, *values: Any) -> Sequence[str]:
         return ["gradient"] * count
 
-    def check(self, site: Site, inputs: Sequence[Spec], *cuts: Cut) -> Checked:
+    def check(self, site: Site, inputs: Sequence[Spec], is_even: bool, *cuts: Cut) -> Checked:
         texts = (x.text(*cut[:2]) for x, cut in zip(inputs, cuts, strict=True))
-        return self.checked(site, inputs, list(cuts), f"gradients {', '.join(texts)}")
+        return self.checked(site, inputs, list(cuts), f"gradients {', '.join(texts)}", is_even)
 
     def result(self, call: Call, outputs: Tensors) -> Any:
         return outputs

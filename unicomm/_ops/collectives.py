@@ -329,7 +329,7 @@ def _gather_by_exchange(call: Call) -> Runner:
         pieces = (format.specs(call.inputs[0].resized(dim, n))[1] for n in sizes)
         recvs.append(slices(call.outputs[1], dim, [scales.shape[dim] for scales in pieces]))
     sends = [whole(spec, call.size) for spec in call.inputs]
-    return exchange(call, call.inputs, call.outputs, sends, recvs)
+    return exchange(call, call.inputs, call.outputs, sends, recvs, knows_longest=True)
 
 
 class _ReduceScatter(_Reduction):
@@ -414,7 +414,7 @@ def _broadcast_by_exchange(call: Call) -> Runner:
     src, nbytes = call.params["src"], call.inputs[0].nbytes
     sends = (span(0, nbytes * (call.rank == src)),) * call.size
     recvs = tuple(span(0, nbytes * (rank == src)) for rank in range(call.size))
-    return exchange(call, call.inputs, call.outputs, [sends], [recvs])
+    return exchange(call, call.inputs, call.outputs, [sends], [recvs], knows_longest=True)
 
 
 _ALL_REDUCE, _ALL_GATHER = _AllReduce(), _AllGather()

@@ -50,15 +50,24 @@ def slices(spec: Spec, dim: int, lengths: Sequence[int]) -> tuple[Region, ...]:
     )
 
 
+def with_longest(route: Route) -> Route:
+    return route._replace(longest=max(region.nbytes for region in (*route.send, *route.recv)))
+
+
 def exchange(
     call: Call,
     sources: Sequence[Spec],
     targets: Sequence[Spec],
     sends: Iterable[tuple[Region, ...]],
     recvs: Iterable[tuple[Region, ...]],
+    knows_longest: bool = False,
 ) -> Runner:
-    """A step that moves each source to the target at its index."""
+    """A step that moves each source to the target at its index.
+
+    `knows_longest` says that every rank's longest region is as long as any other's.
+    """
     routes = [Route(i, i, *regions) for i, regions in enumerate(zip(sends, recvs, strict=True))]
+    routes = [*map(with_longest, routes)] if knows_longest else routes
     return call.step("exchange", sources, targets, routes=routes)
 
 
