@@ -65,8 +65,6 @@ class Route(NamedTuple):
     #: An input that holds int32 row numbers. With it, row i of a `send` region is the source's row
     #: `picks[offset + i]`. A negative number sends a row of unspecified bytes.
     picks: int | None = None
-    #: The most bytes that any rank sends to another, if all ranks know it. All give the same.
-    longest: int | None = None
 
 
 @dataclass

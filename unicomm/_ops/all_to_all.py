@@ -19,7 +19,7 @@ from .._contracts.params import MISSING, Param
 from .._contracts.spec import INT64, Spec, Tensor
 from .._groups.resolving import resolve
 from .._registry.steps import Argument, portable
-from .exchange import exchange, slices, spans, with_longest
+from .exchange import exchange, slices, spans
 
 _MAX_TENSORS = 64
 
@@ -155,20 +155,20 @@ class Transposing(Op):
 
 
 def transpose_by_exchange(call: Call) -> Runner:
-    move: Any = call.step("exchange", call.inputs, call.outputs, routes=_routes(call))
+    params = {"routes": _routes(call), "knows_longest": call.params.get("is_even", False)}
+    move: Any = call.step("exchange", call.inputs, call.outputs, **params)
     if reroute := getattr(move, "rerouted", None):
         move.resized = lambda other: reroute(_routes(other))
     return move  # type: ignore[no-any-return]
 
 
 def _routes(call: Call) -> list[Route]:
-    routes = [
+    return [
         Route(at, at, slices(x, c.split_dim, c.send_sizes), slices(y, c.concat_dim, c.recv_sizes))
         for at, (x, y, c) in enumerate(
             zip(call.inputs, call.outputs, call.params["cuts"], strict=True)
         )
     ]
-    return [*map(with_longest, routes)] if call.params.get("is_even") else routes
 
 
 class _AllToAll(Transposing):

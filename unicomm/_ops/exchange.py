@@ -50,10 +50,6 @@ def slices(spec: Spec, dim: int, lengths: Sequence[int]) -> tuple[Region, ...]:
     )
 
 
-def with_longest(route: Route) -> Route:
-    return route._replace(longest=max(region.nbytes for region in (*route.send, *route.recv)))
-
-
 def exchange(
     call: Call,
     sources: Sequence[Spec],
@@ -64,11 +60,11 @@ def exchange(
 ) -> Runner:
     """A step that moves each source to the target at its index.
 
-    `knows_longest` says that every rank's longest region is as long as any other's.
+    `knows_longest` is a hint, given on all ranks or none: each route's longest region, sent or
+    received, has the same length on every rank.
     """
     routes = [Route(i, i, *regions) for i, regions in enumerate(zip(sends, recvs, strict=True))]
-    routes = [*map(with_longest, routes)] if knows_longest else routes
-    return call.step("exchange", sources, targets, routes=routes)
+    return call.step("exchange", sources, targets, routes=routes, knows_longest=knows_longest)
 
 
 def _check_routes(routes: Any, step: Call) -> Sequence[Route]:
