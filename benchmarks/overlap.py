@@ -1,9 +1,8 @@
-"""The fused matmuls at Llama-70B's MLP shapes, with the peers across PCIe.
+"""The schedule of the fused matmuls at Llama's sizes, with 8,192 tokens and absent peers.
 
-One GPU cannot hold a slow link or spare SMs for other ranks. So rank 0 runs the cuda backend's own
-schedule against three absent peers, whose staging areas are pinned host memory. Its barriers are
-real launches that have nobody to wait for. With the areas on the GPU instead, the transfer
-is nearly free, and the gather leaves its GEMM in one piece.
+One GPU cannot hold a slow link or spare SMs for other ranks. So one rank runs the cuda backend's
+own schedule, with its peers' areas in pinned host memory across PCIe. Its barriers are real, but
+have nobody to wait for. With the areas on the GPU, it runs the schedule that NVLink gets.
 """
 
 from __future__ import annotations
@@ -11,110 +10,140 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from decode_ops import timed
 
-from _unicomm_shared.gpu import driver
 from unicomm._registry.frameworks import framework_of
 from unicomm._tools.one_gpu import OneGpu
 from unicomm_cuda import _overlap
-from unicomm_cuda._layout import STAGE_AT, STAGE_TOTAL
+from unicomm_cuda._layout import LINE_BYTES, OVERLAP_BYTES
 from unicomm_cuda._topology import Topology
 
-RANKS, ROWS, HIDDEN, INNER = 4, 2048, 8192, 28672
+TOKENS, RANK, CALLS = 8192, 1, 3
+LINKS = {"PCIe": Topology(True, "PCIe"), "NVLink": Topology(True)}
+
+
+class Layer(NamedTuple):
+    name: str
+    ranks: int
+    hidden: int
+    #: Of all ranks together: the N of the gather, and the K of the scatter.
+    columns: int
+    inner: int
+
+
+LAYERS = {
+    Layer("70B MLP", 4, 8192, 2 * 28672, 28672): ["PCIe", "NVLink"],
+    Layer("70B MLP", 8, 8192, 2 * 28672, 28672): ["PCIe", "NVLink"],
+    Layer("70B attention", 8, 8192, 10240, 8192): ["NVLink"],
+    Layer("8B MLP", 8, 4096, 2 * 14336, 14336): ["NVLink"],
+    Layer("8B attention", 8, 4096, 6144, 4096): ["NVLink"],
+}
+
+
+class AbsentPeers:
+    def __init__(self, alone: OneGpu, link: str) -> None:
+        assert alone.blocks
+        self.alone, self._planner = alone, alone.groups[0]._owner.planner
+        self._arena = copy.copy(self._planner.connections["cuda"][0])
+        self._arena.topology = LINKS[link]
+        place = {"pin_memory": True} if link == "PCIe" else {"device": "cuda"}
+        self.areas = [
+            torch.empty(OVERLAP_BYTES // 2, dtype=torch.bfloat16, **place) for _ in range(8)
+        ]
+        self.areas[RANK] = self.areas[RANK].cuda()
+        self._arena.overlap_areas = lambda: [area.data_ptr() for area in self.areas]
+
+    def step(self, op: str, ranks: int, source: Any, target: Any, **params: int) -> Any:
+        framework = framework_of(source)
+        specs = [framework.spec(source)], [framework.spec(target)]
+        call = replace(self._planner.call(op, *specs, params, framework), rank=RANK, size=ranks)
+        return getattr(_overlap, op)(call, self._arena)
+
+    def report(self, op: str, forms: dict[str, tuple[Callable[[], Any], Any]]) -> None:
+        times = {
+            name: timed(self.alone, lambda rank, call=call: call(), [expected], 0.02, CALLS)
+            for name, (call, expected) in forms.items()
+        }
+        hidden = (times["unfused"] - times["fused"]) / min(times["transfer"], times["GEMM"])
+        cells = ", ".join(f"{name} {value:.0f}" for name, value in times.items())
+        print(f"  {op}: {cells}; {hidden:.0%} of the shorter is hidden", flush=True)
 
 
 def main() -> None:
     with OneGpu(1) as alone:
-        assert alone.blocks
-        planner = alone.groups[0]._owner.planner
-        arena = copy.copy(planner.connections["cuda"][0])
-
-        def step(build: Callable[..., Any], source: Any, target: Any, **params: int) -> Any:
-            framework = framework_of(source)
-            specs = [framework.spec(source)], [framework.spec(target)]
-            return build(replace(planner.call("", *specs, params, framework), size=RANKS), arena)
-
-        for link in ("PCIe", "the same GPU"):
-            print(f"peers across {link}")
-            stages = [_random(STAGE_TOTAL // 2 // HIDDEN, HIDDEN) for _ in range(RANKS - 1)]
-            stages = [stage.cpu().pin_memory() if link == "PCIe" else stage for stage in stages]
-            arena.arenas = [arena.address, *(stage.data_ptr() - STAGE_AT for stage in stages)]
-            arena.topology = Topology(True, link) if link == "PCIe" else Topology(False)
-            _gather(alone, step, stages)
-            _scatter(alone, step, arena, stages)
+        for link in LINKS:
+            peers = AbsentPeers(alone, link)
+            for layer in (layer for layer, links in LAYERS.items() if link in links):
+                print(f"{layer.name}, W={layer.ranks}, the schedule for {link}")
+                _gather(peers, layer)
+                _scatter(peers, layer)
 
 
-def _gather(alone: OneGpu, step: Any, stages: list[Any]) -> None:
-    shard, weight = _random(ROWS, HIDDEN), _random(HIDDEN, 2 * INNER // RANKS)
-    whole = torch.cat([shard, *(stage.cuda() for stage in stages)])
+def _gather(peers: AbsentPeers, layer: Layer) -> None:
+    whole, columns = _random(TOKENS, layer.hidden), layer.columns // layer.ranks
+    shards, weight = whole.chunk(layer.ranks), _random(layer.hidden, columns)
+    for area, shard in zip(peers.areas, shards, strict=False):
+        area[: shard.numel()].copy_(shard.flatten())
     gathered, expected = torch.empty_like(whole), whole @ weight
     product = torch.empty_like(expected)
-    gather = step(_overlap.gather_ahead, shard, gathered, columns=weight.shape[1])
+    gather = peers.step("gather_ahead", layer.ranks, shards[RANK], gathered, columns=columns)
 
-    def transfer(rank: int) -> Any:
-        gather([shard, lambda rows: None], [gathered])
+    def transfer() -> Any:
+        gather([shards[RANK], lambda rows: None], [gathered])
         return gathered
 
-    def fused(rank: int) -> Any:
-        gather(
-            [shard, lambda rows: torch.mm(gathered[rows], weight, out=product[rows])], [gathered]
-        )
+    def fused() -> Any:
+        def multiply(rows: slice) -> None:
+            torch.mm(gathered[rows], weight, out=product[rows])
+
+        gather([shards[RANK], multiply], [gathered])
         return product
 
-    _report(
-        "all_gather_matmul",
-        timed(alone, transfer, [whole], 0, 5),
-        timed(alone, lambda rank: torch.mm(whole, weight, out=product), [expected], 0.02, 5),
-        timed(
-            alone, lambda rank: torch.mm(transfer(rank), weight, out=product), [expected], 0.02, 5
-        ),
-        timed(alone, fused, [expected], 0.02, 5),
-    )
+    forms = {
+        "transfer": (transfer, whole),
+        "GEMM": (lambda: torch.mm(whole, weight, out=product), expected),
+        "unfused": (lambda: torch.mm(transfer(), weight, out=product), expected),
+        "fused": (fused, expected),
+    }
+    peers.report("all_gather_matmul", forms)
 
 
-def _scatter(alone: OneGpu, step: Any, arena: Any, stages: list[Any]) -> None:
-    a, weight = _random(RANKS * ROWS, INNER // RANKS), _random(INNER // RANKS, HIDDEN)
+def _scatter(peers: AbsentPeers, layer: Layer) -> None:
+    inner = layer.inner // layer.ranks
+    a, weight = _random(TOKENS, inner), _random(inner, layer.hidden)
     expected = a @ weight
-    product, out = expected.clone(), torch.empty_like(expected[:ROWS])
-    scatter, chunk = step(_overlap.scatter_behind, product, out), len(stages[0]) // 2 // RANKS
-    # What the absent peers would have pushed: the same rows for every chunk.
-    arrived = _random(RANKS, chunk, HIDDEN)
-    for at in (STAGE_AT, STAGE_AT + STAGE_TOTAL // 2):
-        driver.copy(arena.address + at, arrived.data_ptr(), arrived.nbytes, 0)
-    total = expected[:ROWS].float() + arrived[1:].float().sum(0).repeat(ROWS // chunk, 1)
+    shares = expected.chunk(layer.ranks)
+    product, out = expected.clone(), torch.empty_like(shares[RANK])
+    scatter = peers.step("scatter_behind", layer.ranks, product, out, inner=inner)
+
+    def slot(owner: int, sender: int) -> Any:
+        room = OVERLAP_BYTES // (layer.ranks - 1) // LINE_BYTES * LINE_BYTES // 2
+        return peers.areas[owner][(sender - (sender > owner)) * room :][: out.numel()].view_as(out)
+
+    others = [peer for peer in range(layer.ranks) if peer != RANK]
+    pushed = [slot(RANK, peer).copy_(_random(*out.shape)).float() for peer in others]
+    total = shares[RANK] + sum(pushed)
 
     def run(multiply: Callable[[slice], Any]) -> Any:
         scatter([product, multiply], [out])
         return out
 
-    def unfused(rank: int) -> Any:
+    def unfused() -> Any:
         torch.mm(a, weight, out=product)
         return run(lambda rows: None)
 
-    def fused(rank: int) -> Any:
-        return run(lambda rows: torch.mm(a[rows], weight, out=product[rows]))
-
-    _report(
-        "matmul_reduce_scatter",
-        timed(alone, lambda rank: run(lambda rows: None), [total], 0.02, 5),
-        timed(alone, lambda rank: torch.mm(a, weight, out=product), [expected], 0.02, 5),
-        timed(alone, unfused, [total], 0.02, 5),
-        timed(alone, fused, [total], 0.02, 5),
-    )
-    for peer, stage in enumerate(stages, 1):
-        last = expected[(peer + 1) * ROWS - chunk : (peer + 1) * ROWS]
-        torch.testing.assert_close(
-            stage[RANKS * chunk :][:chunk].cuda(), last, rtol=0.02, atol=0.02
-        )
-
-
-def _report(op: str, transfer: float, gemm: float, unfused: float, fused: float) -> None:
-    hidden = (unfused - fused) / min(transfer, gemm)
-    times = f"transfer {transfer:.0f}, GEMM {gemm:.0f}, unfused {unfused:.0f}, fused {fused:.0f}"
-    print(f"{op}: {times}; {hidden:.0%} of the shorter is hidden")
+    forms = {
+        "transfer": (lambda: run(lambda rows: None), total),
+        "GEMM": (lambda: torch.mm(a, weight, out=product), expected),
+        "unfused": (unfused, total),
+        "fused": (lambda: run(lambda rows: torch.mm(a[rows], weight, out=product[rows])), total),
+    }
+    peers.report("matmul_reduce_scatter", forms)
+    for peer in others:
+        torch.testing.assert_close(slot(peer, RANK).cuda(), shares[peer], rtol=0.02, atol=0.02)
 
 
 def _random(*shape: int) -> Any:

@@ -49,7 +49,7 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
             b"dispatch",
         ),
         ("moe_gate", {}, b"gate"),
-        ("barrier", {}, b"barrier"),
+        ("overlap", {"TERMS": ranks}, b"add_terms"),
         ("all_reduce", {}, b"two_shot_plain"),
         ("exchange", {"REDUCES": 0}, b"exchange"),
         ("exchange", {"REDUCES": 1}, b"exchange"),

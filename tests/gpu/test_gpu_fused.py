@@ -1,5 +1,6 @@
 """The fused GPU paths at the sizes that select them, with ranks as processes."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -19,9 +20,31 @@ def small_integers(me, *shape):
     return [me.rng.integers(-3, 4, shape).astype(np.float32) for _ in range(me.size)]
 
 
+@contextlib.contextmanager
+def as_between_gpus():
+    """On one GPU `cuda` hides nothing. The GEMMs also count as slow, so that they are cut."""
+    with (
+        mock.patch("unicomm_cuda._topology.Topology.is_worth_hiding", return_value=True),
+        mock.patch("unicomm_cuda._topology.Topology.bytes_per_second", 40e9),
+        mock.patch("unicomm_cuda._overlap.OVERLAP_BYTES", 32 << 20),
+        mock.patch.dict("_unicomm_shared.gpu.cuts._FLOPS", {4: 400e9}),
+    ):
+        yield
+
+
 @pytest.mark.sizes(2, 3)
-@pytest.mark.parametrize("rows", [1030, 4500], ids=["one chunk", "several"])
+@pytest.mark.parametrize("rows", [1030, 4500], ids=["one round", "several"])
 def test_matmuls_that_overlap(me, rows):
+    with as_between_gpus():
+        check_large_matmuls(me, rows)
+
+
+@pytest.mark.sizes(2)
+def test_large_matmuls_on_one_gpu(me):
+    check_large_matmuls(me, 600)
+
+
+def check_large_matmuls(me, rows):
     shards, weights = small_integers(me, rows, 2048), small_integers(me, 2048, 24)
     a, b, bias = me.mine(shards), me.mine(weights), np.arange(24, dtype=np.float32)
     assert "gather_ahead: " in uc.explain("all_gather_matmul", a, b, group=me.group)
@@ -60,10 +83,11 @@ def test_overlapping_matmuls_replay_in_a_graph(me):
         hidden = uc.all_gather_matmul(x, w, group=me.group)
         return uc.matmul_reduce_scatter(hidden, w, group=me.group)
 
-    layer()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = layer()
+    with as_between_gpus():
+        layer()
+        with torch.cuda.graph(graph):
+            y = layer()
     for _ in range(3):
         x.random_(100)
         graph.replay()

@@ -2,7 +2,9 @@
 
 import ctypes
 import importlib
+import itertools
 import sys
+from collections import Counter, defaultdict
 from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
@@ -12,7 +14,7 @@ import pytest
 
 import unicomm as uc
 import unicomm_nccl
-from _unicomm_shared.gpu.overlap import in_pieces_if_it_pays
+from _unicomm_shared.gpu.cuts import cut
 from unicomm.plugin import Device, DType, Spec, framework_of
 from unicomm_cuda._topology import Topology
 
@@ -21,11 +23,11 @@ pytestmark = pytest.mark.cpu_only
 STEPS = "gather_ahead", "scatter_behind"
 
 
-def step(op, hosts, rows=2048, deterministic=False, **params):
-    share = Spec((rows, 8192), DType("bfloat16", 2), Device("cuda"))
+def step(op, hosts, rows=2048, width=8192, deterministic=False, **params):
+    share = Spec((rows, width), DType("bfloat16", 2), Device("cuda"))
     specs = [[share], [share.resized(0, len(hosts) * rows)]]
     inputs, outputs = specs if op == "gather_ahead" else specs[::-1]
-    facts = {"size": len(hosts), "hosts": hosts, "deterministic": deterministic}
+    facts = {"size": len(hosts), "hosts": hosts, "deterministic": deterministic, "rank": 0}
     return SimpleNamespace(op=op, inputs=inputs, outputs=outputs, params=params, **facts)
 
 
@@ -43,37 +45,43 @@ def test_nccl_sends_between_all_pairs_only_where_no_link_is_shared(op):
     for hosts in (two_hosts, [0] * 8, [0, 1, 1, 1]):
         assert choice(step(op, hosts)) == "pieces"
         assert choice(step(op, hosts, rows=1000)) is None
+    narrow = [choice(step(op, hosts, width=2048)) for hosts in (two_hosts, [0] * 8)]
+    assert narrow == [None, "pieces"]
     exact = choice(step(op, two_hosts, deterministic=True))
     assert exact == ("pieces" if op == "gather_ahead" else op)
     reason = unicomm_nccl.declines_direct_sends(step(op, two_hosts))
     assert "64 shards out of a host, and NCCL's collective at most 15" in reason
 
 
-def test_the_gemm_is_cut_only_where_the_transfer_costs_more():
-    def gemms(topology, columns):
-        def gather(inputs, outputs):
-            for start in range(0, 8192, 2048):
-                inputs[1](slice(start, start + 2048))
-
-        call, made = step("gather_ahead", [0] * 4, columns=columns), []
-        in_pieces_if_it_pays(call, gather, topology.bytes_per_second)([None, made.append], [None])
-        assert sum(rows.stop - rows.start for rows in made) == 8192
-        return len(made)
-
+def test_a_transfer_is_hidden_only_where_it_is_long():
     one_gpu, nvlink, pcie = Topology(False), Topology(True), Topology(True, "they have none")
-    assert [gemms(link, 14336) for link in (one_gpu, nvlink, pcie)] == [1, 1, 4]
-    assert [gemms(link, 7168) for link in (one_gpu, nvlink, pcie)] == [1, 4, 4]
-    assert gemms(one_gpu, 1024) == 4
+    for mebibytes, expected in ((4, [pcie]), (512, [nvlink, pcie])):
+        links = one_gpu, nvlink, pcie
+        assert [link for link in links if link.is_worth_hiding(mebibytes << 20)] == expected
+
+
+def test_the_gemm_is_cut_only_where_the_transfer_costs_more():
+    def gemm_rows(bytes_per_second, columns):
+        pieces = cut(step("gather_ahead", [0] * 4, columns=columns), range(2048), bytes_per_second)
+        return [rows.stop - rows.start for piece in pieces for rows in piece.gemms]
+
+    assert gemm_rows(1e14, 14336) == gemm_rows(40e9, 8) == [8192]
+    assert len(gemm_rows(370e9, 14336)) == 2
+    *_, second_last, last = gemm_rows(40e9, 7168)
+    assert last == 256 < second_last  # nothing can hide the last
 
 
 class Streams:
     """Runs work as late as its waits allow, so that a missing wait gives a wrong result."""
 
     def __init__(self):
-        self.queues, self.done = {"main": [], "side": []}, {"main": 0, "side": 0}
+        self.queues, self.done = defaultdict(list), Counter()
 
     def put(self, stream, work):
         self.queues[stream].append(work)
+
+    def copy(self, target, source, nbytes, stream):
+        self.put(stream, lambda: ctypes.memmove(target, source, nbytes))
 
     def mark(self, stream):
         end = len(self.queues[stream])
@@ -85,12 +93,94 @@ class Streams:
             self.queues[stream][self.done[stream] - 1]()
 
 
+def view(address, count, dtype):
+    nbytes = count * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), dtype)
+
+
+def imported(module, stand_ins):
+    with mock.patch.dict(sys.modules, stand_ins):
+        sys.modules.pop(module, None)
+        return importlib.import_module(module)
+
+
+def cuda_schedule(streams, size, area_bytes):
+    """The module, for ranks whose main streams are named by their numbers."""
+    barriers = defaultdict(list)
+
+    def barrier(function, rank):
+        number = len(barriers[rank])
+        barriers[rank].append(len(streams.queues[rank]))
+        streams.put(rank, lambda: [streams.run(p, barriers[p][number]) for p in range(size)])
+
+    class AddTerms:
+        def __init__(self, gpu, blocks, threads, words):
+            self.words = words
+
+        def __call__(self, function, stream):
+            *addresses, out, count = self.words
+            terms = [view(address, count, "f4") for address in addresses[:size]]
+            streams.put(stream, lambda: np.copyto(view(out, count, "f4"), sum(terms)))
+
+    stand_ins = {
+        "cuda.bindings": mock.MagicMock(),
+        "_unicomm_shared.gpu.driver": mock.MagicMock(copy=streams.copy),
+        "unicomm_cuda._arena": mock.MagicMock(padded=lambda words: [*words, *[0] * (8 - size)]),
+        "unicomm_cuda._launch": mock.MagicMock(
+            Launch=AddTerms, PeerLaunch=lambda *_, **__: barrier
+        ),
+    }
+    module = imported("unicomm_cuda._overlap", stand_ins)
+    module.OVERLAP_BYTES = area_bytes
+    module._joiner = lambda arena: lambda stream, other: streams.mark(other).hold(stream)
+    return module
+
+
+@pytest.mark.frameworks("numpy")
+@pytest.mark.parametrize("area_bytes", [1 << 20, 8000], ids=["one round", "several"])
+@pytest.mark.parametrize(("size", "rows"), [(2, 2048), (3, 1030), (8, 600)])
+def test_the_copy_engines_schedule(size, rows, area_bytes):
+    """Each rank makes four calls in a row, and each in turn is the one that runs ahead."""
+    streams, numpy, rng = Streams(), framework_of(np.empty(0)), np.random.default_rng(0)
+    schedule = cuda_schedule(streams, size, area_bytes)
+    areas = np.zeros((size, area_bytes), np.uint8)
+
+    def queue(op, rank, source, target, result, operand):
+        def multiply(rows):
+            streams.put(rank, lambda: np.add(result[rows], operand[rows], out=result[rows]))
+
+        arena = mock.MagicMock(side_streams=[("side", rank)])
+        arena.stream_getter.return_value = lambda: rank
+        arena.overlap_areas.return_value = [area.ctypes.data for area in areas]
+        arena.topology.bytes_per_second = 1e7
+        params = dict.fromkeys(["columns", "inner"], 10 ** (4 + rank % 3))  # so that cuts differ
+        specs = {"inputs": [numpy.spec(source)], "outputs": [numpy.spec(target)]}
+        call = SimpleNamespace(op=op, framework=numpy, rank=rank, size=size, params=params, **specs)
+        getattr(schedule, op)(call, arena)([source, multiply], [target])
+
+    for leader in (0, size - 1):
+        data = rng.integers(-9, 9, (4, size, size * rows, 3)).astype(np.float32)
+        wholes, products, shares = (
+            np.zeros_like(data),
+            np.zeros_like(data),
+            data[:, :, :rows].copy(),
+        )
+        for rank, turn in itertools.product(range(size), range(4)):
+            whole, product, share = wholes[turn, rank], products[turn, rank], shares[turn, rank]
+            if turn < 2:
+                queue("gather_ahead", rank, share, whole, product, whole)
+            else:
+                queue("scatter_behind", rank, product, share, product, data[turn, rank])
+        for rank in (leader, *range(size)):
+            streams.run(rank, len(streams.queues[rank]))
+        gathered = data[:2, :, :rows].reshape(2, 1, -1, 3)
+        assert (wholes[:2] == gathered).all()
+        assert (products[:2] == gathered).all()
+        assert (shares[2:] == data[2:].sum(1).reshape(shares[2:].shape)).all()
+
+
 def nccl_pieces(streams, group):
     """The module, on those streams and with the group's collectives for NCCL's."""
-
-    def view(address, count, dtype):
-        nbytes = count * np.dtype(dtype).itemsize
-        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), dtype)
 
     def all_gather(source, target, count, dtype, comm, stream):
         x, out = view(source, count, "u1"), view(target, count * group.size, "u1")
@@ -100,19 +190,14 @@ def nccl_pieces(streams, group):
         x, out = view(source, count * group.size, "f4"), view(target, count, "f4")
         streams.put(stream, lambda: uc.reduce_scatter(x, out=out, group=group))
 
-    def copy(target, source, nbytes, stream):
-        streams.put(stream, lambda: ctypes.memmove(target, source, nbytes))
-
     nccl = mock.MagicMock(all_gather=all_gather, reduce_scatter=reduce_scatter)
     stand_ins = {
         "nccl.bindings": SimpleNamespace(nccl=nccl),
-        "_unicomm_shared.gpu.driver": SimpleNamespace(copy=copy),
+        "_unicomm_shared.gpu.driver": SimpleNamespace(copy=streams.copy),
         "_unicomm_shared.gpu.streams": SimpleNamespace(Mark=streams.mark),
         "unicomm_nccl._communicator": SimpleNamespace(Communicator=None),
     }
-    with mock.patch.dict(sys.modules, stand_ins):
-        sys.modules.pop("unicomm_nccl._pieces", None)
-        return importlib.import_module("unicomm_nccl._pieces")
+    return imported("unicomm_nccl._pieces", stand_ins)
 
 
 @pytest.mark.sizes(3)
@@ -138,7 +223,7 @@ def test_nccls_collectives_in_pieces(me):
             streams.put("main", lambda: np.add(result[rows], operand[rows], out=result[rows]))
 
         specs = {"inputs": [numpy.spec(source)], "outputs": [numpy.spec(target)]}
-        call = SimpleNamespace(framework=framework, rank=me.rank, size=me.size, **specs)
+        call = SimpleNamespace(framework=framework, rank=me.rank, size=me.size, hosts=[0], **specs)
         getattr(pieces, op)(call, communicator)([source, multiply], [target])
         streams.run("main", len(streams.queues["main"]))
 

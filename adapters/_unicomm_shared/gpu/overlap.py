@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-from unicomm.plugin import Call, Runner, Spec
+from unicomm.plugin import Call, Spec
 
 _MIN_BYTES = 4 << 20
 _MIN_ROWS = 512
 _MOST_PIECES = 4
-_TILE_ROWS = 256
-#: What cutting a GEMM adds to its time. A tenth was measured on an H100.
-_COST_OF_PIECES = 1 / 8
-#: An H100's operations a second, by the size of an element. A slower GPU cuts a little too often.
-_FLOPS = {2: 800e12, 4: 50e12, 8: 50e12}
+#: Each rank's part of a piece costs the host a GEMM and a copy. A fast network moves this in
+#: the same time.
+_MIN_BYTES_BETWEEN_HOSTS = 8 << 20
+TILE_ROWS = 256
 
 
 def share_of(call: Call) -> Spec:
@@ -50,34 +46,25 @@ def declines_pieces(call: Call) -> str | None:
     """NCCL's own collective, once for each of `pieces`."""
     if call.op == "scatter_behind" and call.deterministic:
         return "the group is deterministic, and NCCL has its own order of summation"
-    if share_of(call).shape[0] < 2 * _MIN_ROWS:
-        return f"it needs {2 * _MIN_ROWS} rows a rank, to make two pieces"
+    if _count_pieces(call) < 2:
+        return (
+            f"two pieces need {2 * _MIN_ROWS} rows a rank, "
+            f"and between hosts {2 * _MIN_BYTES_BETWEEN_HOSTS} bytes"
+        )
     return declines_overlap(call)
 
 
-def pieces(rows: int) -> list[tuple[int, int]]:
+def _count_pieces(call: Call) -> int:
+    share = share_of(call)
+    count = min(share.shape[0] // _MIN_ROWS, _MOST_PIECES)
+    return min(count, share.nbytes // _MIN_BYTES_BETWEEN_HOSTS) if any(call.hosts) else count
+
+
+def pieces(call: Call) -> list[tuple[int, int]]:
     """The first row and the length of each piece of a rank's rows. No piece is above the first."""
-    count = min(rows // _MIN_ROWS, _MOST_PIECES)
-    length = -(-rows // (count * _TILE_ROWS)) * _TILE_ROWS
+    rows = share_of(call).shape[0]
+    length = -(-rows // (_count_pieces(call) * TILE_ROWS)) * TILE_ROWS
     return [(first, min(length, rows - first)) for first in range(0, rows, length)]
-
-
-def in_pieces_if_it_pays(call: Call, gather: Runner, bytes_per_second: float) -> Runner:
-    """`gather_ahead`, with one GEMM at its end if the transfer costs less than cutting would.
-
-    That depends on this rank's own columns, so only the GEMMs may differ, and never the transfer.
-    """
-    (shard,), (gathered,) = call.inputs, call.outputs
-    transfer_seconds = (gathered.nbytes - shard.nbytes) / bytes_per_second
-    gemm_seconds = 2 * gathered.numel * call.params["columns"] / _FLOPS[shard.dtype.itemsize]
-    if transfer_seconds > _COST_OF_PIECES * gemm_seconds:
-        return gather
-
-    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
-        gather([inputs[0], lambda rows: None], outputs)
-        inputs[1](slice(0, gathered.shape[0]))
-
-    return run
 
 
 def ring(call: Call) -> list[int]:

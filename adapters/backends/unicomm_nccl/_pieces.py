@@ -24,7 +24,8 @@ def gather_ahead(call: Call, communicator: Communicator) -> Runner:
     rows, row_bytes, byte = share.shape[0], share.resized(0, 1).nbytes, int(nccl.DataType.Uint8)
     stream, side = communicator.stream_getter(call), communicator.side_streams[0]
     others = [peer for peer in range(call.size) if peer != rank]
-    room = share.resized(0, call.size * pieces(rows)[0][1])
+    runs = pieces(call)
+    room = share.resized(0, call.size * runs[0][1])
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         scratch = framework.empty(room)
@@ -32,7 +33,7 @@ def gather_ahead(call: Call, communicator: Communicator) -> Runner:
         multiply, main, arrivals = inputs[1], stream(), []
         with communicator.gpu:
             Mark(main).hold(side)
-            for first, count in pieces(rows):
+            for first, count in runs:
                 nbytes = count * row_bytes
                 arguments = shard + first * row_bytes, packed, nbytes, byte, communicator.comm, side
                 communicator.queue(
@@ -59,14 +60,15 @@ def scatter_behind(call: Call, communicator: Communicator) -> Runner:
     (rows, width), row_bytes = share.shape, share.resized(0, 1).nbytes
     stream, side = communicator.stream_getter(call), communicator.side_streams[0]
     summing = int(nccl.DataType[share.dtype.name.capitalize()]), int(nccl.RedOp.Sum)
-    room = share.resized(0, call.size * pieces(rows)[0][1])
+    runs = pieces(call)
+    room = share.resized(0, call.size * runs[0][1])
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         scratch = framework.empty(room)
         product, out, packed = map(framework.pointer, (inputs[0], outputs[0], scratch))
         multiply, main = inputs[1], stream()
         with communicator.gpu:
-            for first, count in pieces(rows):
+            for first, count in runs:
                 nbytes = count * row_bytes
                 for peer in range(call.size):
                     start = peer * rows + first
