@@ -265,9 +265,9 @@ def test_rank_0_is_not_blamed_by_a_rank_that_it_had_yet_to_admit(jobs):
         rank = int(os.environ["UNICOMM_RANK"])
         sockets, job = uc._discovery.host_sockets.HostSockets, uc._discovery.launchers.Job
         poll, receive = job.poll, sockets._receive
-        def poll_until_it_raises(self):
+        def poll_until_it_raises(*args):
             while True:
-                poll(self), time.sleep(0.01)
+                poll(*args), time.sleep(0.01)
         def receive_late(self, peer):
             report("connected"), wait_for(0)
             return receive(self, peer)

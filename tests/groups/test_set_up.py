@@ -76,7 +76,7 @@ def test_time_in_suspension_does_not_count_while_joining(jobs):
     body = """
         from unicomm._discovery.launchers import Job
         rank, looks = int(os.environ["UNICOMM_RANK"]), iter(range(10**9))
-        def poll(job):
+        def poll(*args):
             look = next(looks)
             look == 0 and os.kill(os.getpid(), signal.SIGSTOP)
             look == 1 and report("awake")

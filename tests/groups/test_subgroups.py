@@ -123,3 +123,15 @@ def test_what_configure_refuses(jobs):
         assert number == "configure: backends must be a list of names, or one string, not 5"
         assert "rank 1 has yet to receive a message from rank 0" in unreceived
         assert "rank 1: configure(backends='nccl')" in differing
+
+
+@pytest.mark.frameworks("numpy")
+@pytest.mark.sizes(2)
+@pytest.mark.one_host
+def test_a_rank_that_never_joins_a_sibling_is_named_in_the_job_too(me):
+    with me.group.split(0) as parent:
+        if me.rank == 0:
+            with pytest.raises(uc.CommTimeoutError, match="set-up of spare failed") as late:
+                uc.plugin.sibling(uc.adopt(parent, timeout=0.1), "spare", [1, 0])
+            assert (late.value.ranks, late.value.job_ranks) == ([1], [1])
+        me.group.barrier()

@@ -58,6 +58,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
 
 
+def late_to_join(ranks: list[int], timeout: float) -> CommTimeoutError:
+    return CommTimeoutError(f"{name_ranks(ranks)} did not join within {timeout:g} s", ranks)
+
+
 def unequal_sizes(sender: int, sent: int, receiver: int, expected: int) -> MismatchError:
     return MismatchError(
         f"ranks disagree on the sizes of an exchange: rank {sender} sends {sent} bytes "

@@ -19,13 +19,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._contracts import errors
-from .._contracts.errors import (
-    CommError,
-    CommTimeoutError,
-    MismatchError,
-    PeerLostError,
-    name_ranks,
-)
+from .._contracts.errors import CommError, MismatchError, PeerLostError, name_ranks
 from .._system.clock import awake_since
 from .._system.descriptors import fill_standard_streams
 from .._system.interrupts import ignoring, is_interrupt
@@ -40,15 +34,14 @@ _GRACE_SECONDS = 2.0
 #: Stands for a process that has connected but is not, or not yet, admitted as a rank.
 _NEWCOMER = -1
 
-#: Gets the names of the missing ranks, and the seconds waited.
-OnWait = Callable[[list[int], float], None]
+#: One tick of a wait, which it may end by raising. It gets the missing ranks, and its seconds.
+Poll = Callable[[list[int], float], None]
 
 
 class HostSockets:
     """Joins the `size` processes of this user on this host that pass the same `key`.
 
-    `names` are the numbers by which errors call the ranks. `poll` runs during every wait and may
-    raise. So may `on_wait`, which is told for whom. `families` are as in `Job`.
+    `names` are the numbers by which errors and `poll` know the ranks. `families` are as in `Job`.
     """
 
     def __init__(
@@ -57,9 +50,8 @@ class HostSockets:
         rank: int,
         names: Sequence[int],
         timeout: float,
-        poll: Callable[[], None],
+        poll: Poll,
         families: Collection[int] = (),
-        on_wait: OnWait = lambda names, waited: None,
     ) -> None:
         self.key, self.rank, self.size = key, rank, len(names)
         self.timeout, self.poll = timeout, poll
@@ -68,7 +60,6 @@ class HostSockets:
         self._sockets: dict[int, socket.socket] = {}
         #: The peers that may have been sent part of a message, and would misread another.
         self._half_told: set[int] = set()
-        self.on_wait = on_wait
         self._releases = 0
         try:
             with self._announcing_errors():
@@ -96,10 +87,14 @@ class HostSockets:
 
     def share_file(self, nbytes: int) -> int:
         """Collective: a descriptor of one anonymous, zeroed file."""
-        with self._announcing_errors():
-            self._join()
+        with self._announcing_errors(), contextlib.ExitStack() as closing:
+            self._join()  # first, or nobody would hear of an error
             fill_standard_streams()
-            return self._give_file(nbytes) if self.rank == 0 else self._receive_descriptor(0)
+            if self.rank != 0:
+                return self.share_descriptor(0, None)
+            closing.callback(os.close, descriptor := os.memfd_create("unicomm"))
+            os.ftruncate(descriptor, nbytes)
+            return self.share_descriptor(0, descriptor)
 
     def share_descriptor(self, owner: int, descriptor: int | None) -> int:
         """Collective: a new descriptor for the one that rank `owner` passes."""
@@ -167,10 +162,8 @@ class HostSockets:
             self._greet(rival)
         with listen(key, self._families, self.size) as listener:
             for _ in self._until(absent):
-                for peer in self._readable(
-                    self._sockets, seconds=0
-                ):  # only one that gives up speaks
-                    self._receive(peer)
+                for peer in self._readable(self._sockets, seconds=0):
+                    self._receive(peer)  # only one that gives up speaks
                 for _ in absent():  # all that are at the door, as a tick looks at every rank
                     if not _ready([listener], select.POLLIN, _TICK_SECONDS):
                         break
@@ -208,16 +201,6 @@ class HostSockets:
         self._receive(0)
 
     # Files.
-
-    def _give_file(self, nbytes: int) -> int:
-        with contextlib.ExitStack() as undo:
-            descriptor = os.memfd_create("unicomm")
-            undo.callback(os.close, descriptor)
-            os.ftruncate(descriptor, nbytes)
-            for peer in self._sockets:
-                self._send_descriptor(peer, descriptor)
-            undo.pop_all()
-        return descriptor
 
     def _send_descriptor(self, peer: int, descriptor: int) -> None:
         self._send(peer, None)
@@ -289,12 +272,9 @@ class HostSockets:
         start = time.monotonic()
         while late := missing():
             names = [self.names[rank] for rank in late]
-            self.on_wait(names, time.monotonic() - start)
+            self.poll(names, time.monotonic() - start)
             if awake_since(start) > self.timeout + grace:
-                raise CommTimeoutError(
-                    f"{name_ranks(names)} did not join within {self.timeout:g} s", names
-                )
-            self.poll()
+                raise errors.late_to_join(names, self.timeout)
             yield
 
     def _readable(self, peers: Iterable[int], seconds: float = _TICK_SECONDS) -> list[int]:
@@ -304,7 +284,7 @@ class HostSockets:
         return [by_descriptor[found] for found in _ready(channels, select.POLLIN, seconds)]
 
     def _lost(self, peer: int) -> PeerLostError:
-        self.poll()  # the peer may have left because of another rank
+        self.poll([], 0)  # the peer may have left because of another rank
         name = self.names[peer]
         return PeerLostError(f"rank {name} exited while the group was being set up", [name])
 

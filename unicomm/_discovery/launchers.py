@@ -36,7 +36,7 @@ class Job(NamedTuple):
     #: one in common with its rank 0. A family is a process and its children, named by its id.
     families: tuple[int, ...] = ()
 
-    def poll(self) -> None:
+    def poll(self, missing: list[int], waited: float) -> None:
         """Raises if `unicomm run` has seen a rank end. Only it knows of one that never joined."""
         if self.ended:
             with ignoring(OSError, IndexError):

@@ -10,12 +10,10 @@ from __future__ import annotations
 import re
 import socket
 import threading
-import time
 from collections.abc import Callable
 
 from .._contracts.errors import CommError, UnsupportedError
 from .._contracts.network import Network
-from .._system.clock import awake_since
 from .._system.interrupts import ignoring
 from .._system.worker import Worker
 from .launchers import Job
@@ -33,17 +31,17 @@ def is_loopback(host: str) -> bool:
 class Lookout:
     def __init__(self, job: Job, open_store: Callable[[], Network]) -> None:
         self._job, self._open_store = job, open_store
-        self._key, self._start = f"{job.key}/at the store", time.monotonic()
+        self._key = f"{job.key}/at the store"
         self._worker: Worker | None = None
         self._knocked, self._over = threading.Event(), threading.Event()
         #: Rank 0 listens on it to tell the ranks of this host, even late ones, to go to the store.
         self._signpost: socket.socket | None = None
         self._has_moved = False
 
-    def poll(self) -> None:
+    def poll(self, missing: list[int], waited: float) -> None:
         """For the wait on this host, which it ends with CommError once the meeting has moved."""
         if self._job.rank == 0 and not self._worker:
-            if awake_since(self._start) > _PATIENCE_SECONDS:
+            if waited > _PATIENCE_SECONDS:
                 self._watch_store()
         elif self.has_moved():
             raise CommError("the job meets at its store")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from .._contracts import errors
-from .._contracts.errors import CommError, CommTimeoutError, MismatchError, name_ranks
+from .._contracts.errors import CommError, MismatchError
 from .._contracts.network import Network
 from .._system.clock import awake_since
 from .._system.outcome import result_of
@@ -43,7 +43,7 @@ def at_store(
 
     def tick() -> None:
         if awake_since(start) > timeout:
-            raise _lateness(late(), timeout)
+            raise errors.late_to_join(late(), timeout)
 
     try:
         return result_of(worker.submit(lambda: work(over)), tick)
@@ -79,7 +79,7 @@ class RollCall:
         try:
             while self._missing:
                 if over.wait(POLL_SECONDS):
-                    raise _lateness(self._missing, self._timeout)
+                    raise errors.late_to_join(self._missing, self._timeout)
                 for rank in self._missing:
                     if entry := self._read_reply(f"{_ROLL}/{rank}", token):
                         if entry["size"] != self._size:
@@ -146,7 +146,3 @@ class RollCall:
 def _other_size(rank: int, size: int, expected: int) -> MismatchError:
     message = f"rank {rank} joined a job of {size} ranks, and rank 0 one of {expected}"
     return MismatchError(message, [0, rank])
-
-
-def _lateness(late: list[int], timeout: float) -> CommTimeoutError:
-    return CommTimeoutError(f"{name_ranks(late)} did not join within {timeout:g} s", late)

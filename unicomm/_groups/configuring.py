@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from .._contracts.arguments import integer
 from .._system.clock import wait_until
@@ -18,40 +20,33 @@ _MAX_THREADS = 1024
 def configure(
     owner: CallOwner, backends: str | Sequence[str] | None, max_sms: int | None, threads: int | None
 ) -> None:
+    checked: dict[str, Any] = {}
+
     def check() -> str:
-        settings = []
-        if backends is not None:
-            settings.append(f"backends={','.join(_chosen(owner, backends))!r}")
-        if max_sms is not None:
-            settings.append(f"max_sms={_count('max_sms', max_sms)}")
-        if threads is not None:
-            settings.append(f"threads={_thread_count(threads)}")
-        return ", ".join(settings)
+        checked["backends"] = None if backends is None else _chosen(owner, backends)
+        checked["max_sms"] = _count("max_sms", max_sms)
+        checked["threads"] = _count("threads", threads, _MAX_THREADS)
+        shown = {name: ",".join(v) if isinstance(v, list) else v for name, v in checked.items()}
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value is not None)
 
     def work() -> None:
         owner.planner.peers._barrier()  # it compares the arguments across hosts too
         if backends is not None:
             _require_no_message_under_way(owner)
-            owner.use_backends(_chosen(owner, backends))
-        if max_sms is not None:
-            owner.use_max_sms(_count("max_sms", max_sms))
-        if threads is not None:
-            owner.use_threads(_thread_count(threads))
+        owner.configure(**checked)
 
     owner.collective("configure", check, work)
 
 
-def _count(name: str, value: object) -> int:
+def _count(name: str, value: object, most: float = math.inf) -> int | None:
+    if value is None:
+        return None
     if isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value}")
     if (count := integer(name, value)) < 1:
         raise ValueError(f"{name} must be 1 or more, not {count}")
-    return count
-
-
-def _thread_count(threads: object) -> int:
-    if (count := _count("threads", threads)) > _MAX_THREADS:
-        raise ValueError(f"threads must be at most {_MAX_THREADS}, not {count}")
+    if count > most:
+        raise ValueError(f"{name} must be at most {most}, not {count}")
     return count
 
 

@@ -36,7 +36,6 @@ class DryGroup(Group):
         alone.close()
         owner.rank, owner.size, owner.planner = rank, size, planner
         owner.pair_planner = lambda peer: owner.planner  # type: ignore[method-assign]
-        owner.on_this_host = lambda ranks: []  # type: ignore[method-assign]
 
     def stats(self, *, reset: bool = False) -> Stats:
         stats = super().stats(reset=reset)
@@ -45,7 +44,7 @@ class DryGroup(Group):
     def shrink(self) -> NoReturn:
         raise UnsupportedError("shrink: the group is of a dry run, and has no other ranks to lose")
 
-    def _form(self, name: str, ranks: list[int], *unused: Any) -> Group:
+    def _part(self, op: str, name: str, ranks: list[int], needs_parent: bool) -> Group:
         settings = self._owner.monitor.timeout, self._owner.planner.deterministic
         return DryGroup(ranks.index(self.rank), [self._job_ranks[r] for r in ranks], *settings)
 

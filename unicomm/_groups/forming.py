@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import secrets
 from collections import Counter
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Collection
 
 from .._contracts.spec import CPU
-from .._discovery.host_sockets import HostSockets, OnWait
+from .._discovery.host_sockets import HostSockets, Poll
 from .._discovery.placement import Placement
 from .._health.monitor import Monitor
 from .._health.roots import Process
@@ -19,20 +18,10 @@ from .._queue.turns import abandon
 from .._system.descriptors import raise_descriptor_limit
 from .._transport.peers import Peers
 from .._transport.wire import Wire
+from .owner import CallOwner
 
 MAX_RANKS = 256  # on one host
 _MAX_RANKS_IN_ALL = 4096
-
-
-class Formed(NamedTuple):
-    #: Random, and known to the ranks alone. Groups within this one derive their keys from it.
-    key: str
-    #: None if the group needs no network.
-    placement: Placement | None
-    sockets: HostSockets
-    monitor: Monitor
-    wire: Wire | None
-    planner: Planner
 
 
 def form(
@@ -41,12 +30,11 @@ def form(
     size: int,
     timeout: float,
     deterministic: bool,
-    poll: Callable[[], None],
+    poll: Poll,
     placement: Placement | None,
     families: Collection[int],
     job_rank: int,
-    on_wait: OnWait,
-) -> Formed:
+) -> CallOwner:
     """Collective among those who pass the same key. `poll` may raise to end the first wait."""
     if placement and not needs_network(any(placement.hosts), placement.network.engine):
         placement = None
@@ -56,15 +44,13 @@ def form(
         raise ValueError(f"a group of {size} ranks may have at most {MAX_RANKS} on one host")
     capabilities = local_capabilities()
     near = [r for r, host in enumerate(hosts) if host == hosts[rank]]
-    sockets = HostSockets(
-        f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll, families, on_wait
-    )
+    sockets = HostSockets(f"{key}/{hosts[rank]}", near.index(rank), near, timeout, poll, families)
     with contextlib.ExitStack() as undo:
         undo.callback(sockets.close)
         undo.push(lambda kind, error, trace: sockets.announce(error) if error else None)
         monitor = Monitor(sockets, placement, f"unicomm/{key}")
         undo.callback(monitor.close)
-        sockets.poll = monitor.check
+        sockets.poll = monitor.set_up_poll()
 
         def fail(kind: object, error: BaseException | None, trace: object) -> None:
             if error:
@@ -96,10 +82,10 @@ def form(
             on_host = Planner(Peers(sockets, monitor, near), monitor, planner.capabilities, False)
             on_host.connect_all(CPU)
             planner.on_host = on_host if all(peers.gather(on_host.reaches(CPU))) else None
-        sockets.key, sockets.on_wait = f"{keys[0]}/{hosts[rank]}", monitor.watch_set_up
+        sockets.key = f"{keys[0]}/{hosts[rank]}"
         sockets.release()
         undo.pop_all()
-    return Formed(keys[0], placement, sockets, monitor, wire, planner)
+    return CallOwner(keys[0], placement, sockets, planner)
 
 
 def require_size(size: int) -> None:

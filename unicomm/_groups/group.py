@@ -10,20 +10,14 @@ from functools import partial
 from typing import Any
 
 from .._contracts.arguments import integer, named
-from .._contracts.errors import (
-    CommError,
-    PeerLostError,
-    UnsupportedError,
-    name_ranks,
-)
-from .._discovery.host_sockets import OnWait
+from .._contracts.errors import CommError, PeerLostError, UnsupportedError, name_ranks
+from .._discovery.host_sockets import Poll
 from .._discovery.placement import Placement
 from .._health.stats import Stats
 from .._system.interrupts import ignoring, reraise_interrupt
 from .capturing import capturing
 from .configuring import configure
 from .forming import form
-from .owner import CallOwner
 from .survivors import regroup
 
 
@@ -41,19 +35,17 @@ class Group:
         size: int,
         timeout: float,
         deterministic: bool,
-        poll: Callable[[], None] = lambda: None,
+        poll: Poll = lambda missing, waited: None,
         placement: Placement | None = None,
         families: Sequence[int] = (),
         job_rank: int | None = None,
-        on_wait: OnWait = lambda names, waited: None,
     ) -> None:
         job_rank = rank if job_rank is None else job_rank
-        formed = form(
-            key, rank, size, timeout, deterministic, poll, placement, families, job_rank, on_wait
+        self._owner = owner = form(
+            key, rank, size, timeout, deterministic, poll, placement, families, job_rank
         )
         #: By rank: its number in the job.
-        self._job_ranks = tuple(process.job_rank for process in formed.monitor.chain.processes)
-        self._owner = CallOwner(formed)
+        self._job_ranks = tuple(process.job_rank for process in owner.monitor.chain.processes)
         #: What `shrink` has put in this group's place.
         self._successor: Group | None = None
         self._subgroups: dict[tuple[int, ...], Group] = {}
@@ -103,12 +95,7 @@ class Group:
                 return None
             members = sorted((k, rank) for rank, (c, k) in enumerate(wishes) if c == mine)
             ranks = [rank for _, rank in members]
-            try:
-                return self._form(f"{owner.monitor.calls}/{mine}", ranks, owner.watcher(ranks))
-            except CommError as error:
-                reraise_interrupt(error)
-                owner.monitor.check()
-                raise in_parents_numbers("split", error, ranks) from None
+            return self._part("split", f"{owner.monitor.calls}/{mine}", ranks, needs_parent=True)
 
         return owner.collective("split", check, work)
 
@@ -136,25 +123,15 @@ class Group:
         except (TypeError, ValueError) as error:
             raise named("subgroup", error) from None
 
-        def form_if_missing() -> None:
-            if self._cached_subgroup(members):
-                return
-            name, listed = f"subgroup/{members}/{self._times_formed[members]}", [*members]
-            try:
-                self._subgroups[members] = self._form(name, listed, self._exit_poll(listed))
-            except CommError as error:
-                reraise_interrupt(error)
-                error = in_parents_numbers("subgroup", error, listed)
-                monitor = self._owner.monitor  # which another thread may be closing
-                monitor.look_if_open(partial(monitor.chain.blame, error, monitor.timeout))
-                raise error from None
-            self._times_formed[members] += 1
-
-        if not self._cached_subgroup(members):
+        if not self._has_subgroup(members):
             self._owner.require_open()
             # Not with the turn, which a started call may hold until these ranks go on.
             with self._forming.setdefault(members, threading.RLock()):
-                form_if_missing()
+                if not self._has_subgroup(members):
+                    name = f"subgroup/{members}/{self._times_formed[members]}"
+                    group = self._part("subgroup", name, [*members], needs_parent=False)
+                    self._subgroups[members] = group
+                    self._times_formed[members] += 1
         return self._subgroups[members]._latest()
 
     def configure(
@@ -371,51 +348,63 @@ class Group:
     def _latest(self) -> Group:
         return self._successor._latest() if self._successor else self
 
-    def _cached_subgroup(self, members: tuple[int, ...]) -> Group | None:
-        group = self._subgroups.get(members)
-        return group if group and not group._latest()._owner.ended else None
+    def _has_subgroup(self, members: tuple[int, ...]) -> bool:
+        return members in self._subgroups and not self._subgroups[members]._latest()._owner.ended
+
+    def _part(self, op: str, name: str, ranks: list[int], needs_parent: bool) -> Group:
+        """`_form`, which ends if one of the ranks exits, with errors in this group's numbers.
+
+        If it `needs_parent`, a failure of this group ends it too. Another thread may close this.
+        """
+        owner, monitor = self._owner, self._owner.monitor
+
+        def look() -> None:
+            if needs_parent:
+                monitor.check()
+            near = (rank for rank in ranks if rank in monitor.shared_file.pages)
+            if gone := [ranks.index(rank) for rank in near if monitor.is_gone(rank)]:
+                raise PeerLostError(f"{name_ranks(gone)} exited or closed the parent group", gone)
+
+        def poll() -> None:
+            owner.require_open()
+            monitor.look_if_open(look)
+
+        try:
+            poll()
+            return self._form(name, ranks, poll)
+        except CommError as error:
+            reraise_interrupt(error)
+            if needs_parent:
+                owner.require_open()
+                monitor.look_if_open(monitor.check_peers)
+            blamed = [ranks[rank] for rank in error.ranks]
+            message = f"{op} failed at {name_ranks(blamed or ranks)}. In the new group, {error}"
+            renumbered = type(error)(message, blamed)
+            monitor.look_if_open(partial(monitor.blame, renumbered))
+            raise renumbered from None
 
     def _form(self, name: str, ranks: list[int], poll: Callable[[], None]) -> Group:
         """Collective among some of the ranks: their own group, with this one's settings."""
-        owner = self._owner
-        monitor = owner.monitor
+        owner, monitor, planner = self._owner, self._owner.monitor, self._owner.planner
 
-        def note_wait(missing: list[int], waited: float) -> None:
+        def note_and_poll(missing: list[int], waited: float) -> None:
             note = partial(monitor.chain.note_wait, [ranks[rank] for rank in missing], waited)
-            monitor.look_if_open(lambda: note(monitor.timeout))
+            monitor.look_if_open(partial(note, monitor.timeout))
+            poll()
 
         child = Group(
             f"{owner.key}/{name}",
             ranks.index(self.rank),
             len(ranks),
-            owner.monitor.timeout,
-            owner.planner.deterministic,
-            poll,
+            monitor.timeout,
+            planner.deterministic,
+            note_and_poll,
             owner.placement and owner.placement.of(ranks),
             job_rank=self._job_ranks[self.rank],
-            on_wait=note_wait,
         )
-        if (backends := owner.planner.capabilities.backends) is not None:
-            child._owner.call("set-up", child._owner.use_backends, backends)
-        if owner.max_sms is not None:
-            child._owner.use_max_sms(owner.max_sms)
-        if (threads := owner.planner.peers.threads) is not None:
-            child._owner.use_threads(threads)
+        settings = planner.capabilities.backends, owner.max_sms, planner.peers.threads
+        child._owner.call("set-up", child._owner.configure, *settings)
         return child
-
-    def _exit_poll(self, ranks: list[int]) -> Callable[[], None]:
-        """Ends a set-up if one of its ranks exits. It leaves this group as it is."""
-        near, monitor = self._owner.on_this_host(ranks), self._owner.monitor
-
-        def look() -> None:
-            if gone := [ranks.index(rank) for rank in near if monitor.is_gone(rank)]:
-                raise PeerLostError(f"{name_ranks(gone)} exited or closed the parent group", gone)
-
-        def poll() -> None:
-            self._owner.require_open()
-            monitor.look_if_open(look)
-
-        return poll
 
 
 def _members(ranks: Iterable[int], rank: int, size: int) -> tuple[int, ...]:
@@ -427,10 +416,3 @@ def _members(ranks: Iterable[int], rank: int, size: int) -> tuple[int, ...]:
     if rank not in members:
         raise ValueError(f"only its ranks call it, and rank {rank} is not in {list(members)}")
     return members
-
-
-def in_parents_numbers(op: str, error: CommError, ranks: list[int]) -> CommError:
-    """For an error in the set-up of a new group, which counts its ranks from 0."""
-    blamed = [ranks[rank] for rank in error.ranks]
-    message = f"{op} failed at {name_ranks(blamed or ranks)}. In the new group, {error}"
-    return type(error)(message, blamed)

@@ -14,6 +14,7 @@ from .._contracts.errors import CommError, CommTimeoutError
 from .._contracts.framework import Framework
 from .._contracts.spec import CPU, Device
 from .._discovery.host_sockets import HostSockets
+from .._discovery.placement import Placement
 from .._health.history import signature
 from .._planning.plan_cache import PlanCache
 from .._planning.planner import Planner
@@ -27,7 +28,6 @@ from .._system.log import log
 from .._system.native import FastPath, Turn
 from .._transport.peers import Peers
 from . import lifetime
-from .forming import Formed
 
 T = TypeVar("T")
 
@@ -40,9 +40,14 @@ _STARTED_SMS = 20
 class CallOwner:
     """Holds a group's queues, plans, monitor and planner, and ends them."""
 
-    def __init__(self, formed: Formed) -> None:
-        self.key, self.placement = formed.key, formed.placement
-        self.monitor, self.planner = monitor, _ = formed.monitor, formed.planner
+    def __init__(
+        self, key: str, placement: Placement | None, sockets: HostSockets, planner: Planner
+    ) -> None:
+        #: Random, and known to the ranks alone. Groups within this one derive their keys from it.
+        self.key = key
+        #: None if the group needs no network.
+        self.placement = placement
+        self.monitor, self.planner = monitor, _ = planner.monitor, planner
         self.rank, self.size = monitor.rank, monitor.size
         #: Why the group takes no more calls.
         self.ended: str | None = None
@@ -54,10 +59,10 @@ class CallOwner:
         self.totals: dict[str, array[int]] = defaultdict(partial(array, "Q", (0, 0)))
         #: As configured.
         self.max_sms: int | None = None
-        self._call_log, self._wire = monitor.call_log, formed.wire
+        self._call_log, self._wire = monitor.call_log, planner.peers.wire
         #: `monitor.calls`, for a thread that has the turn and is in haste.
         self.count_calls = partial(self._call_log.calls, monitor.shared_file.pages[self.rank])
-        self._sockets = [formed.sockets]
+        self._sockets = [sockets]
         #: The device that the group serves, by device type.
         self._devices: dict[str, Device] = {}
         self._pairs: dict[int, Planner] = {}
@@ -149,20 +154,7 @@ class CallOwner:
             return self._pairs[peer]
 
     def planners(self) -> list[Planner]:
-        return [self.planner, *self._pairs.values()]
-
-    def watcher(self, ranks: list[int]) -> Callable[[], None]:
-        """A poll for the set-up among some ranks, which fails this group if one of them exits."""
-        near, gone = self.on_this_host(ranks), list[int]()
-
-        def poll() -> None:
-            gone[:] = self.monitor.watch(near, 0, gone)
-
-        return poll
-
-    def on_this_host(self, ranks: list[int]) -> list[int]:
-        hosts = self.monitor.hosts
-        return [rank for rank in ranks if hosts[rank] == hosts[self.rank]]
+        return [*filter(None, (self.planner, self.planner.on_host)), *self._pairs.values()]
 
     # Settings.
 
@@ -171,7 +163,9 @@ class CallOwner:
 
         def apply() -> None:
             if timeout is not None:
-                self.monitor.timeout = self._sockets[0].timeout = timeout
+                self.monitor.timeout = timeout
+                for sockets in self._sockets:
+                    sockets.timeout = timeout
             if deterministic and not self.planner.deterministic:
                 self.planner.deterministic = True
                 self.forget_plans()
@@ -179,24 +173,20 @@ class CallOwner:
         if not self.ended and (timeout is not None or deterministic):
             self.between_calls(apply)
 
-    def use_backends(self, backends: list[str]) -> None:
-        """Collective."""
-        self.synchronize()  # two backends know nothing of each other's queued work
-        self.planner = self.planner.configured(backends)
-        self._pairs = {peer: pair.configured(backends) for peer, pair in self._pairs.items()}
-        self.forget_plans()
-        self.planner.connect_all(CPU)
-
-    def use_max_sms(self, max_sms: int) -> None:
-        self.max_sms = max_sms
-        for planner in filter(None, (self.planner.on_host, *self.planners())):
-            planner.peers.max_sms = max_sms
-
-    def use_threads(self, threads: int) -> None:
-        self.planner.peers.threads = threads
-        if self.planner.on_host:
-            self.planner.on_host.peers.threads = threads
-        self.forget_plans()
+    def configure(
+        self, backends: list[str] | None, max_sms: int | None, threads: int | None
+    ) -> None:
+        """Collective. None keeps what is set."""
+        if backends is not None:
+            self.synchronize()  # two backends know nothing of each other's queued work
+            self.planner = self.planner.configured(backends)
+            self._pairs = {peer: pair.configured(backends) for peer, pair in self._pairs.items()}
+            self.planner.connect_all(CPU)
+        self.max_sms = max_sms or self.max_sms
+        for peers in (planner.peers for planner in self.planners()):
+            peers.max_sms, peers.threads = self.max_sms, threads or peers.threads
+        if backends is not None or threads:
+            self.forget_plans()
 
     def forget_plans(self) -> None:
         self.plans = PlanCache()  # a `start` on another thread may yet add to the old one
@@ -289,10 +279,10 @@ class CallOwner:
 
     def _pair_peers(self, peer: int) -> Peers:
         ranks, monitor = sorted((self.rank, peer)), self.monitor
-        if not self.on_this_host([peer]):
+        if peer not in monitor.shared_file.pages:
             return Peers(None, monitor, ranks, self._wire)
         key, rank = f"{self.key}/{ranks}", ranks.index(self.rank)
-        sockets = HostSockets(key, rank, ranks, monitor.timeout, self.watcher(ranks))
+        sockets = HostSockets(key, rank, ranks, monitor.timeout, monitor.set_up_poll())
         self._sockets.append(sockets)
         return Peers(sockets, monitor, ranks)
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
-from .._contracts.errors import CommError
 from .._contracts.framework import Framework
 from .._contracts.spec import Device, DType, Spec, Tensor
-from .._system.interrupts import reraise_interrupt
 from . import lifetime
-from .group import Group, in_parents_numbers
+from .group import Group
 
 T = TypeVar("T")
 
@@ -66,21 +64,4 @@ def sibling(group: Group, name: str, ranks: Sequence[int]) -> Group:
     Unlike `subgroup`, it may form while other threads make calls on `group`, or form siblings under
     other names. A name serves once. A failure of `group` ends the wait for the other ranks.
     """
-    members, owner = [*ranks], group._owner
-    raise_if_exited = group._exit_poll(members)
-
-    def check_parent() -> None:
-        owner.require_open()
-        owner.monitor.look_if_open(owner.monitor.check)
-
-    def poll() -> None:
-        check_parent()
-        raise_if_exited()
-
-    check_parent()
-    try:
-        return group._form(f"sibling/{name}", members, poll)
-    except CommError as error:
-        reraise_interrupt(error)
-        check_parent()
-        raise in_parents_numbers(f"the set-up of {name}", error, members) from None
+    return group._part(f"the set-up of {name}", f"sibling/{name}", [*ranks], needs_parent=True)

@@ -134,11 +134,9 @@ class History:
         is_news = note and (note.is_final or note.age < _NOTE_SENT_SECONDS)
         calls = numbers.stop - 1
         digests = [(n, self._call_log.digest(n)) for n in (calls - calls % _MILESTONE_CALLS, calls)]
-        return Status(calls, texts, partners, left)._replace(
-            note=note if is_news else None,
-            digests=digests,
-            ledger=self.ledger.statement(for_this_host=False),
-        )
+        ledger = self.ledger.statement(for_this_host=False)
+        news = note if is_news else None
+        return Status(calls, texts, partners, left, note=news, digests=digests, ledger=ledger)
 
     def silence(self, rank: int) -> float:
         if not self.heartbeats or self.heartbeats.orphaned or self.has_closed(rank):

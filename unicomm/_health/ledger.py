@@ -7,7 +7,6 @@ and whichever of the two is ahead can then compare.
 from __future__ import annotations
 
 import functools
-import json
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
@@ -72,7 +71,7 @@ class Ledger:
     def publish(self) -> None:
         """To this host. Heartbeats carry the rest."""
         if self._accounts:
-            self._file.post(Slot.LEDGER, json.dumps(self.statement(for_this_host=True)))
+            self._file.post(Slot.LEDGER, self.statement(for_this_host=True))
 
     def disagreement(self, heartbeats: Heartbeats | None) -> MismatchError | None:
         @functools.cache

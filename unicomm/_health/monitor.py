@@ -11,7 +11,7 @@ from typing import Literal
 
 from .._contracts import errors
 from .._contracts.errors import CommError, PeerLostError
-from .._discovery.host_sockets import HostSockets
+from .._discovery.host_sockets import HostSockets, Poll
 from .._discovery.placement import Placement
 from .._system.clock import awake_seconds, wait_until
 from . import diagnosis
@@ -66,7 +66,6 @@ class Monitor:
         self.chain = Chain(self.history, self.shared_file)
         self.waits = Waits(self.rank, self.size)
         self._has_noted_failure = False
-        self._gone_in_set_up: list[int] = []
         self._heartbeats = self.history.heartbeats = placement and Heartbeats(
             key, self.rank, placement, self.history.status, self.call_log
         )
@@ -103,7 +102,7 @@ class Monitor:
             error.args = (text,)
         self.fail_if_open(error)
 
-    def look_if_open(self, look: Callable[[], None]) -> None:
+    def look_if_open(self, look: Callable[[], object]) -> None:
         """Lets such a thread read the call log."""
         with self._close_lock:
             if not self._is_closing:
@@ -187,10 +186,15 @@ class Monitor:
             raise self.fail(self.timeout_error(missing))
         return [rank for rank in missing if self.is_gone(rank)]
 
-    def watch_set_up(self, missing: list[int], waited: float) -> None:
-        """One tick of a wait that has a timeout of its own, for ranks that may have no socket."""
-        self._gone_in_set_up = self.watch(missing, 0, self._gone_in_set_up)
-        self.chain.note_wait(missing, waited, self.timeout)
+    def set_up_poll(self) -> Poll:
+        """For waits that have a timeout of their own, for ranks that may have no socket."""
+        gone: list[int] = []
+
+        def poll(missing: list[int], waited: float) -> None:
+            gone[:] = self.watch(missing, 0, gone)
+            self.chain.note_wait(missing, awake_seconds(waited), self.timeout)
+
+        return poll
 
     def watch_remote(self, peers: list[int], waited: float, purpose: Purpose) -> None:
         """One tick of a wait for some of `peers`, over a channel that reports a death itself."""
@@ -235,7 +239,7 @@ class Monitor:
 
     def show_wait(self) -> None:
         """After a transfer between hosts, for the ranks of this host that meanwhile wait for it."""
-        self.shared_file.post(Slot.DELAY, json.dumps([self.calls, self.waits.take_longest()]))
+        self.shared_file.post(Slot.DELAY, [self.calls, self.waits.take_longest()])
 
     def pass_on_wait(self) -> None:
         """As a call between hosts ends: a neighbour that was itself held up is not to blame."""

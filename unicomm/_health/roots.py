@@ -10,7 +10,6 @@ call on the group.
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import threading
@@ -164,10 +163,9 @@ class Chain:
             if room > 0:
                 kept.append((hops[-room:], call))
                 room -= len(hops)
-        text, now = json.dumps(kept), time.monotonic()
         for chain in [*_open] if self in _open else [self]:
-            calls = chain._file.own_calls() if is_final else "null"
-            chain._file.post(Slot.WAIT, f"[{now}, {calls}, {text}]")
+            calls = chain._file.own_calls() if is_final else None
+            chain._file.post(Slot.WAIT, [time.monotonic(), calls, kept])
 
 
 def _is_live(note: Note | None, timeout: float) -> bool:

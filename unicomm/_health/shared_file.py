@@ -21,7 +21,7 @@ _READS = 3
 
 
 class Slot(enum.IntEnum):
-    """Each rank has one of each, for a text that it overwrites."""
+    """Each rank has one of each, for a value that it overwrites."""
 
     WAIT = 0
     DELAY = 1
@@ -67,9 +67,9 @@ class SharedFile:
         memory = self._memory  # which keeps the log mapped meanwhile
         return self.call_log.calls(self._page) if memory else 0
 
-    def post(self, slot: Slot, text: str | None) -> None:
-        """Replaces the JSON text in this rank's slot."""
-        data, at = (text or "null").encode(), self._slot_at(self._page, slot)
+    def post(self, slot: Slot, value: object) -> None:
+        """Replaces the JSON value in this rank's slot."""
+        data, at = json.dumps(value).encode(), self._slot_at(self._page, slot)
         data = _SLOT_HEADER.pack(len(data), zlib.crc32(data)) + data
         assert len(data) <= _SLOT_BYTES
         if memory := self._memory:
