@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 from sizes import IS_TINY
 
 RANKS, ELEMENTS = 2, 1024
+#: More than the calls of a case, so that no count of tokens comes twice.
+MOST_TOKENS = 200
 CALLS = {"cpu": 3 if IS_TINY else 100, "cuda": 12}
 BATCHES = {"cpu": 1 if IS_TINY else 21, "cuda": 5}
 #: On a GPU: over NCCL's time, or in microseconds for unicomm's own ops.
@@ -98,11 +100,28 @@ def own_cases(device: str) -> dict[str, Case]:
     def case(call: Callable[[], Any], target: float | None) -> Case:
         return Case(call, lambda: bool((call() == RANKS).all()), target)
 
-    return {
+    tokens, weights = torch.ones(MOST_TOKENS, 64, device=device), x.new_ones(MOST_TOKENS, 1)
+    ids = torch.arange(MOST_TOKENS, device=device)[:, None] % RANKS
+    batches = [
+        (tokens[:count], ids[:count], weights[:count]) for count in range(MOST_TOKENS, 0, -1)
+    ]
+
+    def moe(batches: Iterator[Any]) -> Case:
+        def layer() -> Any:
+            d = uc.moe_dispatch(*next(batches), RANKS, max_tokens=MOST_TOKENS, group=group)
+            return uc.moe_combine(d.x, d.handle)
+
+        return Case(layer, lambda: bool((layer() == 1).all()), None)
+
+    cases = {
         "uc.all_reduce": case(partial(uc.all_reduce, x, group=group), None),
         "with a gradient": case(partial(uc.all_reduce, leaf, group=group), OWN_MICROSECONDS),
         "started": case(lambda: uc.start(uc.all_reduce, x, group=group).wait(), OWN_MICROSECONDS),
     }
+    if device == "cuda":  # on CPU the clock would count the rows' copies
+        cases["MoE"] = moe(itertools.repeat(batches[0]))
+        cases["MoE, new row count"] = moe(iter(batches[1:]))
+    return cases
 
 
 def microseconds(name: str, case: Case, count: int) -> float:

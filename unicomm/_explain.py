@@ -90,9 +90,6 @@ class _Rehearsal(Planner):
     def kernels(self, call: Call) -> Any:
         return None
 
-    def _runner_for_new_rows(self, *step: Any) -> Runner:
-        return self.runner(self.step_call(*step))
-
     def table(self, device: Device) -> Table:
         return self.tables.get(device.type) or local_table(device, self.peers.size)
 

@@ -20,12 +20,14 @@ class FastPath {
     uint64_t fingerprint;
     nb::bytes text;
     bool in_place;
-    nb::object run, needs_python, allocators, result, mark_written;
+    // `needs_grad(inputs)` gives None to leave the call to Python. `result` is None if the result
+    // is the first output.
+    nb::object run, needs_grad, allocators, result, mark_written;
     nb::object profiler_flags, profiler_key;
     nb::tuple idle_probes;
     // `run` takes a list of inputs and a list of outputs, and not their addresses.
     bool takes_tensors;
-    // Makes a call that has been entered under autograd, unless it is None.
+    // unicomm._call.node.record, or None for an op that has no gradient.
     nb::object record;
     // The op's count of calls and of bytes, which outlive the entry, and this call's bytes.
     uint64_t* totals;
@@ -56,7 +58,7 @@ class FastPath {
 
   void add(nb::handle op, nb::tuple args, nb::handle out, size_t inputs, const Entry& entry) {
     add_type_of(args[0]);
-    Operands operands;
+    Operands operands(*this);
     if (!describe(op, args, out, operands) || operands.inputs != inputs) return;
     if (!entries_.emplace(operands.key, std::make_shared<Entry>(entry)).second) return;
     keys_.push_back(operands.key);
@@ -73,7 +75,7 @@ class FastPath {
 
   // Whether a call with these arguments has passed its checks before. It needs no turn.
   bool knows(nb::handle op, nb::tuple args, nb::handle out) {
-    Operands operands;
+    Operands operands(*this);
     return describe(op, args, out, operands) && entries_.count(operands.key);
   }
 
@@ -94,7 +96,7 @@ class FastPath {
 
   // The call's result, or a null object if it does not qualify.
   nb::object repeat(nb::handle op, const nb::tuple& args, nb::handle out) {
-    Operands operands;
+    Operands operands(*this);
     if (!describe(op, args, out, operands)) {
       lacks_entry = args.size() > 0 && viewer_of(args[0].ptr()) == nullptr;
       return {};
@@ -107,10 +109,13 @@ class FastPath {
 
     nb::list outputs;
     nb::object inputs;
+    bool is_recorded = false;
     if (out.is_none()) {
       inputs = nb::steal(PyTuple_GetSlice(args.ptr(), 0, operands.inputs));
-      if (nb::bool_(entry->needs_python(inputs))) {
-        if (entry->record.is_none()) return {};
+      const nb::object needs_grad = entry->needs_grad(inputs);
+      if (needs_grad.is_none()) return {};
+      is_recorded = !entry->record.is_none() && nb::bool_(needs_grad);
+      if (is_recorded && entry->takes_tensors) {  // autograd must not see the runner's own ops
         enter(*entry);
         turn_.note_frame();
         return entry->record(inputs);
@@ -131,7 +136,12 @@ class FastPath {
     } else {
       operands.pass_to(entry->run);
     }
-    if (out.is_none()) return entry->result(outputs);
+    if (is_recorded) {
+      turn_.note_frame();
+      return entry->record(inputs, outputs);
+    }
+    if (out.is_none())
+      return entry->result.is_none() ? nb::object(outputs[0]) : entry->result(outputs);
     entry->mark_written(out);
     return nb::borrow(out);
   }
@@ -147,7 +157,11 @@ class FastPath {
     static constexpr size_t kMax = 8;
     Extent extents[kMax];
     size_t count = 0, inputs = 0;
-    std::string key;
+    // It borrows the memory of the previous key, as allocating would show in a small call.
+    std::string &spare, key = std::move(spare);
+
+    explicit Operands(FastPath& owner) : spare(owner.spare_key_) { key.clear(); }
+    ~Operands() { spare = std::move(key); }
 
     // A tensor is `plain` if its memory is known to hold its values.
     bool take(FastPath& owner, PyObject* tensor, bool plain = false) {
@@ -182,7 +196,6 @@ class FastPath {
   }
 
   bool describe(nb::handle op, const nb::tuple& args, nb::handle out, Operands& operands) {
-    operands.key.reserve(256);
     append(operands.key, op.ptr());
     const size_t total = args.size();
     auto arg = [&](size_t i) { return PyTuple_GET_ITEM(args.ptr(), i); };
@@ -223,6 +236,7 @@ class FastPath {
   nb::object turn_object_;
   Turn& turn_;
   nb::object reject_;
+  std::string spare_key_;
   std::vector<TensorViewer> viewers_;
   std::unordered_map<std::string, std::shared_ptr<Entry>> entries_;
   std::deque<std::string> keys_;  // the oldest first

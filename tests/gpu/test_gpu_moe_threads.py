@@ -87,6 +87,16 @@ def test_a_graph_follows_new_routing_at_each_replay(
 
 
 @pytest.mark.parametrize("layout", ["rank", "expert"])
+@pytest.mark.parametrize("max_tokens", [None, 300])
+def test_one_runner_serves_all_row_counts(torch, ranks, layout, max_tokens):
+    for seed, tokens in enumerate([290, 299, 2, 291, 290]):
+        layer = Layer(torch, ranks, layout, tokens, 40, 3, max_tokens=max_tokens)
+        layer.draw(seed, skew=seed)
+        ranks.each(layer.run)
+        layer.check()
+
+
+@pytest.mark.parametrize("layout", ["rank", "expert"])
 @pytest.mark.parametrize("tokens", [3, 300])
 def test_ranks_may_have_different_limits_of_sms(torch, ranks, layout, tokens):
     layer = Layer(torch, ranks, layout, tokens, 1000, 4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
-from unicomm._ops.moe.routes_direct import DirectRoutes, _Built, _Dispatcher
+from unicomm._ops.moe.routes_direct import DirectRoutes, _Dispatcher
 from unicomm._ops.moe.routes_exchange import ExchangeRoutes
 
 pytestmark = [
@@ -56,12 +56,8 @@ def test_counts_of_an_exchange(me, tokens, slots, max_tokens, message):
     ("counts", "message"), [([3, -3, 6], "-3 tokens on rank 1"), ([3, 3, 25], "25 rows from 6")]
 )
 def test_counts_of_a_direct_step(me, counts, message):
-    def count_wrongly(inputs, outputs):
-        outputs[0][:] = counts
-
-    built = _Built(count_wrongly, lambda: [np.empty(3, np.int64)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DirectRoutes, "plan", lambda call: _Dispatcher(call, batched=False))
-        patch.setattr(_Dispatcher, "_count", built)
+        patch.setattr(_Dispatcher, "_count", lambda self, ids: np.array(counts))
         with pytest.raises(uc.CommError, match=message):
             dispatch(me)

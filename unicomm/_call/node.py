@@ -17,9 +17,10 @@ from .._system.interrupts import ignoring
 from .plan import Plan
 
 
-def record(plan: Plan, state: Any, inputs: Tensors) -> Any:
-    """Makes a call that has been entered, as a node of the framework's graph."""
-    return plan.op.result(plan.call, plan.framework.differentiate(Node(plan, state), inputs))
+def record(plan: Plan, state: Any, inputs: Tensors, outputs: Tensors | None = None) -> Any:
+    """Puts a call that has been entered into the framework's graph. Without outputs it runs it."""
+    node = Node(plan, state, outputs)
+    return plan.op.result(plan.call, plan.framework.differentiate(node, inputs))
 
 
 class Node:
@@ -31,21 +32,21 @@ class Node:
 
     #: Whether autograd records the backward pass, for a second derivative.
     is_recorded = False
+    #: Whether this rank has done its part of the forward call.
+    ran = False
+    needs: Sequence[bool] = ()
+    #: The spec of each output that has a gradient, else None.
+    _outputs: Sequence[Spec | None] = ()
 
-    def __init__(self, plan: Plan, state: Any) -> None:
-        self._plan, self._op, self.state = plan, plan.op, state
+    def __init__(self, plan: Plan, state: Any, made: Tensors | None) -> None:
+        self._plan, self._op, self.state, self._made = plan, plan.op, state, made
         self.name, self.call, self.group = plan.op.name, plan.call, plan.group
         self._number = plan.group._owner.count_calls()
-        self.needs: Sequence[bool] = ()
-        #: Whether this rank has done its part of the forward call.
-        self.ran = False
-        #: The spec of each output that has a gradient, else None.
-        self._outputs: list[Spec | None] = []
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         op, plan = self._op, self._plan
-        outputs = plan.execute(inputs, self.state, None)
-        self.ran = True
+        outputs = self._made or plan.execute(inputs, self.state, None)
+        self.ran, self._made = True, None
         # The framework may raise from here on: torch's checkpoint ends a recomputation that way.
         self.group._owner.queue.turn.settle()
         if (moving := plan.moving_outputs) is None:
@@ -56,7 +57,7 @@ class Node:
         return outputs, op.saved(self.call, inputs, outputs)
 
     def constants(self, outputs: Tensors) -> list[Tensor]:
-        if None not in self._outputs:
+        if all(self._outputs):
             return []
         return [
             output

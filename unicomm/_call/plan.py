@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from math import prod
 from typing import TYPE_CHECKING, Any
 
-from .._contracts.backend import PointerRunner, Runner
+from .._contracts.backend import Call, PointerRunner, Runner
 from .._contracts.framework import Framework
 from .._contracts.op import Op, Site, Tensors
 from .._contracts.spec import CPU, Spec, Tensor
@@ -18,6 +18,9 @@ from .checks import describe
 
 if TYPE_CHECKING:
     from .request import Request
+
+#: A named tuple's own constructor is slow.
+_new = tuple.__new__
 
 
 class Plan:
@@ -41,19 +44,23 @@ class Plan:
         self.runner: Runner | None = None
         self._size()
 
-    def resized(self, inputs: Sequence[Spec], values: tuple[Any, ...]) -> Plan | None:
+    def resized(self, rows: Sequence[tuple[int, ...]], values: tuple[Any, ...]) -> Plan | None:
         """The plan of a call that differs in its row counts, if the op finds nothing wrong.
 
         A runner with a method `resized(call)` is not chosen and built again.
         """
         model = self.call
+        inputs = [
+            _new(Spec, (first + shape[1:], dtype, device))
+            for first, (shape, dtype, device) in zip(rows, model.inputs, strict=False)
+        ]
         if (checked := self.op._resized(model, inputs, *values)) is None:
             return None
-        plan = object.__new__(Plan)
-        vars(plan).update(vars(self))
-        plan.call = model._planner.call(
-            model.op, inputs, checked.outputs, checked.params, model.framework
+        plan, call = object.__new__(Plan), object.__new__(Call)
+        vars(call).update(
+            vars(model), inputs=inputs, outputs=checked.outputs, params=checked.params
         )
+        vars(plan).update(vars(self), call=call)
         resize = getattr(self.runner, "resized", None)
         plan.runner = resize(plan.call) if resize else None
         plan._size()
@@ -62,7 +69,7 @@ class Plan:
     def _size(self) -> None:
         self._allocators: tuple[Callable[[], Tensor], ...] | None = None
         self._is_repeated = False
-        self.input_bytes = [spec.nbytes for spec in self.call.inputs]
+        self.input_bytes = [prod(shape) * dtype.itemsize for shape, dtype, _ in self.call.inputs]
         self.nbytes = self.op._bytes(self.input_bytes)
         #: By index of an output: its spec and bytes, and the key of a tensor that has passed as it.
         self.known_outs: dict[int, tuple[Spec, int, Hashable]] = {}
@@ -83,26 +90,25 @@ class Plan:
         self.runner = runner
 
     def offer_to_fast_path(self, request: Request, record: Callable[..., Any]) -> None:
-        """`record(plan, state, inputs)` makes a call under autograd."""
+        """`record(plan, state, inputs, outputs)` puts a call under autograd."""
         fast_path, runner = self.group._owner.fast_path, self.runner
         is_repeated, self._is_repeated = self._is_repeated, True
         if not self.op._repeats_any_runner:
             if is_repeated and fast_path.lacks_entry and type(runner) is PointerRunner:
-                recorded = partial(record, self, None) if self.op.differentiable else None
-                self.add_fast_path(request, runner.function, self.framework.needs_grad, recorded)
+                self.add_fast_path(request, runner.function, self.framework.needs_grad, record)
         elif runner is None:
             for tensor in request.tensors:  # a weight often has a type of its own
                 fast_path.add_type_of(tensor)
         # After a cast, the plan is not that of the arguments.
         elif fast_path.lacks_entry and all(map(operator.is_, request.tensors, request.args)):
-            self.add_fast_path(request, runner, partial(_needs_grad_or_cast, self.framework), None)
+            self.add_fast_path(request, runner, partial(_uncast_needs_grad, self.framework), record)
 
     def add_fast_path(
         self,
         request: Request,
         run: Callable[..., None],
-        needs_python: Callable[[Tensors], bool],
-        record: Callable[[Tensors], Any] | None,
+        needs_grad: Callable[[Tensors], bool | None],
+        record: Callable[..., Any],
     ) -> None:
         """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
         op, call, framework = self.op, self.call, self.framework
@@ -111,26 +117,20 @@ class Plan:
             self.text,
             op.in_place,
             run,
-            needs_python,
+            needs_grad,
             self.allocators(),
-            partial(op.result, call),
+            None if type(op).result is Op.result else partial(op.result, call),
             framework.mark_written,
             *framework.profiler_flag,
             tuple(framework.idle_probes),
             op._repeats_any_runner,
-            record,
+            partial(record, self, None) if op.differentiable else None,
             self.totals.buffer_info()[0],
             self.nbytes,
         )
         if call.outputs:
             fast_path = self.group._owner.fast_path
             fast_path.add(op, request.args, request.out, len(call.inputs), entry)
-
-    def with_outputs(self, outputs: list[Tensor]) -> Plan:
-        """For a call that has run already: a copy whose `execute` only gives these."""
-        made = copy.copy(self)
-        made.execute = lambda *_: outputs  # type: ignore[method-assign]
-        return made
 
     def execute(self, tensors: Tensors, state: Any, outputs: list[Tensor] | None) -> list[Tensor]:
         framework = self.framework
@@ -143,5 +143,5 @@ class Plan:
         return outputs
 
 
-def _needs_grad_or_cast(framework: Framework, tensors: Tensors) -> bool:
-    return framework.needs_grad(tensors) or framework.autocast(tensors) is not tensors
+def _uncast_needs_grad(framework: Framework, tensors: Tensors) -> bool | None:
+    return framework.needs_grad(tensors) if framework.autocast(tensors) is tensors else None

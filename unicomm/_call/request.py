@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .._contracts.compiler import Operators
@@ -105,23 +105,21 @@ class Request:
             reraise_interrupt(error)
             problem = error
         else:
-            return plan or plans.add(key, self._new_plan(framework, plans))
+            return plan or plans.add(key, self._new_plan(framework, plans, key[2:]))
         Plan(op, self.group, tensors, values)  # the op's own checks say better what is wrong
         raise problem
 
-    def _new_plan(self, framework: Framework, plans: PlanCache) -> Plan:
+    def _new_plan(self, framework: Framework, plans: PlanCache, keys: Sequence[Hashable]) -> Plan:
         """A training step has new row counts, which must not cost it the whole planning."""
         op, tensors, values = self.op, self.tensors, self.values
         if (family := op._family(*values)) is None:
             return Plan(op, self.group, tensors, values)
         try:
-            specs = [*map(framework.spec, tensors)]
+            rows, rest = zip(*map(framework._split_rows, tensors, keys), strict=True)
         except (TypeError, AttributeError) as error:
             reraise_interrupt(error)
-            specs = []
-        rowless = [(shape[1:], len(shape), dtype, device) for shape, dtype, device in specs]
-        key = family, op, *map(type, tensors), *rowless
-        model: Plan | None = plans.get(key)
-        if model and model.runner and (plan := model.resized(specs, values)):
+            rows = rest = ()
+        model: Plan | None = plans.get(key := (family, op, rest))
+        if model and model.runner and (plan := model.resized(rows, values)):
             return plan
         return plans.add(key, Plan(op, self.group, tensors, values))  # type: ignore[no-any-return]

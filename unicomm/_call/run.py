@@ -39,7 +39,7 @@ def run_request(request: Request, queue: Queue) -> Any:
     """With the queue's turn."""
     queue.checked(request.op.name, request.check)
     if request.operators:
-        return watching.show(request, queue, _enter_and_run, _result)
+        return watching.show(request, queue, _enter_and_run)
     if queue is request.group._owner.queue:
         request.plan.offer_to_fast_path(request, record)
     return _enter_and_run(request, queue, _result)

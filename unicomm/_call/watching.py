@@ -18,6 +18,7 @@ from .._queue.queue import Queue
 from .._registry.frameworks import framework_of
 from .._system.interrupts import reraise_interrupt
 from .checks import describe
+from .node import record
 from .outputs import listed
 from .plan import Plan
 from .request import Request
@@ -43,7 +44,6 @@ def show(
     request: Request,
     queue: Queue,
     enter_and_run: Callable[[Request, Queue, Callable[[Request], Any]], Any],
-    result: Callable[[Request], Any],
 ) -> Any:
     """The tool decides whether the call runs. If so, that is a call of its own within this one."""
     op, group, operators = request.op, request.group, request.operators
@@ -75,8 +75,9 @@ def show(
             queue.refuse(op.name, error)
         raise
     if request.targets is None:
-        request.plan = plan.with_outputs(outputs)
-        return result(request)
+        if op.differentiable and plan.framework.needs_grad(request.tensors):
+            return record(plan, request.state, request.tensors, outputs)
+        return op.result(plan.call, outputs)
     for target, output in zip(listed(request.out), outputs, strict=True):
         operators.write(target, output)
     return request.given_out()

@@ -32,8 +32,12 @@ class PointerRunner:
     Repeated calls of such a runner skip unicomm's Python code.
     """
 
-    #: A step that moves MoE rows may set this, to place its outputs where its peers reach them.
-    allocate_outputs: Callable[[], list[Any]] | None = None
+    #: A step that moves MoE rows may set this, and is then built once for all row counts. It gets
+    #: this rank's tokens and rows, and then the addresses.
+    any_rows: Callable[..., None] | None = None
+    #: It may also place its outputs where its peers reach them. This gets, for each output, a
+    #: function that allocates it with a length along dim 0, and that length.
+    allocate_outputs: Callable[[Sequence[Any], Sequence[int]], list[Any]] | None = None
 
     def __init__(self, framework: Framework, function: Callable[..., None]) -> None:
         self._pointer, self.function = framework.pointer, function

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
@@ -72,6 +72,11 @@ class Framework(ABC):
         """Equal only for tensors of one type and spec. Every call pays for it."""
         return type(tensor), self.spec(tensor)
 
+    def _split_rows(self, tensor: Tensor, key: Any) -> tuple[tuple[int, ...], Hashable]:
+        """The shape's first length, if any, and what else `key`, the tensor's, stands for."""
+        shape, *rest = self.spec(tensor)
+        return shape[:1], (type(tensor), len(shape), shape[1:], *rest)
+
     def device(self, tensor: Tensor) -> Device:
         """It may raise TypeError, as `spec` does."""
         return self.spec(tensor).device
@@ -103,6 +108,10 @@ class Framework(ABC):
     def allocator(self, spec: Spec) -> Callable[[], Tensor]:
         """`empty` for one spec, with as much as possible worked out in advance."""
         return functools.partial(self.empty, spec)
+
+    def allocator_of_rows(self, spec: Spec) -> Callable[[int], Tensor]:
+        """The same for any length along dim 0."""
+        return lambda rows: self.empty(spec.resized(0, rows))
 
     @abstractmethod
     def copy(self, target: Tensor, source: Tensor) -> None:

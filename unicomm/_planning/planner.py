@@ -17,14 +17,13 @@ from .._contracts.spec import Device, Spec
 from .._health.monitor import Monitor
 from .._registry.frameworks import kernels_for
 from .._registry.plugins import registry
-from .._registry.steps import OF_ANY_ROWS, not_understood
+from .._registry.steps import not_understood
 from .._system.interrupts import reraise_interrupt
 from .._system.log import apply_log_setting, log
 from .._system.spelling import did_you_mean
 from .._transport.peers import Peers
 from . import crosscheck
 from .capabilities import Capabilities
-from .plan_cache import PlanCache
 from .step_checks import complete_params, name_builder, require_specs
 from .tuning import Table, agreed_table, tuned_ops
 
@@ -47,8 +46,6 @@ class Planner:
         #: By backend: why it could not connect.
         self._unconnectable: dict[str, str] = {}
         self._logged: set[tuple[str, Device, str]] = set()
-        #: For the steps of any rows: the implementation, and the checked parameters.
-        self._step_choices = PlanCache()
         #: By op: each implementation, and why the group cannot use it.
         self._candidates = self._vetoed_candidates()
 
@@ -59,7 +56,7 @@ class Planner:
         """
         other = copy.copy(self)
         other.capabilities = self.capabilities.configured(backends)
-        other._candidates, other._step_choices = other._vetoed_candidates(), PlanCache()
+        other._candidates = other._vetoed_candidates()
         other.on_host = self.on_host and self.on_host.configured(backends)
         return other
 
@@ -109,8 +106,6 @@ class Planner:
                 f"step {op}, asked for by {name_builder(asker)}: there is no such step"
                 f"{did_you_mean(op, known)}"
             )
-        if op in OF_ANY_ROWS:
-            return self._runner_for_new_rows(asker, op, inputs, outputs, params)
         return self.runner(self.step_call(asker, op, inputs, outputs, params))
 
     def kernels(self, call: Call) -> Kernels:
@@ -243,28 +238,6 @@ class Planner:
             self.connections.popitem()[1][0].close()
         if self.on_host:
             self.on_host.close()
-
-    def _runner_for_new_rows(
-        self,
-        asker: Call,
-        op: str,
-        inputs: Sequence[Spec],
-        outputs: Sequence[Spec],
-        params: Mapping[str, Any],
-    ) -> Runner:
-        """Row counts differ between ranks, so they cannot change an earlier choice."""
-        values = [v if isinstance(v, (int, str)) else id(v) for v in params.values()]
-        rowless = [(spec.shape[1:], spec.dtype, spec.device) for spec in inputs]
-        key = op, asker.framework, self.deterministic, len(outputs), *params, *values, *rowless
-        if (known := self._step_choices.get(key)) is None:
-            step = self.step_call(asker, op, inputs, outputs, params)
-            if (chosen := self.choose(step, self._connect)[0]) is None:
-                return self.runner(step)
-            self._log_choice(step, chosen.label)
-            known = self._step_choices.add(key, (chosen, step.params))
-        call = self.call(op, inputs, outputs, known[1], asker.framework)
-        call._builder = known[0].label
-        return self._built(known[0], call)
 
     def _built(self, chosen: Implementation, call: Call) -> Runner:
         connection = self.connections[chosen.backend][0]

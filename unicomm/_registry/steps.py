@@ -16,8 +16,6 @@ OptionReader = Callable[[Call], Options]
 SCHEMAS: dict[str, Schema] = {}
 #: Each op's form in terms of other ops and local kernels, for when no backend has its own.
 PORTABLE: dict[str, Builder] = {}
-#: Steps that are built anew as row counts change, but checked and chosen only once.
-OF_ANY_ROWS: set[str] = set()
 _OPERAND_OPTIONS: dict[str, list[OptionReader]] = {}
 
 

@@ -57,6 +57,7 @@ class StreamConnection(Connection):
 
         if isinstance(runner, PointerRunner):
             runner.function = wrap(runner.function)
+            runner.any_rows = runner.any_rows and wrap(runner.any_rows)
             return runner
         return wrap(runner)
 

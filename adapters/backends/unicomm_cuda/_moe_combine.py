@@ -5,15 +5,14 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
-from unicomm.plugin import Call, PointerRunner, Runner
+from unicomm.plugin import Call, Runner
 
 from . import _moe_layout
 from ._arena import Arena
 from ._layout import LINE_BYTES, ceil_div, round_up
 from ._lending import NOT_LENT
-from ._moe_layout import WARP_BYTES, WORKERS, filled, routing_words
+from ._moe_layout import WARP_BYTES, WORKERS, filled, for_any_rows, routing_words
 
 #: At least the Tables of moe_combine.cu.
 _TABLE_BYTES = 3 << 10
@@ -35,29 +34,32 @@ def collect_rows(call: Call, arena: Arena) -> Runner:
     collect, params = _collector(call, arena), call.params
     is_weighted, is_biased, is_keyed = params["weighted"], params["biased"], params["keyed"]
 
-    def run(y: int, route: int, *others: int) -> None:
+    def run(tokens: int, rows: int, y: int, route: int, *others: int) -> None:
         weights, bias = others[0] * is_weighted, others[is_weighted] * is_biased
-        collect(y, route, weights, bias, others[-2] if is_keyed else 0, others[-1])
+        collect(tokens, rows, y, route, weights, bias, others[-2] if is_keyed else 0, others[-1])
 
-    return PointerRunner(call.framework, run)
+    return _runner(call, run)
 
 
 def collect_slots(call: Call, arena: Arena) -> Runner:
     options = dict.fromkeys(["weighted", "biased", "presum", "keyed"], False)
     slot_id = "i64" if call.inputs[2].dtype.itemsize == 8 else "int"
     collect = _collector(replace(call, params={**call.params, **options}), arena, SLOT_ID=slot_id)
-    return PointerRunner(
-        call.framework, lambda y, route, ids, weights, out: collect(y, route, weights, 0, ids, out)
-    )
+
+    def run(tokens: int, rows: int, y: int, route: int, ids: int, weights: int, out: int) -> None:
+        collect(tokens, rows, y, route, weights, 0, ids, out)
+
+    return _runner(call, run)
+
+
+def _runner(call: Call, run: Callable[..., None]) -> Runner:
+    return for_any_rows(call, run, call.outputs[0].shape[0], call.inputs[0].matrix[0])
 
 
 def _collector(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
-    """It takes the addresses that lead the kernels' arguments."""
-    tokens, width = call.outputs[0].shape
-    _moe_layout.belongs_in_pool(call, arena, call.inputs[0].nbytes)  # so that the next y fits
-    kinds = width, *(spec.dtype for spec in call.inputs)
-    launcher = _moe_layout.kept(call, arena, kinds, lambda: _launcher(call, arena, **by_slot))
-    return partial(launcher, tokens)
+    """It takes the tokens, the rows, and the addresses that lead the kernels' arguments."""
+    kinds = call.outputs[0].shape[1], *(spec.dtype for spec in call.inputs)
+    return _moe_layout.kept(call, arena, kinds, lambda: _launcher(call, arena, **by_slot))
 
 
 def _launcher(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
@@ -80,8 +82,11 @@ def _launcher(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
     kernel = _moe_layout.Kernel(arena, module, y.dtype, shape, [row_bytes], **by_slot)
     words = [*[0] * 10, room, *filled(flow, _FLOW_WORDS), *shape]
     launch = _moe_layout.launch(arena, words, shared_bytes)
+    may_use_pool = _moe_layout.may_use_pool(call)
 
-    def collect(tokens: int, *addresses: int) -> None:
+    def collect(tokens: int, rows: int, *addresses: int) -> None:
+        if may_use_pool:
+            arena.pool.expect(call, rows * row_bytes)  # so that the next y fits
         now = stream()
         lent = NOT_LENT if decoded else arena.lent(addresses[0], now)
         _write_addresses(launch.words, 0, *addresses, *lent, tokens)

@@ -18,7 +18,7 @@ from ._arena import Arena
 from ._kernels import BYTES, FORMATS
 from ._launch import FittedLaunch
 from ._layout import LINE_BYTES, VECTOR_BYTES, ceil_div, round_up
-from ._moe_layout import MAX_PAYLOADS, WARP_BYTES, filled, routing_words
+from ._moe_layout import MAX_PAYLOADS, WARP_BYTES, filled, for_any_rows, routing_words
 
 #: In both formats, that many elements have whole vectors of scales.
 _CUT_ELEMENTS = 512
@@ -51,19 +51,20 @@ def count_rows(call: Call, arena: Arena) -> Runner:
         function = _moe_layout.Kernel(arena, "moe_dispatch", BYTES, shape, []).at()
         return FittedLaunch(arena, 1, _words(call, _ANY_TOKENS, [], shape)), function
 
-    (launch, function), tokens = _moe_layout.kept(call, arena, ids.dtype, build), ids.shape[0]
+    launch, function = _moe_layout.kept(call, arena, ids.dtype, build)
 
-    def run(ids: int, sizes: int) -> None:
+    def run(tokens: int, rows: int, ids: int, sizes: int) -> None:
         launch.words[0], launch.words[_SIZES_AT], launch.words[_TOKENS_AT] = ids, sizes, tokens
         launch(function, stream())
 
-    return PointerRunner(call.framework, run)
+    return for_any_rows(call, run, ids.shape[0], 0)
 
 
 def dispatch_rows(call: Call, arena: Arena) -> Runner:
     (ids, _, *payloads), (*rows, out_ids, _, _, _) = call.inputs, call.outputs
     count = out_ids.shape[0] if call.params["layout"] == "rank" else out_ids.numel
-    return _runner(call, arena, rows, _mover(call, arena, ids, payloads, count))
+    runner = for_any_rows(call, _mover(call, arena, ids, payloads), ids.shape[0], count)
+    return _pooled(call, arena, rows, runner)
 
 
 dispatch_batches = dispatch_rows
@@ -71,12 +72,12 @@ dispatch_batches = dispatch_rows
 
 def spread_rows(call: Call, arena: Arena) -> Runner:
     ids, ids_at, rows = _routed_again(call)
-    move = _mover(call, arena, ids, call.inputs[1:], rows)
+    move = _mover(call, arena, ids, call.inputs[1:])
 
-    def run(route: int, *tensors: int) -> None:
-        move(route + ids_at, 0, *tensors, 0, 0, 0, 0)
+    def run(tokens: int, rows: int, route: int, *tensors: int) -> None:
+        move(tokens, rows, route + ids_at, 0, *tensors, 0, 0, 0, 0)
 
-    return _runner(call, arena, call.outputs, run)
+    return _pooled(call, arena, call.outputs, for_any_rows(call, run, ids.shape[0], rows))
 
 
 def spread_weighted_rows(call: Call, arena: Arena) -> Runner:
@@ -84,11 +85,20 @@ def spread_weighted_rows(call: Call, arena: Arena) -> Runner:
     ids, ids_at, rows = _routed_again(call)
     launcher = _launcher(call, arena, ids, call.inputs[1:2])
 
-    def run(route: int, grad: int, y: int, weights: int, out: int, of_weights: int = 0) -> None:
+    def run(
+        tokens: int,
+        rows: int,
+        route: int,
+        grad: int,
+        y: int,
+        weights: int,
+        out: int,
+        of_weights: int = 0,
+    ) -> None:
         launcher.launch.words[_WEIGHING_AT:_SIZES_AT] = y, weights, of_weights
-        launcher(ids.shape[0], rows, route + ids_at, 0, grad, out, 0, 0, 0, 0, beside=y)
+        launcher(tokens, rows, route + ids_at, 0, grad, out, 0, 0, 0, 0, beside=y)
 
-    return PointerRunner(call.framework, run)
+    return for_any_rows(call, run, ids.shape[0], rows)
 
 
 def _routed_again(call: Call) -> tuple[Spec, int, int]:
@@ -99,36 +109,36 @@ def _routed_again(call: Call) -> tuple[Spec, int, int]:
     return route.like([first.shape[0], params["top_k"]]), ids_at, rows
 
 
-def _runner(call: Call, arena: Arena, rows: Sequence[Spec], move: Callable[..., None]) -> Runner:
-    """It allocates the rows in the pool, if they belong there."""
-    runner, nbytes = PointerRunner(call.framework, move), sum(spec.nbytes for spec in rows)
-    if _moe_layout.belongs_in_pool(call, arena, nbytes):
-        allocators = [*map(call.framework.allocator, call.outputs)]
-        of_rows, others = allocators[: len(rows)], allocators[len(rows) :]
+def _pooled(call: Call, arena: Arena, rows: Sequence[Spec], runner: PointerRunner) -> Runner:
+    """Has it allocate the rows, its first outputs, in the pool if they belong there."""
+    pool, count = arena.pool, len(rows)
+    each = sum(spec.resized(0, 1).nbytes for spec in rows)
 
-        def allocate_outputs() -> list[Tensor]:
-            pooled = arena.pool.allocate(lambda: [allocate() for allocate in of_rows], nbytes)
-            return pooled + [allocate() for allocate in others]
+    def allocate_outputs(allocators: Sequence[Any], lengths: Sequence[int]) -> list[Tensor]:
+        def allocate(part: slice) -> list[Tensor]:
+            return [make(n) for make, n in zip(allocators[part], lengths[part], strict=False)]
 
+        if not pool.expect(call, nbytes := each * lengths[0]):
+            return allocate(slice(None))
+        return pool.allocate(partial(allocate, slice(count)), nbytes) + allocate(slice(count, None))
+
+    if _moe_layout.may_use_pool(call):
         runner.allocate_outputs = allocate_outputs
     return runner
 
 
-def _mover(
-    call: Call, arena: Arena, ids: Spec, payloads: Sequence[Spec], rows: int
-) -> Callable[..., None]:
-    """It takes the addresses of `dispatch_rows`' inputs and outputs."""
+def _mover(call: Call, arena: Arena, ids: Spec, payloads: Sequence[Spec]) -> Callable[..., None]:
+    """It takes the tokens, the rows, and the addresses of `dispatch_rows`' inputs and outputs."""
     sources, starts = len(payloads), range(0, len(payloads), MAX_PAYLOADS)
-    launchers = (_launcher(call, arena, ids, payloads[at : at + MAX_PAYLOADS]) for at in starts)
-    moves = [partial(launcher, ids.shape[0], rows) for launcher in launchers]
+    moves = [_launcher(call, arena, ids, payloads[at : at + MAX_PAYLOADS]) for at in starts]
     if len(moves) == 1:
         return moves[0]
 
-    def move_in_batches(ids: int, weights: int, *addresses: int) -> None:
+    def move_in_batches(tokens: int, rows: int, ids: int, weights: int, *addresses: int) -> None:
         inputs, outputs, results = addresses[:sources], addresses[sources:-4], addresses[-4:]
         for at, move in zip(starts, moves, strict=True):
             batch = slice(at, at + MAX_PAYLOADS)
-            move(ids, weights, *inputs[batch], *outputs[batch], *results)
+            move(tokens, rows, ids, weights, *inputs[batch], *outputs[batch], *results)
             weights, results = 0, (0, 0, 0, 0)  # the first launch has written those
 
     return move_in_batches

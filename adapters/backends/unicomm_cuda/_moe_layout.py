@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from unicomm.plugin import REPEATED_ID, Call, DType
+from unicomm.plugin import REPEATED_ID, Call, DType, PointerRunner
 
 from . import _layout
 from ._arena import Arena
@@ -120,9 +120,16 @@ def decode_room(call: Call, row_bytes: int, most_bytes: int, token_bytes: int) -
     return room if serves else 0
 
 
-def belongs_in_pool(call: Call, arena: Arena, nbytes: int) -> bool:
-    """Of rows that the call moves. The decode kernels would gain nothing."""
-    return call.size * call.params["room"] > _DECODE_TOKENS and arena.pool.expect(call, nbytes)
+def may_use_pool(call: Call) -> bool:
+    """The decode kernels would gain nothing."""
+    return bool(call.size * call.params["room"] > _DECODE_TOKENS)
+
+
+def for_any_rows(call: Call, run: Callable[..., None], tokens: int, rows: int) -> PointerRunner:
+    """`run` takes the tokens and rows before the addresses. The given ones are the call's."""
+    runner = PointerRunner(call.framework, partial(run, tokens, rows))
+    runner.any_rows = run
+    return runner
 
 
 def task_vectors(arena: Arena, rows: int, warp_runs: int) -> int:

@@ -17,8 +17,6 @@ class Bridge(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, node: GradientNode, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs, saved = node.forward(inputs)
-        first = inputs[0]  # its device's name takes a microsecond
-        ctx.device_type = "cuda" if first.is_cuda else "cpu" if first.is_cpu else first.device.type
         ctx.node = node
         if saved:
             ctx.save_for_backward(*saved)
@@ -32,7 +30,7 @@ class Bridge(torch.autograd.Function):  # type: ignore[misc]
         saved = ctx.saved_tensors  # may rerun a checkpointed forward, under its own autocast
         # Some derivatives, such as that of sgn, are zeros with no memory behind them.
         grads = tuple(None if grad is None or grad._is_zerotensor() else grad for grad in grads)
-        with torch.autocast(ctx.device_type, enabled=False):
+        with torch._C._DisableAutocast():
             return None, *_backward(ctx.node, saved, grads, ctx.needs_input_grad[1:])
 
 

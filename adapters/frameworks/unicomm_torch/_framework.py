@@ -4,7 +4,7 @@ import contextvars
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -116,6 +116,13 @@ class Torch(Framework):
         plain = tensor.layout, _has_data(tensor)
         return type(tensor), tensor.shape, tensor.dtype, tensor.device, plain
 
+    def _split_rows(self, tensor: Tensor, key: Any) -> tuple[tuple[int, ...], Hashable]:
+        kind, shape, dtype, device, plain = key
+        if not (plain[1] and shape):  # only `spec` tells an empty tensor from a freed one
+            return super()._split_rows(tensor, key)
+        rows, *others = shape
+        return (rows,), (kind, dtype, device, plain, *others)
+
     def device(self, tensor: Tensor) -> Device:
         return _device(tensor.device)
 
@@ -141,15 +148,25 @@ class Torch(Framework):
         return _prototype(spec.dtype, spec.device).new_empty(spec.shape)
 
     def allocator(self, spec: Spec) -> Callable[[], Tensor]:
-        guarded = functools.partial(_prototype(spec.dtype, spec.device).new_empty, spec.shape)
+        if spec.device.type == "cuda" and spec.shape:
+            return functools.partial(self.allocator_of_rows(spec), spec.shape[0])
+        return functools.partial(_prototype(spec.dtype, spec.device).new_empty, spec.shape)
+
+    def allocator_of_rows(self, spec: Spec) -> Callable[[int], Tensor]:
+        guarded, rest = _prototype(spec.dtype, spec.device).new_empty, spec.shape[1:]
         if spec.device.type != "cuda":
-            return guarded
+            return lambda rows: guarded((rows, *rest))
         # The allocation of torch's own compiled code. It skips the dispatcher, which takes as long
         # as a kernel launch, but it uses the current device.
         bare, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
-        shape, ordinal, dtype = spec.shape, spec.device.ordinal, getattr(torch, spec.dtype.name)
-        strides = tuple(max(1, math.prod(shape[dim + 1 :])) for dim in range(len(shape)))
-        return lambda: bare(shape, strides, dtype) if current() == ordinal else guarded()
+        ordinal, dtype = spec.device.ordinal, getattr(torch, spec.dtype.name)
+        strides = tuple(max(1, math.prod(rest[dim:])) for dim in range(len(rest) + 1))
+
+        def allocate(rows: int) -> Tensor:
+            shape = rows, *rest
+            return bare(shape, strides, dtype) if current() == ordinal else guarded(shape)
+
+        return allocate
 
     def zeros(self, spec: Spec) -> Tensor:
         return self.empty(spec).zero_()

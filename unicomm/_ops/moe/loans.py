@@ -23,11 +23,11 @@ from .routes import read_counts
 from .tables import Tables
 
 
-def with_spares(call: Call, send: Runner) -> Runner:
+def with_spares(call: Call, send: Runner, gather: Runner | None = None) -> Runner:
     """A dispatch that plans the loans, and has `send` take each slot to whoever serves it."""
     framework, experts, ids_spec = call.framework, call.params["num_experts"], call.inputs[1]
     counts = ids_spec.like((1, experts), INT64)
-    gather = call.step("all_gather", [counts], [counts.resized(0, call.size)])
+    gather = gather or call.step("all_gather", [counts], [counts.resized(0, call.size)])
     kind = _KnownLoans if host_checks_ids(call) else _HiddenLoans
 
     def run(inputs: Sequence[Any], outputs: list[Tensor]) -> None:
@@ -46,6 +46,8 @@ def with_spares(call: Call, send: Runner) -> Runner:
         send([x, framework.cast(servers, ids_spec.dtype), *others, handle], outputs)
         handle._routing.loans = loans
 
+    if resize := getattr(send, "resized", None):
+        run.resized = lambda other: with_spares(other, resize(other), gather)  # type: ignore[attr-defined]
     return run
 
 

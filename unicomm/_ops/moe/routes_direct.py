@@ -10,15 +10,15 @@ There is no scratch beside the backend's buffers. With N as `max_tokens`, a hand
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
 from ..._contracts.spec import FLOAT32, FLOATS, INT32, INT64, Spec, Tensor, widened
-from ..._registry.steps import OF_ANY_ROWS, Argument, declare_step
+from ..._planning.plan_cache import PlanCache
+from ..._registry.steps import Argument, declare_step
 from ..formats import QUANTS
 from ..params import a_count, one_of
 from .ids import host_checks_ids, stray_cell
@@ -51,22 +51,33 @@ declare_step(
 )
 declare_step("collect_slots", **_COMMON)
 declare_step("spread_weighted_rows", **_COMMON)
-OF_ANY_ROWS.update(
-    ("count_rows", "dispatch_rows", "spread_rows", "spread_weighted_rows", "collect_rows")
-)
 
-#: How many runners of each step a plan keeps. Without `max_tokens`, sizes have no end.
-_KEPT = 16
+#: The length of dim 0 of each output.
+_Lengths = Sequence[int]
 
 
-class _Built(NamedTuple):
-    run: Runner
-    allocate_outputs: Callable[[], list[Tensor]]
+class _Built:
+    """A step's runner, and what allocates its outputs."""
 
-    def __call__(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
-        outputs = self.allocate_outputs() if out is None else [out]
-        self.run(inputs, outputs)
+    def __init__(self, call: Call, runner: Runner, outputs: Sequence[Spec]) -> None:
+        self._run, self._pointer = runner, call.framework.pointer
+        self.any_rows = getattr(runner, "any_rows", None)
+        self._allocators = [*map(call.framework.allocator_of_rows, outputs)]
+        self._allocate = getattr(runner, "allocate_outputs", None) or _allocate
+
+    def __call__(
+        self, inputs: Tensors, tokens: int, rows: int, lengths: _Lengths, out: Tensor = None
+    ) -> list[Tensor]:
+        outputs = self._allocate(self._allocators, lengths) if out is None else [out]
+        if self.any_rows:
+            self.any_rows(tokens, rows, *map(self._pointer, (*inputs, *outputs)))
+        else:
+            self._run(inputs, outputs)
         return outputs
+
+
+def _allocate(allocators: Sequence[Callable[[int], Tensor]], lengths: _Lengths) -> list[Tensor]:
+    return [allocate(length) for allocate, length in zip(allocators, lengths, strict=False)]
 
 
 class _Step(NamedTuple):
@@ -80,13 +91,7 @@ class _Step(NamedTuple):
 
     def build(self, call: Call) -> _Built:
         runner = call.step(self.op, self.inputs, self.outputs, **self.params)
-        if allocate_outputs := getattr(runner, "allocate_outputs", None):
-            return _Built(runner, allocate_outputs)
-        allocators = [*map(call.framework.allocator, self.outputs)]
-        return _Built(runner, lambda: [allocate() for allocate in allocators])
-
-    def build_if_offered(self, call: Call) -> _Built | None:
-        return self.build(call) if self.is_offered(call) else None
+        return _Built(call, runner, self.outputs)
 
 
 class _Steps:
@@ -105,8 +110,9 @@ class _Steps:
         counts = self._ids.like([self.call.size + 1], INT64)
         return _Step("count_rows", [self._ids], [counts], {**self._params, "room": 0})
 
-    def dispatch(self, stray: object, batched: bool) -> _Step:
+    def dispatch(self, batched: bool, is_real: bool = True) -> _Step:
         call, ids = self.call, self._ids
+        stray = stray_cell(call, watched=True) if is_real and not host_checks_ids(call) else None
         inputs = [ids, ids.like(dtype=FLOAT32), *payloads_of(call)]
         outputs = [*(batched_specs if batched else dispatched_specs)(call, self.dims), self._route]
         own = {"quant": call.params["quant"], "zero_fill": call.params["zero_fill"], "stray": stray}
@@ -146,24 +152,30 @@ class _Steps:
 
 
 class _Runners:
-    """The built steps that all of a plan's dispatches of one size share."""
+    """The built steps of all dispatches that differ only in their tokens and rows."""
 
-    def __init__(self, call: Call, room: int, dims: RowDims, batched: bool = False) -> None:
-        self.steps = steps = _Steps(call, room, dims)
-        stray = None if host_checks_ids(call) else stray_cell(call, watched=True)
-        self.dispatch = steps.dispatch(stray, batched).build(call)
-        self.spread = lru_cache(_KEPT)(lambda *key: steps.spread(*key).build(call))
-        self.collect = lru_cache(_KEPT)(lambda kind: steps.collect(kind).build(call))
-        self.spread_weighted = lru_cache(_KEPT)(
-            lambda *key: steps.spread_weighted(*key).build_if_offered(call)
-        )
-        self.collect_slots = lru_cache(_KEPT)(
-            lambda *key: steps.collect_slots(*key).build_if_offered(call)
-        )
+    def __init__(self) -> None:
+        self._kept = PlanCache()
 
-    @cached_property
-    def return_weights(self) -> _Built:
-        return self.steps.return_weights().build(self.steps.call)
+    def get(
+        self, routes: DirectRoutes, key: Hashable, describe: Callable[..., _Step], *args: Any
+    ) -> _Built:
+        """Of the step `describe(steps, *args)`. `key` tells such steps apart, whatever the rows."""
+        key = describe, routes.room, key
+        if built := self._kept.get(key) or self._kept.get((key, routes.tokens, routes.dims)):
+            return built  # type: ignore[no-any-return]
+        built = describe(routes.steps(), *args).build(routes.call)
+        fits_all = built.any_rows or describe is _Steps.return_weights
+        self._kept.add(key if fits_all else (key, routes.tokens, routes.dims), built)
+        return built
+
+    def get_if_offered(
+        self, routes: DirectRoutes, key: Hashable, describe: Callable[..., _Step], *args: Any
+    ) -> _Built | None:
+        if (is_offered := self._kept.get(question := (describe, routes.room, key, bool))) is None:
+            step = describe(routes.steps(), *args)
+            is_offered = self._kept.add(question, step.is_offered(routes.call))
+        return self.get(routes, key, describe, *args) if is_offered else None
 
 
 class _Dispatcher:
@@ -172,49 +184,59 @@ class _Dispatcher:
     def __init__(self, call: Call, batched: bool) -> None:
         self._call, self._limit, self._batched = call, call.params["max_tokens"], batched
         self._casts_weights = call.inputs[2].dtype != FLOAT32
-        self._sized = lru_cache(_KEPT)(partial(_Runners, call))
+        self._layout, self._runners = Layout.of(call), _Runners()
+        self._most = self._layout.worst_case(self._limit or 0)
+        #: The outputs that have the rows' dims.
+        self._moved = len(dispatched_specs(call, self._most)) - 1
 
     def resized(self, call: Call) -> _Dispatcher:
-        return _Dispatcher(call, self._batched)
+        other = object.__new__(_Dispatcher)
+        vars(other).update(vars(self), _call=call)
+        return other
 
     def __call__(self, inputs: Sequence[Any], outputs: list[Tensor]) -> None:
         x, ids, weights, *others, handle = inputs
+        call, runners, (tokens, top_k) = self._call, self._runners, self._call.inputs[1].shape
         if self._casts_weights:
-            weights = self._call.framework.cast(weights, FLOAT32)
-        runners = self._counted(ids) if self._limit is None else self._fixed
-        results = runners.dispatch([ids, weights, x, *others])
-        handle._routing = DirectRoutes(runners, results.pop())
+            weights = call.framework.cast(weights, FLOAT32)
+        room, dims = self._counted(ids) if self._limit is None else (self._limit, self._most)
+        routes = DirectRoutes(call, runners, room, dims)
+        route_words = (call.size * room + tokens) * top_k + call.size
+        lengths = *[dims[0]] * self._moved, self._layout.local_experts, route_words
+        send = runners.get(routes, None, _Steps.dispatch, self._batched)
+        *results, routes.route = send([ids, weights, x, *others], tokens, routes.rows, lengths)
+        handle._routing = routes
         outputs += results
 
-    @cached_property
-    def _fixed(self) -> _Runners:
-        dims = Layout.of(self._call).worst_case(self._limit)
-        return _Runners(self._call, self._limit, dims, self._batched)
+    def _count(self, ids: Tensor) -> Tensor:
+        routes = DirectRoutes(self._call, self._runners, 0, (0,))
+        count = self._runners.get(routes, None, _Steps.count)
+        return count([ids], routes.tokens, 0, [self._call.size + 1])[0]
 
-    @cached_property
-    def _count(self) -> _Built:
-        return _Steps(self._call, 0, (0,)).count().build(self._call)
-
-    def _counted(self, ids: Tensor) -> _Runners:
-        call, (counts,) = self._call, self._count([ids])
+    def _counted(self, ids: Tensor) -> tuple[int, RowDims]:
+        """The room for each rank's tokens, and the rows here."""
+        call, counts = self._call, self._count(ids)
         *sizes, rows = read_counts(call, counts)
         for rank, tokens in enumerate(sizes):
             if tokens < 0 or (rank == call.rank and tokens != call.inputs[1].shape[0]):
                 raise impossible(call, f"{tokens} tokens on rank {rank}", [rank])
-        layout, room = Layout.of(call), max(sizes)
+        layout, room = self._layout, max(sizes)
         (most,) = layout.worst_case(room)
         if max(most, call.size * room * max(layout.top_k, 1)) > MAX_SLOTS:
             raise OverflowError(f"moe_dispatch: the ranks have more than {MAX_SLOTS} slots")
         if not 0 <= rows <= most:
             raise impossible(call, f"{rows} rows from {sum(sizes)} tokens")
-        # Room in steps of an eighth lets calls with new token counts share their runners' set-up.
+        # Room in steps of an eighth lets calls with new token counts share their runners.
         step = 1 << max(room.bit_length() - 4, 0)
         roomier = -(-room // step) * step
         fits = call.size * roomier * max(layout.top_k, 1) <= MAX_SLOTS
-        return self._sized(roomier if fits else room, (rows,))
+        return roomier if fits else room, (rows,)
 
 
 class DirectRoutes(Routes):
+    #: From the dispatch's step.
+    route: Tensor
+
     @staticmethod
     def plan(call: Call, batched: bool = False) -> Runner | None:
         # Token counts differ by rank, so the steps are asked about a dispatch of none.
@@ -224,7 +246,7 @@ class DirectRoutes(Routes):
         y = x.like((*dims, math.prod(x.shape[1:])), x.dtype if x.dtype in FLOATS else FLOAT32)
         steps = _Steps(empty, room, dims)
         needed = (
-            steps.dispatch(stray=None, batched=batched),
+            steps.dispatch(batched, is_real=False),
             steps.count(),
             steps.spread(payloads_of(empty), call.params["zero_fill"]),
             steps.collect(Sum(y, False, None, call.deterministic).after(call)),
@@ -232,43 +254,58 @@ class DirectRoutes(Routes):
         is_offered = all(step.is_offered(call) for step in needed)
         return _Dispatcher(call, batched) if is_offered else None
 
-    def __init__(self, runners: _Runners, route: Tensor) -> None:
-        steps = runners.steps
-        self.call, self.dims, self._runners, self._route = steps.call, steps.dims, runners, route
+    def __init__(self, call: Call, runners: _Runners, room: int, dims: RowDims) -> None:
+        self.call, self._runners, self.room, self.dims = call, runners, room, dims
+        self.rows = math.prod(dims)
+
+    def steps(self) -> _Steps:
+        return _Steps(self.call, self.room, self.dims)
 
     def spread(self, specs: tuple[Spec, ...], payloads: Tensors, zero_fill: bool) -> list[Tensor]:
-        return self._runners.spread(specs, zero_fill)([self._route, *payloads])
+        key = zero_fill, *[(spec.shape[1:], spec.dtype) for spec in specs]
+        spread = self._runners.get(self, key, _Steps.spread, specs, zero_fill)
+        return spread([self.route, *payloads], self.tokens, self.rows, self.dims[:1] * len(specs))
 
     def spread_weighted(
         self, grad: Tensor, y: Tensor, weights: Tensor, for_weights: bool
     ) -> list[Tensor]:
         framework = self.call.framework
         spec = framework.spec(grad)
-        if (fused := self._runners.spread_weighted(spec, for_weights)) is None:
+        key = spec.shape[1:], spec.dtype, for_weights
+        fused = self._runners.get_if_offered(self, key, _Steps.spread_weighted, spec, for_weights)
+        if fused is None:
             return super().spread_weighted(grad, y, weights, for_weights)
-        return fused([self._route, grad, y, framework.cast(weights, widened(spec.dtype))])
+        inputs = [self.route, grad, y, framework.cast(weights, widened(spec.dtype))]
+        return fused(inputs, self.tokens, self.rows, self.dims[:1] * (1 + for_weights))
 
     def combine(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor:
-        return self._runners.collect(kind)([terms[0], self._route, *terms[1:]], out)[0]
+        key, tokens = (kind.y.shape[1:], kind.y.dtype, kind[1:]), self.tokens
+        collect = self._runners.get(self, key, _Steps.collect, kind)
+        return collect([terms[0], self.route, *terms[1:]], tokens, self.rows, [tokens], out)[0]
 
     def combine_by_slot(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor | None:
         y, ids, weights = terms
-        collect = self._runners.collect_slots(kind.y, self.call.framework.spec(ids))
-        return collect and collect([y, self._route, ids, weights], out)[0]
+        specs = kind.y, self.call.framework.spec(ids)
+        collect = self._runners.get_if_offered(self, specs, _Steps.collect_slots, *specs)
+        tokens = specs[1].shape[0]
+        return (
+            collect and collect([y, self.route, ids, weights], tokens, self.rows, [tokens], out)[0]
+        )
 
     def sent_ids(self) -> Tensor:
-        ids, end = self.call.inputs[1], self._route.shape[0] - self.call.size
-        return self.call.framework.reshape(self._route[end - ids.numel : end], ids.shape)
+        ids, end = self.call.inputs[1], self.route.shape[0] - self.call.size
+        return self.call.framework.reshape(self.route[end - ids.numel : end], ids.shape)
 
     def arrived_slots(self) -> Tensor:
-        shape = self.call.size, self._runners.steps.room, self.call.inputs[1].shape[1]
-        return self.call.framework.reshape(self._route[: math.prod(shape)], shape)
+        shape = self.call.size, self.room, self.call.inputs[1].shape[1]
+        return self.call.framework.reshape(self.route[: math.prod(shape)], shape)
 
     def return_weights(self, weights: Tensor) -> Tensor:
         framework = self.call.framework
-        spec, slots = framework.spec(weights), self.call.size * self._runners.steps.room
+        spec, slots = framework.spec(weights), self.call.size * self.room
         # The route starts with `places`. Each slot is 0 on all ranks but its expert's.
         table = framework.empty(spec.like((slots, self.call.inputs[1].shape[1])))
         flat = framework.reshape(weights, (spec.numel,))
-        self.call.kernels.take_rows(flat, self._route, 1, 0, table)
-        return self._runners.return_weights([table])[0][: self.tokens]
+        self.call.kernels.take_rows(flat, self.route, 1, 0, table)
+        add = self._runners.get(self, None, _Steps.return_weights)
+        return add([table], 0, 0, [self.room])[0][: self.tokens]

@@ -302,7 +302,7 @@ class Calls:
     def _collective(self, results: list[Tensor], work: Work[None]) -> Finished:
         running = self._started(results, work)
         if _is_graph_waiting():
-            running.register(by_torch=not self._registers_works)
+            running.register(self._registers_works)
         return running
 
     def _started(self, results: list[Tensor], work: Work[None]) -> Running:

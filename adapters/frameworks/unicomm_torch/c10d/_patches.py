@@ -66,8 +66,9 @@ def _uses_unicomm(group: Any) -> bool:
 def _announce_batch(original: Any, ops: Any) -> None:
     """`batch_isend_irecv` starts with this check. Dynamo would not know it if it were wrapped."""
     original(ops)
-    if ops and (device := ops[0].tensor.device.type) != "cpu":
-        backend = backends(ops[0].group or dist.group.WORLD).get(device)
+    if ops and not (first := ops[0].tensor).is_cpu:
+        group = ops[0].group or dist.group.WORLD
+        backend = group if isinstance(group, Calls) else backends(group).get(first.device.type)
         if isinstance(backend, Calls):
             backend.announce_batch([op.tensor for op in ops])
 

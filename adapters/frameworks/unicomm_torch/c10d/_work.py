@@ -80,9 +80,9 @@ class Running(Finished):
         dist.Work.__init__(self)
         self._results, self._works = results, works
 
-    def register(self, by_torch: bool) -> None:
+    def register(self, tell_torch: bool) -> None:
         """For a compiled graph that waits for an eager call. `wait` undoes it, also torch's."""
-        for tensor in () if by_torch else self._results:
+        for tensor in self._results if tell_torch else ():
             torch._C._distributed_c10d._register_work(tensor, self)
         self._registered = self._results
 
