@@ -3,6 +3,7 @@
 No hardware has confirmed these points. They rest on the vendor's documents, or on our reading:
 
 - Waiting for an event reports the failure of earlier work on its stream.
+- A graph may hold a copy to pinned host memory. The vendor's sample shows only one from it.
 - The fused ops accept the name of a communicator from the C API, and can be captured.
 - Within an expert, the MoE ops v2 sort rows by source rank and token. The combine sums in float32.
 - v2 accepts a `global_bs` that changes between calls, though the manual wants one for all layers.
