@@ -270,7 +270,9 @@ class _AllGather(Op):
         dim: int,
         sizes: tuple[int, ...] | None,
     ) -> Checked:
-        x = inputs[0]
+        if format:
+            format.require("x", *inputs)
+        x = format.elements(inputs[0]) if format else inputs[0]
         dim = dimension("dim", dim, "x", x)
         if sizes is None:
             shown, joined = str(x), (x.shape[dim],) * site.size
@@ -284,13 +286,13 @@ class _AllGather(Op):
                 )
         outputs: Sequence[Spec] = [x.resized(dim, sum(joined))]
         if format:
-            format.require("x", *inputs)
             if dim == len(x.shape) - 1 and any(n % format.block for n in joined[:-1]):
                 raise ValueError(
                     f"{format.name} lengths {list(joined)} along the last dim "
                     f"cut through blocks of {format.block}"
                 )
             shown, outputs = f"{format.name} {shown}", format.specs(outputs[0])
+            joined = tuple(format.specs(x.resized(dim, n))[0].shape[dim] for n in joined)
         text = f"{shown}{keywords(dim=dim, sizes=sizes)}"
         return Checked(
             outputs, {"dim": dim, "sizes": joined, "format": format and format.name}, text
@@ -326,7 +328,7 @@ def _gather_by_exchange(call: Call) -> Runner:
     dim, sizes = call.params["dim"], call.params["sizes"]
     recvs = [slices(call.outputs[0], dim, sizes)]
     if format := FORMATS.get(call.params["format"]):
-        pieces = (format.specs(call.inputs[0].resized(dim, n))[1] for n in sizes)
+        pieces = (format.specs(format.elements(call.inputs[0].resized(dim, n)))[1] for n in sizes)
         recvs.append(slices(call.outputs[1], dim, [scales.shape[dim] for scales in pieces]))
     sends = [whole(spec, call.size) for spec in call.inputs]
     return exchange(call, call.inputs, call.outputs, sends, recvs, knows_longest=True)

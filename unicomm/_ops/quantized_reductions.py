@@ -34,7 +34,8 @@ def quantized_reduce_scatter(
         sends = [slices(sources[i], dim, [p[i].shape[dim] for p in pieces]) for i in (0, 1)]
     mine = pieces[call.rank]
     # As matrices, since x may have all the dims that its framework allows.
-    stacks, matrix = [spec.like((size, *spec.matrix)) for spec in mine], mine[0].matrix
+    stacks = [spec.like((size, *spec.matrix)) for spec in mine]
+    matrix = format.elements(mine[0]).matrix
     move = exchange(call, sources, stacks, sends, [spans([spec.nbytes] * size) for spec in mine])
     divisor = size if call.params["op"] == "avg" else 1
 

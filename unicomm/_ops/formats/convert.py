@@ -43,5 +43,5 @@ def dequantize(function: str, format: Format, q: Any, dtype: Any) -> Tensor:
         function,
         lambda given, _: [dequantize(function, format, format.pair(*given), dtype)],
         q,
-        [data.like(dtype=result)],
+        [format.elements(data).like(dtype=result)],
     )[0]

@@ -17,7 +17,10 @@ Quantizer = Callable[[Kernels], Callable[[Tensor, bool, Tensor, Tensor], None]]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Format:
-    """Codes, and a scale for each block of the last dimension. `specs` gives the sizes of both."""
+    """Codes, and a scale for each block of the last dimension.
+
+    Only `specs` and `elements` know how many codes an element takes.
+    """
 
     name: str
     #: The named tuple of `data` and `scales` that users hold.
@@ -47,9 +50,13 @@ class Format:
         scales_shape = (*spec.shape[:-1], self.blocks(spec.shape[-1]))
         return spec.like(dtype=self.dtypes[0]), spec.like(scales_shape, self.dtypes[1])
 
+    def elements(self, data: Spec) -> Spec:
+        """`data` with the shape of the tensor that it holds."""
+        return data
+
     def scale_shapes(self, data: Spec, coarse: bool, tiled: bool) -> dict[str, tuple[int, ...]]:
         """By what shares a scale."""
-        blocks = self.specs(data)[1].shape
+        blocks = self.specs(self.elements(data))[1].shape
         shapes = {f"each {self.block} elements along the last dim": blocks}
         if coarse and self.has_coarse_scales:
             shapes |= {"each row": (*blocks[:-1], 1), "the tensor": (1,)}
@@ -76,7 +83,7 @@ class Format:
     def by_block(self, framework: Framework, pair: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The data, and a scale for each block, whichever of `scale_shapes` the given ones have."""
         data, scales = pair
-        given, wanted = framework.spec(scales), self.specs(framework.spec(data))[1]
+        given, wanted = framework.spec(scales), self.specs(self.elements(framework.spec(data)))[1]
         if given.shape == wanted.shape:
             return data, scales
         if not wanted.numel:
@@ -92,7 +99,7 @@ class Format:
         framework = kernels.framework
         data, scales = map(framework.dense, self.by_block(framework, pair))
         computed = FLOAT32 if dtype == FLOAT64 else dtype
-        out = framework.empty(framework.spec(data).like(dtype=computed))
+        out = framework.empty(self.elements(framework.spec(data)).like(dtype=computed))
         self.dequantizer(kernels)(data, scales, 1, 1, out)
         return framework.cast(out, dtype)
 

@@ -226,7 +226,7 @@ class _AllGatherMatmul(_Matmul):
                         f"return_gathered cannot give an {format.name} a with trans_a=True, "
                         "as its blocks would not be along its last dim"
                     )
-                gathered = inputs[0].resized(0, site.size * inputs[0].shape[0])
+                gathered = format.elements(inputs[0]).resized(0, site.size * inputs[0].shape[0])
             return Checked([product, *format.specs(gathered)], params, f"a={format.name} {a}")
         return Checked([product, gathered], params, f"a={a}")
 
@@ -414,12 +414,14 @@ class _MatmulReduceScatterOfSeveral(Op):
 
 def _factors(form: Operands, a_parts: Sequence[Spec], b_parts: Sequence[Spec]) -> tuple[Spec, Spec]:
     """The operands as they enter the product: `[S, ..., K]` and `[K, N]`."""
+    factors = []
     for name, parts, format in (("a", a_parts, form.format_a), ("b", b_parts, form.format_b)):
         if format:
             format.require(name, *parts, coarse=True, tiled=name == "b")
         else:
             require_dtype(name, parts[0])
-    a, b = a_parts[0], b_parts[0]
+        factors.append(format.elements(parts[0]) if format else parts[0])
+    a, b = factors
     require_shape("a", a, len(a.shape) >= 2, "[K, ..., M]" if form.trans_a else "[S, ..., K]")
     if form.trans_b:
         if len(b.shape) != 2:

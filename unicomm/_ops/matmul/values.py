@@ -26,10 +26,10 @@ def gathered_values(call: Call, parts: Tensors) -> Tensor:
     """The left factor of `all_gather_matmul`, from what has been gathered."""
     framework, form = call.framework, call.params["form"]
     values = as_matrix(call, operand_values(call, form.format_a, parts))
-    if not (form.trans_a and form.quantized_a):
+    if not (form.trans_a and form.format_a):
         return values
     # Each rank's part has yet to be transposed.
-    k, m = call.inputs[0].matrix
+    k, m = form.format_a.elements(call.inputs[0]).matrix
     joined = framework.empty(call.inputs[0].like((call.size * m, k), call.params["compute_dtype"]))
     for rank in range(call.size if k and m else 0):
         part = framework.transpose(values[rank * k : (rank + 1) * k])
