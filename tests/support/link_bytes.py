@@ -99,7 +99,8 @@ class CountingPlanner(Planner):
         )
         super().__init__(peers, None, allowed, deterministic=False)
         topology = Topology(has_own_gpus=True, missing_link=machine.missing_link)
-        self.connections["cuda"] = SimpleNamespace(defers_call=topology.leaves_to_nccl), GPU
+        self.connections["cuda"] = Connection(), GPU
+        self.connections["cuda"][0].defers_call = topology.leaves_to_nccl
         self.connections["nccl"] = Connection(), GPU
         self.tables["cuda"] = Table("", {})
         self.sent = Counter()

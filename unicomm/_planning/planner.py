@@ -185,7 +185,7 @@ class Planner:
                 reason = found.defers(call)
             reason = reason or unusable(found.backend, call.device)
             if reason is None and found.label != tuned:
-                reason = self._left_to_another(found.backend, call, unusable)
+                reason = self._deferred_once_connected(found, call, unusable)
             if reason is None:
                 chosen = found
             else:
@@ -193,21 +193,21 @@ class Planner:
         call._builder = chosen.label if chosen else None
         return chosen, reasons
 
-    def _left_to_another(
-        self, name: str, call: Call, unusable: Callable[[str, Device], str | None]
+    def _deferred_once_connected(
+        self, found: Implementation, call: Call, unusable: Callable[[str, Device], str | None]
     ) -> str | None:
-        """Why a connected backend defers the call, provided that another one can take it."""
-        if name not in self.connections or not (
-            reason := self.connections[name][0].defers_call(call)
-        ):
+        """A whole backend defers a call only if another one can take it."""
+        if (name := found.backend) not in self.connections:
             return None
-        for carrier, veto in self._candidates.get("exchange_bytes", ()):
+        connection, _ = self.connections[name]
+        reason = connection.defers_call(call)
+        for carrier, veto in self._candidates.get("exchange_bytes", ()) if reason else ():
             other = registry().backends.get(carrier.backend)
             if veto or other is None or other.name in (name, *self._unconnectable):
                 continue
             if other.device_type == call.device.type and unusable(other.name, call.device) is None:
                 return reason
-        return None
+        return connection.defers_implementation(found.name, call)
 
     def tuned(self, call: Call) -> str | None:
         """The label of the implementation that was measured to be fastest for the call."""
