@@ -62,6 +62,12 @@ def c10d_cases(group: Any, device: str) -> dict[str, Case]:
         "reduce_scatter": (partial(dist.reduce_scatter_tensor, half, x), holds(half, 3)),
         "all_to_all": (partial(dist.all_to_all_single, out, x), holds(out, by_rank)),
     }
+    if device == "cuda":  # the `nccl` backend makes a float's maximum itself, as it keeps NaN
+        mean = x.clone()
+        collectives["all_reduce of means"] = (
+            partial(dist.all_reduce, mean, dist.ReduceOp.AVG),
+            holds(mean, 1.5),
+        )
     cases = {}
     for name, (call, is_right) in collectives.items():
         cases[name] = Case(partial(call, group=group), is_right, SYNCHRONOUS)
@@ -152,7 +158,7 @@ def rank_main(device: str, rank: int, store_path: str) -> None:
     theirs = c10d_cases(dist.new_group(backend=peer), device)
     if rank == 0:
         print(f"torch {torch.__version__}, {device}, {RANKS} ranks: µs a call")
-        print(f"{'':<24}{'unicomm':>8}{peer:>8}{'ratio':>8}{'target' * (device == 'cuda'):>8}")
+        print(f"{'':<28}{'unicomm':>8}{peer:>8}{'ratio':>8}{'target' * (device == 'cuda'):>8}")
     for name, case in ours.items():
         rivals = [case, theirs[name]] if name in theirs else [case]
         for rival in rivals:
@@ -165,7 +171,7 @@ def rank_main(device: str, rank: int, store_path: str) -> None:
         beside = f"{other[0]:8.1f}{mine / other[0]:8.2f}" if other else " " * 16
         target = f"{case.target:8g}" if case.target and device == "cuda" else ""
         if rank == 0:
-            print(f"{name:<24}{mine:8.1f}{beside}{target}", flush=True)
+            print(f"{name:<28}{mine:8.1f}{beside}{target}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -54,6 +54,7 @@ class Turn:
 
 class FastPath:
     lacks_entry: bool
+    lacks_family: bool
     def __init__(self, turn: Turn, reject: Callable[[], None], /) -> None: ...
     def add_type_of(self, tensor: object, /) -> None: ...
     def add(
@@ -71,3 +72,17 @@ class FastPath:
         state: Any,
         /,
     ) -> Any: ...
+
+class Starter:
+    def __init__(
+        self,
+        fast_path: FastPath,
+        peers: object,
+        max_sms: int,
+        side: object,
+        calls: object,
+        to_work: Callable[[Any, Any, Any], object],
+        to_failed_work: Callable[[Any, BaseException], object],
+        /,
+    ) -> None: ...
+    def start(self, op: object, args: tuple[Any, ...], out: Any, /) -> Any: ...

@@ -2,6 +2,9 @@
 //
 // A call qualifies when its key is one that Python has added: the same op and values, and dense
 // tensors of the same specs. Anything else is left to unicomm._call.run.
+//
+// The key of a *family* leaves out each tensor's rows, and the numbers in lists of sizes. Its entry
+// serves calls that differ in those, as an MoE layer's all-to-all does at every step.
 #pragma once
 
 #include <deque>
@@ -13,9 +16,19 @@
 
 namespace unicomm {
 
+// Whether each of a tuple of functions gives the very object that it is paired with.
+inline bool are_idle(nb::handle probes) {
+  for (nb::handle probe : nb::borrow<nb::tuple>(probes)) {
+    const auto answer = nb::steal(PyObject_CallNoArgs(PyTuple_GET_ITEM(probe.ptr(), 0)));
+    if (!answer.is_valid()) throw nb::python_error();
+    if (answer.ptr() != PyTuple_GET_ITEM(probe.ptr(), 1)) return false;
+  }
+  return true;
+}
+
 class FastPath {
  public:
-  // See unicomm._call.plan.Plan.add_fast_path.
+  // See unicomm._call.plan.Plan._add_entry.
   struct Entry {
     uint64_t fingerprint;
     nb::bytes text;
@@ -32,21 +45,20 @@ class FastPath {
     // The op's count of calls and of bytes, which outlive the entry, and this call's bytes.
     uint64_t* totals;
     uint64_t bytes;
+    // The framework and the device.
+    nb::object device;
+    // Of a family, else None: see unicomm._contracts.op.Op._refit.
+    nb::object refit;
 
     // Whether one of the framework's tools may be watching. Python then shows it the call.
     bool may_be_watched() const {
       if (PyDict_GetItemWithError(profiler_flags.ptr(), profiler_key.ptr()) == Py_True) return true;
-      for (nb::handle probe : idle_probes) {
-        const auto answer = nb::steal(PyObject_CallNoArgs(PyTuple_GET_ITEM(probe.ptr(), 0)));
-        if (!answer.is_valid()) throw nb::python_error();
-        if (answer.ptr() != PyTuple_GET_ITEM(probe.ptr(), 1)) return true;
-      }
-      return false;
+      return !are_idle(idle_probes);
     }
   };
 
-  // Whether the current call might qualify, had its key been added.
-  bool lacks_entry = false;
+  // Whether the current call might qualify, had its key or its family's been added.
+  bool lacks_entry = false, lacks_family = false;
 
   FastPath(nb::object turn, nb::object reject)
       : turn_object_(turn), turn_(nb::cast<Turn&>(turn)), reject_(reject) {}
@@ -58,7 +70,7 @@ class FastPath {
 
   void add(nb::handle op, nb::tuple args, nb::handle out, size_t inputs, const Entry& entry) {
     add_type_of(args[0]);
-    Operands operands(*this);
+    Operands operands(*this, !entry.refit.is_none());
     if (!describe(op, args, out, operands) || operands.inputs != inputs) return;
     if (!entries_.emplace(operands.key, std::make_shared<Entry>(entry)).second) return;
     keys_.push_back(operands.key);
@@ -82,20 +94,24 @@ class FastPath {
   // Takes the group's turn. A call without an entry goes to `in_python`, with the other arguments.
   nb::object call(nb::handle in_python, nb::handle op, nb::handle group, nb::tuple args,
                   nb::handle out, nb::handle state) {
+    const auto at_once = [](size_t, const nb::list&, auto run) { run(); };
     return turn_.take(op, [&] {
-      lacks_entry = false;
+      lacks_entry = lacks_family = false;
       if (state.is_none())
-        if (nb::object result = repeat(op, args, out)) return result;
+        if (nb::object result = repeat(op, args, out, {}, at_once)) return result;
       turn_.note_frame();
       return in_python(op, group, args, out, state);
     });
   }
 
- private:
-  static constexpr size_t kMaxEntries = 1024;
+  Turn& turn() const { return turn_; }
 
-  // The call's result, or a null object if it does not qualify.
-  nb::object repeat(nb::handle op, const nb::tuple& args, nb::handle out) {
+  // With the turn: the call's result, or a null object if it does not qualify. It is launched by
+  // `around(number of inputs, new outputs, launch)`. If it is `started_on` a framework's device,
+  // only a call there qualifies, and only if it needs neither autograd nor the framework's ops.
+  template <class Around>
+  nb::object repeat(nb::handle op, const nb::tuple& args, nb::handle out, nb::handle started_on,
+                    Around around) {
     Operands operands(*this);
     if (!describe(op, args, out, operands)) {
       lacks_entry = args.size() > 0 && viewer_of(args[0].ptr()) == nullptr;
@@ -103,9 +119,9 @@ class FastPath {
     }
     const auto found = entries_.find(operands.key);
     lacks_entry = found == entries_.end();
-    if (lacks_entry) return {};
-    const std::shared_ptr<Entry> entry = found->second;
-    if (entry->may_be_watched()) return {};
+    const auto entry = lacks_entry ? from_family(op, args, out, operands) : found->second;
+    if (!entry || entry->may_be_watched()) return {};
+    if (started_on && (entry->takes_tensors || !entry->device.equal(started_on))) return {};
 
     nb::list outputs;
     nb::object inputs;
@@ -115,6 +131,7 @@ class FastPath {
       const nb::object needs_grad = entry->needs_grad(inputs);
       if (needs_grad.is_none()) return {};
       is_recorded = !entry->record.is_none() && nb::bool_(needs_grad);
+      if (is_recorded && (started_on || !entry->refit.is_none())) return {};
       if (is_recorded && entry->takes_tensors) {  // autograd must not see the runner's own ops
         enter(*entry);
         turn_.note_frame();
@@ -134,7 +151,7 @@ class FastPath {
       turn_.note_frame();
       entry->run(nb::list(inputs), outputs);
     } else {
-      operands.pass_to(entry->run);
+      around(operands.inputs, outputs, [&] { operands.pass_to(entry->run); });
     }
     if (is_recorded) {
       turn_.note_frame();
@@ -145,6 +162,9 @@ class FastPath {
     entry->mark_written(out);
     return nb::borrow(out);
   }
+
+ private:
+  static constexpr size_t kMaxEntries = 1024;
 
   void enter(const Entry& entry) {
     if (!turn_.log().enter(entry.fingerprint, entry.text, 0)) reject_();
@@ -160,7 +180,12 @@ class FastPath {
     // It borrows the memory of the previous key, as allocating would show in a small call.
     std::string &spare, key = std::move(spare);
 
-    explicit Operands(FastPath& owner) : spare(owner.spare_key_) { key.clear(); }
+    const bool of_family;
+
+    explicit Operands(FastPath& owner, bool of_family = false)
+        : spare(owner.spare_key_), of_family(of_family) {
+      key.assign(1, of_family);
+    }
     ~Operands() { spare = std::move(key); }
 
     // A tensor is `plain` if its memory is known to hold its values.
@@ -168,7 +193,8 @@ class FastPath {
       const TensorViewer* viewer = owner.viewer_of(tensor);
       if (!viewer || count == kMax) return false;
       Extent& extent = extents[count++];
-      return viewer->view(tensor, key, extent) && (plain || viewer->is_plain(tensor, extent));
+      return viewer->view(tensor, key, extent, of_family) &&
+             (plain || viewer->is_plain(tensor, extent));
     }
 
     bool overlap(bool in_place) const {
@@ -189,6 +215,26 @@ class FastPath {
     }
   };
 
+  // An entry for this call alone, or null. A call that comes again goes to Python, to get its own.
+  std::shared_ptr<Entry> from_family(nb::handle op, const nb::tuple& args, nb::handle out,
+                                     const Operands& exact) {
+    Operands operands(*this, true);
+    if (!describe(op, args, out, operands)) return {};
+    const auto found = entries_.find(operands.key);
+    if ((lacks_family = found == entries_.end())) return {};
+    const size_t hash = std::hash<std::string>()(exact.key);
+    if (std::exchange(seen_[hash % std::size(seen_)], hash) == hash) return {};
+    const auto entry = std::make_shared<Entry>(*found->second);
+    entry->bytes = exact.extents[0].bytes;
+    const nb::object out_bytes =
+        out.is_none() ? nb::none() : nb::object(nb::int_(exact.extents[exact.inputs].bytes));
+    const nb::object fitted = entry->refit(args, entry->bytes, out_bytes);
+    if (fitted.is_none()) return {};
+    entry->run = fitted[0];
+    entry->allocators = fitted[1];
+    return entry;
+  }
+
   const TensorViewer* viewer_of(PyObject* object) const {
     for (const TensorViewer& viewer : viewers_)
       if (viewer.views(object)) return &viewer;
@@ -203,13 +249,15 @@ class FastPath {
     while (operands.count < total && viewer_of(arg(operands.count)) != nullptr)
       if (!operands.take(*this, arg(operands.count))) return false;
     for (size_t i = operands.count; i < total; ++i)
-      if (!describe_value(operands.key, arg(i))) return false;
+      if (!describe_value(operands.key, arg(i), operands.of_family)) return false;
     operands.inputs = operands.count;
     return out.is_none() || operands.take(*this, out.ptr(), operands.inputs && out.is(arg(0)));
   }
 
-  static bool describe_value(std::string& key, PyObject* value, bool nested = false) {
+  static bool describe_value(std::string& key, PyObject* value, bool of_family,
+                             bool nested = false) {
     append(key, Py_TYPE(value));
+    if (nested && of_family) return PyLong_CheckExact(value);
     if (PyLong_CheckExact(value) || PyBool_Check(value)) {
       int overflow;
       append(key, PyLong_AsLongLongAndOverflow(value, &overflow));
@@ -227,7 +275,7 @@ class FastPath {
     if (!nested && (PyList_CheckExact(value) || PyTuple_CheckExact(value))) {
       append(key, PySequence_Fast_GET_SIZE(value));
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i)
-        if (!describe_value(key, PySequence_Fast_GET_ITEM(value, i), true)) return false;
+        if (!describe_value(key, PySequence_Fast_GET_ITEM(value, i), of_family, true)) return false;
       return true;
     }
     return value == Py_None;
@@ -237,6 +285,7 @@ class FastPath {
   Turn& turn_;
   nb::object reject_;
   std::string spare_key_;
+  size_t seen_[1024] = {};  // hashes of calls that a family has served
   std::vector<TensorViewer> viewers_;
   std::unordered_map<std::string, std::shared_ptr<Entry>> entries_;
   std::deque<std::string> keys_;  // the oldest first

@@ -1,7 +1,7 @@
-// Python bindings of the core: the call log, the turn and the fast path.
+// Python bindings of the core: the call log, the turn, the fast path and its started calls.
 
 #include "exit.h"
-#include "fast_path.h"
+#include "starter.h"
 
 using namespace unicomm;
 
@@ -74,13 +74,25 @@ NB_MODULE(_native, module) {
                       nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7],
                       entry[8], entry[9], nb::cast<nb::tuple>(entry[10]), nb::cast<bool>(entry[11]),
                       entry[12], reinterpret_cast<uint64_t*>(nb::cast<uintptr_t>(entry[13])),
-                      nb::cast<uint64_t>(entry[14])});
+                      nb::cast<uint64_t>(entry[14]), entry[15], entry[16]});
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("knows", &FastPath::knows, nb::arg(), nb::arg(), nb::arg().none())
       .def("add_type_of", &FastPath::add_type_of)
       .def_ro("lacks_entry", &FastPath::lacks_entry)
+      .def_ro("lacks_family", &FastPath::lacks_family)
       .def("clear", &FastPath::clear)
       .def("call", &FastPath::call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
            nb::arg().none());
+
+  nb::class_<Starter>(module, "Starter")
+      .def(nb::init<nb::object, nb::object, nb::object, nb::object, nb::handle, nb::object,
+                    nb::object>())
+      .def("start", &Starter::start, nb::arg(), nb::arg(), nb::arg().none());
+
+  nb::class_<WarmPlace>(module, "WarmPlace")
+      .def_prop_ro("side", [](const WarmPlace& self) { return self.side->side; })
+      .def_prop_ro("is_captured", [](const WarmPlace&) { return false; })
+      .def("is_reached", &WarmPlace::is_reached)
+      .def("join", &WarmPlace::join, nb::arg().none());
 }

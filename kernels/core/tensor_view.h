@@ -34,9 +34,11 @@ class TensorViewer {
   bool views(PyObject* object) const { return (PyObject*)Py_TYPE(object) == type_.ptr(); }
 
   // Appends what identifies the tensor's spec to `key`. False for all but a plainly dense tensor.
-  bool view(PyObject* object, std::string& key, Extent& extent) const {
+  // The first `skipped` lengths, 0 or 1, are left out.
+  bool view(PyObject* object, std::string& key, Extent& extent, int skipped) const {
     append(key, type_.ptr());
-    const bool viewed = view_ ? from_dlpack(object, key, extent) : from_buffer(object, key, extent);
+    const bool viewed = view_ ? from_dlpack(object, key, extent, skipped)
+                              : from_buffer(object, key, extent, skipped);
     if (!viewed) ignore_refusal();
     return viewed;
   }
@@ -87,14 +89,14 @@ class TensorViewer {
   static constexpr uint8_t kUnsigned = 1, kComplex = 5;
 
   // torch hides lazy conjugation from DLPack, so complex tensors are left out.
-  bool from_dlpack(PyObject* object, std::string& key, Extent& extent) const {
+  bool from_dlpack(PyObject* object, std::string& key, Extent& extent, int skipped) const {
     Tensor tensor{};
     if (view_(object, &tensor) != 0 || tensor.code == kComplex || tensor.ndim == 0) return false;
     int64_t elements = 1;
     for (int dim = tensor.ndim - 1; dim >= 0; elements *= tensor.shape[dim--])
       if (tensor.strides && tensor.strides[dim] != elements) return false;
     key.append(reinterpret_cast<const char*>(&tensor.device_type), 16);  // through `lanes`
-    key.append(reinterpret_cast<const char*>(tensor.shape), tensor.ndim * sizeof(int64_t));
+    for (int dim = skipped; dim < tensor.ndim; ++dim) append(key, tensor.shape[dim]);
     extent = {uintptr_t(tensor.data) + tensor.byte_offset,
               size_t(elements) * tensor.bits * tensor.lanes / 8,
               size_t(tensor.bits) * tensor.lanes / 8};
@@ -104,13 +106,13 @@ class TensorViewer {
     return tensor.data != nullptr;
   }
 
-  static bool from_buffer(PyObject* object, std::string& key, Extent& extent) {
+  static bool from_buffer(PyObject* object, std::string& key, Extent& extent, int skipped) {
     Py_buffer buffer;
     if (PyObject_GetBuffer(object, &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) return false;
     append(key, buffer.readonly);
     append(key, buffer.itemsize);  // the format leaves out a record's trailing padding
     append(key, buffer.ndim);
-    key.append(reinterpret_cast<const char*>(buffer.shape), buffer.ndim * sizeof(Py_ssize_t));
+    for (int dim = skipped; dim < buffer.ndim; ++dim) append(key, buffer.shape[dim]);
     key.append(buffer.format).push_back(0);
     extent = {uintptr_t(buffer.buf), size_t(buffer.len), size_t(buffer.itemsize)};
     PyBuffer_Release(&buffer);

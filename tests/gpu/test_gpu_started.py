@@ -29,7 +29,7 @@ def warm_up(torch, ranks, x):
     torch.cuda._sleep(1)
     torch.empty_like(x[0]).fill_(1).copy_(x[0].clone().add_(0))
     torch.cuda.Stream(priority=-1)
-    for call in (direct, started):
+    for call in (direct, started, started, started):  # later ones take the fast path
         ranks.each(lambda r, call=call: call(uc.all_reduce, x[r], group=ranks.groups[r]))
 
 
@@ -83,6 +83,19 @@ def test_a_dropped_work_keeps_its_freed_input(torch, ranks):
         total = uc.all_reduce(x[1], group=ranks.groups[1])
     torch.cuda.synchronize()
     assert torch.equal(total, x[0] + x[1])
+    ranks.check()
+
+
+def test_a_dropped_work_keeps_its_result_until_it_is_written(torch, ranks):
+    x = integers(torch, 100_000)
+    warm_up(torch, ranks, x)
+    with torch.cuda.stream(ranks.streams[0]):
+        uc.start(uc.all_reduce, x[0], group=ranks.groups[0])
+        later = torch.empty_like(x[0]).fill_(99)
+    with torch.cuda.stream(ranks.streams[1]):
+        uc.all_reduce(x[1], group=ranks.groups[1])
+    torch.cuda.synchronize()
+    assert (later == 99).all()
     ranks.check()
 
 

@@ -1,12 +1,14 @@
 """The order and the lifetimes that a started call keeps on a device, on recorded streams."""
 
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 
 import unicomm as uc
-from unicomm.plugin import Device, Streams
+from unicomm._contracts.overlap import StreamCalls
+from unicomm.plugin import Device, Streams, framework_of
 from unicomm_numpy._framework import NumPy
 
 
@@ -124,3 +126,60 @@ def test_a_capture_reports_no_memory_but_keeps_it_and_follows_its_readers(device
     streams.now, streams.waits = 1, []
     start(int)
     assert ((Recorded.SIDE, 2) in streams.waits) == is_captured
+
+
+@pytest.fixture
+def warm(monkeypatch):
+    """The streams, the group, an input that its fast path knows, and the reported memory."""
+    streams, x, reported = Recorded(), np.arange(3.0), []
+    streams._calls = StreamCalls(
+        current_id=streams.current,
+        probes=((lambda: streams.is_capturing(), False),),
+        switch_to=lambda stream: partial(setattr, streams, "now", stream),
+        new_event=list,
+        record=list.append,
+        hold=lambda event, stream: streams.hold(stream, event[-1]),
+        query=streams.is_reached,
+        protect=lambda tensor, stream: reported.append((tensor, stream)),
+    )
+    framework = framework_of(x)
+    monkeypatch.setattr(framework, "streams", lambda device: streams)
+    monkeypatch.setattr(framework, "stream", lambda device: streams.now)
+    with uc.init().split(0) as group:
+        for _ in range(3):
+            call = partial(uc.all_reduce, x, group=group)
+            group._owner.start_on_device("op", call, framework, Device("cpu"), [x]).wait()
+        streams.waits.clear()
+        yield streams, group, x, reported
+
+
+@pytest.mark.parametrize("waiter", [1, 2, None])
+def test_a_repeated_start_keeps_the_order_and_the_memory(warm, waiter):
+    streams, group, x, reported = warm
+    work = uc.start(uc.all_reduce, x, group=group)
+    assert (streams.now, group._owner.planner.peers.max_sms, work.done()) == (1, None, False)
+    if waiter:
+        streams.now = waiter
+        assert work.wait().tolist() == [0, 1, 2]
+    del work
+    assert streams.waits == [(Recorded.SIDE, 1), *[(waiter, Recorded.SIDE)] * bool(waiter)]
+    of_result = {1: [], 2: [2, Recorded.SIDE], None: [Recorded.SIDE]}[waiter]
+    found = [(tensor is x, stream) for tensor, stream in reported]
+    assert found == [(True, Recorded.SIDE), *((False, stream) for stream in of_result)]
+
+
+@pytest.mark.parametrize("change", ["stream", "capture"])
+def test_an_unusual_start_is_left_to_python(warm, change):
+    streams, group, x, reported = warm
+    streams.now, streams.is_capturing = 1 + (change == "stream"), lambda: change == "capture"
+    assert uc.start(uc.all_reduce, x, group=group).wait().tolist() == [0, 1, 2]
+    assert not reported
+
+
+def test_a_repeated_start_leaves_a_failure_to_its_wait(warm):
+    streams, group, x, _ = warm
+    group.abort()
+    work = uc.start(uc.all_reduce, x, group=group)
+    assert streams.now == 1
+    with pytest.raises(uc.PeerLostError):
+        work.wait()

@@ -30,6 +30,26 @@ def test_a_list_of_sizes_counts_by_its_values(me):
         me.assert_same(share, np.split(dense.reduce(parts), sizes[:1])[me.rank])
 
 
+@pytest.mark.parametrize("with_out", [False, True])
+def test_an_all_to_all_whose_sizes_are_new_each_time(me, with_out):
+    def exchange(table, extra_rows=0):
+        """Rank s sends `table[s][t]` rows to rank t."""
+        parts = [np.arange(3.0 * sum(row), dtype="f4").reshape(-1, 3) + sum(row) for row in table]
+        sends, recvs = table[me.rank], [row[me.rank] for row in table]
+        out = me.tensor(np.zeros((sum(recvs) + extra_rows, 3), "f4")) if with_out else None
+        x = me.tensor(
+            parts[me.rank] if with_out else np.pad(parts[me.rank], [(0, extra_rows), (0, 0)])
+        )
+        found = uc.all_to_all(x, send_sizes=sends, recv_sizes=recvs, out=out, group=me.group)
+        cut = [np.split(part, row[:1])[me.rank] for part, row in zip(parts, table, strict=True)]
+        me.assert_same(found, np.concatenate(cut))
+
+    for step in (1, 2, 3, 4, 0, 5, 5, 5, 5, 6):
+        exchange([[step, 2], [step % 3, 2 * step]])
+    with pytest.raises(ValueError, match="out is" if with_out else "add up to"):
+        exchange([[7, 2], [2, 7]], extra_rows=1)
+
+
 def test_an_out_that_overlaps_the_input_after_one_that_did_not(me):
     parts = me.each((200_000,))
     for _ in range(3):

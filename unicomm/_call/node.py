@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._contracts.compiler import Operators
 from .._contracts.errors import UnsupportedError
@@ -14,7 +14,9 @@ from .._contracts.framework import Framework
 from .._contracts.op import Gradients, Tensors
 from .._contracts.spec import FLOAT32, FLOATS, Spec, Tensor
 from .._system.interrupts import ignoring
-from .plan import Plan
+
+if TYPE_CHECKING:
+    from .plan import Plan
 
 
 def record(plan: Plan, state: Any, inputs: Tensors, outputs: Tensors | None = None) -> Any:

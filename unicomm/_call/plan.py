@@ -15,6 +15,7 @@ from .._contracts.spec import CPU, Spec, Tensor
 from .._groups.group import Group
 from .._health.history import signature
 from .checks import describe
+from .node import record
 
 if TYPE_CHECKING:
     from .request import Request
@@ -42,6 +43,7 @@ class Plan:
         #: The op's calls and bytes in `Group.stats`.
         self.totals = group._owner.totals[op.name]
         self.runner: Runner | None = None
+        self._refit: Callable[..., Any] | None = None
         self._size()
 
     def resized(self, rows: Sequence[tuple[int, ...]], values: tuple[Any, ...]) -> Plan | None:
@@ -87,29 +89,24 @@ class Plan:
         runner = self.op._runner(self)
         if getattr(runner, "allocates_outputs", False):
             self._allocators = ()
-        self.runner = runner
+        self.runner, self._refit = runner, self.op._refit(self.call, runner)
 
-    def offer_to_fast_path(self, request: Request, record: Callable[..., Any]) -> None:
-        """`record(plan, state, inputs, outputs)` puts a call under autograd."""
+    def offer_to_fast_path(self, request: Request) -> None:
         fast_path, runner = self.group._owner.fast_path, self.runner
         is_repeated, self._is_repeated = self._is_repeated, True
         if not self.op._repeats_any_runner:
             if is_repeated and fast_path.lacks_entry and type(runner) is PointerRunner:
-                self.add_fast_path(request, runner.function, self.framework.needs_grad, record)
+                self._add_entry(request, runner.function)
+            if fast_path.lacks_family and self._refit and self.op._family(*request.values):
+                self._add_entry(request, None, self._refit)
         elif runner is None:
             for tensor in request.tensors:  # a weight often has a type of its own
                 fast_path.add_type_of(tensor)
         # After a cast, the plan is not that of the arguments.
         elif fast_path.lacks_entry and all(map(operator.is_, request.tensors, request.args)):
-            self.add_fast_path(request, runner, partial(_uncast_needs_grad, self.framework), record)
+            self._add_entry(request, runner)
 
-    def add_fast_path(
-        self,
-        request: Request,
-        run: Callable[..., None],
-        needs_grad: Callable[[Tensors], bool | None],
-        record: Callable[..., Any],
-    ) -> None:
+    def _add_entry(self, request: Request, run: object, refit: object = None) -> None:
         """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
         op, call, framework = self.op, self.call, self.framework
         entry = (
@@ -117,7 +114,9 @@ class Plan:
             self.text,
             op.in_place,
             run,
-            needs_grad,
+            partial(_uncast_needs_grad, framework)
+            if op._repeats_any_runner
+            else framework.needs_grad,
             self.allocators(),
             None if type(op).result is Op.result else partial(op.result, call),
             framework.mark_written,
@@ -127,6 +126,8 @@ class Plan:
             partial(record, self, None) if op.differentiable else None,
             self.totals.buffer_info()[0],
             self.nbytes,
+            (framework, call.device),
+            refit,
         )
         if call.outputs:
             fast_path = self.group._owner.fast_path

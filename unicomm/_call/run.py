@@ -11,6 +11,7 @@ from .._groups.group import Group
 from .._groups.resolving import resolve
 from .._groups.world import default_group
 from .._queue.queue import Queue
+from .._system.native import Starter
 from . import watching
 from .node import record
 from .outputs import listed
@@ -28,6 +29,8 @@ def run(op: Op, group: Any, args: tuple[Any, ...], out: Any = None, state: Any =
     """
     # Small messages pay for every line here.
     if type(group) is not Group:
+        if type(group) is Starter:
+            return group.start(op, args, out)
         if group is ASKING:
             raise Asked(op, args, out, state)
         group = default_group() if group is None else resolve(group)
@@ -41,7 +44,7 @@ def run_request(request: Request, queue: Queue) -> Any:
     if request.operators:
         return watching.show(request, queue, _enter_and_run)
     if queue is request.group._owner.queue:
-        request.plan.offer_to_fast_path(request, record)
+        request.plan.offer_to_fast_path(request)
     return _enter_and_run(request, queue, _result)
 
 

@@ -101,6 +101,14 @@ class Op:
         """
         return Checked([], dict(model.params), "")
 
+    def _refit(self, call: Call, runner: Runner) -> Callable[..., Any] | None:
+        """What lets the fast path make the family's calls with no plan of their own.
+
+        It gets their arguments, whose sizes are lists of ints, and the bytes of the input and of
+        `out`, if any. It gives a function of the addresses and the outputs' allocators, or None.
+        """
+        return None
+
     def _traced_outputs(self, call: Call, sizes: Any) -> Sequence[Spec]:
         """For a traced call with a state, whose `_sizes` may be known. Empty if not fixed."""
         return []

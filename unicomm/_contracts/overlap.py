@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .spec import Tensor
 
@@ -25,8 +25,29 @@ class ThreadState:
         """Runs on the thread that waits, each time before it gets the result."""
 
 
+class StreamCalls(NamedTuple):
+    """What `Streams` does, as compiled functions. With them a repeated start runs natively."""
+
+    #: Gives the current stream's raw handle.
+    current_id: Callable[[], int]
+    #: Functions, each with the object that it gives outside a capture, with this device current.
+    probes: tuple[tuple[Callable[[], object], object], ...]
+    #: Gives the function that makes a stream the current one.
+    switch_to: Callable[[Any], Callable[[], object]]
+    new_event: Callable[[], Any]
+    #: Each takes an event and a stream.
+    record: Callable[[Any, Any], object]
+    hold: Callable[[Any, Any], object]
+    query: Callable[[Any], bool]
+    #: Takes a dense tensor and a stream, and never declines.
+    protect: Callable[[Tensor, Any], object]
+
+
 class Streams(ABC):
     """The streams and events of one device, as the framework's own objects."""
+
+    #: The fields of `StreamCalls`, if the framework has them.
+    _calls: tuple[Any, ...] | None = None
 
     @abstractmethod
     def new(self) -> Any:

@@ -25,7 +25,7 @@ from .._queue.work import Work
 from .._system.clock import wait_until
 from .._system.interrupts import ignoring, is_unwinding, note_handlers
 from .._system.log import log
-from .._system.native import FastPath, Turn
+from .._system.native import FastPath, Starter, Turn
 from .._transport.peers import Peers
 from . import lifetime
 
@@ -55,6 +55,7 @@ class CallOwner:
         self.queue, self.lanes = Queue(monitor, self._unseen, {}), Lanes(monitor, self._unseen)
         self._turn: Turn = self.queue.turn
         self.fast_path = FastPath(self._turn, partial(reject, monitor))
+        self.queue.new_starter = partial(Starter, self.fast_path, self.planner.peers, _STARTED_SMS)
         #: By op: its calls so far, and their bytes. The fast path adds to them in place.
         self.totals: dict[str, array[int]] = defaultdict(partial(array, "Q", (0, 0)))
         #: As configured.

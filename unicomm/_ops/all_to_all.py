@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._call.checks import dimension, keywords, lengths, require_lengths, split
@@ -13,7 +14,7 @@ from .._call.plan import Plan
 from .._call.request import ASKING
 from .._call.run import run
 from .._contracts.arguments import integer
-from .._contracts.backend import Call, Route, Runner
+from .._contracts.backend import Call, PointerRunner, Route, Runner
 from .._contracts.op import Checked, Gradients, Op, Site, Tensors
 from .._contracts.params import MISSING, Param
 from .._contracts.spec import INT64, Spec, Tensor
@@ -230,15 +231,35 @@ class _AllToAll(Transposing):
         return True if not (several or split_dim or concat_dim or None in sizes) else None
 
     def _resized(self, model: Call, inputs: Sequence[Spec], *values: Any) -> Checked | None:
-        (x,), (sends, recvs), rank = inputs, values[3:], model.rank
-        is_valid = len(sends) == len(recvs) == model.size and min(*sends, *recvs) >= 0
-        if not (is_valid and sum(sends) == x.shape[0] and sends[rank] == recvs[rank]):
+        (x,), (sends, recvs) = inputs, values[3:]
+        if not _are_valid(sends, recvs, model) or sum(sends) != x.shape[0]:
             return None
         params = {"cuts": [Cut(0, 0, sends, recvs)], "several": False}
         return Checked([x.resized(0, sum(recvs))], params, "")
 
+    def _refit(self, call: Call, runner: Runner) -> Callable[..., Any] | None:
+        if type(runner) is not PointerRunner or not (reroute := getattr(runner, "rerouted", None)):
+            return None
+        row = call.inputs[0].resized(0, 1)
+        unit, allocate = row.nbytes, call.framework.allocator_of_rows(row)
+
+        def refit(args: tuple[Any, ...], nbytes: int, out_bytes: int | None) -> Any:
+            sends, recvs = args[3:]
+            fits = nbytes == unit * sum(sends) and out_bytes in (None, unit * (rows := sum(recvs)))
+            if not (unit and fits and _are_valid(sends, recvs, call)):
+                return None
+            move = reroute([Route(0, 0, spans(sends, unit), spans(recvs, unit))])
+            return move.function, [partial(allocate, rows)]
+
+        return refit
+
     def result(self, call: Call, outputs: Tensors) -> Any:
         return tuple(outputs) if call.params["several"] else outputs[0]
+
+
+def _are_valid(sends: Sequence[int], recvs: Sequence[int], call: Call) -> bool:
+    has_all = len(sends) == len(recvs) == call.size
+    return has_all and min(*sends, *recvs) >= 0 and sends[call.rank] == recvs[call.rank]
 
 
 class _Sizes(_AllToAll):

@@ -1,4 +1,4 @@
-"""Starts any op without waiting for it. It knows an op only by its public function."""
+"""Starts any op without waiting for it."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from .._queue.operands import fixed, leaves, must_run_at_once, place_of
 from .._queue.work import Work
 from .._registry.plugins import registry
 from .._system.interrupts import is_interrupt, reraise_interrupt
+from .all_to_all import all_to_all
+from .collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from .send_recv import recv, send, start_message
 
 T = TypeVar("T")
@@ -30,6 +32,8 @@ T = TypeVar("T")
 _PACKAGE = __name__.partition(".")[0]
 #: Lengths may be given as a tensor, but it does not say where the op runs.
 _NO_OPERANDS = frozenset({"group", "sizes", "send_sizes", "recv_sizes"})
+#: Each only returns what `run` does. With a `Starter` as its group, that is a work or None.
+_COLLECTIVES: set[object] = {all_reduce, all_gather, reduce_scatter, broadcast, all_to_all}
 
 
 def start(op: Callable[..., T], /, *args: Any, **kwargs: Any) -> Work[T]:
@@ -69,28 +73,41 @@ def start(op: Callable[..., T], /, *args: Any, **kwargs: Any) -> Work[T]:
         >>> work.wait() + meanwhile
         array([2., 3.])
     """
-    if not is_op(op):
+    if not (is_collective := type(op) is FunctionType and op in _COLLECTIVES) and not is_op(op):
         raise TypeError(f"start: op must be one of unicomm's ops or a plugin's, not {op!r}")
-    operands = leaves(args)
-    if kwargs:
-        operands += leaves([value for name, value in kwargs.items() if name not in _NO_OPERANDS])
-    group = kwargs["group"] = group_of(kwargs.get("group"), operands)
-    (framework, device), owner = place_of(operands), group._owner
-    name, call = getattr(op, "__name__", "start"), functools.partial(op, *args, **kwargs)
+    if type(group := kwargs.get("group")) is not Group:
+        group = group_of(group, _operands(args, kwargs))
+    queue = group._owner.queue
     try:
-        if op is send or op is recv:
-            return start_message(group, call)
-        if framework is None:  # the call only has to say what is wrong
-            return _start_on_cpu(group, name, call, None, operands)
-        if must_run_at_once(framework, device, operands):
-            return owner.queue.make(name, call)
-        if device != CPU:
-            return owner.start_on_device(name, call, framework, device, operands)
-        return _start_on_cpu(group, name, _with_fixed_arguments(call), framework, operands)
+        asks_for_sizes = "send_sizes" in kwargs and kwargs.get("recv_sizes") is None
+        if queue.starter and is_collective and not asks_for_sizes:
+            kwargs["group"] = queue.starter
+            if work := op(*args, **kwargs):
+                return work  # type: ignore[return-value]
+        kwargs["group"] = group
+        return _start_in_python(group, functools.partial(op, *args, **kwargs))
     except BaseException as error:
         if is_interrupt(error):
-            owner.queue.abandon("start", error)
+            queue.abandon("start", error)
         raise
+
+
+def _start_in_python(group: Group, call: functools.partial[T]) -> Work[T]:
+    if call.func is send or call.func is recv:
+        return start_message(group, call)
+    operands, name = _operands(call.args, call.keywords), getattr(call.func, "__name__", "start")
+    framework, device = place_of(operands)
+    if framework is None:  # the call only has to say what is wrong
+        return _start_on_cpu(group, name, call, None, operands)
+    if must_run_at_once(framework, device, operands):
+        return group._owner.queue.make(name, call)
+    if device != CPU:
+        return group._owner.start_on_device(name, call, framework, device, operands)
+    return _start_on_cpu(group, name, _with_fixed_arguments(call), framework, operands)
+
+
+def _operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return leaves([*args, *[kwargs[name] for name in kwargs if name not in _NO_OPERANDS]])
 
 
 def is_op(function: object) -> bool:

@@ -57,7 +57,8 @@ class Lane(Queue):
     def enter(self, fingerprint: int, text: bytes, subject: int = 0) -> None:
         """The backend compares the message with the peer's."""
         self.count += 1
-        self.monitor.check()
+        if failure := self.monitor.failure():
+            raise failure
 
     def expect(self) -> Callable[[], object]:
         self._expected[waiter := object()] = time.monotonic()

@@ -12,20 +12,21 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from .._contracts.arguments import named
 from .._contracts.errors import CommError
 from .._contracts.framework import Framework
-from .._contracts.overlap import ThreadState
+from .._contracts.overlap import StreamCalls, ThreadState
 from .._contracts.spec import CPU, Device, Tensor
 from .._health.history import refusal_signature
 from .._health.monitor import Monitor
-from .._system.interrupts import reraise_interrupt
-from .._system.native import Turn
+from .._system.interrupts import is_interrupt, reraise_interrupt
+from .._system.native import Starter, Turn
 from .._system.worker import Worker
 from .operands import place_of
-from .side_stream import SideStream
+from .side_stream import Place, SideStream
 from .turns import abandon, new_turn
 from .unseen import UnseenErrors
 from .work import Work
 
 if TYPE_CHECKING:
+    from .._contracts.op import Op
     from .._groups.group import Group
 
 T = TypeVar("T")
@@ -83,6 +84,10 @@ class Queue:
     peers: Sequence[int] = ()
     #: Many callers wait at once, and handing their call to another thread costs more than the call.
     _grace_seconds = 0.0003
+    #: For collectives: `Starter`, with the group's arguments given.
+    new_starter: Callable[..., Starter] | None = None
+    #: Starts a repeated collective on the latest side stream, if its framework allows.
+    starter: Starter | None = None
 
     def __init__(self, monitor: Monitor, unseen: UnseenErrors, side_streams: SideStreams) -> None:
         self.monitor, self.unseen, self._side_streams = monitor, unseen, side_streams
@@ -193,8 +198,23 @@ class Queue:
                 return self._made(op, calls)
             side = SideStream(framework, device, streams, not self.peers)
             side = self._side_streams.setdefault((framework, device), side)
+            if self.new_starter and streams._calls:
+                native = StreamCalls(*streams._calls)
+                self.starter = self.new_starter(side, native, self._to_work, self._to_failed_work)
         work, place = side.start(partial(self._made, op, calls), operands, after)
         work._place = place.mark()
+        return work
+
+    def _to_work(self, op: Op, result: T, place: Place) -> Work[T]:
+        work: Work[T] = Work(op.name, self)
+        work._ending, work._place = (result, None), place
+        return work
+
+    def _to_failed_work(self, op: Op, error: BaseException) -> Work[Any] | None:
+        if not isinstance(error, CommError) or is_interrupt(error):
+            return None
+        abandon(self.monitor, op.name, error)
+        (work := Work[Any](op.name, self))._end(None, error)
         return work
 
     def expect(self) -> Callable[[], object]:
@@ -228,6 +248,7 @@ class Queue:
     def close(self) -> None:
         """Ends the thread. The device must have finished."""
         self._side_streams.clear()
+        self.starter = None  # it refers back, in a cycle that no collector sees
         if self._worker:
             self._bell.put(False)
             self._worker.close(_THREAD_EXIT_SECONDS)

@@ -36,8 +36,8 @@ class SideStream:
         #: By raw handle: the streams that have waited for results in a capture.
         self.readers: dict[int, Any] = {}
         #: The stream from which a call with results was last started, and its raw handle.
-        self._last_origin: Any = None
-        self._last_origin_id: int | None = None
+        self.last_origin: Any = None
+        self.last_origin_id: int | None = None
 
     def start(
         self, call: Callable[[], T], operands: Sequence[Any], after: Any = None
@@ -50,7 +50,7 @@ class SideStream:
         origin, is_captured = streams.current(), streams.is_capturing()
         # A message may be queued by another thread than its caller's, whose stream says nothing.
         origin_id = self.framework.stream(self.device) if self._has_results else None
-        is_elsewhere = origin_id != self._last_origin_id and not is_captured
+        is_elsewhere = origin_id != self.last_origin_id and not is_captured
         if is_elsewhere and streams.is_borrowed():
             return self._make_on(origin, origin_id, call, after)
         if after is None:
@@ -104,9 +104,9 @@ class SideStream:
 
     def _follow_last_origin(self, origin: Any, origin_id: int | None) -> None:
         """That stream may still read a freed handle's tensors, whose memory this one reuses."""
-        if self._last_origin_id is not None:
-            self.streams.follow(self.stream, self._last_origin)
-        self._last_origin, self._last_origin_id = origin, origin_id
+        if self.last_origin_id is not None:
+            self.streams.follow(self.stream, self.last_origin)
+        self.last_origin, self.last_origin_id = origin, origin_id
 
     def _follow_readers(self, origin: Any, followed: int | None) -> None:
         streams = self.streams

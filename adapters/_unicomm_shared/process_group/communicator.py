@@ -83,7 +83,11 @@ class Communicator:
         self, order: Collectives, calls: Callable[[], Any], tensors: Tensors
     ) -> Work[None]:
         """Starts a function that makes calls on the order's group, and touches only the tensors."""
-        work = self._latest[order] = enqueue(order.group, _COLLECTIVE, calls, tensors)
+        return self.note_started(order, enqueue(order.group, _COLLECTIVE, calls, tensors))
+
+    def note_started(self, order: Collectives, work: Work[Any]) -> Work[None]:
+        """For a caller that has started a call on the order's group itself."""
+        self._latest[order] = work
         return self._started(work)
 
     def barrier(self, *, on_device: bool = False, timeout: float | None = None) -> Work[None]:

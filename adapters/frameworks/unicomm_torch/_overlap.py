@@ -125,6 +125,11 @@ class TorchStreams(Streams):
         return True
 
 
+def _switch_to(stream: Any) -> Callable[[], object]:
+    identity = stream.stream_id, stream.device_index, stream.device_type
+    return functools.partial(torch._C._cuda_setStream, *identity)
+
+
 class CudaStreams(TorchStreams):
     """The same through torch's C functions. Their Python wrappers take microseconds each."""
 
@@ -135,6 +140,13 @@ class CudaStreams(TorchStreams):
         self._is_capturing = torch._C._cuda_isCurrentStreamCapturing
         self._by_handle: dict[int, Any] = {}
         self._spare_events: list[Any] = []
+        event, current_id = torch._C._CudaEventBase, torch._C._cuda_getCurrentRawStream
+        self._calls = (
+            functools.partial(current_id, ordinal),
+            ((self._is_capturing, False), (torch._C._cuda_getDevice, ordinal)),
+            _switch_to,
+            *(event, event.record, event.wait, event.query, torch.Tensor.record_stream),
+        )
 
     def current(self) -> Any:
         handle = torch._C._cuda_getCurrentRawStream(self._ordinal)

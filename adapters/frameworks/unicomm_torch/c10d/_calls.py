@@ -259,15 +259,21 @@ class Calls:
     ) -> Finished:
         """`result` is an alias that autograd does not know, so no mode has to hide the write."""
         self._collectives += 1
-        order = self._communicator.order(not result.is_cpu)
+        on_device, is_inference = not result.is_cpu, result.is_inference()
+        order = self._communicator.order(on_device)
+        if not (options.asyncOp or is_inference):
+            op(x, group=order.group, **values)
+            return Finished([result])
+        if on_device and not is_inference:
+            work = uc.start(op, x, group=order.group, **values)
+            return self._collective([result], self._communicator.note_started(order, work))
         call: Callable[[], object] = partial(op, x, group=order.group, **values)
-        if result.is_inference():
+        if is_inference:
             call = partial(_in_inference_mode, call)
         if not options.asyncOp:
             call()
             return Finished([result])
-        tensors = [result] if x is values["out"] else [result, x]
-        return self._collective([result], self._communicator.start_in(order, call, tensors))
+        return self._collective([result], self._communicator.start_in(order, call, [result, x]))
 
     def _run(
         self,
