@@ -66,8 +66,8 @@ def test_ops_appear_in_the_profiler(me):
 def test_a_fast_path_is_added_once_for_each_form(me):
     plan, ones = uc._call.plan.Plan, np.ones((3, 37), np.float32)
     dense, strided = me.tensor(ones), me.tensor(np.ones((3, 74), np.float32))[:, ::2]
-    original = plan.add_fast_path
-    counting = mock.patch.object(plan, "add_fast_path", autospec=True, side_effect=original)
+    original = plan._add_entry
+    counting = mock.patch.object(plan, "_add_entry", autospec=True, side_effect=original)
     with me.group.split(0) as group, counting as add:  # a new group has no fast paths yet
         for x, out, total in (strided, None, 1), (dense, None, 2), (dense, me.tensor(ones), 3):
             for _ in range(3):
