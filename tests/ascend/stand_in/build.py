@@ -84,6 +84,7 @@ def _build(folder):
     phi = f"-L{paddle}/libs", "-lphi_core", "-lcommon"
     for library, *inputs in (
         ("libascendcl.so", "runtime.o", "idle.o"),
+        ("libdozing.so", "dozing.o"),
         ("libhccl.so", "hccl.o", "-L.", "-lascendcl"),
         ("paddle_plugins/libnpu.so", "paddle_plugin.o", "-L.", "-lascendcl", *phi),
     ):
@@ -104,6 +105,7 @@ def variables(folder, generation):
     return {
         "STAND_IN_CHIP": CHIPS[generation],
         "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", folder),
+        "LD_PRELOAD": _before("LD_PRELOAD", folder / "libdozing.so"),
         "PYTHONPATH": _before("PYTHONPATH", unpacked_wheel(), folder),
         "PYTHONDONTWRITEBYTECODE": "",  # or each rank would compile torch_npu anew
         "GLOG_vmodule": f"{LOGGING_FILE}=0",  # or its level could not be raised later
