@@ -11,7 +11,7 @@ from moe_mlp import milliseconds, verify
 
 from unicomm_torch.nn import vocab_parallel_cross_entropy
 
-TOKENS, VOCABULARY = 8192, 32064
+SHAPES = [(8192, 32064), (8192, 25129), (2048, 151936), (512, 32064), (16, 32064)]
 
 
 def in_float32(logits: Any, target: Any) -> Any:
@@ -23,16 +23,21 @@ def step(loss_of: Callable[..., Any], logits: Any, target: Any) -> list[Any]:
     return [loss.detach(), *torch.autograd.grad(loss.mean(), logits)]
 
 
-def main() -> None:
-    logits = torch.randn(TOKENS, VOCABULARY, dtype=torch.bfloat16, device="cuda").requires_grad_()
-    target = torch.randint(VOCABULARY, [TOKENS], device="cuda")
+def compare(tokens: int, vocabulary: int) -> None:
+    logits = torch.randn(tokens, vocabulary, dtype=torch.bfloat16, device="cuda").requires_grad_()
+    target = torch.randint(vocabulary, [tokens], device="cuda")
     verify(step(vocab_parallel_cross_entropy, logits, target), step(in_float32, logits, target))
     for name, loss_of in {"torch": in_float32, "unicomm": vocab_parallel_cross_entropy}.items():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        took = milliseconds(partial(step, loss_of, logits, target), 10)
+        took = 1000 * milliseconds(partial(step, loss_of, logits, target), 10)
         peak = (torch.cuda.max_memory_allocated() - before) / logits.nbytes
-        print(f"{name}: {1000 * took:.0f} us with backward, peak {peak:.3f} times the logits")
+        print(f"{tokens} x {vocabulary}, {name}: {took:.0f} us, peak {peak:.3f} times the logits")
+
+
+def main() -> None:
+    for shape in SHAPES:
+        compare(*shape)
 
 
 if __name__ == "__main__":

@@ -40,12 +40,12 @@ from ._groups.wrapping import (
     sibling,
     together,
 )
+from ._ops.cross_entropy import divided_cross_entropy
 from ._ops.exchange import slices
 from ._ops.moe.batched import moe_combine_batched, moe_dispatch_batched
 from ._ops.moe.ids import REPEATED_ID
 from ._ops.moe.lookups import moe_return_weights, moe_sent_ids, moe_tokens_by_source
 from ._ops.moe.routes_deferred import DeferredRoutes
-from ._ops.softmax import softmax_terms
 from ._queue.operands import must_run_at_once
 from ._queue.queue import enqueue
 from ._queue.side_stream import SideStream
@@ -116,6 +116,7 @@ __all__ = [
     "close_at_exit",
     "compares_messages",
     "device_waits",
+    "divided_cross_entropy",
     "enqueue",
     "env_choice",
     "env_flag",
@@ -135,7 +136,6 @@ __all__ = [
     "run",
     "sibling",
     "slices",
-    "softmax_terms",
     "together",
     "wait_until",
 ]

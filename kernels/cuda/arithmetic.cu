@@ -95,68 +95,6 @@ KERNEL(add_rmsnorm, const Wide* total; const void* residual, *weight; Stored * n
     store_values(args.normed + first, column, args.width, h);
   }
 }
-
-struct NormGradients {
-  Stored *h, *grad_normed, *grad_h;
-  const Wide* weight;
-  Stored* grad;
-  Values<>* weight_parts;
-  u64 rows, width;
-  double eps;
-};
-
-// A block takes every gridDim.x-th row, and leaves their terms of the weight's gradient as one row
-// of `weight_parts`. That is padded to whole vectors.
-template <bool kPlain>
-INLINE void norm_gradients(const NormGradients& args, Wide (&warps)[2][32]) {
-  const u32 width = args.width, vectors = ceil_div(width, kLanes);
-  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  Values<>* const parts = args.weight_parts + u64(blockIdx.x) * vectors;
-  auto weight_at = [&](u32 v) {
-    if (kPlain) return reinterpret_cast<const Values<>*>(args.weight)[v];
-    return load_either(args.weight, true, 0, v * kLanes, width);
-  };
-  for (u32 v = threadIdx.x; v < vectors; v += blockDim.x) parts[v] = {};
-  for (u64 row = blockIdx.x; row < args.rows; row += gridDim.x) {
-    auto row_of = [&](Stored* tensor) { return Vectors<kPlain>{tensor + row * width, width}; };
-    Wide squares = 0, dot = 0;
-    for (u32 v = threadIdx.x; v < vectors; v += blockDim.x) {
-      const Values<> h = unpack(row_of(args.h).load(v)), weight = weight_at(v);
-      const Values<> grad = unpack(row_of(args.grad_normed).load(v));
-      squares += sum_of_squares(h);
-      for (int i = 0; i < kLanes; ++i) dot += grad.at[i] * weight.at[i] * h.at[i];
-    }
-    squares = warp_sum(squares), dot = warp_sum(dot);
-    __syncthreads();  // the last row's entries have been read
-    if (lane == 0) warps[0][warp] = squares, warps[1][warp] = dot;
-    __syncthreads();
-    const bool has_warp = lane < blockDim.x / 32;
-    const Wide scale = norm_scale(has_warp ? warps[0][lane] : 0, width, args.eps);
-    const Wide mean = warp_sum(has_warp ? warps[1][lane] : 0) * scale / Wide(width);
-    for (u32 v = threadIdx.x; v < vectors; v += blockDim.x) {
-      const Values<> h = unpack(row_of(args.h).load(v)), weight = weight_at(v);
-      const Values<> grad = unpack(row_of(args.grad_normed).load(v));
-      Values<> total = unpack(row_of(args.grad_h).load(v)), part = parts[v];
-      for (int i = 0; i < kLanes; ++i) {
-        const Wide unit = h.at[i] * scale;
-        total.at[i] += scale * (grad.at[i] * weight.at[i] - unit * mean);
-        part.at[i] += grad.at[i] * unit;
-      }
-      row_of(args.grad).store(v, pack(total));
-      parts[v] = part;
-    }
-  }
-}
-
-extern "C" __global__ __launch_bounds__(256, 4) void rmsnorm_backward(const NormGradients args) {
-  __shared__ Wide warps[2][32];
-  const u64 addresses =
-      u64(args.h) | u64(args.grad_normed) | u64(args.grad_h) | u64(args.weight) | u64(args.grad);
-  if (args.width % kLanes || addresses % sizeof(Vec))
-    norm_gradients<false>(args, warps);
-  else
-    norm_gradients<true>(args, warps);
-}
 #endif
 
 #if IS_FLOAT && ELEMENT_BYTES <= 4
@@ -204,34 +142,16 @@ struct Dequantizing {
   u64 blocks, width, elements, parts, divisor;
 };
 
-// With every scale multiplied by `factor`.
-template <class Format>
-INLINE Values<8> sum_parts(const Dequantizing& args, const Eighth<Format>& at, float factor) {
-  const auto* const scales = static_cast<const typename Format::Scale*>(args.scales);
-  Values<8> total;
-  for (u64 part = 0; part < args.parts; ++part) {
-    const float scale = Format::widen(scales[part * args.blocks + at.block]) * factor;
-    const Values<8> values =
-        widen<e4m3>(load_some<u8, 8>(args.data + part * args.elements + at.element, at.count));
-    for (int i = 0; i < 8; ++i)
-      total.at[i] = part == 0 ? values.at[i] * scale : total.at[i] + values.at[i] * scale;
-  }
-  if (args.divisor != 1)
-    for (int i = 0; i < 8; ++i) total.at[i] /= float(args.divisor);
-  return total;
-}
-
 template <class Format>
 INLINE void dequantize(const Dequantizing& args) {
+  const auto* const scales = static_cast<const typename Format::Scale*>(args.scales);
   FOR_ITEMS(item, args.blocks * Eighth<Format>::kThreadsOfBlock) {
     const Eighth<Format> at(item, args.width);
-    Values<8> total = sum_parts(args, at, 1.0f);
-    bool all_fit = true;
-    for (int i = 0; i < 8; ++i) all_fit &= fabsf(total.at[i]) <= kLargest<Element>;
-    if (!all_fit) {
-      const Values<8> shrunk = sum_parts(args, at, kShrink);
-      for (int i = 0; i < 8; ++i) total.at[i] = saturated(total.at[i], shrunk.at[i]);
-    }
+    const auto total = dequantized_sum<Format, Element>(args.parts, args.divisor, [&](int part) {
+      const u8* const data = args.data + part * args.elements + at.element;
+      return Quantized<Format, 8>{bit_cast<Codes<8>>(load_some<u8, 8>(data, at.count)),
+                                  scales[part * args.blocks + at.block]};
+    });
     store_some(args.out + at.element, at.count, narrow(total));
   }
 }

@@ -9,6 +9,14 @@ INLINE Values<> load_values(const Stored* row, u64 column, u64 width) {
 INLINE void store_values(Stored* row, u64 column, u64 width, const Values<>& values) {
   store_some(row + column, width - column, narrow(values));
 }
+// For data that is used once, and so should give way in L2.
+INLINE Vec load_once(const Vec* from) {
+  return bit_cast<Vec>(__ldcs(reinterpret_cast<const ulonglong2*>(from)));
+}
+INLINE void store_once(Vec* to, const Vec& vector) {
+  __stcs(reinterpret_cast<ulonglong2*>(to), bit_cast<ulonglong2>(vector));
+}
+
 INLINE void add_weighted(Values<>& total, const Values<>& values, float weight) {
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) total.at[i] += values.at[i] * Wide(weight);

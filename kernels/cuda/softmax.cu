@@ -1,11 +1,9 @@
-// A cross-entropy's two passes over its logits. unicomm.plugin.Kernels documents the operands.
-// Each block takes one row.
+// A cross-entropy's passes over its logits. unicomm.plugin.Kernels documents the operands.
 
 #include "local.cuh"
 #include "rows.cuh"
 
-#define FOR_COLUMNS_OF_THREAD(column, width) \
-  for (u64 column = threadIdx.x * kLanes; column < (width); column += blockDim.x * kLanes)
+constexpr int kElsewhere = -1, kIgnored = -2;  // in `columns`
 
 // `total` is the sum of exp(x - peak) over some logits x.
 struct Exponentials {
@@ -19,6 +17,15 @@ struct Exponentials {
       peak = other;
     }
   }
+  template <int N>
+  INLINE void operator()(u32, const Values<N>& x) {
+    Wide highest = peak;
+#pragma unroll
+    for (const Wide value : x.at) highest = max(highest, value);
+    raise_peak(highest);
+#pragma unroll
+    for (const Wide value : x.at) total += exp(value - peak);
+  }
   INLINE void join_warp() {
     Wide highest = peak;
     for (int step = 16; step > 0; step /= 2)
@@ -28,20 +35,76 @@ struct Exponentials {
   }
 };
 
-KERNEL(sum_exponentials, const Stored* logits; Wide * peaks, *totals; u64 width;) {
+// A row in units of vectors, or else of single elements. Either way a warp's units are adjacent,
+// and the order of a row's sum does not depend on where the row starts.
+struct ByVectors {
+  using Unit = Vec;
+  static constexpr int kValues = kLanes, kInFlight = 4;
+  static INLINE Values<> values(const Vec& unit) { return unpack(unit); }
+  static INLINE Vec unit(const Values<>& values) { return pack(values); }
+};
+struct ByElements {
+  using Unit = Stored;
+  static constexpr int kValues = 1, kInFlight = 16;
+  static INLINE Values<1> values(Stored unit) { return {Element::widen(unit)}; }
+  static INLINE Stored unit(const Values<1>& values) { return Element::narrow(values.at[0]); }
+};
+
+// The block calls visit(the first unit's number, the values of units that are blockDim.x apart).
+template <class By, class Visit>
+INLINE void walk(const Stored* row, u32 width, Visit& visit) {
+  const auto* const units = reinterpret_cast<const typename By::Unit*>(row);
+  const u32 count = width / By::kValues;
+  u32 first = threadIdx.x;
+  for (; first + (By::kInFlight - 1) * blockDim.x < count; first += By::kInFlight * blockDim.x) {
+    Array<Values<By::kValues>, By::kInFlight> batch;
+#pragma unroll
+    for (int u = 0; u < By::kInFlight; ++u) batch.at[u] = By::values(units[first + u * blockDim.x]);
+    visit(first, bit_cast<Values<By::kValues * By::kInFlight>>(batch));
+  }
+#pragma unroll 4
+  for (; first < count; first += blockDim.x) visit(first, By::values(units[first]));
+}
+
+template <class By>
+struct Slopes {
+  typename By::Unit* out;
+  Wide peak, scale;
+
+  template <int N>
+  INLINE void operator()(u32 first, const Values<N>& x) const {
+#pragma unroll
+    for (int u = 0; u < N / By::kValues; ++u) {
+      Values<By::kValues> slopes;
+#pragma unroll
+      for (int i = 0; i < By::kValues; ++i)
+        slopes.at[i] = exp(x.at[u * By::kValues + i] - peak) * scale;
+      out[first + u * blockDim.x] = By::unit(slopes);
+    }
+  }
+};
+
+template <class By>
+INLINE void write_slopes(const Stored* row, Stored* out, u32 width, Wide peak, Wide scale,
+                         bool is_ignored) {
+  const Slopes<By> slopes{reinterpret_cast<typename By::Unit*>(out), peak, scale};
+  if (!is_ignored) return walk<By>(row, width, slopes);
+  for (u32 u = threadIdx.x; u < width / By::kValues; u += blockDim.x) slopes.out[u] = {};
+}
+
+// A block for each row.
+KERNEL(softmax_terms, const Stored* logits; const i64* target, *widths; Wide * terms; int* columns;
+       u64 rank, ranks; i64 ignored;) {
   __shared__ Wide peaks[32], totals[32];
+  const u32 width = args.widths[args.rank];
+  const Stored* const row = args.logits + u64(blockIdx.x) * width;
+  const i64 id = args.target[blockIdx.x];
   Exponentials own;
-  FOR_COLUMNS_OF_THREAD(column, args.width) {
-    const Values<> x = load_values(args.logits + blockIdx.x * args.width, column, args.width);
-    const int count = min(args.width - column, u64(kLanes));
-    Wide highest = own.peak;
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i)
-      if (i < count) highest = max(highest, x.at[i]);
-    own.raise_peak(highest);
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i)
-      if (i < count) own.total += exp(x.at[i] - own.peak);
+  if (id != args.ignored) {
+    if ((width * sizeof(Stored) | u64(args.logits)) % sizeof(Vec))
+      walk<ByElements>(row, width, own);
+    else
+      walk<ByVectors>(row, width, own);
   }
   own.join_warp();
   if (threadIdx.x % 32 == 0) {
@@ -51,27 +114,55 @@ KERNEL(sum_exponentials, const Stored* logits; Wide * peaks, *totals; u64 width;
   __syncthreads();
   if (threadIdx.x >= 32) return;
   Exponentials all;
-  if (threadIdx.x < blockDim.x / 32) {
-    all.peak = peaks[threadIdx.x];
-    all.total = totals[threadIdx.x];
-  }
+  if (threadIdx.x < blockDim.x / 32) all = {peaks[threadIdx.x], totals[threadIdx.x]};
   all.join_warp();
-  if (threadIdx.x == 0) {
-    args.peaks[blockIdx.x] = all.peak;
-    args.totals[blockIdx.x] = all.total;
+  if (threadIdx.x > 0) return;
+
+  i64 own_id = id, vocabulary = 0;
+  for (u32 p = 0; p < args.ranks; ++p) {
+    vocabulary += args.widths[p];
+    if (p < args.rank) own_id -= args.widths[p];
+  }
+  const bool target_is_in_the_vocabulary = id == args.ignored || (0 <= id && id < vocabulary);
+  assert(target_is_in_the_vocabulary);
+  const int column = id == args.ignored ? kIgnored : u64(own_id) < width ? own_id : kElsewhere;
+  args.columns[blockIdx.x] = column;
+  args.terms[blockIdx.x] = all.peak;
+  args.terms[gridDim.x + u64(blockIdx.x)] = all.total;
+  args.terms[2ull * gridDim.x + blockIdx.x] = column < 0 ? 0 : Element::widen(row[column]);
+}
+
+KERNEL(merge_softmax_terms, const Wide* terms; const int* columns; Wide * loss, *peaks, *totals;
+       u64 ranks, rows;) {
+  FOR_ITEMS(row, args.rows) {
+    auto term = [&](u32 rank, u32 which) {
+      return args.terms[(3 * rank + which) * args.rows + row];
+    };
+    Wide peak = term(0, 0), total = 0, chosen = 0;
+    for (u32 p = 1; p < args.ranks; ++p) peak = max(peak, term(p, 0));
+    for (u32 p = 0; p < args.ranks; ++p) {
+      total += term(p, 1) * exp(term(p, 0) - peak);
+      chosen += term(p, 2);
+    }
+    args.loss[row] = args.columns[row] == kIgnored ? 0 : log(total) - (chosen - peak);
+    args.peaks[row] = peak;
+    args.totals[row] = total;
   }
 }
 
-KERNEL(sum_exponentials_backward, const Stored* logits; const Wide* peaks, *scales;
-       const int* columns; const Wide* addends; Stored * out; u64 width;) {
-  const u64 first = blockIdx.x * args.width, chosen = args.columns[blockIdx.x];
-  const Wide peak = args.peaks[blockIdx.x], scale = args.scales[blockIdx.x];
-  const Wide addend = args.addends[blockIdx.x];
-  FOR_COLUMNS_OF_THREAD(column, args.width) {
-    Values<> x = load_values(args.logits + first, column, args.width);
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i)
-      x.at[i] = exp(x.at[i] - peak) * scale + (column + i == chosen ? addend : 0);
-    store_values(args.out + first, column, args.width, x);
-  }
+// A block for each row.
+KERNEL(cross_entropy_backward, const Stored* logits; const Wide* peaks, *totals; const int* columns;
+       const Wide* grad; Stored * out; u64 width;) {
+  const Stored* const row = args.logits + blockIdx.x * args.width;
+  Stored* const out = args.out + blockIdx.x * args.width;
+  const int column = args.columns[blockIdx.x];
+  const Wide peak = args.peaks[blockIdx.x], grad = args.grad[blockIdx.x];
+  const Wide scale = grad / args.totals[blockIdx.x];
+  if ((args.width * sizeof(Stored) | u64(row) | u64(out)) % sizeof(Vec))
+    write_slopes<ByElements>(row, out, args.width, peak, scale, column == kIgnored);
+  else
+    write_slopes<ByVectors>(row, out, args.width, peak, scale, column == kIgnored);
+  __syncthreads();
+  if (threadIdx.x == 0 && column >= 0)
+    out[column] = Element::narrow(exp(Element::widen(row[column]) - peak) * scale - grad);
 }

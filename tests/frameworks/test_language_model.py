@@ -248,18 +248,17 @@ def test_bad_input(me):
 @alone
 @pytest.mark.cpu_only  # a GPU's own check ends the process
 @pytest.mark.sizes(2)
-def test_an_id_outside_the_vocabulary(me):
-    nn = layers(me)
+@pytest.mark.fails_group
+@pytest.mark.parametrize("stray", [-1, 6])
+def test_an_id_outside_the_vocabulary(me, stray):
+    nn, ids = layers(me), me.tensor([2, stray])
     layer, logits = nn.VocabParallelEmbedding(6, 2, group=me.group), me.tensor(me.random([2, 3]))
-    for stray in (-1, 6):
-        ids = me.tensor([2, stray])
-        calls = layer, lambda ids: nn.vocab_parallel_cross_entropy(logits, ids, group=me.group)
-        for call in calls:
-            with pytest.raises(IndexError, match=f"holds {stray}, but the vocabulary is 0 to 5"):
-                call(ids)
-            as_on_a_device = mock.patch.object(layer._kit, "is_free_to_read", return_value=False)
-            with as_on_a_device, pytest.raises((IndexError, RuntimeError, ValueError)):
-                call(ids)
+    for call in layer, lambda ids: nn.vocab_parallel_cross_entropy(logits, ids, group=me.group):
+        with pytest.raises(IndexError, match=f"holds {stray}, but the vocabulary is 0 to 5"):
+            call(ids)
+        as_on_a_device = mock.patch.object(layer._kit, "is_free_to_read", return_value=False)
+        with as_on_a_device, pytest.raises((IndexError, RuntimeError, ValueError)):
+            call(ids)
 
 
 @pytest.mark.frameworks("torch")
@@ -280,7 +279,7 @@ def test_the_ends_compile_and_have_second_derivatives(me):
     compiled = torch.compile(parallel, fullgraph=True, backend="aot_eager")()
     me.assert_close(compiled, me.numpy(expected), scale=30)
     for loss, weight in ((expected, dense.weight), (parallel(), layer.weight)):
-        (slope,) = torch.autograd.grad(loss.sum(), weight, create_graph=True)
+        (slope,) = torch.autograd.grad(loss.square().sum(), weight, create_graph=True)
         nn.local(slope).square().sum().backward()
     whole = me.numpy(dense.weight.grad)
     me.assert_close(layer.weight.grad, part(me, whole, 0), scale=10 * np.abs(whole).max())

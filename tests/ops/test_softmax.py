@@ -3,31 +3,29 @@
 import numpy as np
 import pytest
 
-from unicomm._ops.softmax import softmax_terms
+from unicomm.plugin import divided_cross_entropy
 
 pytestmark = [pytest.mark.frameworks("torch", "paddle"), pytest.mark.sizes(1)]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-def test_the_terms_and_their_gradient(me, dtype):
+def test_the_loss_and_its_gradient(me, dtype):
     wide = "float64" if dtype == "float64" else "float32"
+    scale = 100 if dtype == wide else 3  # Paddle adds a long row from left to right
     # Rows that start off a vector's boundary, more than one piece of them, and one beyond a piece.
-    for rows, width in [(0, 3), (3, 1), (5, 13), (70, 4099), (2, 140_000)]:
+    for rows, width in [(0, 3), (3, 1), (5, 13), (70, 4099), (3, 140_000)]:
         x = (me.random([rows, width]) * 4 - 50).astype(dtype)
-        x[1:2], x[2:, 1::3] = -np.inf, -np.inf
-        columns = me.rng.integers(0, width, rows).astype(np.int32)
-        chosen, scales, addends = (me.random([rows], wide) for _ in range(3))
+        target, factors = me.rng.integers(0, width, rows) // 3 * 3, me.random([rows], wide)
+        x[2:, 1::3], target[1:2] = -np.inf, -1
+        exact, counts = x.astype(np.float64), target >= 0
+        x[1:2] = np.nan  # an ignored row may hold anything
         logits = me.tensor(x, grad=True)
-        peak, total, picked = softmax_terms(
-            logits, me.tensor(columns), me.tensor(chosen), group=me.group
+        loss = divided_cross_entropy(
+            logits, me.tensor(target), me.tensor(np.array([width])), -1, group=me.group
         )
-        (total * me.tensor(scales) + picked * me.tensor(addends)).sum().backward()
+        (loss * me.tensor(factors)).sum().backward()
 
-        highest = np.maximum(x.astype(np.float64).max(1), np.finfo(wide).min)
-        terms = np.exp(x.astype(np.float64) - highest[:, None])
-        me.assert_same(peak, highest.astype(wide))
-        me.assert_same(picked, chosen)
-        me.assert_close(total, terms.sum(1), wide, scale=100)
-        grad = terms * scales[:, None]
-        grad[np.arange(rows), columns] += addends
-        me.assert_close(logits.grad, grad, dtype)
+        logs = exact - np.logaddexp.reduce(exact, 1, keepdims=True)
+        me.assert_close(loss, -logs[np.arange(rows), target * counts] * counts, wide, scale=100)
+        grad = np.exp(logs) - (np.arange(width) == target[:, None])
+        me.assert_close(logits.grad, grad * (factors * counts)[:, None], dtype, scale=scale)

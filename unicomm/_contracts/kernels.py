@@ -17,6 +17,8 @@ MXFP8_BLOCK = 32
 FP8_BLOCK = 128
 #: Those of a gated MLP. The native kernels number them in this order.
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+#: In a cross-entropy's `columns`.
+ELSEWHERE, IGNORED = -1, -2
 
 
 class Buckets(NamedTuple):
@@ -154,9 +156,15 @@ class Kernels(ABC):
         """`total` has the widened type of `h`; `residual` and `weight` have either of the two."""
 
     def rmsnorm_backward(
-        self, h: Tensor, grad_normed: Tensor, grad_h: Tensor, weight: Tensor, eps: float
+        self,
+        h: Tensor,
+        grad_normed: Tensor,
+        grad_h: Tensor,
+        weight: Tensor,
+        weight_offset: float,
+        eps: float,
     ) -> tuple[Tensor, Tensor] | None:
-        """The whole gradient of a non-empty `h`, and that of `weight`, which has the widened type.
+        """The whole gradient of a non-empty `h`, and that of `weight`, of its or the widened type.
 
         With None, the op computes them in the framework's operations.
         """
@@ -201,26 +209,44 @@ class Kernels(ABC):
             activation, hidden, weights, used, grad, grad_hidden, grad_weights
         )
 
-    def sum_exponentials(self, logits: Tensor, peaks: Tensor, totals: Tensor) -> None:
-        """Each row's largest value, though never -inf, and its sum of `exp(logits - peak)`.
+    def softmax_terms(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        widths: Tensor,
+        rank: int,
+        ignore_index: int,
+        terms: Tensor,
+        columns: Tensor,
+    ) -> None:
+        """A rank's part of a cross-entropy over T rows. `widths` holds each rank's row length.
 
-        The vectors here and in the next step have the widened type. Rows are not empty.
+        `terms` is `[1, 3, T]`: each row's peak, which is its largest value though never -inf, its
+        sum of `exp(logits - peak)`, and the target's logit or 0. `columns` gets the target's column
+        as int32: -1 if another rank has it, and -2 if it is ignored. If no rank has it, the
+        device's own check must fail. Floats other than the logits have the widened type.
         """
-        self._in_framework_ops().sum_exponentials(logits, peaks, totals)
+        self._in_framework_ops().softmax_terms(
+            logits, target, widths, rank, ignore_index, terms, columns
+        )
 
-    def sum_exponentials_backward(
+    def merge_softmax_terms(
+        self, terms: Tensor, columns: Tensor, loss: Tensor, peaks: Tensor, totals: Tensor
+    ) -> None:
+        """From all ranks' terms, the whole rows' peaks, sums and loss. An ignored row's is 0."""
+        self._in_framework_ops().merge_softmax_terms(terms, columns, loss, peaks, totals)
+
+    def cross_entropy_backward(
         self,
         logits: Tensor,
         peaks: Tensor,
-        scales: Tensor,
+        totals: Tensor,
         columns: Tensor,
-        addends: Tensor,
+        grad: Tensor,
         out: Tensor,
     ) -> None:
-        """A row of `out` is `exp(logits - peak) * scale`, with its addend at its int32 column."""
-        self._in_framework_ops().sum_exponentials_backward(
-            logits, peaks, scales, columns, addends, out
-        )
+        """The logits' gradient from that of the loss. An ignored row's is 0, whatever it holds."""
+        self._in_framework_ops().cross_entropy_backward(logits, peaks, totals, columns, grad, out)
 
     def grouped_gemm(self, b: Spec) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
         """By default, `Framework.grouped_gemm`."""

@@ -142,7 +142,7 @@ class _AllReduceRMSNorm(Op):
         if node.call.params["quant"]:
             grad_x = all_reduce(grads[2], group=node.group) if node.needs[0] else None
             return grad_x, grads[2], None
-        tensors = saved[0], *grads, _with_offset(node.call, saved[1])
+        tensors = saved[0], *grads, saved[1]
         grad_h, grad_weight = _in_one_pass(node, tensors) or _by_formula(node.call, tensors)
         grad_x = None
         if node.needs[0]:
@@ -159,8 +159,10 @@ def _in_one_pass(node: Node, tensors: Tensors) -> Tensors | None:
     if watching:
         return None
     h, grad_normed, grad_h, weight = map(framework.dense, tensors)
-    eps = node.call.params["eps"]
-    return node.call.kernels.rmsnorm_backward(h, grad_normed, grad_h, weight, eps)
+    if node.call.inputs[2].dtype != x.dtype:
+        weight = framework.cast(weight, widened(x.dtype))
+    offset, eps = node.call.params["weight_offset"], node.call.params["eps"]
+    return node.call.kernels.rmsnorm_backward(h, grad_normed, grad_h, weight, offset, eps)
 
 
 def _by_formula(call: Call, tensors: Tensors) -> Tensors:
@@ -175,7 +177,7 @@ def _by_formula(call: Call, tensors: Tensors) -> Tensors:
         return xp.sum(tensor, -1)[..., None] / max(x.shape[-1], 1)
 
     scale = (mean(h * h) + call.params["eps"]) ** -0.5
-    unit, grad_unit = h * scale, grad_normed * tensors[3]
+    unit, grad_unit = h * scale, grad_normed * _with_offset(call, tensors[3])
     grad_h = grad_h + scale * (grad_unit - unit * mean(grad_unit * unit))
     return framework.reshape(grad_h, x.shape), xp.sum(grad_normed * unit, 0)
 

@@ -145,10 +145,6 @@ class Toolkit(ABC):
         """Runs of rows that share no memory, so that each may be changed in place."""
 
     @abstractmethod
-    def pick(self, values: Tensor, index: Tensor) -> Tensor:
-        """From each row along the last dim, the entry at its index."""
-
-    @abstractmethod
     def is_free_to_read(self, tensor: Tensor) -> bool:
         """Whether Python can see its values with no wait for a device, and no graph break."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from typing import Any
 
 import unicomm as uc
-from unicomm.plugin import Tensor, refuse, softmax_terms
+from unicomm.plugin import Tensor, divided_cross_entropy, refuse
 
 from . import parts, replicas, ties
 from .base import Sliced, group_of
@@ -116,26 +115,12 @@ def cross_entropy(
         refuse(group, name, f"target must hold integers, not {target.dtype}")
     # The widths stay on the device, so that the host never waits for it.
     width = xp.full([1], logits.shape[-1], dtype=xp.int64, device=logits.device)
-    ends = uc.all_gather(width, group=group).cumsum(0)
-    stop, total = ends[group.rank], ends[-1]
-
-    target = kit.cast(target, xp.int64)
-    counts = target != ignore_index
-    target = xp.where(counts, target, xp.zeros_like(target))
-    if problem := _stray_id(kit, "target", target, total):
-        raise IndexError(f"{name}: {problem}")
-    is_mine, index = _own_index(kit, target, stop - logits.shape[-1], stop, total)
-
-    count, wide = math.prod(target.shape), xp.float64 if logits.dtype == xp.float64 else xp.float32
-    rows = logits if logits.ndim == 2 else logits.reshape([count, logits.shape[-1]])
-    is_mine, index = is_mine.reshape([count]), index.reshape([count])
-    chosen = kit.cast(kit.pick(rows.detach(), index), wide)
-    own_peak, terms, chosen = softmax_terms(rows, kit.cast(index, xp.int32), chosen, group=group)
-    peak = uc.all_reduce(own_peak, op="max", group=group)
-    chosen = xp.where(is_mine, chosen - peak, xp.zeros_like(peak))
-    sums = replicas.sum_parts(kit, group, xp.stack([terms * (own_peak - peak).exp(), chosen]))
-    loss = (sums[0].log() - sums[1]).reshape(target.shape)
-    return xp.where(counts, loss, xp.zeros_like(loss))
+    widths, target = uc.all_gather(width, group=group), kit.cast(target, xp.int64)
+    if kit.is_free_to_read(target):
+        counted = xp.where(target != ignore_index, target, xp.zeros_like(target))
+        if problem := _stray_id(kit, "target", counted, widths.sum()):
+            raise IndexError(f"{name}: {problem}")
+    return divided_cross_entropy(logits, target, widths, ignore_index, group=group)
 
 
 def _stray_id(kit: Toolkit, name: str, ids: Tensor, total: Any) -> str | None:

@@ -21,7 +21,7 @@ from unicomm.plugin import (
 
 from ._compile import element_macros
 from ._launch import Launch, float_word
-from ._layout import VECTOR_BYTES, ceil_div
+from ._layout import THREADS, VECTOR_BYTES, ceil_div
 from ._modules import kernel
 
 #: In the order of ReduceOp in numbers.cuh.
@@ -39,23 +39,29 @@ _INT32 = DType("int32", 4)
 _THREADS = 256
 _SORT_PART_ITEMS = 256
 _SORT_COUNTERS = 16384
-#: Each has a row of the weight's gradient to itself, which should stay in L2.
-_NORM_BLOCKS_PER_PROCESSOR = 4
+#: Of a row, for each thread of the norm's backward pass. Beyond 4 they spill from its registers.
+_MOST_NORM_VECTORS = 16
 _BLOCKS_PER_PROCESSOR = 32
 #: The kernels outside arithmetic.cu and routing.cu.
 _MODULES = {
     **dict.fromkeys(["activate", "activate_backward", "weigh_backward"], "experts"),
     **dict.fromkeys(["zero_idle", "copy_span", "add_rows"], "experts"),
     **dict.fromkeys(["plan_loans", "assign_slots"], "spares"),
-    **dict.fromkeys(["sum_exponentials", "sum_exponentials_backward"], "softmax"),
+    **dict.fromkeys(["softmax_terms", "merge_softmax_terms", "cross_entropy_backward"], "softmax"),
+    **dict.fromkeys(["rmsnorm_backward", "sum_weight_parts"], "rmsnorm_backward"),
 }
+
+
+def widened(dtype: DType) -> DType:
+    """Wide of numbers.cuh, for a float type."""
+    return dtype if dtype.itemsize == 8 else DType("float32", 4)
 
 
 class CudaKernels(Kernels):
     def __init__(self, framework: Framework, device: Device) -> None:
         super().__init__(framework, device)
         self._gpu = gpu(device.ordinal)
-        self._functions: dict[tuple[str, DType | None], Any] = {}
+        self._functions: dict[object, Any] = {}
 
     def preload(self, dtype: DType, with_spares: bool) -> None:
         self._function("activate", dtype)
@@ -144,16 +150,32 @@ class CudaKernels(Kernels):
         self._launch("add_rmsnorm", spec.dtype, rows, (total, residual, weight, normed, h), words)
 
     def rmsnorm_backward(
-        self, h: Tensor, grad_normed: Tensor, grad_h: Tensor, weight: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        framework, spec = self.framework, self.framework.spec(h)
+        self,
+        h: Tensor,
+        grad_normed: Tensor,
+        grad_h: Tensor,
+        weight: Tensor,
+        weight_offset: float,
+        eps: float,
+    ) -> tuple[Tensor, Tensor] | None:
+        spec = self.framework.spec(h)
         (rows, width), lanes = spec.matrix, VECTOR_BYTES // spec.dtype.itemsize
-        blocks = min(rows, _NORM_BLOCKS_PER_PROCESSOR * int(self._gpu.processors))
-        parts = self.empty(framework.spec(weight).like((blocks, ceil_div(width, lanes) * lanes)))
-        tensors = h, grad_normed, grad_h, weight, (grad := self.empty(spec)), parts
-        words = rows, width, float_word(eps)
-        self._launch("rmsnorm_backward", spec.dtype, blocks, tensors, words)
-        return grad, framework.namespace.sum(parts[:, :width], 0)
+        vectors, wide = ceil_div(width, lanes), widened(spec.dtype)
+        is_wide = weight.dtype != h.dtype
+        if (each := ceil_div(vectors, THREADS)) > _MOST_NORM_VECTORS:
+            return None
+        threads = 32 * ceil_div(vectors, 32 * each)
+        resident = min(2 * THREADS // threads, 8) if each == 1 else 1
+        blocks = min(rows, resident * int(self._gpu.processors))
+        grad, parts = self.empty(spec), self.empty(spec.like((blocks, vectors * lanes), wide))
+        tensors = h, grad_normed, grad_h, weight, grad, parts
+        words = rows, width, is_wide, float_word(eps), float_word(weight_offset)
+        macros = {"VECTORS": each, "THREADS": THREADS}
+        self._launch("rmsnorm_backward", spec.dtype, blocks, tensors, words, threads, **macros)
+        total = self.empty(spec.like([width], wide if is_wide else spec.dtype))
+        grid, sizes = ceil_div(width, 32), (blocks, width, is_wide)
+        self._launch("sum_weight_parts", spec.dtype, grid, (parts, total), sizes, THREADS, **macros)
+        return grad, total
 
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
         spec = self.framework.spec(out)
@@ -190,22 +212,39 @@ class CudaKernels(Kernels):
         words, blocks = (*spec.shape, ACTIVATIONS.index(activation)), self._grid(32 * spec.shape[0])
         self._launch("activate_backward", spec.dtype, blocks, tensors, words)
 
-    def sum_exponentials(self, logits: Tensor, peaks: Tensor, totals: Tensor) -> None:
-        spec, tensors = self.framework.spec(logits), (logits, peaks, totals)
-        self._launch("sum_exponentials", spec.dtype, spec.shape[0], tensors, spec.shape[1:])
+    def softmax_terms(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        widths: Tensor,
+        rank: int,
+        ignore_index: int,
+        terms: Tensor,
+        columns: Tensor,
+    ) -> None:
+        spec, tensors = self.framework.spec(logits), (logits, target, widths, terms, columns)
+        words = rank, widths.shape[0], ignore_index
+        self._launch("softmax_terms", spec.dtype, spec.matrix[0], tensors, words)
 
-    def sum_exponentials_backward(
+    def merge_softmax_terms(
+        self, terms: Tensor, columns: Tensor, loss: Tensor, peaks: Tensor, totals: Tensor
+    ) -> None:
+        spec, tensors = self.framework.spec(terms), (terms, columns, loss, peaks, totals)
+        ranks, _, rows = spec.shape
+        self._launch("merge_softmax_terms", spec.dtype, self._grid(rows), tensors, (ranks, rows))
+
+    def cross_entropy_backward(
         self,
         logits: Tensor,
         peaks: Tensor,
-        scales: Tensor,
+        totals: Tensor,
         columns: Tensor,
-        addends: Tensor,
+        grad: Tensor,
         out: Tensor,
     ) -> None:
-        spec, tensors = self.framework.spec(logits), (logits, peaks, scales, columns, addends, out)
-        rows, width = spec.shape
-        self._launch("sum_exponentials_backward", spec.dtype, rows, tensors, (width,))
+        spec, tensors = self.framework.spec(logits), (logits, peaks, totals, columns, grad, out)
+        rows, width = spec.matrix
+        self._launch("cross_entropy_backward", spec.dtype, rows, tensors, (width,))
 
     def running_totals(self, counts: Tensor) -> Tensor:
         totals = self.framework.empty(Spec(tuple(counts.shape), _INT32, self.device))
@@ -273,15 +312,16 @@ class CudaKernels(Kernels):
         tensors: tuple[Tensor | None, ...],
         words: tuple[int, ...],
         threads: int = _THREADS,
+        **macros: int,
     ) -> None:
         if not blocks:
             return
         launch = Launch(self._gpu, blocks, threads, [*self.pointers(*tensors), *words])
-        launch(self._function(name, dtype), self.framework.stream(self.device))
+        launch(self._function(name, dtype, **macros), self.framework.stream(self.device))
 
-    def _function(self, name: str, dtype: DType | None) -> Any:
-        if (name, dtype) not in self._functions:
+    def _function(self, name: str, dtype: DType | None, **more: int) -> Any:
+        if (key := (name, dtype, *more.values())) not in self._functions:
             module = _MODULES.get(name, "arithmetic" if dtype else "routing")
-            macros = element_macros(dtype or BYTES)
-            self._functions[name, dtype] = kernel(self._gpu, module, macros, name)
-        return self._functions[name, dtype]
+            macros = {**element_macros(dtype or BYTES), **more}
+            self._functions[key] = kernel(self._gpu, module, macros, name)
+        return self._functions[key]

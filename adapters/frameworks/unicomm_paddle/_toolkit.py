@@ -191,13 +191,6 @@ class PaddleToolkit(Toolkit):
     def split(self, rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:
         return rows.split(sizes)  # type: ignore[no-any-return]
 
-    def pick(self, values: Tensor, index: Tensor) -> Tensor:
-        if 0 in values.shape:
-            return values.sum(-1)
-        if values.place.is_cpu_place() and values.dtype in (paddle.float16, paddle.bfloat16):
-            return self.pick(values.view(paddle.int16), index).view(values.dtype)  # no kernel
-        return values.take_along_axis(index.unsqueeze(-1), -1, broadcast=False).squeeze(-1)
-
     def is_free_to_read(self, tensor: Tensor) -> bool:
         return bool(tensor.place.is_cpu_place())
 

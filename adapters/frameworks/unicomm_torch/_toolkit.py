@@ -147,9 +147,6 @@ class TorchToolkit(Toolkit):
     def split(self, rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:
         return [part.clone() for part in rows.split(sizes)]
 
-    def pick(self, values: Tensor, index: Tensor) -> Tensor:
-        return values.gather(-1, index.unsqueeze(-1)).squeeze(-1)
-
     def is_free_to_read(self, tensor: Tensor) -> bool:
         return not torch.compiler.is_compiling() and tensor.is_cpu and self.has_values(tensor)
 
