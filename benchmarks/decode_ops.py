@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +13,6 @@ import torch
 
 import unicomm as uc
 from unicomm._tools.bench.gpu import measure_all_reduce
-from unicomm._tools.bench.gpu_libraries import PeerLibraries
 from unicomm._tools.one_gpu import OneGpu
 
 SIZES = (2, 4, 8)
@@ -63,120 +61,6 @@ def all_reduce() -> None:
 
 def summary(ratios: list[float]) -> str:
     return f"{statistics.geometric_mean(ratios):.2f}x, and {min(ratios):.2f}x at worst"
-
-
-def rmsnorm() -> None:
-    ratios: dict[str | None, list[float]] = {None: [], "fp8_pow2": []}
-    for size in SIZES:
-        with OneGpu(size) as ranks:
-            peers = PeerLibraries(size, ranks.blocks)
-            for quant, tokens in itertools.product(ratios, (1, 4, 16, 64, 128)):
-                ours, theirs = _rmsnorm(ranks, peers, tokens, quant)
-                ratios[quant].append(theirs / ours)
-                case = f"W={size} {tokens:3} x 4096, quant={quant}"
-                print(f"{case}: unicomm {ours:.2f}, TensorRT-LLM {theirs:.2f}")
-    for quant, values in ratios.items():
-        print(f"quant={quant}: {summary(values)}")
-
-
-def rmsnorm_unfused() -> None:
-    for size in SIZES:
-        with OneGpu(size) as ranks:
-            for tokens in (16, 64, 256, 2048):
-                fused, unfused = _beside_unfused(ranks, tokens)
-                print(f"W={size} {tokens:4} x 7168: fused {fused:.1f}, unfused {unfused:.1f}")
-
-
-def rmsnorm_backward() -> None:
-    """On one rank, as the all-reduce is the same in both forms."""
-    with OneGpu(1) as alone:
-        x, residual, *grads = (randoms(alone, 8192, 4096)[0] for _ in range(4))
-        leaves = [tensor.requires_grad_() for tensor in (x, residual, randoms(alone, 4096)[0])]
-        h = uc.all_reduce(x, group=alone.groups[0]) + residual
-        forms = {
-            "fused": uc.all_reduce_rmsnorm(*leaves, group=alone.groups[0]),
-            "unfused": (torch.nn.functional.rms_norm(h, [4096], leaves[2], 1e-6), h),
-        }
-        found = []
-        for name, results in forms.items():
-            found.append(torch.autograd.grad(results, leaves, grads, retain_graph=True)[0])
-            torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
-            before, start = torch.cuda.memory_allocated(), time.perf_counter()
-            for _ in range(20):
-                torch.autograd.grad(results, leaves, grads, retain_graph=True)
-            torch.cuda.synchronize()
-            microseconds = (time.perf_counter() - start) / 20 * 1e6
-            mebibytes = (torch.cuda.max_memory_allocated() - before) >> 20
-            print(f"8192 x 4096, {name}: {microseconds:.0f}, {mebibytes} MiB")
-        torch.testing.assert_close(*found, rtol=0.05, atol=0.1)
-
-
-def _beside_unfused(ranks: OneGpu, tokens: int) -> tuple[float, float]:
-    x, residual = (randoms(ranks, tokens, 7168) for _ in range(2))
-    weight, total = randoms(ranks, 7168)[0], sum(part.float() for part in x)
-    norm, calls = torch.nn.functional.rms_norm, 20 if tokens < 1000 else 3
-    expected = [norm(total + r, [7168], weight.float(), 1e-6) for r in residual]
-
-    def fused(r: int) -> Any:
-        return uc.all_reduce_rmsnorm(x[r], residual[r], weight, group=ranks.groups[r])[0]
-
-    def unfused(r: int) -> Any:
-        return norm(uc.all_reduce(x[r], group=ranks.groups[r]) + residual[r], [7168], weight, 1e-6)
-
-    norm(x[0] + x[0], [7168], weight, 1e-6)  # loading these would wait for a rank that waits
-    return timed(ranks, fused, expected, 0.01, calls), timed(ranks, unfused, expected, 0.05, calls)
-
-
-def _rmsnorm(
-    ranks: OneGpu, peers: PeerLibraries, tokens: int, quant: str | None
-) -> tuple[float, float]:
-    x, residual, normed, h = (randoms(ranks, tokens, 4096) for _ in range(4))
-    weight, total = randoms(ranks, 4096), sum(part.float() for part in x)
-    expected = [
-        torch.nn.functional.rms_norm(total + r, [4096], w.float(), 1e-6)
-        for r, w in zip(residual, weight, strict=True)
-    ]
-
-    def ours(r: int) -> Any:
-        group = ranks.groups[r]
-        return uc.all_reduce_rmsnorm(x[r], residual[r], weight[r], quant=quant, group=group)[0]
-
-    if not quant:
-        forms = peers.trtllm(x, normed, list(zip(residual, weight, h, strict=True)))
-        theirs = min(timed(ranks, form, expected, 0.05) for form in forms)
-        return timed(ranks, ours, expected, 0.01), theirs
-    data = [torch.empty_like(part, dtype=torch.uint8) for part in x]
-    # TensorRT-LLM packs the exponents of four blocks, with the tokens next to each other.
-    exponents = [part.new_empty(4096 // 512, tokens, 4) for part in data]
-    forms = peers.trtllm(x, data, list(zip(residual, weight, h, exponents, strict=True)))
-
-    def their_scales(rank: int) -> Any:
-        return torch.exp2(exponents[rank].transpose(0, 1).flatten(1) - 127.0)
-
-    latest: dict[int, Any] = {}
-
-    def ours_kept(rank: int) -> Any:
-        latest[rank] = ours(rank)
-        return latest[rank].data
-
-    theirs = min(_timed_fp8(ranks, form, their_scales, expected) for form in forms)
-    return _timed_fp8(ranks, ours_kept, lambda rank: latest[rank].scales, expected), theirs
-
-
-def _timed_fp8(
-    ranks: OneGpu, call: Callable[[int], Any], scales: Callable[[int], Any], expected: list[Any]
-) -> float:
-    """Like `timed`, for a call that returns E4M3 bytes."""
-    data: dict[int, Any] = {}
-    microseconds = ranks.microseconds(
-        lambda rank: data.update({rank: call(rank)}),
-        lambda: [each.fill_(0x7F) for each in data.values()],
-    )
-    for rank, each in data.items():
-        values = each.view(torch.float8_e4m3fn).float() * scales(rank).repeat_interleave(128, 1)
-        torch.testing.assert_close(values, expected[rank], rtol=0.1, atol=0.05)
-    return microseconds
 
 
 def helix() -> None:

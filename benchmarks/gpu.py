@@ -15,14 +15,17 @@ import matmuls
 import moe
 import moe_overheads
 import moe_peers
+import norm
 import overlap
+import quantized
 import torch
 
 PARTS = {
     "all_reduce": decode_ops.all_reduce,
-    "rmsnorm": decode_ops.rmsnorm,
-    "rmsnorm_unfused": decode_ops.rmsnorm_unfused,
-    "rmsnorm_backward": decode_ops.rmsnorm_backward,
+    "rmsnorm": norm.forward,
+    "rmsnorm_fp8": norm.forward_fp8,
+    "rmsnorm_backward": norm.backward,
+    "quantized": quantized.main,
     "helix": decode_ops.helix,
     "swap": decode_ops.swap,
     "host": decode_ops.host_time,

@@ -16,8 +16,9 @@ BUILDS = [
 ]
 FLOAT_MODULES = [
     ("experts", {}, b"activate_backward"),
-    ("rmsnorm", {"VECTORS": 2}, b"push"),
-    ("softmax", {}, b"sum_exponentials_backward"),
+    ("rmsnorm", {"VECTORS": 1, "CLUSTER": 1}, b"two_shot_plain"),
+    ("rmsnorm_backward", {"VECTORS": 2}, b"sum_weight_parts"),
+    ("softmax", {}, b"cross_entropy_backward"),
     ("helix", {}, b"helix_merge"),
     ("moe_combine", {}, b"combine"),
     ("moe_combine", {"SHAPE": "8,32,1,7168,0,0,0,0,0,0,0", "SLOT_ID": "i64"}, b"combine"),
@@ -28,7 +29,13 @@ QUANTIZING_MODULES = [
     ("moe_dispatch", {"FORMAT": "fp8", "BATCHED": 1}, b"dispatch"),
     ("moe_dispatch_decode", {"FORMAT": "mxfp8"}, b"dispatch"),
 ]
-HALF_MODULES = [("rmsnorm", {"VECTORS": 2, "FORMAT": "fp8"}, b"push")]
+#: By architecture: variants that take long to compile, and so are built for only one.
+VARIANTS = {
+    "sm_80": [("quantized", {"FORMAT": "mxfp8", "GATHERS": 0, "DIVISOR": 2}, b"staged_plain")],
+    "sm_90": [("rmsnorm", {"VECTORS": 1, "CLUSTER": 4}, b"push_plain")],
+    "sm_120": [("quantized", {"FORMAT": "fp8_summand", "GATHERS": 1, "DIVISOR": 1}, b"pushed")],
+}
+HALF_MODULES = [("rmsnorm", {"VECTORS": 1, "CLUSTER": 1, "FORMAT": "fp8"}, b"push")]
 
 
 @pytest.mark.parametrize(("architecture", "dtype", "ranks", "blocks"), BUILDS, ids=str)
@@ -42,6 +49,7 @@ def test_modules_compile(architecture, dtype, ranks, blocks, tmp_path, monkeypat
         *(FLOAT_MODULES if "float" in dtype.name else ()),
         *(QUANTIZING_MODULES if dtype.name in ("float16", "bfloat16", "float32") else ()),
         *(HALF_MODULES if dtype.itemsize == 2 else ()),
+        *(VARIANTS.get(architecture, ()) if "float" in dtype.name else ()),
         ("moe_dispatch", {}, b"dispatch"),
         (
             "moe_dispatch_decode",

@@ -102,7 +102,7 @@ def test_bytes_on_each_link(machine):
     # The norm's sum may not be rounded, so it travels in float32. A quantised all-reduce
     # has half the bytes, but sends them between all pairs.
     assert above_nccl == {
-        "NVSwitch": {"all_reduce_rmsnorm": 2.0},
+        "NVSwitch": {"all_reduce_rmsnorm": 1.5},
         "two GPUs on PCIe": {},
         "bridged pairs": {"all_reduce_rmsnorm": 2.0},
         "PCIe on two sockets": {"all_reduce_rmsnorm": 2.0, "quantised all_reduce": 1.2},

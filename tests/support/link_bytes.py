@@ -15,7 +15,7 @@ from unicomm._planning.tuning import Table
 from unicomm._registry.frameworks import framework_of
 from unicomm._registry.plugins import registry
 from unicomm.plugin import Connection, Device
-from unicomm_cuda._topology import Topology
+from unicomm_cuda._topology import Topology, norm_takes_two_shots
 
 GPU = Device("cuda", 0)
 
@@ -67,6 +67,10 @@ def traffic(label, call):
             return sent
         case ("cuda.exchange" | "nccl.packed", _):
             return None
+        case ("cuda.all_reduce_rmsnorm", _) if norm_takes_two_shots(call):
+            return all_pairs(size, 3 * share)  # a share of bfloat16, and its sum in float32
+        case ("cuda.quantized", "all_reduce"):
+            return all_pairs(size, 2 * (share // 2 + share // 64))  # bytes and scales, both ways
         case ("cuda.push" | "cuda.one_shot" | "cuda.all_reduce_rmsnorm", _):
             return all_pairs(size, call.inputs[0].nbytes)
         case ("cuda.two_shot" | "cuda.two_shot_push", _):

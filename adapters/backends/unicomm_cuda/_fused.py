@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +12,13 @@ from unicomm.plugin import Call, DType, PointerRunner, Runner
 
 from . import _layout
 from ._arena import Arena
-from ._kernels import FORMATS
+from ._kernels import FORMATS, widened
 from ._launch import Launch, PeerLaunch, float_word
 from ._layout import THREADS, VECTOR_BYTES, ceil_div
+from ._topology import norm_takes_two_shots
 
 #: Pushing costs W - 1 writes of the message, so it pays up to this many bytes over (W - 1) * W.
 _PUSH_BYTES = 4 << 20
-#: Two shots move the message and then its wider sum. From four ranks on that is less than reading
-#: every peer's, and is worth a second barrier above this many bytes over W.
-_PULL_BYTES = 4 << 20
 _MAX_CLUSTER = 4
 _MIN_THREADS = 128
 
@@ -44,21 +44,28 @@ def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
     per_thread = ceil_div(vectors, cluster * THREADS)
     threads = _whole_warps(ceil_div(vectors, cluster * per_thread))
 
-    wide = DType("float64", 8) if x.dtype.itemsize == 8 else DType("float32", 4)
-    dtypes = [x.dtype if spec.dtype == x.dtype else wide for spec in call.inputs]
+    dtypes = [x.dtype if spec.dtype == x.dtype else widened(x.dtype) for spec in call.inputs]
     round_bytes = min(arena.round_bytes, _layout.STAGE_TOTAL // 4)  # two shots stage the sums too
-    round_rows = round_bytes // (arena.blocks * per_thread * threads * VECTOR_BYTES)
+    most_rows = max(round_bytes // (arena.blocks * per_thread * threads * VECTOR_BYTES), 1)
+    turns = ceil_div(rows, arena.blocks)
+    round_rows = ceil_div(turns, ceil_div(turns, most_rows))
     quant_format, round_up = FORMATS.get(call.params["quant"], (None, False))
     offset = call.params["weight_offset"] or -0.0  # adding that changes no bit, not even of a zero
     words = [0] * (len(call.inputs) + len(call.outputs))
-    words += rows, width, dtypes[1] != x.dtype, dtypes[2] != x.dtype, cluster, round_rows, round_up
+    words += rows, width, dtypes[1] != x.dtype, dtypes[2] != x.dtype, round_rows, round_up
     words += float_word(call.params["eps"]), float_word(offset)
-    macros = {"VECTORS": per_thread, **({"FORMAT": quant_format} if quant_format else {})}
-    pulls = call.size < 4 or x.nbytes * call.size <= _PULL_BYTES
-    kernel = "push" if pushes else "pull" if pulls else "two_shot"
-    function = arena.function("rmsnorm", x.dtype, kernel, **macros)
+    macros = {
+        "VECTORS": per_thread,
+        "CLUSTER": cluster,
+        **({"FORMAT": quant_format} if quant_format else {}),
+    }
+    kernel = "push" if pushes else "two_shot" if norm_takes_two_shots(call) else "pull"
+    general, plain = (
+        arena.function("rmsnorm", x.dtype, kernel + variant, **macros) for variant in ("", "_plain")
+    )
+    is_plain = dtypes[1] == x.dtype and width * x.dtype.itemsize % VECTOR_BYTES == 0
     launch = PeerLaunch(arena, min(rows * cluster, arena.blocks), threads, words, cluster=cluster)
-    runner = _runner(call, arena, launch, function)
+    runner = pointer_runner(call, arena, launch, general, plain if is_plain else general)
     if dtypes == [spec.dtype for spec in call.inputs]:
         return runner
 
@@ -79,17 +86,22 @@ def helix_merge(call: Call, arena: Arena) -> Runner:
     turns = ceil_div(rows, blocks * block_rows)
     words = [0, 0, 0, rows, width, block_rows, turns]
     launch = PeerLaunch(arena, blocks, _whole_warps(block_rows * team), words)
-    return _runner(call, arena, launch, arena.function("helix", out.dtype, "helix_merge"))
+    function = arena.function("helix", out.dtype, "helix_merge")
+    return pointer_runner(call, arena, launch, function, function)
 
 
-def _runner(call: Call, arena: Arena, launch: Launch, function: Any) -> Runner:
-    """For a kernel whose first words are the addresses of the inputs and outputs."""
+def pointer_runner(call: Call, arena: Arena, launch: Launch, general: Any, aligned: Any) -> Runner:
+    """For a kernel whose first words are the addresses of the inputs and outputs.
+
+    It has a form for any addresses, and one for `aligned` ones.
+    """
     stream, words = arena.stream_getter(call), launch.words
     write = struct.Struct(f"{len(call.inputs) + len(call.outputs)}Q").pack_into
 
     def run(*addresses: int) -> None:
         write(words, 0, *addresses)
-        launch(function, stream())
+        is_aligned = functools.reduce(operator.or_, addresses) % VECTOR_BYTES == 0
+        launch(aligned if is_aligned else general, stream())
 
     return PointerRunner(call.framework, run)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from _unicomm_shared.gpu.late import late
@@ -11,10 +12,12 @@ from unicomm.plugin import ANY, Call, Implementation
 
 from ._choices import too_many_ranks
 from ._layout import MAX_EXPERTS, STAGE_TOTAL, THREADS, VECTOR_BYTES, ceil_div, inbox_cells
+from ._slicing import quantized_slices
 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
 _FEWEST_WEIGHED_TOKENS, _LONGEST_WEIGHED_ROW = 128, 256 << 10
 _MAX_TOP_K = 32  # a lane for each
+_MOST_PADDING, _MOST_QUANTIZED = 256 << 10, 1 << 34  # elements
 _FP8_QUANTS = ("fp8", "fp8_pow2")
 _QUANTS = ("mxfp8", "mxfp8_ceil", *_FP8_QUANTS)
 
@@ -34,6 +37,18 @@ def _declines_norm(call: Call) -> str | None:
     if call.params["quant"] and x.dtype.itemsize != 2:
         return "it quantises only 16-bit floats on the way"
     return None
+
+
+def _declines_quantized(call: Call) -> str | None:
+    (x,), (out,) = call.inputs, call.outputs
+    if not call.params["quant"]:
+        return "it is for calls with quant"
+    if out.dtype != x.dtype:
+        return "it does not widen its result"
+    padded = sum(each.padded for each in quantized_slices(call)[0])
+    if padded > 1.5 * x.numel + _MOST_PADDING:
+        return "it pads rows to whole blocks, and these are short"
+    return "it numbers its blocks in 32 bits" if max(padded, x.numel) > _MOST_QUANTIZED else None
 
 
 def _declines_merge(call: Call) -> str | None:
@@ -66,13 +81,19 @@ def _declines_weighing(call: Call) -> str | None:
 
 
 def _implementation(
-    op: str, module: str, declines: Callable[[Call], str | None], **understands: Collection[Any]
+    op: str, module: str, declines: Callable[[Call], str | None], /, **understands: Collection[Any]
 ) -> Implementation:
     def test(call: Call) -> str | None:
         return too_many_ranks(call) or declines(call)
 
     build = late(f"{__package__}.{module}", op)
     return Implementation(op, "cuda", op, build, test, 100, understands=understands)
+
+
+def _quantized(op: str) -> Implementation:
+    options = {"op": ["avg"], "quant": _QUANTS}
+    found = _implementation(op, "_quantized", _declines_quantized, **options)
+    return replace(found, name="quantized")
 
 
 def _moe(
@@ -94,6 +115,8 @@ IMPLEMENTATIONS = [
         quant=_QUANTS,
         in_place=[True],
     ),
+    _quantized("all_reduce"),
+    _quantized("reduce_scatter"),
     _implementation("helix_merge", "_fused", _declines_merge),
     _moe("count_rows", "_moe_dispatch"),
     _moe("dispatch_rows", "_moe_dispatch", zero_fill=[False], quant=_QUANTS),

@@ -19,10 +19,15 @@ from unicomm.plugin import Call, Peers, reraise_interrupt
 _LARGE_BYTES = 8 << 20
 #: Our root's link carries a copy for each peer, where NCCL relays one. Up to here, hops cost more.
 _SMALL_ROOTED_BYTES = 256 << 10
-#: NVLink moves this in about the time of one more launch and barrier.
-_LATENCY_BOUND_BYTES = 2 << 20
 #: About what the copies, barriers and further GEMMs of a fused matmul cost the host.
 _SHORTEST_HIDDEN_SECONDS = 75e-6
+#: NVLink moves this in about the time of one more barrier.
+_LATENCY_BOUND_BYTES = 2 << 20
+
+
+def norm_takes_two_shots(call: Call) -> bool:
+    """Those move the input and then its wider sum. From 4 ranks on, every peer's input is more."""
+    return call.size >= 4 and (call.size - 1) * call.inputs[0].nbytes > _LATENCY_BOUND_BYTES
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,8 @@ class Topology:
             return None
         if reason := self.leaves_all_to_nccl(call.size):
             return reason
-        # Above 4 ranks, the whole input from each peer is more than an all-reduce in float32.
-        is_wide_norm = call.op == "all_reduce_rmsnorm" and call.size > 4
-        if is_wide_norm and (call.size - 1) * call.inputs[0].nbytes > _LATENCY_BOUND_BYTES:
-            return f"one launch would bring more than {_LATENCY_BOUND_BYTES} bytes over a link"
+        if call.params.get("quant"):  # NCCL cannot add these, so it would carry the same bytes
+            return None
         if call.deterministic or call.params.get("op", "sum") not in ("sum", "avg"):
             return None
         if _has_a_root(call) and call.size > 2:

@@ -1,0 +1,47 @@
+"""Reductions with `quant` in one launch, at the sizes that select each of its kernels."""
+
+import numpy as np
+import pytest
+
+import dense
+import unicomm as uc
+
+pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch"), pytest.mark.sizes(3)]
+
+
+def over_the_whole_range(me, shape, dtype):
+    """Neighbouring values have like sizes, from subnormal ones up to the largest."""
+    count = int(np.prod(shape))
+    exponents = me.rng.integers(
+        *((-26, 11) if dtype == "float16" else (-135, 122)), count // 200 + 1
+    )
+    sizes = np.exp2(exponents.astype(np.float64)).repeat(200)[:count].reshape(shape)
+    return [(part * sizes).astype(dtype) for part in me.each(shape)]
+
+
+@pytest.mark.parametrize(("quant", "dtype"), [("fp8", "bfloat16"), ("mxfp8_ceil", "float32")])
+def test_all_reduce_in_place_with_mixed_alignment(me, quant, dtype):
+    for elements in (1, 8200, 100_008, 700_001, 9_000_008):
+        parts = over_the_whole_range(me, [elements], dtype)
+        x = me.mine(parts, "offset" if me.rank == 1 else "dense")
+        explanation = uc.explain("all_reduce", x, quant=quant, group=me.exact)
+        assert explanation.implementation == "cuda.quantized"
+        uc.all_reduce(x, quant=quant, out=x, group=me.exact)
+        total = dense.reduce([dense.through_reduction(quant, part) for part in parts])
+        me.assert_same(x, dense.through_reduction(quant, total).astype(dtype))
+
+
+@pytest.mark.parametrize(("quant", "dtype"), [("fp8_pow2", "float16"), ("mxfp8", "bfloat16")])
+def test_reduce_scatter_of_rows_that_end_within_a_block(me, quant, dtype):
+    for shape, sizes in [
+        ([2, 6, 200], [2, 2, 2]),
+        ([3, 150, 2880], [50, 0, 100]),
+        ([5, 90, 1024], [30, 30, 30]),
+        ([400, 3000], [1000, 1000, 1000]),
+        ([400, 1003], [0, 3, 1000]),
+        ([200_000, 3], [1, 1, 1]),  # too short to pad
+    ]:
+        parts, options = over_the_whole_range(me, shape, dtype), {"dim": 1, "sizes": sizes}
+        found = uc.reduce_scatter(me.mine(parts), **options, op="avg", quant=quant, group=me.exact)
+        mine = [dense.through_reduction(quant, dense.cut(p, sizes, 1)[me.rank]) for p in parts]
+        me.assert_same(found, dense.reduce(mine, "avg").astype(dtype))
