@@ -230,3 +230,14 @@ def test_bad_calls_are_named(me):
     assert "float32[7]" in str(caught.value)
     dist.all_reduce(x)  # other groups live on
     close(x, [4] * 6)
+
+
+def test_the_adopted_group_has_the_statistics_of_paddles_calls(me):
+    paddle, dist = start(me)
+    adopted = uc.adopt(group := dist.new_group([*range(me.size)]))
+    adopted.stats(reset=True)
+    time.sleep(0.6 * (me.rank == 2))
+    dist.all_reduce(paddle.ones([5]), group=group)
+    stats = adopted.stats()
+    assert stats.bytes == {"all_reduce": 20}
+    assert me.rank == 2 or np.argmax(stats.waited_for) == 2

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -391,3 +392,23 @@ def test_list_forms_meet_tensor_forms(me, tmp_path):
         out = torch.empty_like(x)
         dist.all_to_all([*out.split(1)], rows) if has_lists else dist.all_to_all_single(out, x)
         same(out, torch.stack([part[me.rank] for part in xs]))
+
+
+@pytest.mark.sizes(2)
+def test_the_adopted_group_has_the_process_groups_statistics_and_sets_its_limits(me, tmp_path):
+    from unicomm_torch._groups import _communicator
+
+    with initialized(me, tmp_path) as (torch, dist):
+        dist.all_reduce(x := torch.ones(5, device=me.device))
+        adopted = uc.adopt(dist.group.WORLD, deterministic=True)
+        adopted.configure(max_sms=3)
+        assert adopted.stats(reset=True).bytes["all_reduce"] == 20
+        me.exact.barrier()
+        time.sleep(0.6 * me.rank)
+        dist.all_reduce(x)
+        same(x.cpu(), torch.full([5], 4.0))
+        stats = adopted.stats()
+        assert stats.calls == {"all_reduce": 1}
+        assert me.rank or stats.waited_for[1] > 0.3
+        order = _communicator(dist.group.WORLD).order(me.device != "cpu").group
+        assert (order._owner.planner.deterministic, order._owner.max_sms) == (True, 3)

@@ -283,3 +283,5 @@ class NativeGroup:
     job_rank: int | None = None
     #: If it only pretends to have other ranks, for a dry run: each one's number in the job.
     pretended_ranks: Sequence[int] | None = None
+    #: The `Group` that makes its calls, if its backend is unicomm.
+    carrier: Any = None

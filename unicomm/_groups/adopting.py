@@ -13,7 +13,7 @@ from .._discovery.launchers import job_rank
 from .._discovery.placement import Placement, first_alike, place
 from .._registry.plugins import registry
 from .._system.descriptors import fill_standard_streams
-from . import lifetime
+from . import carriers, lifetime
 from .dry_run import DryGroup
 from .forming import needs_network, require_size
 from .group import Group
@@ -43,7 +43,7 @@ def adopt_native(native: object, timeout: float | None, deterministic: bool) -> 
             _forget_stale()
             for each in (native, described.owner):
                 _adopted[id(each)] = _reference(each), group
-    group._owner.apply_settings(timeout, deterministic)
+    carriers.apply_settings(group._owner, timeout, deterministic)
     return group
 
 
@@ -83,6 +83,8 @@ def _form_beside(native: NativeGroup, timeout: float | None, deterministic: bool
             key, native.rank, native.size, *settings, placement=placement, job_rank=number
         )
         lifetime.keep_store_for(group._owner)
+    if native.carrier:
+        carriers.add(group._owner, native.carrier._owner, range(native.size))
     if native.on_destroy:
         native.on_destroy(lambda: group._latest().close())
     return group

@@ -9,6 +9,7 @@ from typing import Any
 from .._contracts.arguments import integer
 from .._system.clock import wait_until
 from .._system.settings import split_names
+from . import carriers
 from .owner import CallOwner
 
 #: A started send that takes longer is waiting for its recv.
@@ -36,6 +37,7 @@ def configure(
         owner.configure(**checked)
 
     owner.collective("configure", check, work)
+    carriers.set_limits(owner, checked["max_sms"], checked["threads"])
 
 
 def _count(name: str, value: object, most: float = math.inf) -> int | None:

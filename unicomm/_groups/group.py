@@ -15,6 +15,7 @@ from .._discovery.host_sockets import Poll
 from .._discovery.placement import Placement
 from .._health.stats import Stats
 from .._system.interrupts import ignoring, reraise_interrupt
+from . import carriers
 from .capturing import capturing
 from .configuring import configure
 from .forming import form
@@ -278,7 +279,8 @@ class Group:
     def stats(self, *, reset: bool = False) -> Stats:
         """Returns what this rank has called on the group, and for whom it has waited.
 
-        It is not collective, and waits for nothing. The counts run from the group's start.
+        It is not collective, and waits for nothing. The counts run from the group's start. If it
+        has adopted a process group whose backend is unicomm, they include that one's calls.
 
         Args:
             reset: Has the next result count from now.
@@ -293,7 +295,7 @@ class Group:
             >>> group.stats().bytes
             {'all_reduce': 32}
         """
-        return self._owner.monitor.waits.stats(self._owner.counts(), reset)
+        return carriers.stats(self._owner, reset)
 
     def abort(self, reason: str = "aborted the group") -> None:
         """Fails the group, so that every rank's waits on it end with `PeerLostError`.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from . import carriers
 from .adopting import adopt_native, adopted
 from .group import Group
 from .timeouts import given_timeout
@@ -47,5 +48,5 @@ def adopt(native: object, *, timeout: float | None = None, deterministic: bool =
     if not isinstance(native, Group | tuple):
         return adopt_native(native, seconds, bool(deterministic))
     group = resolve(native)
-    group._owner.apply_settings(seconds, deterministic)
+    carriers.apply_settings(group._owner, seconds, deterministic)
     return group

@@ -11,6 +11,7 @@ from .._discovery.launchers import find_job
 from .._discovery.variables import signs_of_other_ranks
 from .._registry.plugins import registry
 from .._system.log import log
+from . import carriers
 from .adopting import adopt_native, describe
 from .group import Group
 from .launched import join_job
@@ -63,7 +64,7 @@ def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
             world = _replace(world, seconds, bool(deterministic))
         else:
             world._owner.require_open()
-            world._owner.apply_settings(seconds, deterministic)
+            carriers.apply_settings(world._owner, seconds, deterministic)
             _world = world
             return world
         _world_process, _is_alone, _world = os.getpid(), world.size == 1, world

@@ -7,7 +7,7 @@ from typing import NoReturn, TypeVar
 
 from .._contracts.framework import Framework
 from .._contracts.spec import Device, DType, Spec, Tensor
-from . import lifetime
+from . import carriers, lifetime
 from .group import Group
 
 T = TypeVar("T")
@@ -64,4 +64,6 @@ def sibling(group: Group, name: str, ranks: Sequence[int]) -> Group:
     Unlike `subgroup`, it may form while other threads make calls on `group`, or form siblings under
     other names. A name serves once. A failure of `group` ends the wait for the other ranks.
     """
-    return group._part(f"the set-up of {name}", f"sibling/{name}", [*ranks], needs_parent=True)
+    made = group._part(f"the set-up of {name}", f"sibling/{name}", [*ranks], needs_parent=True)
+    carriers.add(group._owner, made._owner, [*ranks])
+    return made

@@ -76,11 +76,17 @@ class Waits:
         with self._resetting:
             self._seconds, self._counters = self.totals(), []
 
-    def stats(self, totals: Mapping[str, Sequence[int]], reset: bool) -> Stats:
-        """`totals` are the calls and bytes of each op since the group began."""
+    def stats(
+        self, totals: Mapping[str, Sequence[int]], carried: list[float], reset: bool
+    ) -> Stats:
+        """`totals` are the calls and bytes of each op since the group began.
+
+        `carried` are the seconds waited for each rank in calls made on the group's behalf.
+        """
         with self._resetting:
             now = {op: (calls, nbytes) for op, (calls, nbytes) in sorted([*totals.items()])}
-            then, seconds = self._totals_at_reset, self.totals()
+            then = self._totals_at_reset
+            seconds = [a + b for a, b in zip(self.totals(), carried, strict=True)]
             since = {op: then.get(op, (0, 0)) for op in now if now[op][0] > then.get(op, (0,))[0]}
             stats = Stats(
                 {op: now[op][0] - calls for op, (calls, _) in since.items()},

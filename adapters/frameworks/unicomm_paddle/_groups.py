@@ -39,8 +39,10 @@ def describe(native: Any) -> NativeGroup | None:
     rank = ranks.index(dist.get_rank())
     timeout = dist.ParallelEnv().pg_timeout / 1000  # Paddle gives all its groups this one
     network, on_destroy = partial(launched, rank), partial(_on_destroy, native)
+    communicator = getattr(native.process_group, "_communicator", None)  # if it is unicomm's own
     return NativeGroup(
-        native, rank, len(ranks), all_gather, network, timeout, on_destroy, dist.get_rank()
+        *(native, rank, len(ranks), all_gather, network, timeout, on_destroy, dist.get_rank()),
+        carrier=communicator and communicator.on_cpu.group,
     )
 
 

@@ -45,6 +45,7 @@ def describe(native: Any) -> NativeGroup | None:
         dist.all_gather(everyone, mine, group=native)
         return bytes(torch.cat(everyone).tolist())
 
+    communicator = _communicator(native)
     return NativeGroup(
         native,
         native.rank(),
@@ -55,6 +56,7 @@ def describe(native: Any) -> NativeGroup | None:
         partial(_on_destroy, native),
         dist.get_rank() if dist.is_initialized() else None,
         dist.get_process_group_ranks(native) if _is_fake(native) else None,
+        communicator and communicator.on_cpu.group,
     )
 
 
@@ -62,6 +64,12 @@ def backends(group: Any) -> dict[str, Any]:
     """By device type, without the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds."""
     found = {device.type: group._get_backend(device) for device in group._device_types}
     return {kind: getattr(backend, "wrapped_pg", backend) for kind, backend in found.items()}
+
+
+def _communicator(group: Any) -> Any:
+    """That of unicomm's own backend, or None."""
+    own = (each for each in backends(group).values() if hasattr(each, "_communicator"))
+    return next((backend._communicator for backend in own), None)
 
 
 def _is_fake(group: Any) -> bool:
@@ -85,8 +93,8 @@ def _on_destroy(group: Any, callback: Callable[[], None]) -> None:
             _destroyed.add(survivor)
         callback()
 
-    if own := [each for each in backends(group).values() if hasattr(each, "_when_closed")]:
-        own[0]._when_closed.append(destroyed)  # unicomm's own
+    if communicator := _communicator(group):
+        communicator.when_closed.append(destroyed)
     elif entry := dist.distributed_c10d._world.pg_map.get(group):
         # torch has no hook for this. But it alone holds the Python object of the group's store,
         # which it drops in `destroy_process_group`.
