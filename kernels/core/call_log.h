@@ -147,9 +147,10 @@ class CallLog {
   std::pair<int, double> barrier(Watch watch) {
     pages_[rank_].arrivals.publish(++arrivals_);
     std::vector<std::atomic<uint64_t>> waited(size_);
-    Waiter waiter(size_, std::move(watch));
+    Waiter waiter(std::move(watch));
     waiter.count_in(waited.data());
-    waiter.await(0, size_, arrivals_, [&](int rank) -> Counter& { return pages_[rank].arrivals; });
+    waiter.await(pages_[rank_].arrivals, 0, size_, arrivals_,
+                 [&](int rank) -> Counter& { return pages_[rank].arrivals; });
     const auto last = std::max_element(waited.begin(), waited.end());
     return {last - waited.begin(), *last / 1e9};
   }

@@ -29,6 +29,9 @@ struct CorruptMemory : std::runtime_error {
 struct alignas(128) Counter {
   std::atomic<uint32_t> value;
   std::atomic<uint32_t> sleepers;
+  // At its writer's latest long wait: one more than its core, and whether a peer had that too.
+  std::atomic<uint32_t> core = 0;
+  std::atomic<bool> is_crowded = false;
 
   // Sequentially consistent, so that either the writer sees a sleeper or the sleeper the value.
   void publish(uint32_t next) {
@@ -60,15 +63,16 @@ using Watch = std::function<Ranks(const Ranks&, double, const Ranks&)>;
 
 class Waiter {
  public:
-  // Spinning only pays while the awaited rank has a core of its own to run on.
-  Waiter(int ranks, Watch watch) : watch_(std::move(watch)), spins_(ranks <= cores() ? 2000 : 0) {}
+  explicit Waiter(Watch watch) : watch_(std::move(watch)) {}
 
   // From now on, a wait's nanoseconds are added to the entry of the last rank to arrive.
   void count_in(std::atomic<uint64_t>* nanoseconds) { waited_ = nanoseconds; }
 
   // Returns once counter_of(rank) has reached the target for every rank in [first, last).
+  // `own` is the counter at which they wait for this rank.
   template <class CounterOf>
-  void await(int first, int last, uint32_t target, CounterOf counter_of) const {
+  void await(Counter& own, int first, int last, uint32_t target, CounterOf counter_of) const {
+    const int lowest = first;
     int awaited = first;
     auto all_arrived = [&] {
       while (first < last && counter_of(first).reached(target)) ++first;
@@ -82,10 +86,18 @@ class Waiter {
       }
       return false;
     };
-    if (arrive_within(std::min(spins_, kUntimedSpins))) return;
+    if (arrive_within(own.is_crowded ? 0 : kUntimedSpins)) return;
     const auto start = Clock::now();
     const Stopwatch stopwatch{waited_, awaited, start};
-    if (arrive_within(spins_)) return;
+    // Spinning only pays while no other rank needs this core. Affinity would not tell: ranks may be
+    // pinned to a core each, and the scheduler may put two on one core though there are more.
+    const uint32_t core = sched_getcpu() + 1;
+    bool is_crowded = false;
+    for (int rank = lowest; rank < last; ++rank)
+      is_crowded |= &counter_of(rank) != &own && counter_of(rank).core == core;
+    if (own.core != core) own.core = core;  // a write takes the line from those who poll it
+    if (own.is_crowded != is_crowded) own.is_crowded = is_crowded;
+    if (!is_crowded && arrive_within(kSpins)) return;
     while (Clock::now() - start < kYieldTime) {
       sched_yield();
       if (all_arrived()) return;
@@ -112,6 +124,7 @@ class Waiter {
 
   // A few microseconds, so that a call whose ranks arrive together never reads the clock.
   static constexpr int kUntimedSpins = 100;
+  static constexpr int kSpins = 2000;
 
   // It also counts a wait that the watch ends.
   struct Stopwatch {
@@ -125,11 +138,6 @@ class Waiter {
     }
   };
 
-  static int cores() {
-    cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : INT_MAX;
-  }
-
   static void relax() {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -139,7 +147,6 @@ class Waiter {
   }
 
   Watch watch_;
-  int spins_;
   std::atomic<uint64_t>* waited_ = nullptr;
 };
 

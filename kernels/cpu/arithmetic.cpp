@@ -74,34 +74,50 @@ INLINE V combine(V a, V b) {
 }
 
 template <class E, ReduceOp kOp>
-void reduce_as(const char* const* sources, int parts, size_t bytes, char* out) {
-  constexpr size_t kUnroll = 4;
-  auto finish = [&](size_t at, size_t count, Value<E> total) INLINE_LAMBDA {
+void reduce_as(const char* const* sources, int parts, size_t bytes, char* const* outs, int copies) {
+  constexpr size_t kPairs = 2, kPair = Pair<E>::kBytes, kItem = sizeof(typename E::Stored);
+  // The CPU's own prefetching stops at each page, and is slow to fetch from another core.
+  constexpr size_t kAhead = 1024, kLine = 64;
+  auto finished = [&](Value<E> total) INLINE_LAMBDA {
     if constexpr (kOp == ReduceOp::avg) total /= static_cast<typename E::Wide>(parts);
-    store<E>(out, at, count, total);
+    return total;
   };
-  const size_t length = bytes / sizeof(typename E::Stored);
-  size_t first = 0;
-  for (; first + kUnroll * kLanes<E> <= length; first += kUnroll * kLanes<E>) {
-    Value<E> totals[kUnroll];
-    for (size_t v = 0; v < kUnroll; ++v)
-      totals[v] = load<E>(sources[0], first + v * kLanes<E>, kLanes<E>);
-    for (int part = 1; part < parts; ++part)
-      for (size_t v = 0; v < kUnroll; ++v)
-        totals[v] =
-            combine<kOp>(totals[v], load<E>(sources[part], first + v * kLanes<E>, kLanes<E>));
-    for (size_t v = 0; v < kUnroll; ++v) finish(first + v * kLanes<E>, kLanes<E>, totals[v]);
+  size_t at = 0;
+  for (; at + kPairs * kPair <= bytes; at += kPairs * kPair) {
+    // Not beyond the end, where another thread may be writing.
+    const size_t ahead = at + kAhead + kPairs * kPair <= bytes ? kAhead : 0;
+    auto next_of = [&](int part) INLINE_LAMBDA {
+      for (size_t line = 0; line < kPairs * kPair; line += kLine)
+        __builtin_prefetch(sources[part] + at + ahead + line);
+      return sources[part] + at;
+    };
+    Pair<E> totals[kPairs];
+    const char* from = next_of(0);
+    for (size_t p = 0; p < kPairs; ++p) totals[p] = Pair<E>::from(from + p * kPair);
+    for (int part = 1; part < parts; ++part) {
+      from = next_of(part);
+      for (size_t p = 0; p < kPairs; ++p) {
+        const Pair<E> term = Pair<E>::from(from + p * kPair);
+        totals[p] = {combine<kOp>(totals[p].first, term.first),
+                     combine<kOp>(totals[p].second, term.second)};
+      }
+    }
+    for (size_t p = 0; p < kPairs; ++p) {
+      const auto result = Pair<E>{finished(totals[p].first), finished(totals[p].second)}.narrowed();
+      for (int copy = 0; copy < copies; ++copy)
+        std::memcpy(outs[copy] + at + p * kPair, &result, kPair);
+    }
   }
-  for_vectors<E>(first, length, [&](size_t at, size_t count) INLINE_LAMBDA {
-    Value<E> total = load<E>(sources[0], at, count);
+  for_vectors<E>(at / kItem, bytes / kItem, [&](size_t first, size_t count) INLINE_LAMBDA {
+    Value<E> total = load<E>(sources[0], first, count);
     for (int part = 1; part < parts; ++part)
-      total = combine<kOp>(total, load<E>(sources[part], at, count));
-    finish(at, count, total);
+      total = combine<kOp>(total, load<E>(sources[part], first, count));
+    for (int copy = 0; copy < copies; ++copy) store<E>(outs[copy], first, count, finished(total));
   });
 }
 
 void reduce(DType dtype, ReduceOp op, const char* const* sources, int parts, size_t bytes,
-            char* out) {
+            char* const* outs, int copies) {
   with_number(dtype, op == ReduceOp::max || op == ReduceOp::min, [&](auto element) {
     using E = decltype(element);
     auto* kernel = reduce_as<E, ReduceOp::sum>;
@@ -110,7 +126,7 @@ void reduce(DType dtype, ReduceOp op, const char* const* sources, int parts, siz
     if (op == ReduceOp::prod) kernel = reduce_as<E, ReduceOp::prod>;
     if constexpr (std::is_floating_point_v<typename E::Wide>)
       if (op == ReduceOp::avg) kernel = reduce_as<E, ReduceOp::avg>;
-    kernel(sources, parts, bytes, out);
+    kernel(sources, parts, bytes, outs, copies);
   });
 }
 

@@ -23,8 +23,9 @@ constexpr int kMaxRowsPerToken = 256;
 
 struct Math {
   const char* name;
-  // `out` may be one of the sources.
-  void (*reduce)(DType, ReduceOp, const char* const* sources, int parts, size_t bytes, char* out);
+  // The result goes to each of the `outs`, which may be among the sources.
+  void (*reduce)(DType, ReduceOp, const char* const* sources, int parts, size_t bytes,
+                 char* const* outs, int copies);
   void (*sum_rows)(const Threads&, DType, const char* rows, size_t width, const int32_t* index,
                    const int32_t* keys, const float* weights, size_t tokens, int slots, char* out);
   void (*quantize)(const Threads&, DType, const char* x, size_t rows, size_t width, bool round_up,

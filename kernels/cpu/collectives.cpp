@@ -16,16 +16,24 @@ constexpr size_t kStreamingBytes = 4 << 20;
 
 size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
-// Both slots stay in a core's cache, and a step is still long beside its barrier.
+// So much in a step stays in a core's cache, and is still long beside the step's barrier.
+constexpr size_t kStepBytes = 256 << 10;
+// A step may be as many times longer as a rank has threads, up to this.
+constexpr size_t kMostThreads = 8;
+
 size_t share_bytes(int size) {
-  return std::max<size_t>(round_up((256 << 10) / size, kLine), 32 << 10);
+  return std::max<size_t>(round_up(kStepBytes / size, kLine), 32 << 10);
+}
+
+// The last term puts the cells in different sets of the cache.
+size_t cell_bytes(int size) {
+  const size_t widest = std::max(kMostThreads * kStepBytes / size, share_bytes(size));
+  return round_up(widest, kPage) + 10 * kLine;
 }
 
 size_t manifest_bytes(int size) { return round_up((1 + size) * 2 * sizeof(uint64_t), kLine); }
 
-size_t slot_bytes(int size, size_t share) {
-  return round_up(manifest_bytes(size) + size * share, sizeof(Counter));
-}
+size_t slot_bytes(int size) { return round_up(manifest_bytes(size) + kStepBytes, sizeof(Counter)); }
 
 // How much of `total` lies in the window of `length` bytes that starts at `first`.
 size_t clip(size_t total, size_t first, size_t length) {
@@ -35,7 +43,8 @@ size_t clip(size_t total, size_t first, size_t length) {
 }  // namespace
 
 size_t Collectives::bytes(int size) {
-  return size * (sizeof(Counter) + 2 * slot_bytes(size, share_bytes(size)) + sizeof(uint32_t));
+  return size *
+         (sizeof(Counter) + 2 * slot_bytes(size) + size * cell_bytes(size) + sizeof(uint32_t));
 }
 
 Collectives::Collectives(char* memory, int rank, int size, Watch watch)
@@ -43,93 +52,120 @@ Collectives::Collectives(char* memory, int rank, int size, Watch watch)
       rank_(rank),
       size_(size),
       share_(share_bytes(size)),
+      cell_bytes_(cell_bytes(size)),
+      slot_bytes_(slot_bytes(size)),
       step_(counter(rank).value.load()),
-      waiter_(size, std::move(watch)),
+      waiter_(std::move(watch)),
       math_(math()) {}
 
 Counter& Collectives::counter(int rank) const { return reinterpret_cast<Counter*>(memory_)[rank]; }
 
-// Set for good once the rank has left an exchange by an exception. The flags follow the slots.
+// Set for good once the rank has left an exchange by an exception. The flags follow the cells.
 std::atomic<uint32_t>& Collectives::departed(int rank) const {
-  return reinterpret_cast<std::atomic<uint32_t>*>(slot(size_, 0))[rank];
+  char* const flags = slot(size_, 0) + size_t(size_) * size_ * cell_bytes_;
+  return reinterpret_cast<std::atomic<uint32_t>*>(flags)[rank];
 }
 
 char* Collectives::slot(int rank, uint32_t step) const {
-  return memory_ + size_ * sizeof(Counter) + (2 * rank + step % 2) * slot_bytes(size_, share_);
+  return memory_ + size_ * sizeof(Counter) + (2 * rank + step % 2) * slot_bytes_;
+}
+
+// The one that this rank holds. It has what the peer sent in this step, and takes what goes there
+// in the next. The cells follow the slots.
+char* Collectives::cell(int peer) const {
+  const size_t index = step_ % 2 ? peer * size_ + rank_ : rank_ * size_ + peer;
+  return slot(size_, 0) + index * cell_bytes_;
 }
 
 void Collectives::await_peers() const {
-  waiter_.await(0, size_, step_, [&](int rank) -> Counter& { return counter(rank); });
+  waiter_.await(counter(rank_), 0, size_, step_,
+                [&](int rank) -> Counter& { return counter(rank); });
 }
 
 void Collectives::all_reduce_one_shot(const Threads& threads, const char* x, char* out,
                                       size_t bytes, DType dtype, ReduceOp op) {
   size_t done = 0;
   do {
-    const size_t length = clip(bytes, done, size_ * share_);
-    if (size_ > 1)
-      threads.split(length, kLine, length, [&](size_t first, size_t last) {
-        std::copy(x + done + first, x + done + last, outgoing() + first);
-      });
+    const size_t length = clip(bytes, done, share_);
+    threads.split(length, kLine, (size_ - 1) * length, [&](size_t first, size_t last) {
+      for_peers(
+          [&](int peer) { std::copy(x + done + first, x + done + last, cell(peer) + first); });
+    });
     publish();
     await_peers();
     threads.split(length, kLine, size_ * length, [&](size_t first, size_t last) {
       const char* sources[kMaxRanks];
-      for_peers([&](int peer) { sources[peer] = incoming(peer) + first; });
+      for_peers([&](int peer) { sources[peer] = cell(peer) + first; });
       sources[rank_] = x + done + first;
-      math_.reduce(dtype, op, sources, size_, last - first, out + done + first);
+      char* const target = out + done + first;
+      math_.reduce(dtype, op, sources, size_, last - first, &target, 1);
     });
     done += length;
   } while (done < bytes);
 }
 
-// A slot carries the peers' shares of one chunk and this rank's result for the chunk before it.
-// Each thread takes the same bytes [first, last) of every share.
+// Of those that the ranks have put in their slots.
+int Collectives::fewest_threads() const {
+  int fewest = kMostThreads;
+  for (int rank = 0; rank < size_; ++rank) fewest = std::clamp<int>(*incoming(rank), 1, fewest);
+  return fewest;
+}
+
+// In each chunk, the peers' shares go out in one step, and their results come back in the same
+// cells in the next. Each thread takes the same bytes [first, last) of every share.
 void Collectives::all_reduce_two_shot(const Threads& threads, const char* x, char* out,
                                       size_t bytes, DType dtype, ReduceOp op) {
-  const size_t chunks = std::max<size_t>(1, (bytes + size_ * share_ - 1) / (size_ * share_));
+  const size_t widest = std::min(threads_ * share_, cell_bytes_ / kPage * kPage);
+  const size_t chunks = std::max<size_t>(1, (bytes + size_ * widest - 1) / (size_ * widest));
   const size_t share = round_up((bytes + chunks * size_ - 1) / (chunks * size_), kLine);
   auto path = trial(kAllReduce, bytes);
   const bool streaming = path.bypass();
   struct Piece {
-    size_t at, in_slot, length;
+    size_t at, length;
   };
   auto piece = [&](size_t chunk, int rank, size_t first, size_t last) {
     const size_t at = std::min(bytes, (chunk * size_ + rank) * share + first);
-    return Piece{at, rank * share + first, clip(bytes, at, last - first)};
-  };
-  auto stage = [&](size_t chunk, size_t first, size_t last) {
-    for_peers([&](int peer) {
-      const Piece theirs = piece(chunk, peer, first, last);
-      copy_bytes(outgoing() + theirs.in_slot, x + theirs.at, theirs.length, streaming);
-    });
+    return Piece{at, clip(bytes, at, last - first)};
   };
   auto reduce = [&](size_t chunk, size_t first, size_t last) {
     const Piece mine = piece(chunk, rank_, first, last);
     const char* sources[kMaxRanks];
-    for_peers([&](int peer) { sources[peer] = incoming(peer) + mine.in_slot; });
+    char* targets[kMaxRanks];
+    int count = 0;
     sources[rank_] = x + mine.at;
-    math_.reduce(dtype, op, sources, size_, mine.length, out + mine.at);
-    copy_bytes(outgoing() + mine.in_slot, out + mine.at, mine.length, streaming);
+    targets[count++] = out + mine.at;
+    for_peers([&](int peer) { sources[peer] = targets[count++] = cell(peer) + first; });
+    math_.reduce(dtype, op, sources, size_, mine.length, targets, streaming ? 1 : count);
+    while (streaming && --count > 0) copy_bytes(targets[count], targets[0], mine.length, true);
   };
-  auto collect = [&](size_t chunk, size_t first, size_t last) {
+  // Takes the results of the chunk before this one, if there is one, and sends this one's shares.
+  auto swap = [&](size_t chunk, size_t first, size_t last) {
     for_peers([&](int peer) {
+      if (chunk > 0) {
+        const Piece result = piece(chunk - 1, peer, first, last);
+        std::copy_n(cell(peer) + first, result.length, out + result.at);
+      }
       const Piece theirs = piece(chunk, peer, first, last);
-      std::copy_n(incoming(peer) + theirs.in_slot, theirs.length, out + theirs.at);
+      copy_bytes(cell(peer) + first, x + theirs.at, theirs.length, streaming);
     });
   };
 
-  auto pass_on = [&] {
-    publish();
-    path.during([&] { await_peers(); });
-  };
+  // Ranks must cut alike, so the threads of a long call count from the next one on.
+  bool is_uncounted = bytes > size_ * share_;
   threads.split_with_meetings(
       share, kLine, size_ * share, [&](size_t first, size_t last, Seat& seat) {
-        stage(0, first, last);
-        for (size_t chunk = 0; chunk <= chunks && seat.meet(pass_on); ++chunk) {
-          if (chunk < chunks) reduce(chunk, first, last);
-          if (chunk > 0) collect(chunk - 1, first, last);
-          if (chunk + 1 < chunks) stage(chunk + 1, first, last);
+        auto pass_on = [&] {
+          const bool counts_threads = std::exchange(is_uncounted, false);
+          if (counts_threads) *outgoing() = std::min<int>(seat.threads(), kMostThreads);
+          publish();
+          path.during([&] { await_peers(); });
+          if (counts_threads) threads_ = fewest_threads();
+        };
+        swap(0, first, last);
+        for (size_t chunk = 0; chunk < chunks && seat.meet(pass_on); ++chunk) {
+          reduce(chunk, first, last);
+          if (!seat.meet(pass_on)) break;
+          swap(chunk + 1, first, last);
         }
       });
   path.finish();
@@ -148,8 +184,7 @@ void Collectives::reduce_scatter(const Threads& threads, const std::vector<Opera
     threads.split(sent, kLine, (size_ - 1) * sent, [&](size_t first, size_t last) {
       auto stage = [&](int rank) {
         Stream(input, rank)
-            .read(done + first, last - first, outgoing() + rank * share_ + first,
-                  rank != rank_ && path.bypass());
+            .read(done + first, last - first, cell(rank) + first, rank != rank_ && path.bypass());
       };
       for_peers(stage);
       if (mine.rows > 1) stage(rank_);
@@ -159,10 +194,10 @@ void Collectives::reduce_scatter(const Threads& threads, const std::vector<Opera
     if (kept > 0)
       threads.split(kept, kLine, size_ * kept, [&](size_t first, size_t last) {
         const char* sources[kMaxRanks];
-        for (int rank = 0; rank < size_; ++rank)
-          sources[rank] = incoming(rank) + rank_ * share_ + first;
+        for (int rank = 0; rank < size_; ++rank) sources[rank] = cell(rank) + first;
         if (mine.rows == 1) sources[rank_] = x.base + mine.offset + done + first;
-        math_.reduce(dtype, op, sources, size_, last - first, out + done + first);
+        char* const target = out + done + first;
+        math_.reduce(dtype, op, sources, size_, last - first, &target, 1);
       });
     done += share_;
   } while (done < longest);
@@ -177,6 +212,10 @@ void Collectives::exchange(const Threads& threads, const std::vector<Operand>& s
     departed(rank_).exchange(1);  // the caller may now change memory that peers have yet to read
     throw;
   }
+}
+
+size_t Collectives::window(Manifest::Mode mode) const {
+  return mode == Manifest::kShares ? share_ : kStepBytes;
 }
 
 uint64_t Collectives::steps_for(Manifest::Mode mode, uint64_t longest) const {
@@ -208,7 +247,8 @@ std::pair<Manifest::Mode, uint64_t> Collectives::checked_plan(int peer, size_t e
 void Collectives::require_present(int peer) const {
   if (departed(peer).fetch_or(0) == 0) return;
   // The peer takes no further step. Waiting for one lets the watch raise the root cause.
-  waiter_.await(peer, peer + 1, step_ + 2, [&](int rank) -> Counter& { return counter(rank); });
+  waiter_.await(counter(rank_), peer, peer + 1, step_ + 2,
+                [&](int rank) -> Counter& { return counter(rank); });
   throw std::runtime_error("rank " + std::to_string(peer) + " left during an exchange");
 }
 
@@ -216,9 +256,7 @@ void Collectives::exchange(const Threads& threads, const std::vector<Operand>& s
                            const std::vector<Operand>& received, bool may_be_direct) {
   const size_t header = manifest_bytes(size_);
   const int next = (rank_ + 1) % size_;
-  auto place = [&](Manifest::Mode mode, int to) {
-    return header + (mode == Manifest::kShares) * to * share_;
-  };
+  auto in_cell = [&](Manifest::Mode mode) { return mode == Manifest::kShares || size_ == 2; };
 
   Manifest& mine = *reinterpret_cast<Manifest*>(outgoing());
   bool one_copy = true;
@@ -246,15 +284,14 @@ void Collectives::exchange(const Threads& threads, const std::vector<Operand>& s
   std::atomic<bool> reads_worked = true;
   for (uint64_t step = 0, steps = my_steps; step < steps; ++step) {
     const size_t done = step * my_window, staged = direct ? 0 : clip(longest, done, my_window);
-    threads.split(staged, kLine, staged * (one_copy ? 1 : size_ - 1),
-                  [&](size_t first, size_t last) {
-                    for_peers([&](int peer) {
-                      if (one_copy && peer != next) return;
-                      Stream(sent, peer)
-                          .read(done + first, last - first, outgoing() + place(mode, peer) + first,
-                                path.bypass());
-                    });
-                  });
+    threads.split(
+        staged, kLine, staged * (one_copy ? 1 : size_ - 1), [&](size_t first, size_t last) {
+          for_peers([&](int peer) {
+            if (one_copy && peer != next) return;
+            char* const place = in_cell(mode) ? cell(peer) : outgoing() + header;
+            Stream(sent, peer).read(done + first, last - first, place + first, path.bypass());
+          });
+        });
     publish();
     if (step < my_steps) {  // this rank's own part, while the others catch up
       const size_t kept = clip(own.bytes(), done, step + 1 < my_steps ? my_window : SIZE_MAX);
@@ -267,9 +304,8 @@ void Collectives::exchange(const Threads& threads, const std::vector<Operand>& s
     }
     path.during([&] { await_peers(); });
     if (step == 0 && size_ == 2)  // a short message's lines then arrive together with the manifest
-      for (size_t at = 0; at < std::min<size_t>(header + Stream(received, next).bytes(), 4096);
-           at += kLine)
-        __builtin_prefetch(incoming(next) + at);
+      for (size_t at = 0; at < std::min(Stream(received, next).bytes(), kPage); at += kLine)
+        __builtin_prefetch(cell(next) + at);
     size_t widest = 0, arrived = 0;
     auto length_from = [&](int peer) {
       const size_t length = modes[peer] == Manifest::kDirect ? 0 : window(modes[peer]);
@@ -298,9 +334,9 @@ void Collectives::exchange(const Threads& threads, const std::vector<Operand>& s
     threads.split(widest, kLine, arrived, [&](size_t first, size_t last) {
       for_peers([&](int peer) {
         const Stream to(received, peer);
+        const char* const place = in_cell(modes[peer]) ? cell(peer) : incoming(peer) + header;
         if (const size_t length = clip(length_from(peer), first, last - first))
-          to.write(step * window(modes[peer]) + first, length,
-                   incoming(peer) + place(modes[peer], rank_) + first,
+          to.write(step * window(modes[peer]) + first, length, place + first,
                    to.bytes() >= kStreamingBytes);
       });
     });

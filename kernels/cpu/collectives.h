@@ -1,9 +1,15 @@
 // Collectives over shared memory.
 //
-// Ranks move in steps. In a step each writes its own slot, publishes the step's number, waits for
-// everyone's, and reads the others' slots. Two slots alternate: a rank that starts to write step
-// n + 2 has seen everyone publish n + 1, so nobody still reads step n. Messages of any size stream
-// through these two slots.
+// Ranks move in steps. In a step each writes, publishes the step's number, waits for everyone's,
+// and reads. Messages of any size stream through two kinds of place:
+//
+// - A pair of ranks has two cells, which they swap at every step. So a rank writes where it has
+// just
+//   read, and each cache line crosses between cores once in a step, where it would else cross
+//   twice.
+// - What all peers read goes in a rank's slot. Two slots alternate: a rank that starts to write
+// step
+//   n + 2 has seen everyone publish n + 1, so nobody still reads step n.
 #pragma once
 
 #include <stdexcept>
@@ -25,8 +31,8 @@ struct LengthMismatch : std::exception {
 // Leads the first slot of an exchange, where no rank knows what the others send each other.
 struct Manifest {
   enum Mode : uint64_t {
-    kShares,   // each peer's bytes stream through its share of the slot
-    kOneCopy,  // all peers get the same bytes, which stream through the whole slot
+    kShares,   // each peer's bytes stream through its cell
+    kOneCopy,  // all peers get the same bytes, which stream through one place
     kDirect,   // peers read the sender's own memory
   };
   uint64_t steps;
@@ -43,9 +49,9 @@ class Collectives {
   Collectives(char* memory, int rank, int size, Watch watch);
   void count_waits(std::atomic<uint64_t>* nanoseconds) { waiter_.count_in(nanoseconds); }
 
-  // Every rank reduces the whole message: one step for each slot of data.
+  // Every rank reduces the whole message: one step for each cell of data.
   void all_reduce_one_shot(const Threads&, const char* x, char* out, size_t bytes, DType, ReduceOp);
-  // Every rank reduces its share and the others copy it: a step more, 1/W of the arithmetic.
+  // Every rank reduces its share and the others copy it: twice the steps, 1/W of the arithmetic.
   void all_reduce_two_shot(const Threads&, const char* x, char* out, size_t bytes, DType, ReduceOp);
   void reduce_scatter(const Threads&, const std::vector<Operand>& input, char* out, DType,
                       ReduceOp);
@@ -62,9 +68,8 @@ class Collectives {
   friend struct Inspector;  // of tests/native
   enum Kind { kAllReduce, kReduceScatter, kExchange, kKinds };
 
-  size_t window(Manifest::Mode mode) const {
-    return (mode == Manifest::kShares ? 1 : size_) * share_;
-  }
+  size_t window(Manifest::Mode) const;
+  int fewest_threads() const;
   uint64_t steps_for(Manifest::Mode, uint64_t longest) const;
   std::pair<Manifest::Mode, uint64_t> checked_plan(int peer, size_t expected,
                                                    bool may_be_direct) const;
@@ -80,6 +85,7 @@ class Collectives {
   Counter& counter(int rank) const;
   std::atomic<uint32_t>& departed(int rank) const;
   char* slot(int rank, uint32_t step) const;
+  char* cell(int peer) const;
   char* outgoing() const { return slot(rank_, step_ + 1); }
   const char* incoming(int peer) const { return slot(peer, step_); }
   void publish() {
@@ -96,7 +102,9 @@ class Collectives {
 
   char* memory_;
   int rank_, size_;
-  size_t share_;  // bytes of a slot for each rank
+  size_t share_;  // bytes of a cell that one thread uses
+  size_t cell_bytes_, slot_bytes_;
+  int threads_ = 1;  // the fewest that any rank had in the latest long all-reduce
   uint32_t step_;
   Waiter waiter_;
   const Math& math_;

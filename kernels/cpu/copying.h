@@ -44,12 +44,14 @@ class PathChoice {
     Trial(PathChoice& choice, size_t bytes)
         : choice_(choice),
           bytes_(bytes),
-          turn_(bytes < kMinBytes ? kPeriod : choice.calls_++ % kPeriod) {
+          turn_(bytes < kMinBytes ? kUntried : choice.calls_++ % choice.period_) {
       if (turn_ < kTimed) start_ = Clock::now();
     }
 
     // Of every period, calls 0 and 1 go the preferred way and calls 2 and 3 the other.
-    bool bypass() const { return turn_ < kPeriod && choice_.bypass_ != (turn_ == 2 || turn_ == 3); }
+    bool bypass() const {
+      return turn_ != kUntried && choice_.bypass_ != (turn_ == 2 || turn_ == 3);
+    }
 
     // The first wait is for latecomers, so it is left out of the time.
     template <class Wait>
@@ -64,8 +66,11 @@ class PathChoice {
       if (turn_ >= kTimed) return;
       double* costs = choice_.costs_;
       costs[turn_] = std::chrono::duration<double>(Clock::now() - start_).count() / bytes_;
-      if (turn_ == 3 && std::min(costs[2], costs[3]) < 0.95 * std::min(costs[0], costs[1]))
-        choice_.bypass_ = !choice_.bypass_;
+      if (turn_ != 3) return;
+      const double other = std::min(costs[2], costs[3]) / std::min(costs[0], costs[1]);
+      if (other < 0.95) choice_.bypass_ = !choice_.bypass_;
+      // Trying a much slower way costs much, so that is done ever more rarely.
+      choice_.period_ = other < 1.15 ? kMinPeriod : std::min(2 * choice_.period_, kMaxPeriod);
     }
 
    private:
@@ -79,9 +84,11 @@ class PathChoice {
 
  private:
   static constexpr size_t kMinBytes = 128 << 10;
-  static constexpr uint32_t kTimed = 4, kPeriod = 32;
+  static constexpr uint32_t kTimed = 4, kUntried = UINT32_MAX;
+  // Powers of two, so that ranks with different periods still try the other way together.
+  static constexpr uint32_t kMinPeriod = 32, kMaxPeriod = 512;
 
-  uint32_t calls_ = 0;
+  uint32_t calls_ = 0, period_ = kMinPeriod;
   bool bypass_ = false;
   double costs_[kTimed] = {};
 };

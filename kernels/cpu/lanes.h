@@ -118,9 +118,10 @@ struct BFloat16 {
   using Stored = uint16_t;
   using Wide = float;
   static INLINE Floats widen(Halves v) { return Floats(extend(v) << 16); }
-  static INLINE Halves narrow(Floats v) {
+  static INLINE Halves narrow(Floats v) { return to_halves(in_upper_half(v) >> 16); }
+  static INLINE Words in_upper_half(Floats v) {
     const Words word = Words(v);
-    return to_halves(v == v ? (word + 0x7FFF + (word >> 16 & 1)) >> 16 : 0x7FFF);
+    return v == v ? word + 0x7FFF + (word >> 16 & 1) : 0x7FFFFFFF;
   }
 };
 
@@ -173,6 +174,40 @@ INLINE void store(void* array, size_t at, size_t count, Value<E> value) {
   const auto stored = E::narrow(value);
   std::memcpy(static_cast<char*>(array) + at * sizeof(Stored), &stored, count * sizeof(Stored));
 }
+
+// Two vectors of elements, in an order that suits arithmetic in which no lane meets another.
+template <class E>
+struct Pair {
+  static constexpr size_t kBytes = 2 * kLanes<E> * sizeof(typename E::Stored);
+  Value<E> first, second;
+
+  static INLINE Pair from(const char* at) {
+    return {load<E>(at, 0, kLanes<E>), load<E>(at, kLanes<E>, kLanes<E>)};
+  }
+  INLINE auto narrowed() const {
+    using Stored = decltype(E::narrow(first));
+    const struct {
+      Stored first, second;
+    } both{E::narrow(first), E::narrow(second)};
+    return both;
+  }
+};
+
+// The even elements and the odd ones, which takes no shuffle.
+template <>
+struct Pair<BFloat16> {
+  static constexpr size_t kBytes = kVectorBytes;
+  Floats first, second;
+
+  static INLINE Pair from(const char* at) {
+    Words words;
+    std::memcpy(&words, at, sizeof words);
+    return {Floats(words << 16), Floats(words & 0xFFFF0000)};
+  }
+  INLINE Words narrowed() const {
+    return BFloat16::in_upper_half(first) >> 16 | (BFloat16::in_upper_half(second) & 0xFFFF0000);
+  }
+};
 
 // Calls body(at, count) over [first, last). In the main loop `count` is a constant.
 template <class E, class Body>

@@ -21,7 +21,7 @@ Mailbox::Mailbox(char* memory, int rank, int size, Watch watch)
       rank_(rank),
       size_(size),
       capacity_(ring_capacity(size)),
-      waiter_(size, std::move(watch)) {}
+      waiter_(std::move(watch)) {}
 
 Mailbox::Ring& Mailbox::ring(int from, int to) const {
   return *reinterpret_cast<Ring*>(memory_ + (sizeof(Ring) + capacity_) * (from * size_ + to));
@@ -35,7 +35,7 @@ void Mailbox::stream(Ring& ring, Counter& mine, Counter& theirs, uint32_t lead, 
   const uint32_t piece = capacity_ / 4;
   for (size_t done = 0; done < bytes;) {
     const uint32_t length = std::min<size_t>(bytes - done, piece - position % piece);
-    waiter_.await(peer, peer + 1, position + length - lead,
+    waiter_.await(mine, peer, peer + 1, position + length - lead,
                   [&](int) -> Counter& { return theirs; });
     const uint32_t seen = theirs.value.load(std::memory_order_relaxed);
     if (seen + lead - position > capacity_) throw CorruptMemory(peer, "place in a mailbox", seen);

@@ -20,6 +20,8 @@ class Seat {
   Seat() = default;  // the caller alone
   Seat(Team& team, int thread, int threads) : team_(&team), thread_(thread), threads_(threads) {}
 
+  int threads() const { return threads_; }
+
   // Once all threads have come, the caller runs `between`. If that throws, this returns false on
   // every thread, which must then end its work.
   template <class Between>

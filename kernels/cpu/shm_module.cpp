@@ -167,7 +167,8 @@ void reduce_parts(const Threads& threads, DType dtype, ReduceOp op, const char* 
   threads.split(bytes, 64, count * bytes, [&](size_t first, size_t last) {
     std::vector<const char*> sources(count);
     for (int part = 0; part < count; ++part) sources[part] = parts + part * bytes + first;
-    math().reduce(dtype, op, sources.data(), count, last - first, out + first);
+    char* const target = out + first;
+    math().reduce(dtype, op, sources.data(), count, last - first, &target, 1);
   });
 }
 
@@ -207,9 +208,7 @@ NB_MODULE(_engine, module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
-  nb::class_<Step>(module, "Step").def("__call__", [](Step& self, nb::args all) {
-    self.run({all});
-  });
+  nb::class_<Step>(module, "Step").def("run", [](Step& self, nb::args all) { self.run({all}); });
   nb::class_<Threads>(module, "Threads").def(nb::init<>()).def("__init__", make_threads);
   nb::class_<Buckets>(module, "Buckets")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, bool>());

@@ -9,15 +9,15 @@ namespace unicomm {
 
 bool Seat::arrive() {
   // These waits need no watch: the caller's own wait for its peers is bounded.
-  static const Waiter waiter(1, [](const Ranks&, double, const Ranks&) { return Ranks{}; });
+  static const Waiter waiter([](const Ranks&, double, const Ranks&) { return Ranks{}; });
   auto of = [&](int thread) -> Counter& { return team_->meetings[thread]; };
   finish_streaming();
   if (++meetings_; thread_ == 0) {
-    waiter.await(1, threads_, meetings_, of);
+    waiter.await(of(0), 1, threads_, meetings_, of);
     return true;
   }
   of(thread_).publish(meetings_);
-  waiter.await(0, 1, meetings_, of);
+  waiter.await(of(thread_), 0, 1, meetings_, of);
   return false;
 }
 

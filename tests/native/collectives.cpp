@@ -10,6 +10,7 @@ namespace unicomm {
 struct Inspector {
   static Counter& counter(const Collectives& group, int rank) { return group.counter(rank); }
   static uint32_t step(const Collectives& group) { return group.step_; }
+  static int threads(const Collectives& group) { return group.threads_; }
   static bool reads_directly(const Collectives& group) { return !group.processes_.empty(); }
   static Manifest& manifest(const Collectives& group, int rank, uint32_t step) {
     return *reinterpret_cast<Manifest*>(group.slot(rank, step));
@@ -197,6 +198,17 @@ void every_op(int size, bool direct) {
   });
 }
 
+// The ranks' threads change between calls, and with them the length of a step.
+void steps_follow_the_fewest_threads() {
+  with_group(2, 0, [](Rank& me) {
+    for (int most : {3, 2, 1, 3}) {
+      me.threads = {kPlainThreads, me.rank ? most : 3, false, pthread_self()};
+      me.all_reduce(false, 5 * kLarge + 4);
+      CHECK(Inspector::threads(me.group) == most);
+    }
+  });
+}
+
 void a_result_that_bypasses_the_cache() {
   with_group(2, 0, [](Rank& me) { me.exchange((4 << 20) + 24, 1, 1, true); });
 }
@@ -344,6 +356,7 @@ int main() {
   for (int size : {1, 2, 3}) RUN(every_op(size, true));
   RUN(every_op(4, false));
   CHECK(teams_started > 0);
+  RUN(steps_follow_the_fewest_threads());
   RUN(a_result_that_bypasses_the_cache());
   for (uint32_t edge : kEdges) RUN(steps_wrap(edge));
   RUN(impossible_manifests_are_refused());

@@ -10,22 +10,23 @@ struct Inspector {
 };
 }  // namespace unicomm
 
-// A Waiter spins only if it is told of no more ranks than there are cores.
-constexpr int kSpinning = 1, kYielding = INT_MAX;
-
 // Only the counters order the accesses to `ball`.
-void ping_pong(int ranks, uint32_t start) {
+void ping_pong(bool on_one_core, uint32_t start) {
   Counter counters[2]{{start, 0}, {start, 0}};
   uint32_t ball = 0;
+  cpu_set_t one_core{};
+  CPU_SET(sched_getcpu(), &one_core);
   on_ranks(2, [&](int rank) {
-    const Waiter waiter(ranks, patient);
+    if (on_one_core) CHECK(sched_setaffinity(0, sizeof one_core, &one_core) == 0);
+    const Waiter waiter(patient);
     for (uint32_t turn = 0; turn < 200; ++turn) {
-      waiter.await(1 - rank, 2 - rank, start + turn + rank,
+      waiter.await(counters[rank], 1 - rank, 2 - rank, start + turn + rank,
                    [&](int peer) -> Counter& { return counters[peer]; });
       CHECK(ball++ == 2 * turn + rank);
       counters[rank].publish(start + turn + 1);
     }
   });
+  CHECK(!on_one_core || counters[0].is_crowded || counters[1].is_crowded);
 }
 
 void sleepers_wake(uint32_t target) {
@@ -37,7 +38,8 @@ void sleepers_wake(uint32_t target) {
       value = 7;
       return counter.publish(target);
     }
-    Waiter(kYielding, patient).await(0, 1, target, [&](int) -> Counter& { return counter; });
+    Counter own{};
+    Waiter(patient).await(own, 0, 1, target, [&](int) -> Counter& { return counter; });
     CHECK(value == 7);
   });
   CHECK(counter.sleepers == 0);
@@ -45,13 +47,13 @@ void sleepers_wake(uint32_t target) {
 
 void the_watch_ends_a_wait(uint32_t target) {
   Counter counters[4]{{target, 0}, {target - 1, 0}, {target + 1, 0}, {target - 5, 0}};
-  const Waiter waiter(kSpinning, [](const Ranks& missing, double, const Ranks& before) {
+  const Waiter waiter([](const Ranks& missing, double, const Ranks& before) {
     CHECK((missing == Ranks{1, 3}));
     if (before == missing) throw std::runtime_error("lost");
     return missing;
   });
   CHECK(throws<std::runtime_error>("lost", [&] {
-    waiter.await(0, 4, target, [&](int rank) -> Counter& { return counters[rank]; });
+    waiter.await(counters[0], 0, 4, target, [&](int rank) -> Counter& { return counters[rank]; });
   }));
 }
 
@@ -100,8 +102,8 @@ void impossible_places_are_refused(uint32_t start) {
 
 int main() {
   for (uint32_t edge : kEdges) {
-    RUN(ping_pong(kSpinning, edge - 100));
-    RUN(ping_pong(kYielding, edge - 100));
+    RUN(ping_pong(false, edge - 100));
+    RUN(ping_pong(true, edge - 100));
     RUN(sleepers_wake(edge));
     RUN(the_watch_ends_a_wait(edge));
     RUN(messages(2, edge - 3001));

@@ -25,8 +25,9 @@ from unicomm.plugin import (
 from . import _engine
 from ._threads import divide_cores, threads_for
 
-# One-shot saves a barrier, but every rank reads every other's whole message.
-_ONE_SHOT_BYTES_READ = 16 << 10
+# One-shot saves a barrier, but every rank reads every other's whole message. Its limit for two
+# ranks, and the least for any number.
+_ONE_SHOT_BYTES, _FEWEST_ONE_SHOT_BYTES = 16 << 10, 256
 _LABEL_BYTES = 128
 
 
@@ -72,7 +73,7 @@ def _all_reduce(one_shot: bool) -> Callable[[Call, Segments], Runner]:
     def build(call: Call, segments: Segments) -> Runner:
         threads, nbytes = segments.threads(call), call.inputs[0].nbytes
         step = segments.collectives.all_reduce(threads, one_shot, nbytes, *_reduction(call))
-        return PointerRunner(call.framework, step)
+        return PointerRunner(call.framework, step.run)
 
     return build
 
@@ -81,7 +82,7 @@ def _reduce_scatter(call: Call, segments: Segments) -> Runner:
     regions = slices(call.inputs[0], call.params["dim"], call.params["sizes"])
     threads = segments.threads(call)
     step = segments.collectives.reduce_scatter(threads, [(0, -1, regions)], *_reduction(call))
-    return PointerRunner(call.framework, step)
+    return PointerRunner(call.framework, step.run)
 
 
 def _exchange(call: Call, segments: Segments) -> Runner:
@@ -99,7 +100,7 @@ def _exchange(call: Call, segments: Segments) -> Runner:
         sent = [(r.source, -1 if r.picks is None else r.picks, r.send) for r in routes]
         received = [(len(call.inputs) + route.target, -1, route.recv) for route in routes]
         step = segments.collectives.exchange(segments.threads(call), sent, received, mismatch)
-        return PointerRunner(call.framework, step)
+        return PointerRunner(call.framework, step.run)
 
     runner = rerouted(call.params["routes"])
     runner.rerouted = rerouted  # type: ignore[attr-defined]
@@ -150,7 +151,7 @@ def _recv(call: Call, segments: Segments) -> Runner:
 
 
 def _not_small(call: Call) -> str | None:
-    limit = _ONE_SHOT_BYTES_READ // max(call.size - 1, 1)
+    limit = max(_ONE_SHOT_BYTES // max(call.size - 1, 1) ** 2, _FEWEST_ONE_SHOT_BYTES)
     if call.size > 1 and call.inputs[0].nbytes > limit:
         return f"two-shot is faster above {limit} bytes"
     return None
