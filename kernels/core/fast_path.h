@@ -69,9 +69,10 @@ class FastPath {
   }
 
   void add(nb::handle op, nb::tuple args, nb::handle out, size_t inputs, const Entry& entry) {
-    add_type_of(args[0]);
+    if (!is_sequence(args[0].ptr())) add_type_of(args[0]);
     Operands operands(*this, !entry.refit.is_none());
     if (!describe(op, args, out, operands) || operands.inputs != inputs) return;
+    if (operands.is_nested && !entry.takes_tensors) return;
     if (!entries_.emplace(operands.key, std::make_shared<Entry>(entry)).second) return;
     keys_.push_back(operands.key);
     if (keys_.size() > kMaxEntries) {  // one at a time, so that no call pays for many
@@ -127,7 +128,7 @@ class FastPath {
     nb::object inputs;
     bool is_recorded = false;
     if (out.is_none()) {
-      inputs = nb::steal(PyTuple_GetSlice(args.ptr(), 0, operands.inputs));
+      inputs = operands.input_tuple();
       const nb::object needs_grad = entry->needs_grad(inputs);
       if (needs_grad.is_none()) return {};
       is_recorded = !entry->record.is_none() && nb::bool_(needs_grad);
@@ -165,6 +166,7 @@ class FastPath {
 
  private:
   static constexpr size_t kMaxEntries = 1024;
+  static constexpr int kMaxDepth = 2;  // several weights, each with its scales
 
   void enter(const Entry& entry) {
     if (!turn_.log().enter(entry.fingerprint, entry.text, 0)) reject_();
@@ -174,9 +176,11 @@ class FastPath {
 
   // The inputs, then the outputs.
   struct Operands {
-    static constexpr size_t kMax = 8;
+    static constexpr size_t kMax = 16;
     Extent extents[kMax];
+    nb::object tensors[kMax];
     size_t count = 0, inputs = 0;
+    bool is_nested = false;
     // It borrows the memory of the previous key, as allocating would show in a small call.
     std::string &spare, key = std::move(spare);
 
@@ -192,9 +196,30 @@ class FastPath {
     bool take(FastPath& owner, PyObject* tensor, bool plain = false) {
       const TensorViewer* viewer = owner.viewer_of(tensor);
       if (!viewer || count == kMax) return false;
+      tensors[count] = nb::borrow(tensor);
       Extent& extent = extents[count++];
       return viewer->view(tensor, key, extent, of_family) &&
              (plain || viewer->is_plain(tensor, extent));
+    }
+
+    // Also a tuple or list of them, such as several weights, or quantised data and its scales.
+    bool take_all(FastPath& owner, PyObject* value, int depth = 0) {
+      if (!is_sequence(value)) return take(owner, value);
+      is_nested = true;
+      append(key, Py_TYPE(value));
+      append(key, PySequence_Fast_GET_SIZE(value));
+      for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i)
+        if (depth == kMaxDepth || !take_all(owner, PySequence_Fast_GET_ITEM(value, i), depth + 1))
+          return false;
+      return true;
+    }
+
+    nb::object input_tuple() const {
+      const auto tuple = nb::steal(PyTuple_New(inputs));
+      if (!tuple) throw nb::python_error();
+      for (size_t i = 0; i < inputs; ++i)
+        PyTuple_SET_ITEM(tuple.ptr(), i, tensors[i].inc_ref().ptr());
+      return tuple;
     }
 
     bool overlap(bool in_place) const {
@@ -235,6 +260,14 @@ class FastPath {
     return entry;
   }
 
+  static bool is_sequence(PyObject* value) { return PyTuple_Check(value) || PyList_Check(value); }
+
+  bool leads_with_tensor(PyObject* value) const {
+    for (int depth = 0; depth < kMaxDepth && is_sequence(value) && Py_SIZE(value) > 0; ++depth)
+      value = PySequence_Fast_GET_ITEM(value, 0);
+    return viewer_of(value) != nullptr;
+  }
+
   const TensorViewer* viewer_of(PyObject* object) const {
     for (const TensorViewer& viewer : viewers_)
       if (viewer.views(object)) return &viewer;
@@ -246,9 +279,10 @@ class FastPath {
     const size_t total = args.size();
     auto arg = [&](size_t i) { return PyTuple_GET_ITEM(args.ptr(), i); };
     // Only leading tensors are operands. A later one, such as `sizes`, is no value that qualifies.
-    while (operands.count < total && viewer_of(arg(operands.count)) != nullptr)
-      if (!operands.take(*this, arg(operands.count))) return false;
-    for (size_t i = operands.count; i < total; ++i)
+    size_t i = 0;
+    for (; i < total && leads_with_tensor(arg(i)); ++i)
+      if (!operands.take_all(*this, arg(i))) return false;
+    for (; i < total; ++i)
       if (!describe_value(operands.key, arg(i), operands.of_family)) return false;
     operands.inputs = operands.count;
     return out.is_none() || operands.take(*this, out.ptr(), operands.inputs && out.is(arg(0)));

@@ -34,8 +34,6 @@ class Node:
 
     #: Whether autograd records the backward pass, for a second derivative.
     is_recorded = False
-    #: Whether this rank has done its part of the forward call.
-    ran = False
     needs: Sequence[bool] = ()
     #: The spec of each output that has a gradient, else None.
     _outputs: Sequence[Spec | None] = ()
@@ -48,7 +46,7 @@ class Node:
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         op, plan = self._op, self._plan
         outputs = self._made or plan.execute(inputs, self.state, None)
-        self.ran, self._made = True, None
+        self._made = None
         # The framework may raise from here on: torch's checkpoint ends a recomputation that way.
         self.group._owner.queue.turn.settle()
         if (moving := plan.moving_outputs) is None:

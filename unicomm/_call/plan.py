@@ -14,6 +14,7 @@ from .._contracts.op import Op, Site, Tensors
 from .._contracts.spec import CPU, Spec, Tensor
 from .._groups.group import Group
 from .._health.history import signature
+from .._queue.operands import leaves
 from .checks import describe
 from .node import record
 
@@ -103,7 +104,9 @@ class Plan:
             for tensor in request.tensors:  # a weight often has a type of its own
                 fast_path.add_type_of(tensor)
         # After a cast, the plan is not that of the arguments.
-        elif fast_path.lacks_entry and all(map(operator.is_, request.tensors, request.args)):
+        elif fast_path.lacks_entry and all(
+            map(operator.is_, request.tensors, leaves(request.args))
+        ):
             self._add_entry(request, runner)
 
     def _add_entry(self, request: Request, run: object, refit: object = None) -> None:
