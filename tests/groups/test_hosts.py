@@ -118,6 +118,8 @@ def test_all_reduce_among_three_hosts_of_unequal_size(jobs, hosts):
         rank = int(os.environ["RANK"])
         uc._discovery.placement.place = lambda: "abacb"[rank]  # one namespace plays two hosts
         world, wrong = uc.init(), []
+        import unicomm_hosts._all_reduce
+        unicomm_hosts._all_reduce._CHUNK_BYTES = 3 << 20  # so that a chunk lies between two others
         for length in (0, 1, 2, 5000, 1_100_003):
             inputs = np.random.default_rng(length).integers(-99, 99, (world.size, length)) * 10.0
             for op, dense in (("sum", np.sum), ("avg", np.mean), ("min", np.min)):

@@ -17,7 +17,9 @@ from unicomm.plugin import Call, Runner, Spec
 
 from ._transfers import Wired, memory
 
-_CHUNK_BYTES = 4 << 20
+#: Each transfer costs a few wake-ups of the other library's threads, so chunks are long. But glibc
+#: would fault in new pages for the room of a larger share.
+_CHUNK_BYTES, _MAX_SHARE_BYTES = 16 << 20, 8 << 20
 _MIN_SHARE_BYTES = 1 << 20  # a smaller one gains less than its own transfer costs
 #: Up to this, every host sends its whole share to every other, which saves a round trip.
 _ONE_SHOT_BYTES_SENT = 32 << 10
@@ -45,7 +47,8 @@ def declines(call: Call) -> str | None:
 
 def by_host(call: Call, wired: Wired) -> Runner:
     framework, (x,) = call.framework, call.inputs
-    lengths = _even(x.numel, max(1, -(-x.nbytes // _CHUNK_BYTES)))
+    longest = min(_CHUNK_BYTES, _MAX_SHARE_BYTES * min(Counter(call.hosts).values()))
+    lengths = _even(x.numel, max(1, -(-x.nbytes // longest)))
     steps = {length: _Steps(call, wired, x.like([length])) for length in sorted(set(lengths))}
     ends = pairwise(accumulate(lengths, initial=0))
     chunks = [(steps[end - start], slice(start, end)) for start, end in ends]
