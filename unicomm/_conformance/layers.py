@@ -165,10 +165,10 @@ def several_weights(
         q, k, v = (whole @ (b[r].T if transposed else b[r]) for b in weights[:3])
         return (q, k + weights[3][r], v, whole)[: 3 + gathered]
 
-    # In the backward pass rank 1 adds three products, and the others join their operands.
+    # In the backward pass rank 1 adds three products, and rank 0 joins their operands.
     widths = [3] * me.size, [2] * me.size, me.by_rank([1, 12, 3, 1])
-    shape = [4, rows] if transposed else [rows, 3, 4]
-    weights = [[me.random([n, 4] if transposed else [4, n], dtype) for n in ns] for ns in widths]
+    shape = [16, rows] if transposed else [rows, 3, 16]
+    weights = [[me.random([n, 16] if transposed else [16, n], dtype) for n in ns] for ns in widths]
     return Layer([me.each(shape, dtype), *weights, me.each([2], dtype)], distributed, model)
 
 

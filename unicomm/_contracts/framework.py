@@ -163,6 +163,18 @@ class Framework(ABC):
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
         """Writes `a @ b + bias` to the dense `out`, which may have another float type."""
 
+    def add_product(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        """`out += a @ b`, all of one float type."""
+        product = self.empty(self.spec(out))
+        self.matmul(a, b, product)
+        self.add_to(out, product)
+
+    def matmul_dequantized(
+        self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None
+    ) -> None:
+        """`matmul` of two dequantised float32 operands. It may keep only 22 bits of each value."""
+        self.matmul(a, b, out, bias)
+
     def fp8_gemm(self, b: Spec) -> Callable[..., None] | None:
         """A GEMM that takes FP8 as it is, if there is one for the data `b` of `[N, K]`.
 

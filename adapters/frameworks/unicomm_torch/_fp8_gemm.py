@@ -24,13 +24,13 @@ def _has_block_scales(device: Device) -> bool:
 
 
 def multiply(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, out: Tensor) -> None:
-    rows, product = len(a), out
+    (rows, columns), product = out.shape, out
     if missing := -rows % _ALIGNMENT:
         a, a_scales = (torch.nn.functional.pad(part, (0, 0, 0, missing)) for part in (a, a_scales))
-        product = out.new_empty((rows + missing, len(b)))
+        product = out.new_empty((rows + missing, columns))
     # It takes the scales of one block of K side by side, for all rows.
-    scales = _aligned(a_scales.t()).t(), _weight_scales(b_scales, len(b))
-    a, b = (_aligned(data).view(torch.float8_e4m3fn) for data in (a, b))
+    scales = _aligned(a_scales.t()).t(), _weight_scales(b_scales, columns)
+    a, b = _aligned(a).view(torch.float8_e4m3fn), _aligned(b).view(torch.float8_e4m3fn)
     torch._scaled_mm(a, b.t(), *scales, out_dtype=out.dtype, out=product)
     if missing:
         out.copy_(product[:rows])
@@ -40,7 +40,7 @@ multiply.takes_tiles = True  # type: ignore[attr-defined]
 
 
 def _weight_scales(scales: Tensor, rows: int) -> Tensor:
-    if len(scales) < rows:  # a scale for each tile
+    if scales.shape[0] < rows:  # a scale for each tile
         # Versions of torch disagree on how other shapes are padded.
         if not (rows % FP8_BLOCK or scales.shape[1] * scales.itemsize % _ALIGNMENT):
             return _aligned(scales).t()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ..._contracts.backend import Call, Runner
 from ..._contracts.op import Tensors
-from ..._contracts.spec import BFLOAT16, Tensor
+from ..._contracts.spec import BFLOAT16, FLOAT32, Tensor
 from ..._registry.steps import declare_step, portable
 from ..formats import fp8
 from ..params import a_count
@@ -87,6 +87,7 @@ def _gather_once_for_several(call: Call) -> Runner:
 def _multiply_gathered(call: Call) -> Runner:
     """Fills the product from the other outputs."""
     framework, form, in_fp8 = call.framework, call.params["form"], _fp8_gemm(call)
+    matmul = _matmul(call)
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
         _, b, bias = form.split(inputs)
@@ -98,7 +99,7 @@ def _multiply_gathered(call: Call) -> Runner:
             if bias is not None:
                 framework.add_to(out, bias)
         else:
-            framework.matmul(gathered_values(call, outputs[1:]), _right(call, b), out, bias)
+            matmul(gathered_values(call, outputs[1:]), _right(call, b), out, bias)
 
     return run
 
@@ -115,6 +116,8 @@ def _multiply_as_rows_arrive(calls: Sequence[Call]) -> Callable[..., None] | Non
     columns = sum(one.outputs[0].shape[-1] for one in calls)
     # It calls its second input for each run of rows, once the stream has them.
     gather = call.step("gather_ahead", [shard], [whole], columns=columns)
+    cast, matmul = call.framework.cast, call.framework.matmul
+    compute_dtype = call.params["compute_dtype"]
 
     def run(inputs: Sequence[Tensors], outputs: Sequence[Tensors]) -> None:
         gathered, gemms = as_matrix(call, outputs[0][1]), []
@@ -123,9 +126,9 @@ def _multiply_as_rows_arrive(calls: Sequence[Call]) -> Callable[..., None] | Non
             gemms.append((_right(one, b), as_matrix(one, product), bias))
 
         def multiply(rows: slice) -> None:
-            left = operand_values(call, None, [gathered[rows]])
+            left = cast(gathered[rows], compute_dtype)
             for right, product, bias in gemms:
-                call.framework.matmul(left, right, product[rows], bias)
+                matmul(left, right, product[rows], bias)
 
         gather([as_matrix(call, *_shard(call, a)), multiply], [gathered])
 
@@ -149,6 +152,7 @@ def _multiply_then_scatter(call: Call) -> Runner:
     else:
         scatter = call.step("reduce_scatter", [partial], [share])
     new_product, in_fp8 = framework.allocator(partial), _fp8_gemm(call)
+    gemm = functools.partial(_add_products, call) if terms else in_fp8 or _matmul(call)
     is_flat, a_matrix, product_matrix = (
         len(partial.shape) == 2,
         call.inputs[0].matrix,
@@ -170,21 +174,20 @@ def _multiply_then_scatter(call: Call) -> Runner:
         a, b, bias = form.split(inputs)
         product = new_product()
         out = as_matrix(call, product)
-        gemm: Callable[..., None]
+        right: Tensors
         if terms:
             lefts, rights = halves(inputs)
-            gemm, left = functools.partial(_add_products, call), [as_matrix(call, a) for a in lefts]
-            right: Tensors = [_right(call, [b]) for b in rights]
+            left, right = [as_matrix(call, a) for a in lefts], [_right(call, [b]) for b in rights]
         elif in_fp8:
             left = [as_matrix(call, part) for part in fp8.FORMAT.by_block(framework, a)]
-            gemm, right = in_fp8, _fp8_weight(call, in_fp8, b)
+            right = _fp8_weight(call, in_fp8, b)
         else:
-            values = as_matrix(call, operand_values(call, form.format_a, a, form.trans_a))
-            gemm, left, right = framework.matmul, [values], (_right(call, b),)
+            left = [as_matrix(call, operand_values(call, form.format_a, a, form.trans_a))]
+            right = [_right(call, b)]
         total = outputs[0] if share == result else framework.empty(share)
         if overlaps:
             scatter(
-                [out, lambda rows: gemm(*(part[rows] for part in left), *right, out[rows])],
+                [out, lambda rows: gemm(*[part[rows] for part in left], *right, out[rows])],
                 [as_matrix(call, total)],
             )
         else:
@@ -199,12 +202,15 @@ def _multiply_then_scatter(call: Call) -> Runner:
 
 
 def _scatter_as_one_product(call: Call) -> Runner | None:
-    """For a backend's own fused op, or if joining the operands moves less than adding products."""
+    """For a backend's own fused op, or if joining the operands is faster than adding products."""
     params = dict(call.params)
     terms, trans_b = params.pop("terms"), params["form"].trans_b
     step = call.op, specs_as_one_product(call.inputs, trans_b), call.outputs
-    joining = 2 * sum(spec.numel for spec in call.inputs)
-    if not call.has_step(*step, **params) and joining > 4 * (terms - 1) * params["partial"].numel:
+    # Joining reads and writes each element too, but at half the rate.
+    joins_sooner = (
+        2 * sum(spec.numel for spec in call.inputs) < (terms - 1) * params["partial"].numel
+    )
+    if not (call.has_step(*step, **params) or joins_sooner):
         return None
     scatter = call.step(*step, **params)
     return lambda inputs, outputs: scatter(as_one_product(call, inputs, trans_b), outputs)
@@ -215,10 +221,15 @@ def _add_products(call: Call, *operands: Tensor) -> None:
     framework, out = call.framework, operands[-1]
     first, *others = zip(*halves(operands[:-1]), strict=True)
     framework.matmul(*first, out)
-    term = framework.empty(framework.spec(out))
     for a, b in others:
-        framework.matmul(a, b, term)
-        framework.add_to(out, term)
+        framework.add_product(a, b, out)
+
+
+def _matmul(call: Call) -> Callable[..., None]:
+    are_quantized = len(call.params["form"].formats) == 2
+    if are_quantized and call.params["compute_dtype"] == FLOAT32:
+        return call.framework.matmul_dequantized
+    return call.framework.matmul
 
 
 def _is_plain(call: Call) -> bool:
@@ -253,7 +264,8 @@ def _shard(call: Call, a: Tensors) -> list[Tensor]:
     """This rank's `a` as it travels. Ranks may differ in the shape of their scales until then."""
     framework, form = call.framework, call.params["form"]
     if form.format_a:
-        a = form.format_a.by_block(framework, a)
+        if call.inputs[1].shape[1:] != call.outputs[-1].shape[1:]:  # the given and gathered scales
+            a = form.format_a.by_block(framework, a)
     elif form.trans_a:
         a = [framework.transpose(as_matrix(call, a[0]))]
     return [*map(framework.dense, a)]
