@@ -19,7 +19,7 @@ class CommError(RuntimeError):
         super().__init__(message)
         self.ranks = sorted(ranks)
         self.job_ranks: list[int] = []
-        #: A `Root` for each.
+        #: The fields of a `Root` for each.
         self._roots: list[Any] = []
 
 
@@ -44,13 +44,17 @@ _KINDS = {
 }
 
 
-def encode(error: CommError) -> tuple[str, str, list[int]]:
+def encode(error: CommError) -> list[Any]:
     """The JSON form in which an error reaches the other ranks."""
-    return type(error).__name__, str(error), error.ranks
+    return [type(error).__name__, str(error), error.ranks, error.job_ranks, error._roots]
 
 
-def decode(kind: str, message: str, ranks: list[int]) -> CommError:
-    return _KINDS.get(kind, CommError)(message, ranks)
+def decode(
+    kind: str, message: str, ranks: list[int], job_ranks: list[int], roots: list[Any]
+) -> CommError:
+    error = _KINDS.get(kind, CommError)(message, ranks)
+    error.job_ranks, error._roots = job_ranks, roots
+    return error
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -116,16 +116,6 @@ class CallOwner:
 
         return self.call(op, step)
 
-    def between_calls(self, step: Callable[[], object]) -> None:
-        """Runs what is no call itself, while no other thread is in one."""
-        self.require_open()
-
-        def if_open() -> None:
-            self.require_open()
-            step()
-
-        self._turn.hold(if_open)
-
     def settle(self) -> None:
         """No peer waits for more from this call, so an ordinary exception now spares the group."""
         self._turn.settle()
@@ -163,6 +153,7 @@ class CallOwner:
         """Not collective. None and False keep what is set."""
 
         def apply() -> None:
+            self.require_open()
             if timeout is not None:
                 self.monitor.timeout = timeout
                 for sockets in self._sockets:
@@ -172,7 +163,7 @@ class CallOwner:
                 self.forget_plans()
 
         if not self.ended and (timeout is not None or deterministic):
-            self.between_calls(apply)
+            self._turn.hold(apply)  # no call itself, but not in the middle of one
 
     def configure(
         self, backends: list[str] | None, max_sms: int | None, threads: int | None

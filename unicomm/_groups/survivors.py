@@ -50,7 +50,7 @@ def regroup(
 
 def _stuck(monitor: Monitor, failure: CommError) -> list[int]:
     """The ranks that have had their time already. Those in a deadlock come once it has ended."""
-    if not isinstance(failure, CommTimeoutError) or any(r.call is None for r in failure._roots):
+    if not isinstance(failure, CommTimeoutError) or None in (call for _, call in failure._roots):
         return []
     processes = monitor.chain.processes
     return [rank for rank in failure.ranks if processes[rank].job_rank in failure.job_ranks]

@@ -17,7 +17,7 @@ from .._system.clock import awake_seconds, wait_until
 from . import diagnosis
 from .heartbeats import Heartbeats
 from .history import History
-from .roots import Chain, Process, Root
+from .roots import Chain
 from .shared_file import SharedFile, Slot
 from .stats import Waits
 from .watchdog import Watchdog
@@ -116,7 +116,7 @@ class Monitor:
         with self._abort_lock:
             while self._aborts:
                 self._aborts.pop()()
-        failure = self.blame(_from_report(report))
+        failure = self.blame(errors.decode(*json.loads(report)))
         if not self._has_noted_failure:
             self._has_noted_failure = True
             self.chain.note_failure(failure._roots)
@@ -348,8 +348,8 @@ class Monitor:
 
 def as_report(error: CommError) -> bytes:
     """The form in which the call log and the heartbeats carry a failure."""
-    kind, message, ranks = errors.encode(error)
-    job_ranks, roots = error.job_ranks, error._roots[:_MAX_ROOTS_REPORTED]
+    kind, message, ranks, job_ranks, roots = errors.encode(error)
+    roots = roots[:_MAX_ROOTS_REPORTED]
     # The call log would cut a longer report in the middle of its JSON.
     while (
         len(report := json.dumps([kind, message, ranks, job_ranks, roots])) > _MAX_REPORT_CHARACTERS
@@ -357,14 +357,6 @@ def as_report(error: CommError) -> bytes:
         message, roots = message[: len(message) // 2], roots[: max(1, len(roots) // 2)]
         ranks, job_ranks = (each[: max(256, len(each) // 2)] for each in (ranks, job_ranks))
     return report.encode()
-
-
-def _from_report(report: bytes) -> CommError:
-    *encoded, job_ranks, roots = json.loads(report)
-    error = errors.decode(*encoded)
-    error.job_ranks = job_ranks
-    error._roots = [Root(Process(*process), call) for process, call in roots]
-    return error
 
 
 def _ring_neighbours(hosts: list[int], rank: int) -> list[int]:

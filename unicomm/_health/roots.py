@@ -104,7 +104,7 @@ class Chain:
 
     def note_failure(self, roots: Iterable[Root]) -> None:
         """Whatever this process does or leaves undone next is these ranks' fault, not its own."""
-        self._post([Path([root.process], root.call or "") for root in roots], is_final=True)
+        self._post([Path([process], call or "") for process, call in roots], is_final=True)
 
     def is_waiting(self, rank: int, timeout: float) -> bool:
         return _is_live(self._history.note(rank), timeout)

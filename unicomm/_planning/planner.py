@@ -236,8 +236,6 @@ class Planner:
     def close(self) -> None:
         while self.connections:
             self.connections.popitem()[1][0].close()
-        if self.on_host:
-            self.on_host.close()
 
     def _built(self, chosen: Implementation, call: Call) -> Runner:
         connection = self.connections[chosen.backend][0]

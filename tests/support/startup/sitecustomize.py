@@ -9,7 +9,7 @@ import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
 FRAMEWORKS = ("torch", "paddle")
-LARGE_PACKAGES = (*FRAMEWORKS, "torch_npu", "transformers", "peft", "vllm", "sglang", "torchtitan")
+LARGE_PACKAGES = (*FRAMEWORKS, "torch_npu", "transformers", "peft")
 
 
 class QuickImport(SourceFileLoader):
