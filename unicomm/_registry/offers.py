@@ -27,6 +27,9 @@ class Offer(NamedTuple):
     ops: dict[str, hooks.NewOp]
     implementations: dict[str, Implementation]
 
+    def tables(self) -> list[dict[str, Any]]:
+        return [self.frameworks, self.backends, self.kernels, self.ops, self.implementations]
+
 
 def require_api(plugin: object) -> None:
     """Raises if the plugin needs a later unicomm."""
@@ -58,7 +61,7 @@ def checked_offer(call_hook: Callable[[str], Iterable[Any]], taken: Offer) -> Of
         offered("unicomm_implementations", Implementation, full_name),
     )
     _require_free(offer.ops, [*SCHEMAS, *_GROUP_CALLS])
-    for new, old in zip(offer, taken, strict=True):
+    for new, old in zip(offer.tables(), taken.tables(), strict=True):
         _require_free(new, old)
     return offer
 

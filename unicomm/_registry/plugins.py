@@ -65,7 +65,7 @@ class Registry:
             self.plugins[name] = f"{type(error).__name__}: {error}"
             return
         self.plugins[name], self.offers[name] = None, offer
-        for table, new in zip(self._taken, offer, strict=True):
+        for table, new in zip(self._taken.tables(), offer.tables(), strict=True):
             table.update(new)
         if _is_built_in(entry):
             self.own_frameworks.update(offer.frameworks)
