@@ -1,4 +1,4 @@
-"""The ops of a decode step, each beside its peer or its unfused form."""
+"""The all-reduce beside its peers, and the host time of a decode step's ops."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import all_reduce_sglang
-import helix_trtllm
 import torch
 
 import unicomm as uc
@@ -61,73 +60,6 @@ def all_reduce() -> None:
 
 def summary(ratios: list[float]) -> str:
     return f"{statistics.geometric_mean(ratios):.2f}x, and {min(ratios):.2f}x at worst"
-
-
-def helix() -> None:
-    for size in SIZES:
-        with OneGpu(size) as ranks:
-            for requests in (1, 8, 32):
-                times = ", ".join(f"{k} {v:.2f}" for k, v in _helix(ranks, requests).items())
-                print(f"W={size} {requests:3} requests x {64 // size} heads x 128: {times}")
-
-
-def _helix(ranks: OneGpu, requests: int) -> dict[str, float]:
-    size, groups = ranks.size, ranks.groups
-    partial = randoms(ranks, requests, 64 // size, size, 128)
-    stats = [torch.rand(*partial[0].shape[:-1], 2, device="cuda") + 0.5 for _ in groups]
-    both = torch.stack(stats)
-    weights = torch.softmax(both[..., 0] + both[..., 1].log(), 0)
-    expected = (weights[..., None] * torch.stack(partial)).sum(0).unbind(-2)
-    torch_adapter = uc._registry.frameworks.framework_of(both)
-    kernels = uc._registry.frameworks.kernels_for(torch_adapter, torch_adapter.spec(both).device)
-
-    def then_merged(exchange: Callable[[int], Any]) -> float:
-        def call(r: int) -> Any:
-            out = partial[r].new_empty(expected[r].shape)
-            kernels.merge_attention(*exchange(r), out)
-            return out
-
-        return timed(ranks, call, expected, 0.01)
-
-    def fused(r: int) -> Any:
-        return uc.helix_merge(partial[r], stats[r], group=groups[r])
-
-    kernels.merge_attention(partial[0], stats[0], partial[0].new_empty(expected[0].shape))
-    theirs = (helix_trtllm.all_to_all(ranks.blocks, partial, stats, on) for on in (False, True))
-    return {
-        "fused": timed(ranks, fused, expected, 0.01),
-        "unfused": then_merged(
-            lambda r: uc.helix_all_to_all(partial[r], stats[r], group=groups[r])
-        ),
-        "TensorRT-LLM and the merge": min(map(then_merged, theirs)),
-    }
-
-
-def swap() -> None:
-    for size in SIZES:
-        with OneGpu(size) as ranks:
-            for requests in (2 * size, 32, 128):
-                fused, unfused = _swap(ranks, requests)
-                print(
-                    f"W={size} {requests:3} requests x 128,256: {fused:.2f}, unfused {unfused:.2f}"
-                )
-
-
-def _swap(ranks: OneGpu, requests: int) -> tuple[float, float]:
-    size, groups = ranks.size, ranks.groups
-    logits = randoms(ranks, requests, 128_256 // size)
-    expected = torch.cat(logits, 1).chunk(size)
-
-    def permuted(arrived: Any) -> Any:
-        return arrived.view(size, requests // size, -1).transpose(0, 1).flatten(1)
-
-    permuted(logits[0])  # loading its kernel later would wait for the spinning ranks
-    return (
-        timed(ranks, lambda r: uc.swap_batch_vocab(logits[r], group=groups[r]), expected, 0, 50),
-        timed(
-            ranks, lambda r: permuted(uc.all_to_all(logits[r], group=groups[r])), expected, 0, 50
-        ),
-    )
 
 
 def host_time() -> None:

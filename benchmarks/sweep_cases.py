@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import all_reduce_sglang
 import helix_trtllm
 import torch
+from decode_ops import randoms
 from torch.nn.functional import cross_entropy, linear, rms_norm, silu
 
 import unicomm as uc
@@ -61,10 +62,6 @@ class Case(NamedTuple):
     tokens: Sequence[int] = (1, 24, 200, 1500, 8192)
     models: Sequence[Model] = UNTUNED
     has_gemm: bool = False
-
-
-def randoms(ranks: OneGpu, *shape: int) -> list[Any]:
-    return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in ranks.groups]
 
 
 def _weights(ranks: OneGpu, columns: int, inner: int) -> list[Any]:

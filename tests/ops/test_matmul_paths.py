@@ -38,6 +38,19 @@ def test_a_repeated_call_goes_straight_to_its_runner(me):
                 assert repeat < 2 or (len(calls) <= 15 and "bind" not in calls), calls
 
 
+@pytest.mark.parametrize("has_biases", [False, True])
+def test_a_repeated_call_with_several_weights(me, has_biases):
+    for repeat in range(4):
+        a, weights, biases = me.each([2, 8]), [me.each([8, 5]) for _ in range(2)], me.random([2, 5])
+        given = tuple(me.mine(b, grad=repeat == 3) for b in weights)
+        options = {"bias": tuple(map(me.tensor, biases)) if has_biases else None, "group": me.group}
+        found, calls = python_calls(uc.all_gather_matmul, me.mine(a), given, **options)
+        for product, b, bias in zip(found, weights, biases, strict=True):
+            me.assert_close(product, np.concatenate(a) @ b[me.rank] + bias * has_biases)
+            assert product.requires_grad == (repeat == 3)
+        assert repeat < 2 or has_biases or "bind" not in calls, calls
+
+
 def test_a_repeated_call_still_follows_autocast_and_autograd(me):
     import torch
 

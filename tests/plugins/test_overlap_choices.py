@@ -57,7 +57,7 @@ def test_a_transfer_is_hidden_only_where_it_is_long():
     one_gpu, nvlink, pcie = Topology(False), Topology(True), Topology(True, "they have none")
     for mebibytes, expected in ((4, [pcie]), (512, [nvlink, pcie])):
         links = one_gpu, nvlink, pcie
-        assert [link for link in links if link.is_worth_hiding(mebibytes << 20)] == expected
+        assert [link for link in links if link.is_worth_hiding(3, mebibytes << 20)] == expected
 
 
 def test_the_gemm_is_cut_only_where_the_transfer_costs_more():

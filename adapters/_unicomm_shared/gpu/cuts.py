@@ -1,29 +1,29 @@
 """Where to cut a GEMM so that a transfer hides behind it.
 
-A gather has its own rows at once, and then gets those of the next ranks around the ring, so that no
-two ranks ask the same peer at once. A *place* counts rows in that order. A scatter is the same
-backward in time: it makes the last piece first, and its own rows last.
-
-Ranks may cut differently, so a cut may depend on this rank's own weight.
+A gather has its own rows at once, and then gets those of the next ranks around the ring. A *place*
+counts rows in that order. A scatter is the same backward in time: it makes the last piece first,
+and its own rows last. Ranks may cut differently, so a cut may depend on this rank's own weight.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from unicomm.plugin import Call
 
-from .overlap import TILE_ROWS, share_of
+from .overlap import TILE_ROWS, ring, share_of
 
 #: An H100's operations a second, by the size of an element. A slower GPU cuts a little too often.
 _FLOPS = {2: 800e12, 4: 50e12, 8: 50e12}
-#: One more GEMM takes the host this long. On the device it leaves a wave of tiles partly empty,
-#: which costs more the longer its K is.
-_GEMM_SECONDS, _WAVE_SECONDS_PER_K = 15e-6, 2.5e-9
-#: Fewer pieces are preferred if they take no more than this longer.
-_SLACK_SECONDS = 10e-6
+#: Its GEMMs make a tile of the product on each SM at a time, however few tiles are left.
+_WAVE_TILES, _TILE_HEIGHT, _TILE_WIDTH = 132, 128, 256
+_LAUNCH_SECONDS = 5e-6
+#: What a GEMM costs the host. That counts in full up to a call of `_SHORT_SECONDS`, and less
+#: in a longer one, where the host runs ahead.
+_HOST_SECONDS, _SHORT_SECONDS = 25e-6, 500e-6
 _MOST_PLACES = 32
 
 
@@ -40,34 +40,65 @@ class Piece(NamedTuple):
     gemms: list[slice]
 
 
-class _Costs(NamedTuple):
-    """In seconds."""
+class _Schedule(NamedTuple):
+    """Of the rows up to some place."""
 
-    row_transfer: float
-    row_product: float
-    gemm: float
+    gemms: int
+    end: float
+    places: tuple[int, ...]
 
 
 def cut(call: Call, own: range, bytes_per_second: float) -> list[Piece]:
     """The pieces for these of each rank's rows, in the order of a gather."""
-    share, size, rank = share_of(call), call.size, call.rank
-    (rows, width), itemsize = share.shape, share.dtype.itemsize
-    is_gather = call.op == "gather_ahead"
-    other = call.params["columns" if is_gather else "inner"]
-    costs = _Costs(
-        width * itemsize / bytes_per_second,
-        2 * width * other / _FLOPS[itemsize],
-        _GEMM_SECONDS + _WAVE_SECONDS_PER_K * (width if is_gather else other),
-    )
-    places = _best_places(size, len(own), size - rank if len(own) == rows else None, costs)
-    pieces = []
-    for start, stop in itertools.pairwise(places):
-        parts = []
-        for step in range(start // len(own), -(-stop // len(own))):
-            part = own[max(start - step * len(own), 0) : stop - step * len(own)]
-            parts.append(Transfer((rank + step) % size, part.start, len(part)))
-        pieces.append(Piece([p for p in parts if p.peer != rank], _merged(parts, rows)))
+    order, rows, pieces = ring(call), share_of(call).shape[0], []
+    for start, stop in itertools.pairwise(_best_places(call, len(own), bytes_per_second)):
+        parts = _parts(order, own, start, stop)
+        pieces.append(Piece([p for p in parts if p.peer != call.rank], _merged(parts, rows)))
     return pieces
+
+
+def _best_places(call: Call, rows: int, bytes_per_second: float) -> tuple[int, ...]:
+    """The cuts, from 0 to W times `rows`."""
+    share, total = share_of(call), call.size * rows
+    width, itemsize = share.shape[1], share.dtype.itemsize
+    is_gather = call.op == "gather_ahead"
+    inner, columns = (width, call.params["columns"]) if is_gather else (call.params["inner"], width)
+    row_seconds = width * itemsize / bytes_per_second
+    wave_seconds = 2 * _WAVE_TILES * _TILE_HEIGHT * _TILE_WIDTH * inner / _FLOPS[itemsize]
+
+    def product_seconds(height: int, gemms: int) -> float:
+        tiles = -(-height // _TILE_HEIGHT) * -(-columns // _TILE_WIDTH)
+        waves = 1 / 2 if 2 * tiles <= _WAVE_TILES else -(-tiles // _WAVE_TILES)  # of smaller tiles
+        return (waves + (gemms - 1) / 2) * wave_seconds + gemms * _LAUNCH_SECONDS
+
+    starts = range(0, rows, -(-total // (_MOST_PLACES * TILE_ROWS)) * TILE_ROWS)
+    places = [*(first + at for first in range(0, total, rows) for at in starts), total]
+    counts = _count_gemms(tuple(ring(call)), len(starts), rows == share.shape[0])
+    shortest = max((total - rows) * row_seconds, product_seconds(total, 1))
+    host_seconds = _HOST_SECONDS * min(1, _SHORT_SECONDS / shortest)
+
+    # By place: the schedules that end sooner than any with fewer GEMMs.
+    best = [[_Schedule(0, 0, (0,))]]
+    for stop, gemms_from in zip(places[1:], counts[1:], strict=True):
+        arrival, found = (stop - rows) * row_seconds, []
+        for start, schedules, more in zip(places, best, gemms_from, strict=False):
+            seconds = product_seconds(stop - start, more)
+            found += [(n + more, max(end, arrival) + seconds, cuts) for n, end, cuts in schedules]
+        kept: list[_Schedule] = []
+        for gemms, end, cuts in sorted(found):
+            if not kept or end < kept[-1].end:
+                kept.append(_Schedule(gemms, end, (*cuts, stop)))
+        best.append(kept)
+    return min(best[-1], key=lambda one: one.end + one.gemms * host_seconds).places
+
+
+def _parts(order: Sequence[int], own: range, start: int, stop: int) -> list[Transfer]:
+    """The rows between two places."""
+    parts = []
+    for step in range(start // len(own), -(-stop // len(own))):
+        part = own[max(start - step * len(own), 0) : stop - step * len(own)]
+        parts.append(Transfer(order[step], part.start, len(part)))
+    return parts
 
 
 def _merged(parts: list[Transfer], rows: int) -> list[slice]:
@@ -79,38 +110,11 @@ def _merged(parts: list[Transfer], rows: int) -> list[slice]:
     return runs
 
 
-@functools.lru_cache(256)
-def _best_places(size: int, rows: int, wrap: int | None, costs: _Costs) -> list[int]:
-    """From 0 to `size * rows`: the cuts with which the last GEMM ends soonest.
-
-    A GEMM needs its rows side by side. They are, but for where the ring wraps after `wrap` ranks.
-    With None, no two ranks' are.
-    """
-    step = -(-rows * size // (_MOST_PLACES * TILE_ROWS)) * TILE_ROWS
-    total = size * rows
-    places = [first + at for first in range(0, total, rows) for at in range(0, rows, step)]
-    places.append(total)
-    row_transfer, row_product, gemm = costs
-
-    def duration(start: int, stop: int) -> float:
-        if wrap is None:
-            gaps = (stop - 1) // rows - start // rows
-        else:
-            gaps = start < wrap * rows < stop and stop - start < total
-        # A GEMM of less than a tile waits for its weight.
-        return (1 + gaps) * gemm + max(stop - start, TILE_ROWS) * row_product
-
-    def ending(start: int, stop: int) -> float:
-        return max(soonest[start], (stop - rows) * row_transfer) + duration(start, stop)
-
-    soonest = {0: 0.0}
-    for stop in places[1:]:
-        soonest[stop] = min(ending(start, stop) for start in soonest)
-
-    cuts, deadline = [total], soonest[total] + _SLACK_SECONDS
-    while stop := cuts[0]:
-        deadline = max(deadline, soonest[stop])  # against rounding
-        start = next(start for start in places if ending(start, stop) <= deadline)
-        deadline -= duration(start, stop)
-        cuts.insert(0, start)
-    return cuts
+@functools.cache
+def _count_gemms(order: tuple[int, ...], units: int, are_all_rows: bool) -> list[list[int]]:
+    """By a piece's stop and start, in units of a rank's rows. A GEMM needs rows side by side."""
+    pitch = units if are_all_rows else units + 1
+    return [
+        [len(_merged(_parts(order, range(units), start, stop), pitch)) for start in range(stop)]
+        for stop in range(len(order) * units + 1)
+    ]

@@ -11,7 +11,7 @@ from _unicomm_shared.gpu.overlap import declines_overlap, share_of
 from unicomm.plugin import ANY, Call, Implementation
 
 from ._choices import too_many_ranks
-from ._layout import MAX_EXPERTS, STAGE_TOTAL, THREADS, VECTOR_BYTES, ceil_div, inbox_cells
+from ._layout import MAX_EXPERTS, OVERLAP_BYTES, THREADS, VECTOR_BYTES, ceil_div, inbox_cells
 from ._slicing import quantized_slices
 
 _MAX_NORM_VECTORS = 4  # that a thread keeps in registers
@@ -25,7 +25,7 @@ _QUANTS = ("mxfp8", "mxfp8_ceil", *_FP8_QUANTS)
 def _declines_staged_overlap(call: Call) -> str | None:
     if reason := declines_overlap(call):
         return reason
-    if share_of(call).resized(0, 1).nbytes * call.size > STAGE_TOTAL // 2:
+    if share_of(call).resized(0, 1).nbytes * call.size > OVERLAP_BYTES:
         return "a row does not fit the staging area"
     return None
 

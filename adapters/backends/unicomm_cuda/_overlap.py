@@ -117,8 +117,8 @@ def scatter_behind(call: Call, arena: Arena) -> Runner:
 
 def _areas(call: Call, arena: Arena) -> list[int]:
     """Empty, on all ranks, if the collective and the GEMM are to run one after the other."""
-    nbytes = (call.size - 1) * share_of(call).nbytes
-    return arena.overlap_areas() if arena.topology.is_worth_hiding(nbytes) else []
+    hides = arena.topology.is_worth_hiding(call.size - 1, share_of(call).nbytes)
+    return arena.overlap_areas() if hides else []
 
 
 def _gather_then_multiply(call: Call) -> Runner:

@@ -19,8 +19,8 @@ from unicomm.plugin import Call, Peers, reraise_interrupt
 _LARGE_BYTES = 8 << 20
 #: Our root's link carries a copy for each peer, where NCCL relays one. Up to here, hops cost more.
 _SMALL_ROOTED_BYTES = 256 << 10
-#: About what the copies, barriers and further GEMMs of a fused matmul cost the host.
-_SHORTEST_HIDDEN_SECONDS = 75e-6
+#: About what hiding a transfer behind a GEMM costs the host: once, and for each peer.
+_HIDING_SECONDS, _HIDING_SECONDS_A_PEER = 60e-6, 12e-6
 #: NVLink moves this in about the time of one more barrier.
 _LATENCY_BOUND_BYTES = 2 << 20
 
@@ -41,14 +41,13 @@ class Topology:
 
     @property
     def bytes_per_second(self) -> float:
-        """What copy engines pull from peers on an H100. NVLink's figure is a guess."""
-        if not self.has_own_gpus:
-            return 730e9
-        return 40e9 if self.missing_link else 370e9
+        """What copy engines move between H100s over PCIe 5, or NVLink. The second is a guess."""
+        return 50e9 if self.missing_link else 370e9
 
-    def is_worth_hiding(self, nbytes: int) -> bool:
+    def is_worth_hiding(self, peers: int, bytes_a_peer: int) -> bool:
         """Behind a GEMM. On a shared GPU, the other ranks' GEMMs already fill a transfer's time."""
-        return self.has_own_gpus and nbytes >= _SHORTEST_HIDDEN_SECONDS * self.bytes_per_second
+        cost = _HIDING_SECONDS + peers * _HIDING_SECONDS_A_PEER
+        return self.has_own_gpus and peers * bytes_a_peer >= cost * self.bytes_per_second
 
     def leaves_all_to_nccl(self, ranks: int) -> str | None:
         """Our kernels use all pairs at once. A ring crosses the slow links between sockets less.

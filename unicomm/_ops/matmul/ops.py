@@ -261,7 +261,7 @@ class _AllGatherMatmul(_Matmul):
 
 class _AllGatherMatmulOfSeveral(Op):
     name = "all_gather_matmul"
-    takes_strides = twice_differentiable = True
+    takes_strides = twice_differentiable = _repeats_any_runner = True
 
     def bind(
         self, a: Any, weights: Sequence[Any], biases: Any, *options: Any
