@@ -1,11 +1,10 @@
-"""How long an eager fused matmul keeps the host, at Llama-8B's size on eight ranks.
+"""How long an eager fused matmul keeps the host, in Llama-8B's MLP.
 
 The ranks share one GPU, but run the schedule that NVLink gets.
 """
 
 from __future__ import annotations
 
-import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -32,19 +31,24 @@ _OPERANDS: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
 
 
 def host_time() -> None:
-    with OneGpu(8) as ranks:
-        as_on_nvlink(ranks)
-        for tokens, make in itertools.product((64, 8192), (gather_matmul, matmul_scatter)):
-            work = make(ranks, tokens, LLAMAS[0])
-            expected = work.dense(*work.operands)
-            unfused = _microseconds(ranks, work.forms["unfused"], work.operands, expected)
-            cells = [f"unfused {unfused:.0f}"]
-            for kind, change in _OPERANDS.items():
-                operands = [*zip(*map(change, *work.operands), strict=True)]
-                with torch.autocast("cuda", torch.bfloat16, enabled=kind == "autocast"):
-                    took = _microseconds(ranks, work.forms["unicomm"], operands, expected)
-                cells.append(f"{kind} {took:.0f}")
-            print(f"{make.__name__}, {tokens} tokens: {', '.join(cells)}", flush=True)
+    for size, tokens in ((2, 64), (8, 8192)):
+        with OneGpu(size) as ranks:
+            as_on_nvlink(ranks)
+            host_times(ranks, tokens)
+
+
+def host_times(ranks: OneGpu, tokens: int) -> None:
+    for make in (gather_matmul, matmul_scatter):
+        work = make(ranks, tokens, LLAMAS[0])
+        expected = work.dense(*work.operands)
+        unfused = _microseconds(ranks, work.forms["unfused"], work.operands, expected)
+        print(f"W={ranks.size}, {tokens} tokens, {make.__name__}: unfused {unfused:.0f}", end="")
+        for kind, change in _OPERANDS.items():
+            operands = [*zip(*map(change, *work.operands), strict=True)]
+            with torch.autocast("cuda", torch.bfloat16, enabled=kind == "autocast"):
+                took = _microseconds(ranks, work.forms["unicomm"], operands, expected)
+            print(f", {kind} {took:.0f}", end="", flush=True)
+        print()
 
 
 def as_on_nvlink(ranks: OneGpu) -> None:

@@ -67,7 +67,8 @@ class AbsentPeers:
             name: timed(self.alone, lambda rank, call=call: call(), [expected], 0.02, CALLS)
             for name, (call, expected) in forms.items()
         }
-        hidden = (times["unfused"] - times["fused"]) / min(times["transfer"], times["GEMM"])
+        parts = times["transfer"], times["GEMM"]
+        hidden = (min(times["unfused"], sum(parts)) - times["fused"]) / min(parts)
         cells = ", ".join(f"{name} {value:.0f}" for name, value in times.items())
         print(f"  {op}: {cells}; {hidden:.0%} of the shorter is hidden", flush=True)
 

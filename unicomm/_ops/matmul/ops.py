@@ -19,7 +19,7 @@ from ..formats import format_of
 from ..formats.format import operand_names
 from . import runners  # noqa: F401  (declares the portable forms)
 from .operands import Operands, compute_dtype, is_token_major, options_text, partial_spec
-from .several import as_one_product, calls_by_weight, inputs_by_weight, specs_as_one_product
+from .several import as_one_product, inputs_by_weight, specs_as_one_product
 from .values import as_matrix, gathered_values, operand_values
 
 
@@ -183,32 +183,39 @@ class _Matmul(Op):
     ) -> Checked:
         raise NotImplementedError
 
-    def gradients(
-        self, call: Call, needs: Sequence[bool], grad_a: Any, a: Tensor, grad: Tensor, own: Tensor
-    ) -> Gradients:
-        """All gradients, given a's, the two factors of b's, and this rank's incoming gradient."""
-        framework, form, compute = call.framework, call.params["form"], call.params["compute_dtype"]
-        needs_a, needs_b, needs_bias = form.split(needs)
-        a_specs, b_specs, _ = form.split(call.inputs)
-        grad_b = grad_bias = None
-        if needs_a[0] and form.trans_a:
-            flat = framework.dense(framework.transpose(grad_a))
-            grad_a = framework.reshape(flat, a_specs[0].shape)
-        if needs_b[0]:
-            factors = [as_matrix(call, a), as_matrix(call, framework.cast(grad, compute))]
-            left, right = factors[::-1] if form.trans_b else factors
-            grad_b = framework.empty(b_specs[0])
-            framework.matmul(framework.transpose(left), right, as_matrix(call, grad_b))
-        if needs_bias:
-            wide = framework.cast(own, widened(call.outputs[0].dtype))
-            grad_bias = framework.namespace.sum(as_matrix(call, wide), 0)
-        grads = []
-        for gradient, specs, wanted in ((grad_a, a_specs, needs_a), (grad_b, b_specs, needs_b)):
-            if len(specs) == 1:
-                grads.append(gradient)
-            else:  # scales are constants, but Paddle wants a gradient for any that asks
-                grads += None, framework.zeros(specs[1]) if wanted[1] else None
-        return [*grads, grad_bias][: len(call.inputs)]
+
+def _gradients_of_weight(
+    call: Call,
+    form: Operands,
+    specs: Sequence[Spec],
+    needs: Sequence[bool],
+    factors: tuple[Any, Tensor],
+    own: Tensor,
+) -> list[Any]:
+    """For b's tensors and the bias, given the two factors of b's and this rank's own gradient."""
+    framework = call.framework
+    grads: list[Any] = [None]
+    if form.format_b:  # scales are constants, but Paddle wants a gradient for any that asks
+        grads.append(framework.zeros(specs[1]) if needs[1] else None)
+    elif needs[0]:
+        left, right = factors[::-1] if form.trans_b else factors
+        grads[0] = framework.empty(specs[0])
+        left, right = framework.transpose(as_matrix(call, left)), as_matrix(call, right)
+        framework.matmul(left, right, as_matrix(call, grads[0]))
+    if not form.has_bias:
+        return grads
+    wide = framework.cast(own, widened(call.outputs[0].dtype)) if needs[-1] else None
+    return [*grads, None if wide is None else framework.namespace.sum(as_matrix(call, wide), 0)]
+
+
+def _gradients_of_a(node: Node, grad: Any) -> list[Any]:
+    """For a's tensors, given the gradient of the left factor."""
+    call, framework = node.call, node.call.framework
+    if call.params["form"].format_a:
+        return [None, framework.zeros(call.inputs[1]) if node.needs[1] else None]
+    if node.needs[0] and call.params["form"].trans_a:
+        grad = framework.reshape(framework.dense(framework.transpose(grad)), call.inputs[0].shape)
+    return [grad]
 
 
 class _AllGatherMatmul(_Matmul):
@@ -250,13 +257,15 @@ class _AllGatherMatmul(_Matmul):
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         call, framework = node.call, node.call.framework
         form = call.params["form"]
-        gathered, b, _ = form._replace(has_bias=False).split(saved)
+        first_b = 1 + form.quantized_a
         grad, grad_a = framework.cast(grads[0], call.params["compute_dtype"]), None
         if node.needs[0]:
-            weight = as_matrix(call, operand_values(call, form.format_b, b))
+            weight = as_matrix(call, operand_values(call, form.format_b, saved[first_b:]))
             grad_a = _gradient_of_shard(node, [grad], [weight], grads[1])
-        a = gathered_values(call, gathered) if form.split(node.needs)[1][0] else None
-        return self.gradients(call, node.needs, grad_a, a, grad, grads[0])
+        specs, needs = call.inputs[first_b:], node.needs[first_b:]
+        a = gathered_values(call, saved[:first_b]) if needs[0] else None
+        of_b = _gradients_of_weight(call, form, specs, needs, (a, grad), grads[0])
+        return _gradients_of_a(node, grad_a) + of_b
 
 
 class _AllGatherMatmulOfSeveral(Op):
@@ -325,22 +334,23 @@ class _AllGatherMatmulOfSeveral(Op):
 
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         call, framework = node.call, node.call.framework
-        forms, form = call.params["forms"], call.params["form"]._replace(has_bias=False)
-        count, first_b = len(forms), 1 + form.quantized_a
+        forms, form = call.params["forms"], call.params["form"]
+        count, first_b, step = len(forms), 1 + form.quantized_a, 1 + form.quantized_b
         cast = [framework.cast(grad, call.params["compute_dtype"]) for grad in grads[:count]]
         grad_a = None
         if node.needs[0]:
-            owns = inputs_by_weight([form] * count, saved)
             weights = [
-                as_matrix(call, operand_values(call, form.format_b, own[first_b:])) for own in owns
+                as_matrix(call, operand_values(call, form.format_b, saved[at : at + step]))
+                for at in range(first_b, len(saved), step)
             ]
             grad_a = _gradient_of_shard(node, cast, weights, grads[count])
-        a, found = gathered_values(call, saved[:first_b]), []
-        for one, needs, grad, own in zip(
-            calls_by_weight(call), inputs_by_weight(forms, node.needs), cast, grads, strict=False
-        ):
-            found.append(_GATHER.gradients(one, needs, grad_a, a, grad, own))
-        return [*found[0][:first_b], *(grad for own in found for grad in own[first_b:])]
+        a = None if form.format_b else gathered_values(call, saved[:first_b])
+        found = _gradients_of_a(node, grad_a)
+        for one, grad, own in zip(forms, cast, grads, strict=False):
+            places = slice(len(found), len(found) + step + one.has_bias)
+            specs, needs = call.inputs[places], node.needs[places]
+            found += _gradients_of_weight(call, one, specs, needs, (a, grad), own)
+        return found
 
 
 def _as_for_one_weight(call: Call, output: int) -> int:
@@ -377,10 +387,10 @@ class _MatmulReduceScatter(_Matmul):
     def backward(self, node: Node, saved: Tensors, grads: Tensors) -> Gradients:
         call, framework = node.call, node.call.framework
         form = call.params["form"]
-        a, b, _ = form.split(saved)
-        needs_a, needs_b, _ = form.split(node.needs)
+        (a, b, _), first_b = form.split(saved), 1 + form.quantized_a
+        specs, needs = call.inputs[first_b:], node.needs[first_b:]
         grad, grad_a = framework.cast(grads[0], call.params["compute_dtype"]), None
-        if needs_a[0] or needs_b[0]:
+        if node.needs[0] or needs[0]:
             grad_a, grad = all_gather_matmul(
                 grad,
                 as_matrix(call, operand_values(call, form.format_b, b)),
@@ -388,8 +398,9 @@ class _MatmulReduceScatter(_Matmul):
                 return_gathered=True,
                 group=node.group,
             )
-        left = operand_values(call, form.format_a, a, form.trans_a) if needs_b[0] else None
-        return self.gradients(call, node.needs, grad_a, left, grad, grads[0])
+        left = operand_values(call, form.format_a, a, form.trans_a) if needs[0] else None
+        of_b = _gradients_of_weight(call, form, specs, needs, (left, grad), grads[0])
+        return _gradients_of_a(node, grad_a) + of_b
 
 
 class _MatmulReduceScatterOfSeveral(Op):
