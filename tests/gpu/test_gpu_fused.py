@@ -73,6 +73,25 @@ def test_fp8_is_multiplied_as_it_is_on_hopper(me):
     assert gemm.call_count == (2 if torch.cuda.get_device_capability() == (9, 0) else 0)
 
 
+@pytest.mark.sizes(2)
+def test_a_float32_product_of_fp8_keeps_its_precision(me):
+    """Rows differ by more than float16's range, and some are zero or NaN."""
+
+    def operand(rows):
+        parts = [
+            np.abs(part) * 10 ** me.rng.uniform(-2, 14, (rows, 1)).astype(np.float32)
+            for part in me.each([rows, 2500])
+        ]
+        for part in parts:
+            part[3], part[5, 7] = 0, np.nan
+        return me.quantized(parts[me.rank], "fp8"), [dense.through("fp8", part) for part in parts]
+
+    (a, lefts), (b, rights), bias = operand(512), operand(520), np.abs(me.random([520]))
+    options = {"bias": me.tensor(bias), "trans_b": True, "out_dtype": "float32", "group": me.group}
+    for op, expected in cases.matmul.products(me, lefts, [right.T for right in rights], bias):
+        np.testing.assert_allclose(me.numpy(op(a, b, **options)), expected, rtol=2e-5)
+
+
 @pytest.mark.sizes(2, 3)
 def test_overlapping_matmuls_replay_in_a_graph(me):
     import torch

@@ -24,7 +24,7 @@ from unicomm.plugin import (
     ThreadState,
 )
 
-from . import _fp8_gemm, _grouped_gemm, _modes
+from . import _fp8_gemm, _grouped_gemm, _modes, _split_gemm
 from ._autograd import Bridge, apply_plainly
 from ._memory_pool import TorchMemoryPool
 from ._overlap import CudaStreams, TorchStreams, TorchThreadState
@@ -178,7 +178,8 @@ class Torch(Framework):
         target.detach().copy_(source.detach())
 
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
-        return _cast(tensor, getattr(torch, dtype.name))
+        native = getattr(torch, dtype.name)
+        return tensor if tensor.dtype is native else _cast(tensor, native)
 
     def transpose(self, matrix: Tensor) -> Tensor:
         return matrix.t()
@@ -201,6 +202,22 @@ class Torch(Framework):
             product.add_(bias)
         if product is not out:
             out.copy_(product)
+
+    def add_product(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        if a.is_cuda:
+            torch.addmm(out, a, b, out=out)
+        else:
+            super().add_product(a, b, out)
+
+    def matmul_dequantized(
+        self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None
+    ) -> None:
+        if not _split_gemm.takes(a, out):
+            self.matmul(a, b, out, bias)
+            return
+        _split_gemm.multiply(a, b, out)
+        if bias is not None:
+            out.add_(bias)
 
     def fp8_gemm(self, b: Spec) -> Callable[..., None] | None:
         return _fp8_gemm.multiply if _fp8_gemm.takes(b) else None
