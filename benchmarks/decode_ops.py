@@ -7,11 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import all_reduce_sglang
 import torch
 
 import unicomm as uc
-from unicomm._tools.bench.gpu import measure_all_reduce
 from unicomm._tools.one_gpu import OneGpu
 
 SIZES = (2, 4, 8)
@@ -36,26 +34,6 @@ def timed(
             result, expected[rank].to(result.dtype), rtol=tolerance, atol=tolerance
         )
     return microseconds
-
-
-def all_reduce() -> None:
-    ratios: dict[str, list[float]] = {"vLLM and TensorRT-LLM": [], "all three": []}
-    for size in SIZES:
-        sizes = [4 << 10, 64 << 10, 1 << 20, 16 << 20]
-        results = measure_all_reduce(size, sizes, {"SGLang": all_reduce_sglang.forms})
-        if results["missing"]:
-            raise SystemExit(str(results["missing"]))
-        for case in results["cases"]:
-            times = {name: timing["microseconds"] for name, timing in case["timings"].items()}
-            if not all(timing["verified"] for timing in case["timings"].values()):
-                raise SystemExit(f"a wrong result: {case}")
-            cells = ", ".join(f"{name} {value:.2f}" for name, value in times.items())
-            print(f"W={size} {case['case']:>6}: {cells}")
-            ours = times.pop("unicomm")
-            ratios["all three"].append(min(times.values()) / ours)
-            ratios["vLLM and TensorRT-LLM"].append(min(times["vLLM"], times["TensorRT-LLM"]) / ours)
-    for peers, values in ratios.items():
-        print(f"beside the fastest of {peers}: {summary(values)}")
 
 
 def summary(ratios: list[float]) -> str:

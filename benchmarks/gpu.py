@@ -10,6 +10,7 @@ import sys
 
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
+import all_reduce_gpu
 import decode_ops
 import matmuls
 import moe
@@ -21,7 +22,9 @@ import quantized
 import torch
 
 PARTS = {
-    "all_reduce": decode_ops.all_reduce,
+    "all_reduce": all_reduce_gpu.beside_peers,
+    "ragged": all_reduce_gpu.ragged,
+    "gathers": all_reduce_gpu.gathers_and_scatters,
     "rmsnorm": norm.forward,
     "rmsnorm_fp8": norm.forward_fp8,
     "rmsnorm_backward": norm.backward,
