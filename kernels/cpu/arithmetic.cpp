@@ -65,6 +65,19 @@ void with_number(DType dtype, bool needs_sign, Body body) {
   }  // clang-format on
 }
 
+// The CPU's own prefetching stops at each page, and is slow to fetch from another core. Ours does
+// not pass the end, where another thread may be writing.
+constexpr size_t kAhead = 1024, kLine = 64;
+
+void fetch(const char* from, size_t bytes, char* to) {
+  size_t at = 0;
+  for (; at + kLine <= bytes; at += kLine) {
+    if (at + kAhead < bytes) __builtin_prefetch(from + at + kAhead);
+    std::memcpy(to + at, from + at, kLine);
+  }
+  if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
+}
+
 template <ReduceOp kOp, class V>
 INLINE V combine(V a, V b) {
   if constexpr (kOp == ReduceOp::max) return ((b > a) | (b != b)) ? b : a;
@@ -76,15 +89,12 @@ INLINE V combine(V a, V b) {
 template <class E, ReduceOp kOp>
 void reduce_as(const char* const* sources, int parts, size_t bytes, char* const* outs, int copies) {
   constexpr size_t kPairs = 2, kPair = Pair<E>::kBytes, kItem = sizeof(typename E::Stored);
-  // The CPU's own prefetching stops at each page, and is slow to fetch from another core.
-  constexpr size_t kAhead = 1024, kLine = 64;
   auto finished = [&](Value<E> total) INLINE_LAMBDA {
     if constexpr (kOp == ReduceOp::avg) total /= static_cast<typename E::Wide>(parts);
     return total;
   };
   size_t at = 0;
   for (; at + kPairs * kPair <= bytes; at += kPairs * kPair) {
-    // Not beyond the end, where another thread may be writing.
     const size_t ahead = at + kAhead + kPairs * kPair <= bytes ? kAhead : 0;
     auto next_of = [&](int part) INLINE_LAMBDA {
       for (size_t line = 0; line < kPairs * kPair; line += kLine)
@@ -285,8 +295,12 @@ void activate_backward(const Threads& threads, DType dtype, Activation activatio
 
 }  // namespace
 
-const Math MATH_TABLE{kInstructionSet,   reduce,         sum_rows,          quantize<MXFP8>,
-                      dequantize<MXFP8>, quantize_fp8,   dequantize<FP8<>>, add_rmsnorm,
-                      merge_attention,   weigh_backward, activate,          activate_backward};
+const Math MATH_TABLE{kInstructionSet,  fetch,
+                      reduce,           sum_rows,
+                      quantize<MXFP8>,  dequantize<MXFP8>,
+                      quantize_fp8,     dequantize<FP8<>>,
+                      add_rmsnorm,      merge_attention,
+                      weigh_backward,   activate,
+                      activate_backward};
 
 }  // namespace unicomm

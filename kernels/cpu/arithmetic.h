@@ -23,6 +23,8 @@ constexpr int kMaxRowsPerToken = 256;
 
 struct Math {
   const char* name;
+  // A copy of what another core has written, into memory that is in this one's cache.
+  void (*fetch)(const char* from, size_t bytes, char* to);
   // The result goes to each of the `outs`, which may be among the sources.
   void (*reduce)(DType, ReduceOp, const char* const* sources, int parts, size_t bytes,
                  char* const* outs, int copies);

@@ -84,24 +84,24 @@ void Collectives::await_peers() const {
 
 void Collectives::all_reduce_one_shot(const Threads& threads, const char* x, char* out,
                                       size_t bytes, DType dtype, ReduceOp op) {
-  size_t done = 0;
-  do {
-    const size_t length = clip(bytes, done, share_);
-    threads.split(length, kLine, (size_ - 1) * length, [&](size_t first, size_t last) {
-      for_peers(
-          [&](int peer) { std::copy(x + done + first, x + done + last, cell(peer) + first); });
-    });
-    publish();
-    await_peers();
-    threads.split(length, kLine, size_ * length, [&](size_t first, size_t last) {
+  const size_t share = std::min(bytes, share_);
+  threads.split_with_meetings(share, kLine, share, [=](size_t first, size_t last, Seat& seat) {
+    auto pass_on = [&] {
+      publish();
+      await_peers();
+    };
+    size_t done = 0;
+    do {
+      const size_t at = std::min(bytes, done + first), length = clip(bytes, at, last - first);
+      for_peers([&](int peer) { std::copy_n(x + at, length, cell(peer) + first); });
+      if (!seat.meet(pass_on)) return;
       const char* sources[kMaxRanks];
       for_peers([&](int peer) { sources[peer] = cell(peer) + first; });
-      sources[rank_] = x + done + first;
-      char* const target = out + done + first;
-      math_.reduce(dtype, op, sources, size_, last - first, &target, 1);
-    });
-    done += length;
-  } while (done < bytes);
+      sources[rank_] = x + at;
+      char* const target = out + at;
+      math_.reduce(dtype, op, sources, size_, length, &target, 1);
+    } while ((done += share) < bytes);
+  });
 }
 
 // Of those that the ranks have put in their slots.
@@ -123,11 +123,11 @@ void Collectives::all_reduce_two_shot(const Threads& threads, const char* x, cha
   struct Piece {
     size_t at, length;
   };
-  auto piece = [&](size_t chunk, int rank, size_t first, size_t last) {
+  auto piece = [=](size_t chunk, int rank, size_t first, size_t last) {
     const size_t at = std::min(bytes, (chunk * size_ + rank) * share + first);
     return Piece{at, clip(bytes, at, last - first)};
   };
-  auto reduce = [&](size_t chunk, size_t first, size_t last) {
+  auto reduce = [=](size_t chunk, size_t first, size_t last) {
     const Piece mine = piece(chunk, rank_, first, last);
     const char* sources[kMaxRanks];
     char* targets[kMaxRanks];
@@ -139,11 +139,11 @@ void Collectives::all_reduce_two_shot(const Threads& threads, const char* x, cha
     while (streaming && --count > 0) copy_bytes(targets[count], targets[0], mine.length, true);
   };
   // Takes the results of the chunk before this one, if there is one, and sends this one's shares.
-  auto swap = [&](size_t chunk, size_t first, size_t last) {
+  auto swap = [=](size_t chunk, size_t first, size_t last) {
     for_peers([&](int peer) {
       if (chunk > 0) {
         const Piece result = piece(chunk - 1, peer, first, last);
-        std::copy_n(cell(peer) + first, result.length, out + result.at);
+        math_.fetch(cell(peer) + first, result.length, out + result.at);
       }
       const Piece theirs = piece(chunk, peer, first, last);
       copy_bytes(cell(peer) + first, x + theirs.at, theirs.length, streaming);
@@ -152,22 +152,24 @@ void Collectives::all_reduce_two_shot(const Threads& threads, const char* x, cha
 
   // Ranks must cut alike, so the threads of a long call count from the next one on.
   bool is_uncounted = bytes > size_ * share_;
-  threads.split_with_meetings(
-      share, kLine, size_ * share, [&](size_t first, size_t last, Seat& seat) {
-        auto pass_on = [&] {
-          const bool counts_threads = std::exchange(is_uncounted, false);
-          if (counts_threads) *outgoing() = std::min<int>(seat.threads(), kMostThreads);
-          publish();
-          path.during([&] { await_peers(); });
-          if (counts_threads) threads_ = fewest_threads();
-        };
-        swap(0, first, last);
-        for (size_t chunk = 0; chunk < chunks && seat.meet(pass_on); ++chunk) {
-          reduce(chunk, first, last);
-          if (!seat.meet(pass_on)) break;
-          swap(chunk + 1, first, last);
-        }
-      });
+  threads.split_with_meetings(share, kLine, size_ * share,
+                              [=, &path, &is_uncounted](size_t first, size_t last, Seat& seat) {
+                                auto pass_on = [&] {
+                                  const bool counts_threads = std::exchange(is_uncounted, false);
+                                  if (counts_threads)
+                                    *outgoing() = std::min<int>(seat.threads(), kMostThreads);
+                                  publish();
+                                  path.during([&] { await_peers(); });
+                                  if (counts_threads) threads_ = fewest_threads();
+                                };
+                                swap(0, first, last);
+                                for (size_t chunk = 0; chunk < chunks && seat.meet(pass_on);
+                                     ++chunk) {
+                                  reduce(chunk, first, last);
+                                  if (!seat.meet(pass_on)) break;
+                                  swap(chunk + 1, first, last);
+                                }
+                              });
   path.finish();
 }
 
@@ -269,7 +271,7 @@ void Collectives::exchange(const Threads& threads, const std::vector<Operand>& s
     direct &= sent[0].regions[peer].rows == 1;
     for (const Operand& operand : sent) one_copy &= operand.regions[peer] == operand.regions[next];
   });
-  auto path = trial(kExchange, longest);
+  auto path = trial(sent[0].regions[rank_] == sent[0].regions[next] ? kGather : kExchange, longest);
   direct &= path.bypass() && longest < kStreamingBytes && (size_ == 2 || !one_copy);
   const Manifest::Mode mode = mine.mode = direct     ? Manifest::kDirect
                                           : one_copy ? Manifest::kOneCopy

@@ -66,7 +66,7 @@ class Collectives {
 
  private:
   friend struct Inspector;  // of tests/native
-  enum Kind { kAllReduce, kReduceScatter, kExchange, kKinds };
+  enum Kind { kAllReduce, kReduceScatter, kGather, kExchange, kKinds };
 
   size_t window(Manifest::Mode) const;
   int fewest_threads() const;
@@ -79,7 +79,10 @@ class Collectives {
   void exchange(const Threads&, const std::vector<Operand>& sent,
                 const std::vector<Operand>& received, bool may_be_direct);
   PathChoice::Trial trial(Kind kind, size_t bytes) {
-    return {choices_[kind][63 - __builtin_clzll(bytes | 1)], bytes};
+    // A direct read pays from a smaller size than streaming stores do.
+    const bool may_be_direct = kind >= kGather && !processes_.empty();
+    const size_t least = may_be_direct ? 32 << 10 : 128 << 10;
+    return {choices_[kind][63 - __builtin_clzll(bytes | 1)], bytes, least};
   }
 
   Counter& counter(int rank) const;

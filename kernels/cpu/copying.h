@@ -19,9 +19,11 @@ inline void copy_bytes(char* to, const char* from, size_t bytes, [[maybe_unused]
   if (streaming && bytes >= 1024) {
     const size_t head = -uintptr_t(to) % 64;
     std::memcpy(to, from, head);
-    for (to += head, from += head, bytes -= head; bytes >= 64; to += 64, from += 64, bytes -= 64)
+    for (to += head, from += head, bytes -= head; bytes >= 64; to += 64, from += 64, bytes -= 64) {
+      if (bytes > 2048) __builtin_prefetch(from + 2048);
       for (int i = 0; i < 4; ++i)
         _mm_stream_si128((__m128i*)to + i, _mm_loadu_si128((const __m128i*)from + i));
+    }
   }
 #endif
   if (bytes != 0) std::memcpy(to, from, bytes);
@@ -36,22 +38,23 @@ inline void finish_streaming() {
 // Cores that share a cache pass data fastest through it. Others do better to bypass it, with
 // streaming stores or direct reads. A virtual machine hides which is the case, and the scheduler
 // changes it, so each kind of call times both ways now and then. The choice is the sender's alone
-// and changes no result, so ranks need not agree on it.
+// and changes no result, so ranks need not agree on it. But a rank's time depends on its peers' way
+// too, so all try the same way in the same call.
 class PathChoice {
  public:
   class Trial {
    public:
-    Trial(PathChoice& choice, size_t bytes)
+    // Fewer bytes than the `least` always go through the cache.
+    Trial(PathChoice& choice, size_t bytes, size_t least)
         : choice_(choice),
           bytes_(bytes),
-          turn_(bytes < kMinBytes ? kUntried : choice.calls_++ % choice.period_) {
+          turn_(bytes < least ? kTimed : choice.next_turn()),
+          bypass_(turn_ < kTimed ? turn_ >= kTimed / 2
+                                 : bytes >= least && choice.gain_ > kLeastGain) {
       if (turn_ < kTimed) start_ = Clock::now();
     }
 
-    // Of every period, calls 0 and 1 go the preferred way and calls 2 and 3 the other.
-    bool bypass() const {
-      return turn_ != kUntried && choice_.bypass_ != (turn_ == 2 || turn_ == 3);
-    }
+    bool bypass() const { return bypass_; }
 
     // The first wait is for latecomers, so it is left out of the time.
     template <class Wait>
@@ -66,11 +69,9 @@ class PathChoice {
       if (turn_ >= kTimed) return;
       double* costs = choice_.costs_;
       costs[turn_] = std::chrono::duration<double>(Clock::now() - start_).count() / bytes_;
-      if (turn_ != 3) return;
-      const double other = std::min(costs[2], costs[3]) / std::min(costs[0], costs[1]);
-      if (other < 0.95) choice_.bypass_ = !choice_.bypass_;
-      // Trying a much slower way costs much, so that is done ever more rarely.
-      choice_.period_ = other < 1.15 ? kMinPeriod : std::min(2 * choice_.period_, kMaxPeriod);
+      if (turn_ + 1 < kTimed) return;
+      const double gain = 1 - std::min(costs[2], costs[3]) / std::min(costs[0], costs[1]);
+      choice_.gain_ = (choice_.gain_ + std::clamp(gain, -kMostGain, kMostGain)) / 2;
     }
 
    private:
@@ -78,18 +79,23 @@ class PathChoice {
     PathChoice& choice_;
     size_t bytes_;
     uint32_t turn_;
-    bool waited_ = false;
+    bool bypass_, waited_ = false;
     Clock::time_point start_;
   };
 
  private:
-  static constexpr size_t kMinBytes = 128 << 10;
-  static constexpr uint32_t kTimed = 4, kUntried = UINT32_MAX;
-  // Powers of two, so that ranks with different periods still try the other way together.
-  static constexpr uint32_t kMinPeriod = 32, kMaxPeriod = 512;
+  static constexpr uint32_t kTimed = 4, kFirstPeriod = 32, kPeriod = 256;
+  // The second keeps one disturbed trial from outweighing many.
+  static constexpr double kLeastGain = 0.02, kMostGain = 0.3;
 
-  uint32_t calls_ = 0, period_ = kMinPeriod;
-  bool bypass_ = false;
+  // The calls since the latest trial began. The slower way costs, so trials soon become rare.
+  uint32_t next_turn() {
+    const uint32_t period = calls_ < 4 * kFirstPeriod ? kFirstPeriod : kPeriod;
+    return calls_++ % period;
+  }
+
+  uint32_t calls_ = 0;
+  double gain_ = 0;  // the share of the time that bypassing has saved in recent trials
   double costs_[kTimed] = {};
 };
 

@@ -31,9 +31,9 @@ void Threads::share(size_t count, size_t unit, size_t bytes, Range run, void* bo
   if (wanted < 2 || !pthread_equal(pthread_self(), owner_)) return run(body, 0, count, alone);
 
   Seat::Team seats{std::vector<Counter>(wanted), nullptr};
-  auto work = [&] {
-    const size_t threads = std::min<size_t>(wanted, runtime_.num_threads());
-    const size_t thread = runtime_.thread_num();
+  auto work = [=, &seats, runtime = runtime_] {
+    const size_t threads = std::min<size_t>(wanted, runtime.num_threads());
+    const size_t thread = runtime.thread_num();
     if (thread >= threads) return;
     const size_t first = units * thread / threads * unit,
                  last = units * (thread + 1) / threads * unit;

@@ -40,18 +40,20 @@ class Threads {
   }
 
   // Like `split`, for body(first, last, seat). A meeting costs less than ending and starting again.
+  // The body should capture by value: behind each reference is a line of the caller's cache.
   template <class Body>
   void split_with_meetings(size_t count, size_t unit, size_t bytes, Body body) const {
     const Range erased = [](void* body, size_t first, size_t last, Seat& seat) {
-      (*static_cast<Body*>(body))(first, last, seat);
+      const Body own = *static_cast<Body*>(body);
+      own(first, last, seat);
     };
-    share(count, unit, bytes, erased, &body);
+    share(count, unit, bytes < kMinMeetingBytes ? 0 : bytes, erased, &body);
   }
 
  private:
   using Range = void (*)(void* body, size_t first, size_t last, Seat& seat);
   // Less takes one thread no longer than starting the others.
-  static constexpr size_t kMinBytes = 32 << 10, kThreadBytes = 8 << 10;
+  static constexpr size_t kMinBytes = 32 << 10, kMinMeetingBytes = 56 << 10, kThreadBytes = 8 << 10;
 
   // Not inline, as split's callers are built for several instruction sets.
   void share(size_t count, size_t unit, size_t bytes, Range run, void* body) const;

@@ -25,9 +25,9 @@ from unicomm.plugin import (
 from . import _engine
 from ._threads import divide_cores, threads_for
 
-# One-shot saves a barrier, but every rank reads every other's whole message. Its limit for two
-# ranks, and the least for any number.
-_ONE_SHOT_BYTES, _FEWEST_ONE_SHOT_BYTES = 16 << 10, 256
+# One-shot saves a barrier, but every rank reads every other's whole message. Its limits: for two
+# ranks, which move no more bytes that way; for three; and the least for any number.
+_PAIR_BYTES, _TRIO_BYTES, _FEWEST_BYTES = 64 << 10, 4 << 10, 256
 _LABEL_BYTES = 128
 
 
@@ -151,8 +151,9 @@ def _recv(call: Call, segments: Segments) -> Runner:
 
 
 def _not_small(call: Call) -> str | None:
-    limit = max(_ONE_SHOT_BYTES // max(call.size - 1, 1) ** 2, _FEWEST_ONE_SHOT_BYTES)
-    if call.size > 1 and call.inputs[0].nbytes > limit:
+    peers = call.size - 1
+    limit = max(4 * _TRIO_BYTES // peers**2, _FEWEST_BYTES) if peers > 1 else _PAIR_BYTES
+    if peers and call.inputs[0].nbytes > limit:
         return f"two-shot is faster above {limit} bytes"
     return None
 
