@@ -153,9 +153,9 @@ class _GlooChannel(Channel):
     ) -> None:
         works, peer = [], -1
         try:
-            # Gloo's own thread spins if data arrives while this one writes, for a whole time slice
-            # if they share a core. None arrives before the receive is posted.
-            for start, messages in ((self._group.send, sends), (self._group.recv, recvs)):
+            # A peer sends once it has heard of the receive. Behind this rank's own data, that word
+            # would come so late that the two directions took turns.
+            for start, messages in ((self._group.recv, recvs), (self._group.send, sends)):
                 for peer, data in messages:
                     tensor = torch.frombuffer(data, dtype=torch.uint8)
                     works.append((peer, start([tensor], peer, lane)))
