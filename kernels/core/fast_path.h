@@ -60,8 +60,8 @@ class FastPath {
   // Whether the current call might qualify, had its key or its family's been added.
   bool lacks_entry = false, lacks_family = false;
 
-  FastPath(nb::object turn, nb::object reject)
-      : turn_object_(turn), turn_(nb::cast<Turn&>(turn)), reject_(reject) {}
+  FastPath(nb::object turn, nb::object rejection)
+      : turn_object_(turn), turn_(nb::cast<Turn&>(turn)), rejection_(rejection) {}
 
   // From now on, arguments of this tensor's type count as operands.
   void add_type_of(nb::handle tensor) {
@@ -169,7 +169,11 @@ class FastPath {
   static constexpr int kMaxDepth = 2;  // several weights, each with its scales
 
   void enter(const Entry& entry) {
-    if (!turn_.log().enter(entry.fingerprint, entry.text, 0)) reject_();
+    if (!turn_.log().enter(entry.fingerprint, entry.text, 0)) {
+      const nb::object error = rejection_();
+      PyErr_SetObject(error.type().ptr(), error.ptr());
+      throw nb::python_error();
+    }
     entry.totals[0] += 1;
     entry.totals[1] += entry.bytes;
   }
@@ -317,7 +321,7 @@ class FastPath {
 
   nb::object turn_object_;
   Turn& turn_;
-  nb::object reject_;
+  nb::object rejection_;
   std::string spare_key_;
   size_t seen_[1024] = {};  // hashes of calls that a family has served
   std::vector<TensorViewer> viewers_;

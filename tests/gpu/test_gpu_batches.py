@@ -1,9 +1,12 @@
 """`batch_isend_irecv` on CUDA tensors."""
 
+import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
 
+import unicomm as uc
 from process_groups import each, initialized, same
 from ranks import Pool, Team
 
@@ -46,6 +49,25 @@ def around_the_ring(me, folder):
                 for op in reversed(ops):
                     op.op(op.tensor, op.peer).wait()
             assert y.unique().tolist() == [preceding]
+
+        # A receive may stand open: from the preceding rank, and from one that has never sent.
+        for source in (me.size - 1, 1):
+            if me.rank == 0:
+                dist.group.WORLD._get_backend(y.device).set_timeout(timedelta(seconds=0.5))
+                work = dist.irecv(y, source)
+                time.sleep(1.5)
+                dist.group.WORLD._get_backend(y.device).set_timeout(timedelta(seconds=60))
+            me.group.barrier()
+            if me.rank == source:
+                dist.send(x, 0)
+            if me.rank == 0:
+                assert (work.wait(), y.unique().tolist()) == (True, [source])
+
+        # One whose message never comes does not hold up the close.
+        with uc.adopt(me.group.split(0), timeout=1e6) as group:
+            if me.rank < 2:
+                uc.send(x, 1, group=group) if me.rank == 0 else uc.recv(y, 0, group=group)
+                uc.start(uc.recv, y, 1 - me.rank, group=group)
 
 
 @pytest.mark.parametrize("queues", ["1", "8"], ids=["one-queue", "default"])

@@ -108,7 +108,7 @@ def connect(monkeypatch, nccl, marks):
     def connect(**members):
         peers = mock.Mock(rank=0, size=2, names=[0, 1], timeout=60, gather=lambda x: [x] * 2)
         peers.timeout_error = lambda late: uc.CommTimeoutError("rank 1 did not arrive", late)
-        peers.awaited.return_value = lambda: True
+        peers.awaited.return_value, peers.is_closing = lambda: True, False
         peers.configure_mock(**members)
         communicator = module.Communicator(peers, mock.Mock())
         aborts.callback(communicator.abort)
@@ -179,6 +179,19 @@ def test_a_receive_is_timed_only_once_someone_waits(host, then):
         communicator.synchronize() if then == "synchronize" else waiters.append(True)
     reach(communicator, [])
     assert "still waiting for its send" in str(communicator.fault())
+
+
+@pytest.mark.parametrize("has_come", [False, True])
+def test_closing_ends_a_receive_whose_message_is_not_coming(host, monkeypatch, has_come):
+    communicator, nccl, marks = host
+    monkeypatch.setattr("unicomm_nccl._progress._STALLED_SECONDS", 0.01)
+    communicator.peers.configure_mock(is_closing=True, awaited=lambda: bool)
+    communicator.queue(lambda: None, 0, "recv")
+    reach(communicator, marks[: 1 + has_come])
+    communicator.synchronize()
+    communicator.close()
+    assert freed(communicator)
+    assert ("comm_abort" in endings(nccl)) != has_come
 
 
 def test_the_work_before_a_call_is_not_timed(host):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._contracts.compiler import Operators
@@ -105,21 +105,21 @@ class Request:
             reraise_interrupt(error)
             problem = error
         else:
-            return plan or plans.add(key, self._new_plan(framework, plans, key[2:]))
+            return plan or self._new_plan(framework, plans, key)
         Plan(op, self.group, tensors, values)  # the op's own checks say better what is wrong
         raise problem
 
-    def _new_plan(self, framework: Framework, plans: PlanCache, keys: Sequence[Hashable]) -> Plan:
+    def _new_plan(self, framework: Framework, plans: PlanCache, key: tuple[Any, ...]) -> Any:
         """A training step has new row counts, which must not cost it the whole planning."""
         op, tensors, values = self.op, self.tensors, self.values
         if (family := op._family(*values)) is None:
-            return Plan(op, self.group, tensors, values)
+            return plans.add(key, Plan(op, self.group, tensors, values))
         try:
-            rows, rest = zip(*map(framework._split_rows, tensors, keys), strict=True)
+            rows, rest = zip(*map(framework._split_rows, tensors, key[2:]), strict=True)
         except (TypeError, AttributeError) as error:
             reraise_interrupt(error)
             rows = rest = ()
-        model: Plan | None = plans.get(key := (family, op, rest))
+        model: Plan | None = plans.get(family := (family, op, rest))
         if model and model.runner and (plan := model.resized(rows, values)):
-            return plan
-        return plans.add(key, Plan(op, self.group, tensors, values))  # type: ignore[no-any-return]
+            return plans.add(key, plan, is_cheap=plan.runner is not None)
+        return plans.add(key, plans.add(family, Plan(op, self.group, tensors, values)))

@@ -43,7 +43,7 @@ def run_request(request: Request, queue: Queue) -> Any:
     queue.checked(request.op.name, request.check)
     if request.operators:
         return watching.show(request, queue, _enter_and_run)
-    if queue is request.group._owner.queue:
+    if request.state is None and queue is request.group._owner.queue:
         request.plan.offer_to_fast_path(request)
     return _enter_and_run(request, queue, _result)
 

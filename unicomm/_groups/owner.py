@@ -19,7 +19,7 @@ from .._health.history import signature
 from .._planning.plan_cache import PlanCache
 from .._planning.planner import Planner
 from .._queue.lanes import Lanes
-from .._queue.queue import Queue, reject
+from .._queue.queue import Queue
 from .._queue.unseen import UnseenErrors
 from .._queue.work import Work
 from .._system.clock import wait_until
@@ -54,7 +54,7 @@ class CallOwner:
         self.plans, self._unseen = PlanCache(), UnseenErrors(monitor)
         self.queue, self.lanes = Queue(monitor, self._unseen, {}), Lanes(monitor, self._unseen)
         self._turn: Turn = self.queue.turn
-        self.fast_path = FastPath(self._turn, partial(reject, monitor))
+        self.fast_path = FastPath(self._turn, monitor.rejection)
         self.queue.new_starter = partial(Starter, self.fast_path, self.planner.peers, _STARTED_SMS)
         #: By op: its calls so far, and their bytes. The fast path adds to them in place.
         self.totals: dict[str, array[int]] = defaultdict(partial(array, "Q", (0, 0)))
@@ -311,6 +311,7 @@ class CallOwner:
             for sockets in self._sockets:
                 steps.callback(sockets.close)
             for planner in self.planners():
+                planner.peers.is_closing = True
                 steps.callback(planner.close)
             failure = self.monitor.failure()  # aborts device work if there is one
             if self._wire:  # after the monitor has said that this is no crash

@@ -124,6 +124,8 @@ def _through_contiguous_bytes(call: Call) -> Runner:
         packers.append(pack)
         routes.append(Route(index, index, send, recv))
     move = call.step("exchange_bytes", sources, targets, routes=routes)
+    if (routes, sources, targets) == ([*call.params["routes"]], [*call.inputs], [*call.outputs]):
+        return move
 
     def run(inputs: Sequence[Tensor], outputs: list[Tensor]) -> None:
         landed = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._contracts.backend import Call, Runner
+from .._contracts.backend import Call, PointerRunner, Route, Runner
 from .._contracts.errors import MismatchError, unequal_sizes
 from .._health.history import MESSAGE_OPS, signature
 from .._health.ledger import Ledger
@@ -39,18 +39,31 @@ def recorded(ledger: Ledger, names: Sequence[int], call: Call, runner: Runner) -
         return run
     if call.op != "exchange_bytes":
         return runner
-    entries = []
-    for side in MESSAGE_OPS:
-        for peer in set(range(call.size)) - {call.rank}:
-            sizes = tuple(getattr(route, side)[peer].nbytes for route in call.params["routes"])
-            account = ledger.account("exchange", *ends(side, peer))
+    peers = [peer for peer in range(call.size) if peer != call.rank]
+    accounts = [
+        (ledger.account("exchange", *ends(side, peer)), side, peer)
+        for side in MESSAGE_OPS
+        for peer in peers
+    ]
+
+    def entering(routes: Sequence[Route], runner: Runner) -> Runner:
+        entries = []
+        for account, side, peer in accounts:
+            sizes = tuple([getattr(route, side)[peer].nbytes for route in routes])
             entries.append((account, hash(sizes), f"{sum(sizes)} bytes"))
+        function: Any = runner.function if type(runner) is PointerRunner else runner
 
-    def enter() -> None:
-        for account, fingerprint, text in entries:
-            account.enter(fingerprint, text)
+        def run(*arguments: Any) -> None:
+            for account, fingerprint, text in entries:
+                account.enter(fingerprint, text)
+            function(*arguments)
 
-    return after(enter, runner)
+        return run if function is runner else PointerRunner(call.framework, run)
+
+    first: Any = entering(call.params["routes"], runner)
+    if reroute := getattr(runner, "rerouted", None):
+        first.rerouted = lambda routes: entering(routes, reroute(routes))
+    return first  # type: ignore[no-any-return]
 
 
 def compare_sizes(peers: Peers, call: Call) -> None:

@@ -33,12 +33,14 @@ class PlanCache:
             _add(self._repeated, key, plan, _MAX_REPEATED)
         return plan
 
-    def add(self, key: Hashable, plan: Any) -> Any:
-        if hash(key) in self._seen:
+    def add(self, key: Hashable, plan: Any, is_cheap: bool = False) -> Any:
+        """One that `is_cheap` to make again is not kept at all the first time."""
+        if (seen := hash(key)) in self._seen:
             _add(self._repeated, key, plan, _MAX_REPEATED)
-        else:
+            return plan
+        _add(self._seen, seen, None, _MAX_SEEN)
+        if not is_cheap:
             _add(self._new, key, plan, _MAX_NEW)
-            _add(self._seen, hash(key), None, _MAX_SEEN)
         return plan
 
     def clear(self) -> None:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._contracts.arguments import named
 from .._contracts.errors import CommError
@@ -126,7 +126,7 @@ class Queue:
     def enter(self, fingerprint: int, text: bytes, subject: int = 0) -> None:
         """Counts the call and compares it with the peers'. Nothing may be sent before this."""
         if not self._call_log.enter(fingerprint, text, subject):
-            reject(self.monitor)
+            raise self.monitor.rejection()
 
     def admit_alone(self, admit: Callable[..., int], *args: Any) -> int:
         """Runs an `Op.admit` while no other thread is in one."""
@@ -301,8 +301,3 @@ class Queue:
     def _attend(self, work: Work[Any]) -> None:
         self.finish(work)
         work._announce()
-
-
-def reject(monitor: Monitor) -> NoReturn:
-    """For a call that the call log has not taken."""
-    raise monitor.rejection()

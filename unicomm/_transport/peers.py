@@ -56,6 +56,8 @@ class Peers:
         self.only_messages = False
         #: Whether this rank is inside `Group.capturing`.
         self.notes_graphs = False
+        #: Whether the group is closing, so that nobody will wait for a `recv` that stands open.
+        self.is_closing = False
         self._sockets, self._monitor = sockets, monitor
         #: By thread: how long its wait had lasted at the latest `watch`.
         self._watched: dict[int, float] = {}

@@ -117,6 +117,11 @@ class Mark:
     # It runs no Python code, in which Ctrl-C would be lost: marks are freed in the middle of calls.
     __del__ = property(operator.attrgetter("_destroy"))
 
+    def move(self, stream: int) -> Mark:
+        """To the present end of a stream, which costs less than a new mark."""
+        checked(cu.cuEventRecord(self._event, stream))
+        return self
+
     def hold(self, stream: int) -> None:
         """Makes another stream wait for it."""
         checked(cu.cuStreamWaitEvent(stream, self._event, 0))

@@ -68,37 +68,47 @@ def _collective(
 
 
 def exchange_bytes(call: Call, communicator: Communicator) -> Runner:
-    pointer, current, rank = call.framework.pointer, communicator.stream_getter(call), call.rank
-    routes: list[Route] = call.params["routes"]
-    arrivals = ((route.target, [part for part in route.recv if part.nbytes]) for route in routes)
-    spans = [
-        (target, min(p.offset for p in parts), max(p.offset + p.nbytes for p in parts))
-        for target, parts in arrivals
-        if parts
-    ]
+    current, comm, first_output = (
+        communicator.stream_getter(call),
+        communicator.comm,
+        len(call.inputs),
+    )
 
-    def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
-        stream = current()
-        transfers: list[NativeCall] = []
-        results = [(pointer(outputs[target]) + first, end - first) for target, first, end in spans]
-        with communicator.gpu:
-            for route in routes:
-                source, target = pointer(inputs[route.source]), pointer(outputs[route.target])
-                for peer, (sent, received) in enumerate(zip(route.send, route.recv, strict=True)):
-                    origin, destination = source + sent.offset, target + received.offset
-                    if peer != rank:
-                        link = _BYTE, peer, communicator.comm, stream
-                        if sent.nbytes:
-                            transfers.append(partial(nccl.send, origin, sent.nbytes, *link))
-                        if received.nbytes:
-                            transfers.append(
-                                partial(nccl.recv, destination, received.nbytes, *link)
-                            )
-                    elif sent.nbytes and origin != destination:
-                        checked(cu.cuMemcpyDtoDAsync(destination, origin, sent.nbytes, stream))
-        communicator.queue(group_of(transfers), stream, results=results)
+    def runner_for(routes: Sequence[Route]) -> Runner:
+        # An operand is an index into the addresses.
+        transfers, copies, spans = [], [], []
+        for source, target, sends, recvs, _ in routes:
+            target += first_output
+            for peer, (sent, received) in enumerate(zip(sends, recvs, strict=True)):
+                if peer == call.rank:
+                    copies.append((source, sent.offset, target, received.offset, sent.nbytes))
+                    continue
+                if nbytes := sent.nbytes:
+                    transfers.append((nccl.send, source, sent.offset, nbytes, peer))
+                if nbytes := received.nbytes:
+                    transfers.append((nccl.recv, target, received.offset, nbytes, peer))
+            if ends := [r.offset + n for r in recvs if r.nbytes for n in (0, r.nbytes)]:
+                spans.append((target, min(ends), max(ends) - min(ends)))
 
-    return run
+        def run(*addresses: int) -> None:
+            stream = current()
+            for source, start, target, place, nbytes in copies:
+                origin, destination = addresses[source] + start, addresses[target] + place
+                if nbytes and origin != destination:
+                    with communicator.gpu:
+                        checked(cu.cuMemcpyDtoDAsync(destination, origin, nbytes, stream))
+            calls: list[NativeCall] = [
+                partial(function, addresses[operand] + start, nbytes, _BYTE, peer, comm, stream)
+                for function, operand, start, nbytes, peer in transfers
+            ]
+            results = [(addresses[operand] + start, nbytes) for operand, start, nbytes in spans]
+            communicator.queue(group_of(calls), stream, results=results)
+
+        return PointerRunner(call.framework, run)
+
+    runner: Any = runner_for(call.params["routes"])
+    runner.rerouted = lambda routes: communicator.releasing_stream(runner_for(routes))
+    return runner  # type: ignore[no-any-return]
 
 
 def send(call: Call, communicator: Communicator) -> Runner:

@@ -110,6 +110,8 @@ class Communicator(StreamConnection):
         return self._error or self._timeout()
 
     def synchronize(self) -> None:
+        if self.peers.is_closing and self._progress.is_left_open(self.peers.check):
+            self.abort()
         self._progress.await_all()
         super().synchronize()
 
@@ -148,7 +150,7 @@ class Communicator(StreamConnection):
             raise
 
     def _finish(self, call: Pending, stream: int, results: Sequence[Extent]) -> None:
-        if self._settled_state() != SUCCESS:
+        if not self._handle.has_queued() and self._settled_state() != SUCCESS:
             raise self._cause()
         self._progress.queued(call, stream)
         if call.start is None:

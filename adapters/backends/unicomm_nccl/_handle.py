@@ -65,6 +65,10 @@ class Handle:
                 raise CommError("NCCL has been aborted")
             function()
 
+    def has_queued(self) -> bool:
+        """Whether a call that has returned is known to be on its stream, without asking NCCL."""
+        return self._blocks and self._ended_at is None
+
     def state(self) -> int | None:
         """NCCL's result for the work so far, or None once the communicator is ending."""
         with self._looking:

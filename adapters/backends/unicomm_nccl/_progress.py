@@ -11,13 +11,15 @@ from typing import Literal
 
 from _unicomm_shared.gpu.driver import Gpu
 from _unicomm_shared.gpu.streams import Mark
-from unicomm.plugin import awake_seconds
+from unicomm.plugin import awake_seconds, wait_until
 
 Kind = Literal["collective", "send", "recv"]
 
 #: Connecting takes seconds even when every rank is there.
 MIN_CONNECT_SECONDS = 120.0
 _LOOK_SECONDS = 0.05
+_SPARE_MARKS = 4096
+_STALLED_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -49,6 +51,10 @@ class Progress:
         self._pending: deque[Pending] = deque()
         #: The call that is being timed, whether it was queued by then, and since when.
         self._timed: tuple[Pending, bool, float] | None = None
+        #: The receive that the device is in, if nobody waits for it.
+        self._open: Pending | None = None
+        #: Those of calls that have ended.
+        self._spare_marks: deque[Mark] = deque(maxlen=_SPARE_MARKS)
         self._is_open = True
         threading.Thread(target=self._watch, name="unicomm-nccl-progress", daemon=True).start()
 
@@ -56,17 +62,31 @@ class Progress:
         self, kind: Kind, is_awaited: Callable[[], bool], stream: int, is_captured: bool
     ) -> Pending:
         """Before NCCL gets the call. This and `queued` need the device current."""
-        call = Pending(kind, is_awaited, None if is_captured else Mark(stream))
+        call = Pending(kind, is_awaited, None if is_captured else self._mark(stream))
         self._pending.append(call)
         return call
 
     def queued(self, call: Pending, stream: int) -> None:
-        call.end = call.start and Mark(stream)
+        call.end = call.start and self._mark(stream)
         call.is_queued = True
 
     def await_all(self) -> None:
         for call in [*self._pending]:
             call.is_awaited = lambda: True
+
+    def is_left_open(self, poll: Callable[[], None]) -> bool:
+        """Waits for the receives that nobody waits for. True if one has no message coming."""
+
+        def has_ended() -> bool:
+            poll()
+            return all(call.is_awaited() for call in [*self._pending])
+
+        while not wait_until(has_ended, _STALLED_SECONDS):
+            if (oldest := self._open) and not wait_until(
+                lambda: self._open is not oldest, _STALLED_SECONDS
+            ):
+                return True
+        return False
 
     def overdue(self, timeout: float) -> Kind | None:
         if (timed := self._timed) is None:
@@ -93,21 +113,29 @@ class Progress:
                 self.look()
                 time.sleep(_LOOK_SECONDS)
             self._pending.clear()
+            self._spare_marks = deque()
 
     def look(self) -> None:
         while self._pending:
             call = self._pending[0]
             # Timed before the driver is asked, in case it gives no answer.
-            if self._stands_open(call):
+            if stands_open := self._stands_open(call):
                 self._timed = None
             elif self._timed is None or self._timed[:2] != (call, call.is_queued):
                 self._timed = call, call.is_queued, time.monotonic()
             if not call.has_ended():
                 if not call.has_started():
-                    self._timed = None
+                    self._timed, stands_open = None, False
+                self._open = call if stands_open else None
                 return
-            self._timed = None
+            self._timed = self._open = None
             self._pending.popleft()
+            if call.start and call.end:
+                self._spare_marks += call.start, call.end
+
+    def _mark(self, stream: int) -> Mark:
+        """With the communicator's lock, so no other thread takes the last."""
+        return self._spare_marks.pop().move(stream) if self._spare_marks else Mark(stream)
 
     def _stands_open(self, oldest: Pending) -> bool:
         """Whoever waits for a later call waits for this one, as does a host that queues one."""

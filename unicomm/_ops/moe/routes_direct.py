@@ -155,6 +155,7 @@ class _Runners:
     """The built steps of all dispatches that differ only in their tokens and rows."""
 
     def __init__(self) -> None:
+        self._for_all: dict[Hashable, _Built] = {}
         self._kept = PlanCache()
 
     def get(
@@ -162,11 +163,13 @@ class _Runners:
     ) -> _Built:
         """Of the step `describe(steps, *args)`. `key` tells such steps apart, whatever the rows."""
         key = describe, routes.room, key
-        if built := self._kept.get(key) or self._kept.get((key, routes.tokens, routes.dims)):
-            return built  # type: ignore[no-any-return]
+        if built := self._for_all.get(key) or self._kept.get((key, routes.tokens, routes.dims)):
+            return built
         built = describe(routes.steps(), *args).build(routes.call)
-        fits_all = built.any_rows or describe is _Steps.return_weights
-        self._kept.add(key if fits_all else (key, routes.tokens, routes.dims), built)
+        if built.any_rows or describe is _Steps.return_weights:
+            self._for_all[key] = built
+        else:
+            self._kept.add((key, routes.tokens, routes.dims), built)
         return built
 
     def get_if_offered(
@@ -286,7 +289,8 @@ class DirectRoutes(Routes):
     def combine_by_slot(self, kind: Sum, terms: Tensors, out: Tensor | None) -> Tensor | None:
         y, ids, weights = terms
         specs = kind.y, self.call.framework.spec(ids)
-        collect = self._runners.get_if_offered(self, specs, _Steps.collect_slots, *specs)
+        key = kind.y, specs[1].dtype
+        collect = self._runners.get_if_offered(self, key, _Steps.collect_slots, *specs)
         tokens = specs[1].shape[0]
         return (
             collect and collect([y, self.route, ids, weights], tokens, self.rows, [tokens], out)[0]
