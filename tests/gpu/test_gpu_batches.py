@@ -66,7 +66,10 @@ def around_the_ring(me, folder):
         # One whose message never comes does not hold up the close.
         with uc.adopt(me.group.split(0), timeout=1e6) as group:
             if me.rank < 2:
-                uc.send(x, 1, group=group) if me.rank == 0 else uc.recv(y, 0, group=group)
+                for src in (0, 1):  # the first message each way holds the host until it connects
+                    uc.send(x, 1 - src, group=group) if me.rank == src else uc.recv(
+                        y, src, group=group
+                    )
                 uc.start(uc.recv, y, 1 - me.rank, group=group)
 
 

@@ -289,7 +289,7 @@ def test_the_exit_delivers_and_raises(jobs):
 
 
 @pytest.mark.one_host
-@pytest.mark.parametrize("ending", ["1 / 0", "raise SystemExit(1)"])
+@pytest.mark.parametrize("ending", ["1 / 0", "import sys; sys.exit(1)"])
 def test_an_exit_after_an_exception_does_not_wait(jobs, ending):
     body = f"""
     world = uc.init(timeout=1e6)
