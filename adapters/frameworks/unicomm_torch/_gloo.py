@@ -64,6 +64,23 @@ def _gloo_options(toward: Rendezvous | None) -> Any:
     return options
 
 
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that start inside it preempt no other when they wake.
+
+    Gloo's spins on a lock that a sender holds: for a whole time slice, if it took that one's core.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with contextlib.suppress(OSError):  # a sandbox may know one policy only
+        if policy == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != policy:
+            os.sched_setscheduler(0, policy, priority)
+
+
 def adopted(group: Any) -> Network:
     # Not torch's own Python object, whose end is the sign that the group has been destroyed.
     store = dist.PrefixStore("unicomm", dist.distributed_c10d._get_process_group_store(group))
@@ -104,7 +121,7 @@ class _TorchNetwork(Network):
         try:
             with self._connected() as store:
                 own = dist.PrefixStore(key, store.clone())  # Gloo's waits block a connection
-            with withheld_from_children():
+            with withheld_from_children(), _starting_patient_threads():
                 options = _gloo_options(self._toward)
                 return _GlooChannel(dist.ProcessGroupGloo(own, rank, len(ranks), options))
         except (RuntimeError, ConnectionError) as error:
