@@ -1,4 +1,5 @@
 import os
+import threading
 
 import pytest
 
@@ -22,3 +23,23 @@ def ranks(request):
         patch.setenv("UNICOMM_BACKENDS", "cuda")
         with OneGpu(request.param, timeout=10) as ranks:
             yield ranks
+
+
+@pytest.fixture(autouse="MEMCHECK" in os.environ)
+def moe_launches_in_step(torch, monkeypatch):
+    """Under memcheck a launch may block, and meanwhile no other thread can allocate or load."""
+    from unicomm_cuda._launch import FittedLaunch
+
+    launch, barriers = FittedLaunch.__call__, {}
+
+    def launch_in_step(self, *arguments):
+        if torch.cuda.is_current_stream_capturing():
+            return launch(self, *arguments)
+        size = self._peers.size
+        barrier = barriers.setdefault(size, threading.Barrier(size, timeout=60))
+        barrier.wait()
+        launch(self, *arguments)
+        torch.cuda.current_stream().synchronize()
+        barrier.wait()
+
+    monkeypatch.setattr(FittedLaunch, "__call__", launch_in_step)

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 LAYER = """
     import time
     import torch
-    from unicomm_cuda import _mapping
+    from unicomm_cuda import _lending, _mapping
 
     group = uc.init()
 
@@ -43,10 +43,20 @@ LAYER = """
         entry, first = lender._loans.get(_mapping.serial_at(tensor.data_ptr()), (0, 0))
         return bool(first and lender._table[entry, :2].all())
 
+    # memcheck takes for invalid what is mapped after a kernel's launch, so under it the mapping
+    # waits for a pause.
+    pause = threading.Event()
+    if "MEMCHECK" in os.environ:
+        follow = _lending.Lender._follow
+        _lending.Lender._follow = lambda *owner: pause.is_set() and follow(*owner)
+
     def let_the_peer_map():
         torch.cuda.synchronize()
         group.barrier()
+        pause.set()
         time.sleep(0.5)
+        pause.clear()
+        group.barrier()
 """
 
 
