@@ -18,6 +18,8 @@ from ._moe_layout import WARP_BYTES, WORKERS, filled, for_any_rows, routing_word
 _TABLE_BYTES = 3 << 10
 #: An inbox costs four passes over a row, and saves two trips. That pays up to so many bytes a rank.
 DECODE_BYTES = 512 << 10
+#: The same where the experts' rank has weights or sums to hand over, which costs a flow a third trip.
+HANDED_OVER_DECODE_BYTES = 1 << 20
 #: The longest steps through the ring: those that are copied there, and those that are added first.
 COPIED_STEP_BYTES, PRESUMMED_STEP_BYTES = 2048, 4096
 #: How many bytes the ranks of a GPU put in the rings ahead of their readers.
@@ -66,7 +68,8 @@ def _launcher(call: Call, arena: Arena, **by_slot: str) -> Callable[..., None]:
     y, width, params = call.inputs[0], call.outputs[0].shape[1], call.params
     stream, room, row_bytes = arena.stream_getter(call), params["room"], width * y.dtype.itemsize
     token_bytes = params["top_k"] * round_up(row_bytes, LINE_BYTES)
-    if decoded := _moe_layout.decode_room(call, row_bytes, DECODE_BYTES, token_bytes):
+    most = HANDED_OVER_DECODE_BYTES if params["weighted"] or params["presum"] else DECODE_BYTES
+    if decoded := _moe_layout.decode_room(call, row_bytes, most, token_bytes):
         runs = ceil_div(row_bytes, WARP_BYTES)
         cells = (
             _moe_layout.log2_up(decoded),
