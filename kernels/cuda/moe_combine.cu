@@ -84,7 +84,7 @@ class Combine : Terms {
     if (stages)
       depth_ = min(min(depth_, flow.lead(args_.flow.lead)),
                    flow.stage_bytes() / (max(top_k(), 1u) * u32(steps_.bytes)));
-    if (warp_id() >= kWorkers) return flow.talk();
+    if (warp_id() >= kWorkers) return flow.talk(stages ? 0 : producers_, stages);
     WarpBuffer buffer(buffers_ + warp_id() * args_.flow.buffer_bytes, &tables_.barriers[warp_id()]);
     warp_id() < producers_ ? produce(flow, buffer) : consume(flow, buffer);
   }

@@ -208,7 +208,7 @@ class Dispatch : Results {
       finish(receiver * blocks + blockIdx.x, receivers * blocks);
       receive(flow, receiver, __reduce_max_sync(~0u, share.count));
     } else {
-      flow.talk();
+      flow.talk(1, is_copied_on());
     }
   }
 

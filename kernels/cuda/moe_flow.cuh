@@ -89,8 +89,11 @@ class Flow {
     }
   }
 
-  // For every warp that is no worker.
-  INLINE void talk() const { warp_id() == kWorkers ? announce() : listen(); }
+  // For every warp that is no worker. The worker `mover` is busy for as long as the rows move.
+  INLINE void talk(u32 mover, bool rows_are_awaited) const {
+    if (warp_id() == kWorkers) return announce();
+    listen({state_.reached[mover], rows_are_awaited ? 2000u : 8000u});
+  }
 
   // This block's part of the steps by which a rank may work ahead, so that they stay in L2.
   INLINE u32 lead(u64 of_all_blocks) const { return max(u32(of_all_blocks) / blocks_, kLeastLead); }
@@ -105,6 +108,18 @@ class Flow {
   }
 
  private:
+  // Polling slows the copies by some percent, so it pauses for a small part of the time so far.
+  struct Pause {
+    const Counter& mover;
+    u32 longest;  // in nanoseconds
+    u64 start = nanoseconds();
+
+    INLINE void operator()() const {
+      const u64 now = nanoseconds(), end = now + min((now - start) / 16, u64(longest));
+      while (__all_sync(~0u, mover.get() != kEnd && nanoseconds() + 256 < end)) __nanosleep(256);
+    }
+  };
+
   INLINE Vec* flag(u32 to, u32 from) const {
     return reinterpret_cast<Vec*>(meeting_.peers.arenas[to] + FLOW_FLAGS_AT) + blockIdx.x * 8 +
            from;
@@ -139,11 +154,11 @@ class Flow {
     }
   }
 
-  INLINE void listen() const {
+  INLINE void listen(Pause pause) const {
     const u32 peer = lane_id() % RANKS;
     const Vec* const mine = flag(meeting_.peers.rank, peer);
     u32 produced = 0, consumed = 0;
-    for (Patience patience;;) {
+    for (Patience patience;; pause()) {
       meeting_.look_for_failure();
       const u64 high = load_shared(&mine->high), low = load_acquire(&mine->low);
       const u32 their_produced = meeting_.is_fresh(low) ? u32(low) : 0;
