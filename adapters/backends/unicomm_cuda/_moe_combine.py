@@ -18,7 +18,7 @@ from ._moe_layout import WARP_BYTES, WORKERS, filled, for_any_rows, routing_word
 _TABLE_BYTES = 3 << 10
 #: An inbox costs four passes over a row, and saves two trips. That pays up to so many bytes a rank.
 DECODE_BYTES = 512 << 10
-#: The same where the experts' rank has weights or sums to hand over, which costs a flow a third trip.
+#: The same where the experts' rank hands over weights or sums, which costs a flow a third trip.
 HANDED_OVER_DECODE_BYTES = 1 << 20
 #: The longest steps through the ring: those that are copied there, and those that are added first.
 COPIED_STEP_BYTES, PRESUMMED_STEP_BYTES = 2048, 4096
