@@ -34,7 +34,7 @@ from ._pickling import publish as _publish
 from ._tracing import redirects as _redirects  # noqa: F401
 from ._tracing.to_static import mark as _mark_for_to_static
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FP8",
