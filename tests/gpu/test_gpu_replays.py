@@ -9,16 +9,20 @@ from jobs import blame
 pytestmark = pytest.mark.gpu
 
 BODY = """
-    import torch
+    import os, torch, unicomm_cuda._topology
     group = uc.init()
     rank, found = group.rank, {}
     small, large = (torch.ones(rows, 256, device="cuda") for rows in (2, 4096))
+    unicomm_cuda._topology.Topology.is_worth_hiding = lambda *_: True  # as between GPUs
 
     def calls():
         results = []
         for x in (small, large):
             results += uc.all_reduce(x), uc.all_gather(x), uc.reduce_scatter(x)
             results += uc.all_reduce_rmsnorm(x, x, small[0])
+        if "nccl" not in os.environ.get("UNICOMM_BACKENDS", ""):
+            for fused in (uc.all_gather_matmul, uc.matmul_reduce_scatter):
+                results.append(fused(large, large[:512], trans_b=True))
         return results
 
     def replay():
