@@ -97,14 +97,14 @@ def measure(ranks: OneGpu, point: Point) -> list[Figure]:
     forms = [(name, partial(_step, ranks, work, form, grads)) for name, form in work.forms.items()]
     if not point.backward:
         forms += [(name, lambda rank, call=call: [call(rank)]) for name, call in work.peers()]
-    calls = 10 if point.tokens < 2000 else 2
+    calls = 10 if point.tokens < 1000 else 5 if point.tokens < 2000 else 2
     timers = [(name, _Timer(ranks, step, calls)) for name, step in forms]
     figures = []
     for mode, run in (("graph", _Timer.replayed), ("eager", _Timer.eager)):
         # Peers are launched through ctypes, so only their device time means anything.
         timed = timers if mode == "graph" else timers[: len(work.forms)]
-        # The forms take turns, as the GPU's clock follows its load.
-        rounds = [[run(timer) for _, timer in timed] for _ in range(_REPEATS)]
+        # The forms take turns, as the GPU's clock follows its load. The first round warms up.
+        rounds = [[run(timer) for _, timer in timed] for _ in range(1 + _REPEATS)][1:]
         times: dict[str, float] = {}
         for (name, timer), *samples in zip(timed, *rounds, strict=True):
             _verify(f"{point}, {mode}, {name}", work, timer.latest, expected)
@@ -173,8 +173,6 @@ class _Timer:
         self._eager: dict[int, list[Any]] = {}
         #: By rank: the results of the latest timing.
         self.latest = self._captured
-        self.eager()
-        self.replayed()
 
     def replayed(self) -> float:
         self._spoil(self._captured)
