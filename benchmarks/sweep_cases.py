@@ -315,7 +315,8 @@ def dequantizing_matmul(ranks: OneGpu, tokens: int, model: Model, dtype: str) ->
 
 _MATMULS = {"all_gather_matmul": gather_matmul, "matmul_reduce_scatter": matmul_scatter, "mlp": mlp}
 _DECODE = 1, 8, 32, 128
-_gemm = partial(Case, has_gemm=True)
+_gemm = partial(Case, sizes=[2, 8], tokens=[1, 200, 1500, 8192], has_gemm=True)
+_quantized = partial(_gemm, has_backward=False, sizes=[2])
 
 CASES = [
     Case("all_reduce", all_reduce),
@@ -335,7 +336,7 @@ CASES = [
         for model in LLAMAS
     ),
     _gemm("mlp, autocast", partial(mlp, autocast=True), sizes=[2]),
-    _gemm("FP8 x FP8", fp8_matmul, False, [1, 2], [32, 256, 4096], WHOLE_TILES),
-    _gemm("FP8 x bfloat16", partial(dequantizing_matmul, dtype="bfloat16"), False, [2]),
-    _gemm("FP8 x FP8 to float32", partial(dequantizing_matmul, dtype="float32"), False, [2]),
+    _quantized("FP8 x FP8", fp8_matmul, sizes=[1, 2], tokens=[32, 256, 4096], models=WHOLE_TILES),
+    _quantized("FP8 x bfloat16", partial(dequantizing_matmul, dtype="bfloat16")),
+    _quantized("FP8 x FP8 to float32", partial(dequantizing_matmul, dtype="float32")),
 ]

@@ -149,7 +149,7 @@ def test_the_copy_engines_schedule(size, rows, area_bytes):
         def multiply(rows):
             streams.put(rank, lambda: np.add(result[rows], operand[rows], out=result[rows]))
 
-        arena = mock.MagicMock(side_streams=[("side", rank)])
+        arena = mock.MagicMock(side_stream=("side", rank))
         arena.stream_getter.return_value = lambda: rank
         arena.overlap_areas.return_value = [area.ctypes.data for area in areas]
         arena.topology.bytes_per_second = 1e7
@@ -207,7 +207,7 @@ def test_nccls_collectives_in_pieces(me):
     pieces = nccl_pieces(streams, me.group)
     communicator = SimpleNamespace(
         stream_getter=lambda call: lambda: "main",
-        side_streams=["side"],
+        side_stream="side",
         gpu=nullcontext(),
         comm=None,
         queue=lambda function, stream, results: function(),

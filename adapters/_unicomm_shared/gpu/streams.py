@@ -62,14 +62,14 @@ class StreamConnection(Connection):
         return wrap(runner)
 
     @functools.cached_property
-    def side_streams(self) -> list[int]:
-        """Two, for transfers beside a GEMM. Their kernels go ahead of the GEMM's next blocks."""
+    def side_stream(self) -> int:
+        """For transfers beside a GEMM. Its kernels go ahead of the GEMM's next blocks."""
         with self.gpu:
             _, urgent = checked(cu.cuCtxGetStreamPriorityRange())
             flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-            streams = [int(checked(cu.cuStreamCreateWithPriority(flags, urgent))) for _ in range(2)]
-        self._owned = [Allocation(self.gpu, stream, cu.cuStreamDestroy) for stream in streams]
-        return streams
+            stream = int(checked(cu.cuStreamCreateWithPriority(flags, urgent)))
+        self._owned = Allocation(self.gpu, stream, cu.cuStreamDestroy)
+        return stream
 
     def synchronize(self) -> None:
         try:

@@ -35,7 +35,7 @@ def gather_ahead(call: Call, arena: Arena) -> Runner:
         return _gather_then_multiply(call)
     (share,), pointer, rounds = call.inputs, call.framework.pointer, []
     row_bytes, own_area = share.nbytes // share.shape[0], areas[call.rank]
-    stream, side, join = arena.stream_getter(call), arena.side_streams[0], _joiner(arena)
+    stream, side, join = arena.stream_getter(call), arena.side_stream, _joiner(arena)
     barrier = _barrier(call, arena, areas, min(share.nbytes, OVERLAP_BYTES))
     for own in _rounds(share.shape[0], OVERLAP_BYTES // row_bytes):
         pieces = cut(call, own, arena.topology.bytes_per_second)
@@ -77,7 +77,7 @@ def scatter_behind(call: Call, arena: Arena) -> Runner:
         return _multiply_then_scatter(call)
     (share,), rank, pointer, rounds = call.outputs, call.rank, call.framework.pointer, []
     row_bytes = share.nbytes // share.shape[0]
-    stream, side, join = arena.stream_getter(call), arena.side_streams[0], _joiner(arena)
+    stream, side, join = arena.stream_getter(call), arena.side_stream, _joiner(arena)
     room = OVERLAP_BYTES // (call.size - 1) // LINE_BYTES * LINE_BYTES
     barrier, add = _barrier(call, arena, areas, OVERLAP_BYTES), _kernel(call, arena, "add_terms")
 

@@ -20,7 +20,7 @@ _BYTE = int(nccl.DataType.Uint8)
 
 def gather_ahead(call: Call, communicator: Communicator) -> Runner:
     rows, nbytes, ranks = call.inputs[0].shape[0], call.inputs[0].nbytes, ring(call)
-    stream, side = communicator.stream_getter(call), communicator.side_streams[0]
+    stream, side = communicator.stream_getter(call), communicator.side_stream
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         shard, gathered = map(call.framework.pointer, (inputs[0], outputs[0]))
@@ -41,7 +41,7 @@ def gather_ahead(call: Call, communicator: Communicator) -> Runner:
 def scatter_behind(call: Call, communicator: Communicator) -> Runner:
     (share,), framework, ranks = call.outputs, call.framework, ring(call)
     rows, nbytes, kernels = share.shape[0], share.nbytes, call.kernels
-    stream, side = communicator.stream_getter(call), communicator.side_streams[0]
+    stream, side = communicator.stream_getter(call), communicator.side_stream
 
     def run(inputs: Sequence[Any], outputs: list[Any]) -> None:
         parts = framework.empty(share.like((call.size, *share.shape)))

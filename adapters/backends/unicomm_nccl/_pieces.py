@@ -22,7 +22,7 @@ from ._communicator import Communicator
 def gather_ahead(call: Call, communicator: Communicator) -> Runner:
     (share,), framework, rank = call.inputs, call.framework, call.rank
     rows, row_bytes, byte = share.shape[0], share.resized(0, 1).nbytes, int(nccl.DataType.Uint8)
-    stream, side = communicator.stream_getter(call), communicator.side_streams[0]
+    stream, side = communicator.stream_getter(call), communicator.side_stream
     others = [peer for peer in range(call.size) if peer != rank]
     runs = pieces(call)
     room = share.resized(0, call.size * runs[0][1])
@@ -58,7 +58,7 @@ def gather_ahead(call: Call, communicator: Communicator) -> Runner:
 def scatter_behind(call: Call, communicator: Communicator) -> Runner:
     (share,), framework = call.outputs, call.framework
     (rows, width), row_bytes = share.shape, share.resized(0, 1).nbytes
-    stream, side = communicator.stream_getter(call), communicator.side_streams[0]
+    stream, side = communicator.stream_getter(call), communicator.side_stream
     summing = int(nccl.DataType[share.dtype.name.capitalize()]), int(nccl.RedOp.Sum)
     runs = pieces(call)
     room = share.resized(0, call.size * runs[0][1])
