@@ -9,6 +9,7 @@
 
 #include <deque>
 #include <memory>
+#include <string>
 #include <unordered_map>
 
 #include "tensor_view.h"
@@ -33,8 +34,8 @@ class FastPath {
     uint64_t fingerprint;
     nb::bytes text;
     bool in_place;
-    // `needs_grad(inputs)` gives None to leave the call to Python. `result` is None if the result
-    // is the first output.
+    // `needs_grad(inputs)` gives None to leave the call to Python. It, `result` and `mark_written`
+    // are None where they would do what their base classes' do.
     nb::object run, needs_grad, allocators, result, mark_written;
     nb::object profiler_flags, profiler_key;
     nb::tuple idle_probes;
@@ -70,11 +71,11 @@ class FastPath {
 
   void add(nb::handle op, nb::tuple args, nb::handle out, size_t inputs, const Entry& entry) {
     if (!is_sequence(args[0].ptr())) add_type_of(args[0]);
-    Operands operands(*this, !entry.refit.is_none());
+    Operands operands(!entry.refit.is_none());
     if (!describe(op, args, out, operands) || operands.inputs != inputs) return;
     if (operands.is_nested && !entry.takes_tensors) return;
-    if (!entries_.emplace(operands.key, std::make_shared<Entry>(entry)).second) return;
-    keys_.push_back(operands.key);
+    if (entries_.count(operands.key.view())) return;
+    entries_.emplace(keys_.emplace_back(operands.key.view()), std::make_shared<Entry>(entry));
     if (keys_.size() > kMaxEntries) {  // one at a time, so that no call pays for many
       const auto oldest = entries_.extract(keys_.front());
       keys_.pop_front();
@@ -82,14 +83,14 @@ class FastPath {
   }
 
   void clear() {
-    keys_.clear();
+    const auto keys = std::exchange(keys_, {});
     std::exchange(entries_, {});  // freeing an entry may run Python code, which may come here
   }
 
   // Whether a call with these arguments has passed its checks before. It needs no turn.
   bool knows(nb::handle op, nb::tuple args, nb::handle out) {
-    Operands operands(*this);
-    return describe(op, args, out, operands) && entries_.count(operands.key);
+    Operands operands;
+    return describe(op, args, out, operands) && entries_.count(operands.key.view());
   }
 
   // Takes the group's turn. A call without an entry goes to `in_python`, with the other arguments.
@@ -113,12 +114,12 @@ class FastPath {
   template <class Around>
   nb::object repeat(nb::handle op, const nb::tuple& args, nb::handle out, nb::handle started_on,
                     Around around) {
-    Operands operands(*this);
+    Operands operands;
     if (!describe(op, args, out, operands)) {
       lacks_entry = args.size() > 0 && viewer_of(args[0].ptr()) == nullptr;
       return {};
     }
-    const auto found = entries_.find(operands.key);
+    const auto found = entries_.find(operands.key.view());
     lacks_entry = found == entries_.end();
     const auto entry = lacks_entry ? from_family(op, args, out, operands) : found->second;
     if (!entry || entry->may_be_watched()) return {};
@@ -129,7 +130,8 @@ class FastPath {
     bool is_recorded = false;
     if (out.is_none()) {
       inputs = operands.input_tuple();
-      const nb::object needs_grad = entry->needs_grad(inputs);
+      const nb::object needs_grad =
+          entry->needs_grad.is_none() ? nb::bool_(false) : entry->needs_grad(inputs);
       if (needs_grad.is_none()) return {};
       is_recorded = !entry->record.is_none() && nb::bool_(needs_grad);
       if (is_recorded && (started_on || !entry->refit.is_none())) return {};
@@ -160,7 +162,7 @@ class FastPath {
     }
     if (out.is_none())
       return entry->result.is_none() ? nb::object(outputs[0]) : entry->result(outputs);
-    entry->mark_written(out);
+    if (!entry->mark_written.is_none()) entry->mark_written(out);
     return nb::borrow(out);
   }
 
@@ -185,16 +187,10 @@ class FastPath {
     nb::object tensors[kMax];
     size_t count = 0, inputs = 0;
     bool is_nested = false;
-    // It borrows the memory of the previous key, as allocating would show in a small call.
-    std::string &spare, key = std::move(spare);
-
     const bool of_family;
+    Key key;
 
-    explicit Operands(FastPath& owner, bool of_family = false)
-        : spare(owner.spare_key_), of_family(of_family) {
-      key.assign(1, of_family);
-    }
-    ~Operands() { spare = std::move(key); }
+    explicit Operands(bool of_family = false) : of_family(of_family) { key.append(of_family); }
 
     // A tensor is `plain` if its memory is known to hold its values.
     bool take(FastPath& owner, PyObject* tensor, bool plain = false) {
@@ -210,8 +206,8 @@ class FastPath {
     bool take_all(FastPath& owner, PyObject* value, int depth = 0) {
       if (!is_sequence(value)) return take(owner, value);
       is_nested = true;
-      append(key, Py_TYPE(value));
-      append(key, PySequence_Fast_GET_SIZE(value));
+      key.append(Py_TYPE(value));
+      key.append(PySequence_Fast_GET_SIZE(value));
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i)
         if (depth == kMaxDepth || !take_all(owner, PySequence_Fast_GET_ITEM(value, i), depth + 1))
           return false;
@@ -247,11 +243,11 @@ class FastPath {
   // An entry for this call alone, or null. A call that comes again goes to Python, to get its own.
   std::shared_ptr<Entry> from_family(nb::handle op, const nb::tuple& args, nb::handle out,
                                      const Operands& exact) {
-    Operands operands(*this, true);
+    Operands operands(true);
     if (!describe(op, args, out, operands)) return {};
-    const auto found = entries_.find(operands.key);
+    const auto found = entries_.find(operands.key.view());
     if ((lacks_family = found == entries_.end())) return {};
-    const size_t hash = std::hash<std::string>()(exact.key);
+    const size_t hash = std::hash<std::string_view>()(exact.key.view());
     if (std::exchange(seen_[hash % std::size(seen_)], hash) == hash) return {};
     const auto entry = std::make_shared<Entry>(*found->second);
     entry->bytes = exact.extents[0].bytes;
@@ -279,7 +275,7 @@ class FastPath {
   }
 
   bool describe(nb::handle op, const nb::tuple& args, nb::handle out, Operands& operands) {
-    append(operands.key, op.ptr());
+    operands.key.append(op.ptr());
     const size_t total = args.size();
     auto arg = [&](size_t i) { return PyTuple_GET_ITEM(args.ptr(), i); };
     // Only leading tensors are operands. A later one, such as `sizes`, is no value that qualifies.
@@ -289,29 +285,30 @@ class FastPath {
     for (; i < total; ++i)
       if (!describe_value(operands.key, arg(i), operands.of_family)) return false;
     operands.inputs = operands.count;
-    return out.is_none() || operands.take(*this, out.ptr(), operands.inputs && out.is(arg(0)));
+    if (!out.is_none() && !operands.take(*this, out.ptr(), operands.inputs && out.is(arg(0))))
+      return false;
+    return operands.key.fits();
   }
 
-  static bool describe_value(std::string& key, PyObject* value, bool of_family,
-                             bool nested = false) {
-    append(key, Py_TYPE(value));
+  static bool describe_value(Key& key, PyObject* value, bool of_family, bool nested = false) {
+    key.append(Py_TYPE(value));
     if (nested && of_family) return PyLong_CheckExact(value);
     if (PyLong_CheckExact(value) || PyBool_Check(value)) {
       int overflow;
-      append(key, PyLong_AsLongLongAndOverflow(value, &overflow));
+      key.append(PyLong_AsLongLongAndOverflow(value, &overflow));
       return overflow == 0;
     }
     if (PyFloat_CheckExact(value)) {
-      append(key, PyFloat_AS_DOUBLE(value));
+      key.append(PyFloat_AS_DOUBLE(value));
       return true;
     }
     if (PyUnicode_CheckExact(value) && PyUnicode_IS_ASCII(value)) {
-      append(key, PyUnicode_GET_LENGTH(value));
-      key.append(static_cast<const char*>(PyUnicode_DATA(value)), PyUnicode_GET_LENGTH(value));
+      key.append(PyUnicode_GET_LENGTH(value));
+      key.append(PyUnicode_DATA(value), PyUnicode_GET_LENGTH(value));
       return true;
     }
     if (!nested && (PyList_CheckExact(value) || PyTuple_CheckExact(value))) {
-      append(key, PySequence_Fast_GET_SIZE(value));
+      key.append(PySequence_Fast_GET_SIZE(value));
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i)
         if (!describe_value(key, PySequence_Fast_GET_ITEM(value, i), of_family, true)) return false;
       return true;
@@ -322,11 +319,10 @@ class FastPath {
   nb::object turn_object_;
   Turn& turn_;
   nb::object rejection_;
-  std::string spare_key_;
   size_t seen_[1024] = {};  // hashes of calls that a family has served
   std::vector<TensorViewer> viewers_;
-  std::unordered_map<std::string, std::shared_ptr<Entry>> entries_;
-  std::deque<std::string> keys_;  // the oldest first
+  std::unordered_map<std::string_view, std::shared_ptr<Entry>> entries_;
+  std::deque<std::string> keys_;  // behind those views, the oldest first
 };
 
 }  // namespace unicomm

@@ -4,14 +4,31 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
-#include <string>
+#include <cstring>
+#include <string_view>
 
 namespace unicomm {
 
-template <class T>
-void append(std::string& key, const T& value) {
-  key.append(reinterpret_cast<const char*>(&value), sizeof value);
-}
+// The bytes that identify a call. A std::string would show in the time of a small one.
+class Key {
+ public:
+  void append(const void* bytes, size_t count) {
+    if (size_ + count <= sizeof bytes_) std::memcpy(bytes_ + size_, bytes, count);
+    size_ += count;
+  }
+  template <class T>
+  void append(const T& value) {
+    append(&value, sizeof value);
+  }
+
+  bool fits() const { return size_ <= sizeof bytes_; }
+  // Only while it fits.
+  std::string_view view() const { return {bytes_, size_}; }
+
+ private:
+  char bytes_[8192];
+  size_t size_ = 0;
+};
 
 struct Extent {
   uintptr_t address;
@@ -35,8 +52,8 @@ class TensorViewer {
 
   // Appends what identifies the tensor's spec to `key`. False for all but a plainly dense tensor.
   // The first `skipped` lengths, 0 or 1, are left out.
-  bool view(PyObject* object, std::string& key, Extent& extent, int skipped) const {
-    append(key, type_.ptr());
+  bool view(PyObject* object, Key& key, Extent& extent, int skipped) const {
+    key.append(type_.ptr());
     const bool viewed = view_ ? from_dlpack(object, key, extent, skipped)
                               : from_buffer(object, key, extent, skipped);
     if (!viewed) ignore_refusal();
@@ -89,31 +106,31 @@ class TensorViewer {
   static constexpr uint8_t kUnsigned = 1, kComplex = 5;
 
   // torch hides lazy conjugation from DLPack, so complex tensors are left out.
-  bool from_dlpack(PyObject* object, std::string& key, Extent& extent, int skipped) const {
+  bool from_dlpack(PyObject* object, Key& key, Extent& extent, int skipped) const {
     Tensor tensor{};
     if (view_(object, &tensor) != 0 || tensor.code == kComplex || tensor.ndim == 0) return false;
     int64_t elements = 1;
     for (int dim = tensor.ndim - 1; dim >= 0; elements *= tensor.shape[dim--])
       if (tensor.strides && tensor.strides[dim] != elements) return false;
-    key.append(reinterpret_cast<const char*>(&tensor.device_type), 16);  // through `lanes`
-    for (int dim = skipped; dim < tensor.ndim; ++dim) append(key, tensor.shape[dim]);
+    key.append(&tensor.device_type, 16);  // through `lanes`
+    for (int dim = skipped; dim < tensor.ndim; ++dim) key.append(tensor.shape[dim]);
     extent = {uintptr_t(tensor.data) + tensor.byte_offset,
               size_t(elements) * tensor.bits * tensor.lanes / 8,
               size_t(tensor.bits) * tensor.lanes / 8};
     // torch shows uint4 and its kin as 8-bit integers.
     if (tensor.code <= kUnsigned && tensor.bits == 8)
-      append(key, nanobind::hash(nanobind::getattr(object, "dtype")));
+      key.append(nanobind::hash(nanobind::getattr(object, "dtype")));
     return tensor.data != nullptr;
   }
 
-  static bool from_buffer(PyObject* object, std::string& key, Extent& extent, int skipped) {
+  static bool from_buffer(PyObject* object, Key& key, Extent& extent, int skipped) {
     Py_buffer buffer;
     if (PyObject_GetBuffer(object, &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) return false;
-    append(key, buffer.readonly);
-    append(key, buffer.itemsize);  // the format leaves out a record's trailing padding
-    append(key, buffer.ndim);
-    for (int dim = skipped; dim < buffer.ndim; ++dim) append(key, buffer.shape[dim]);
-    key.append(buffer.format).push_back(0);
+    key.append(buffer.readonly);
+    key.append(buffer.itemsize);  // the format leaves out a record's trailing padding
+    key.append(buffer.ndim);
+    for (int dim = skipped; dim < buffer.ndim; ++dim) key.append(buffer.shape[dim]);
+    key.append(buffer.format, std::strlen(buffer.format) + 1);
     extent = {uintptr_t(buffer.buf), size_t(buffer.len), size_t(buffer.itemsize)};
     PyBuffer_Release(&buffer);
     return true;

@@ -112,17 +112,16 @@ class Plan:
     def _add_entry(self, request: Request, run: object, refit: object = None) -> None:
         """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
         op, call, framework = self.op, self.call, self.framework
+        needs_grad = _own(framework.needs_grad, Framework)
         entry = (
             self.fingerprint,
             self.text,
             op.in_place,
             run,
-            partial(_uncast_needs_grad, framework)
-            if op._repeats_any_runner
-            else framework.needs_grad,
+            partial(_uncast_needs_grad, framework) if op._repeats_any_runner else needs_grad,
             self.allocators(),
-            None if type(op).result is Op.result else partial(op.result, call),
-            framework.mark_written,
+            _own(op.result, Op) and partial(op.result, call),
+            _own(framework.mark_written, Framework),
             *framework.profiler_flag,
             tuple(framework.idle_probes),
             op._repeats_any_runner,
@@ -149,3 +148,9 @@ class Plan:
 
 def _uncast_needs_grad(framework: Framework, tensors: Tensors) -> bool | None:
     return framework.needs_grad(tensors) if framework.autocast(tensors) is tensors else None
+
+
+def _own(method: Any, base: type) -> Any:
+    """None if it is the base class's, which the fast path need not call."""
+    inherited = getattr(base, getattr(method, "__name__", ""), None)
+    return None if inherited and getattr(method, "__func__", None) is inherited else method
