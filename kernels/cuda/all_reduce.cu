@@ -1,20 +1,24 @@
-// All-reduce over peer memory. Each algorithm has a `plain` kernel, for sums of aligned whole
-// vectors, and a general one. Both speak the same protocol, so each rank picks its own.
+// All-reduce over peer memory. Each algorithm has a `plain` kernel, for sums of aligned tensors,
+// and a general one. A plain push takes only whole vectors, and has a `ragged` twin for the rest.
+// All speak the same protocol, so each rank picks its own.
 
 #include "peers.cuh"
-
-// Where each rank maps x and out. Zeros for a tensor that peers have not mapped.
-struct Places {
-  u64 x_at[8], out_at[8];
-};
 
 struct Args {
   Stored *x, *out;
   const Places* registered;  // for a captured launch, in the place of `places`; see _graphs.py
+  u64 whole, elements;       // whole vectors, and all elements
+  u64 pullers;               // the blocks that pull; one more pushes a ragged end
+  u64 op, block_vectors, round_vectors, streaming;
   Places places;
-  u64 elements, op, block_vectors, round_vectors, streaming;
   Peers peers;
 };
+
+INLINE void store_global(Vec* to, const uint4& v) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w)
+               : "memory");
+}
 
 // Divides a round's vectors among the ranks that reduce them. In one-shot each rank takes all.
 template <bool kTwoShot>
@@ -36,15 +40,55 @@ struct Shares {
   }
 };
 
-template <bool kPlain>
+// A short aligned tensor whose last vector is partial. That one moves in pieces of 8, 4, 2 and 1
+// bytes, which take far fewer instructions than its elements would.
+struct RaggedVectors {
+  Stored* data;
+  u64 elements;
+
+  // Without a branch, after which some lanes would load only once the others have their data.
+  INLINE Vec load(u32 v) const {
+    const char* const at = reinterpret_cast<const char*>(data) + u64(v) * sizeof(Vec);
+    const u32 bytes = v == u32(elements) / kLanes ? tail_bytes() : 0;
+    const Vec whole = bytes == 0 ? *(const Vec*)at : Vec{};
+    const u64 eight = bytes & 8 ? *(const u64*)at : 0;
+    const u64 four = bytes & 4 ? *(const u32*)(at + (bytes & 8)) : 0;
+    const u64 two = bytes & 2 ? *(const u16*)(at + (bytes & 12)) : 0;
+    const u64 one = bytes & 1 ? *(const u8*)(at + (bytes & 14)) : 0;
+    const u64 rest = four | two << (bytes & 4) * 8 | one << (bytes & 6) * 8;
+    return {whole.low | eight | (bytes & 8 ? 0 : rest), whole.high | (bytes & 8 ? rest : 0)};
+  }
+  INLINE void store(u32 v, const Vec& value) const {
+    char* const at = reinterpret_cast<char*>(data) + u64(v) * sizeof(Vec);
+    if (!RARELY(v == u32(elements) / kLanes)) return void(*(Vec*)at = value);
+    const u32 bytes = tail_bytes();
+    const u64 rest = bytes & 8 ? value.high : value.low;
+    if (bytes & 8) *(u64*)at = value.low;
+    if (bytes & 4) *(u32*)(at + (bytes & 8)) = rest;
+    if (bytes & 2) *(u16*)(at + (bytes & 12)) = rest >> (bytes & 4) * 8;
+    if (bytes & 1) *(u8*)(at + (bytes & 14)) = rest >> (bytes & 6) * 8;
+  }
+  INLINE u32 tail_bytes() const { return u32(elements) % kLanes * sizeof(Stored); }
+};
+
+template <bool kPlain, class Tensor = Vectors<kPlain>>
 struct AllReduce {
   const Args& args;
-  const Vectors<kPlain> x{args.x, args.elements}, out{args.out, args.elements};
-  const u64 vectors = ceil_div(args.elements, kLanes);
+  const Tensor x{args.x, args.elements}, out{args.out, args.elements};
   const u32 rank = args.peers.rank, op = kPlain ? kSum : args.op;
 
-  INLINE Vec reduce(const Vec (&parts)[RANKS]) const {
-    return reduce_parts(op, RANKS, [&](int p) { return parts[p]; });
+  // For a push, which is short.
+  INLINE u32 vectors() const { return (u32(args.elements) + kLanes - 1) / kLanes; }
+
+  INLINE Vec reduce(const Vec (&parts)[RANKS]) const { return reduce_ranks(op, parts); }
+
+  INLINE Vec reduce_with_peers(const Inbox& inbox, u32 cell, const Vec& mine) const {
+    Vec parts[RANKS];
+#pragma unroll
+    for (int p = 0; p < RANKS; ++p) parts[p] = mine;
+    inbox.receive(cell, parts);
+    admit_next_kernel();
+    return reduce(parts);
   }
 
   // A large message is read and written once, so it gives way in L2 to what is staged.
@@ -62,23 +106,25 @@ struct AllReduce {
     constexpr u32 kStride = BLOCKS * kThreads;
     const u32 warp = threadIdx.x / 32 * u32(args.peers.blocks) + args.peers.block();
     const u32 first = warp * 32 + threadIdx.x % 32;
+    const u32 total = vectors();
     await_previous_kernel();
-    if (warp * 32 >= vectors) return;
-    Vec mine = first < vectors ? x.load(first) : Vec{};
-    const Inbox inbox(args.peers, warp);
-    if (first >= vectors) return;
+    if (warp * 32 >= total) return;
+    Vec mine;
+    const Inbox inbox(args.peers, warp, [&] {
+      if (first < total) mine = x.load(first);
+      __syncwarp();
+    });
+    if (first >= total) return;
     inbox.send_to_all(0, mine);
-    for (u32 cell = 1, v = first + kStride; v < vectors; ++cell, v += kStride)
-      inbox.send_to_all(cell, x.load(v));
-    for (u32 cell = 0, v = first; v < vectors; ++cell, v += kStride) {
-      if (cell > 0) mine = x.load(v);
-      Vec parts[RANKS];
-#pragma unroll
-      for (int p = 0; p < RANKS; ++p) parts[p] = mine;
-      inbox.receive(cell, parts);
-      admit_next_kernel();
-      out.store(v, reduce(parts));
+    if (RARELY(first + kStride < total)) {
+#pragma unroll 1
+      for (u32 cell = 1, v = first + kStride; v < total; ++cell, v += kStride)
+        inbox.send_to_all(cell, x.load(v));
+#pragma unroll 1
+      for (u32 cell = 1, v = first + kStride; v < total; ++cell, v += kStride)
+        out.store(v, reduce_with_peers(inbox, cell, x.load(v)));
     }
+    out.store(first, reduce_with_peers(inbox, 0, mine));
   }
 
   // Every rank writes a share of its input to the share's owner, who writes the sum to everyone:
@@ -87,7 +133,7 @@ struct AllReduce {
     constexpr u32 kStride = BLOCKS * kThreads;
     const u32 warp = threadIdx.x / 32 * u32(args.peers.blocks) + args.peers.block();
     const u32 first = warp * 32 + threadIdx.x % 32;
-    const u32 total = vectors, share = (total + 32 * RANKS - 1) / (32 * RANKS) * 32;
+    const u32 total = vectors(), share = (total + 32 * RANKS - 1) / (32 * RANKS) * 32;
     await_previous_kernel();
     if (first >= share) return;
     auto load_shares = [&](u32 v, Vec(&parts)[RANKS]) {
@@ -95,26 +141,23 @@ struct AllReduce {
       for (int p = 0; p < RANKS; ++p)
         parts[p] = p * share + v < total ? x.load(p * share + v) : Vec{};
     };
+    auto load_own = [&](u32 v) {
+      return rank * share + v < total ? x.load(rank * share + v) : Vec{};
+    };
     Vec parts[RANKS], mine;
-    load_shares(first, parts);
-    const Inbox inbox(args.peers, warp);
+    const Inbox inbox(args.peers, warp,
+                      [&] { load_shares(first, parts), mine = load_own(first), __syncwarp(); });
     // Even cells carry inputs, and odd ones sums.
     for (u32 cell = 0, v = first; v < share; cell += 2, v += kStride) {
       if (cell > 0) load_shares(v, parts);
 #pragma unroll
-      for (int p = 0; p < RANKS; ++p) {
+      for (int p = 0; p < RANKS; ++p)
         if (p != rank) inbox.send(p, cell, parts[p]);
-        if (p == rank && cell == 0) mine = parts[p];
-      }
     }
     for (u32 cell = 0, v = first; v < share; cell += 2, v += kStride) {
       const u32 own = rank * share + v;
-      if (cell > 0) mine = own < total ? x.load(own) : Vec{};
-#pragma unroll
-      for (int p = 0; p < RANKS; ++p) parts[p] = mine;
-      inbox.receive(cell, parts);
-      admit_next_kernel();
-      const Vec sum = reduce(parts);
+      if (cell > 0) mine = load_own(v);
+      const Vec sum = reduce_with_peers(inbox, cell, mine);
       inbox.send_to_all(cell + 1, sum);
       if (own < total) out.store(own, sum);
     }
@@ -134,40 +177,121 @@ struct AllReduce {
     return {__ldg(&args.registered->x_at[peer]), __ldg(&args.registered->out_at[peer])};
   }
 
-  // Calls put(i, get(i)) for i below `count`, with several loads in flight for each thread.
-  template <int kUnroll, class Get, class Put>
-  static INLINE void stream(u32 count, Get get, Put put) {
-    for (u32 first = threadIdx.x; first < count; first += kUnroll * blockDim.x) {
-      decltype(get(0)) values[kUnroll];
+  // Pulls take whole vectors. A block of its own pushes the rest meanwhile.
+  template <class Tail>
+  INLINE void push_tail() const {
+    if (threadIdx.x != 0) return;
+    const u64 done = args.whole * kLanes;
+    const Tail in{args.x + done, args.elements - done}, to{args.out + done, in.elements};
+    Vec mine;
+    // Not the first warp, which would count the wait a second time.
+    const Inbox inbox(args.peers, 1, [&] { mine = in.load(0); });
+    inbox.send_to_all(0, mine);
+    to.store(0, reduce_with_peers(inbox, 0, mine));
+  }
+
+  enum Outcome { kDone, kNotTried, kUnheard, kUnfinished };
+
+  // If every rank's tensors are mapped, nothing needs rounds. Else this leaves
+  // no trace: the first sync of the rounds repeats its own.
+  //
+  // Warps take turns, and in two-shot so do ranks. They start at the end of the tensor, which the
+  // kernel before has most likely left in L2.
+  template <bool kTwoShot>
+  INLINE Outcome pull_in_one_pass(BlockTeam& block_team) const {
+    constexpr int kOwners = kTwoShot ? RANKS : 1, kUnroll = 8 / RANKS;
+    __shared__ Vec places[RANKS];
+    Vec words = places_on(threadIdx.x % RANKS);
+    const bool pulls = words.low != 0 & words.high != 0 & args.peers.block() < u32(args.pullers);
+    words = {words.low / 16, words.high / 16};
+    block_team.announce(false, words, pulls);
+    if (RARELY(!pulls)) return kNotTried;
+
+    const u32 whole = args.whole, blocks = args.pullers;
+    const u32 turn = (threadIdx.x / 32 * blocks + args.peers.block()) * kOwners + rank % kOwners;
+    const u32 back = turn * 32 + 32 - threadIdx.x % 32, stride = blocks * blockDim.x * kOwners;
+    auto keep = [&] { places[threadIdx.x] = {words.low * 16, words.high * 16}; };
+    if (RARELY(!block_team.hear<false>(words, keep))) return kUnheard;
+    words = places[threadIdx.x % RANKS];
+    if (RARELY(__any_sync(~0u, words.low == 0 || words.high == 0))) return kNotTried;
+    admit_next_kernel();
+
+    Vec at[RANKS];
+#pragma unroll
+    for (int p = 0; p < RANKS; ++p) at[p] = places[p];
+    int end = (whole + 31) / 32 * 32;
+#pragma unroll 1
+    do {
+      Vec parts[kUnroll][RANKS];
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u)
-        if (u == 0 || first + u * blockDim.x < count) values[u] = get(first + u * blockDim.x);
+        if (const u32 v = end - back - u * stride; v < whole) {
+#pragma unroll
+          for (int p = 0; p < RANKS; ++p) parts[u][p] = load_shared((Vec*)at[p].low + v);
+        }
+      if (!kTwoShot && end <= int(kUnroll * stride)) {
+        // The peers' inputs are free as soon as they are read, so the sums overlap the last sync.
+        u32 seen = 0;
+#pragma unroll
+        for (int i = 0; i < kUnroll * RANKS; ++i)
+          if (end - back - i / RANKS * stride < whole) seen ^= parts[i / RANKS][i % RANKS].low;
+        __syncthreads_or(seen);
+        block_team.announce(false, {});
+      }
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u)
-        if (u == 0 || first + u * blockDim.x < count) put(first + u * blockDim.x, values[u]);
-    }
+        if (const u32 v = end - back - u * stride; v < whole) {
+          const uint4 total = bit_cast<uint4>(reduce(parts[u]));
+#pragma unroll
+          for (int p = 0; p < kOwners; ++p)
+            store_global((kTwoShot ? (Vec*)at[p].high : (Vec*)args.out) + v, total);
+        }
+    } while ((end -= kUnroll * stride) > 0);
+    if (kTwoShot) __syncthreads(), block_team.announce(true, {});
+    if (RARELY(!block_team.hear<false>(words, [] {}))) return kUnfinished;
+    block_team.close();
+    return kDone;
+  }
+
+  // A late peer must not write to `out`, whose memory may by then hold something else.
+  INLINE void give_up(const BlockTeam& block_team) const {
+    block_team.retract();
+    spoil_out();
   }
 
   // Every rank reads its peers' inputs where they lie, or where they staged them. One-shot reduces
   // everything on every rank. Two-shot reduces a share on each and passes the results round.
   template <bool kTwoShot>
   INLINE void pull() const {
+    await_previous_kernel();
+    // Only an aligned tensor is mapped, so if all are, all ranks run the same kernel.
+    BlockTeam block_team(args.peers);
+    const Outcome outcome = kPlain ? pull_in_one_pass<kTwoShot>(block_team) : kNotTried;
+    if (!RARELY(outcome != kDone)) return;
+    if (args.peers.block() == args.pullers)
+      return kPlain ? push_tail<RaggedVectors>() : push_tail<Vectors<false>>();
+    if (outcome == kNotTried) return pull_in_rounds<kTwoShot>();
+    outcome == kUnheard ? give_up(block_team) : spoil_out();
+  }
+
+  template <bool kTwoShot>
+  INLINE void pull_in_rounds() const {
     constexpr int kCopies = kPlain ? 8 : 2;
     constexpr int kSums = kPlain ? 8 / RANKS : 1;
-    const u64 per_block = args.block_vectors,
-              end = min(vectors, (args.peers.block() + 1) * per_block);
+    const u64 per_block = args.block_vectors;
+    const u64 end = min(args.whole, (args.peers.block() + 1) * per_block);
     const u32 peer = threadIdx.x % RANKS;
     const Vec on_peer = places_on(peer);  // all ranks map a tensor, or none
     const bool stages = on_peer.low == 0, fetches = on_peer.high == 0;
-    await_previous_kernel();
     BlockTeam block_team(args.peers);
     bool release = stages;
-    for (u64 first = args.peers.block() * per_block; first < end; release = true) {
+    u64 first = min(end, args.peers.block() * per_block);
+    do {  // even a block without work, as a peer's may be waiting in its one pass
       const Vectors<kPlain> in = x.from(first), to = out.from(first);
       Shares<kTwoShot> shares(min(end - first, args.round_vectors), rank);
       Vec* const stage = block_team.stage(rank);
       if (stages)
-        stream<kCopies>(
+        move_in_batches<kCopies>(
             shares.others(), [&](u32 i) { return read(in, shares.other(i)); },
             [&](u32 i, const Vec& v) { stage[shares.other(i)] = v; });
 
@@ -182,18 +306,14 @@ struct AllReduce {
         staging = __ballot_sync(kRankLanes, words.low == 0);
         pulling = __ballot_sync(kRankLanes, words.high == 0);
       });
-      if (!arrived) {
-        // A late peer must not write to `out`, whose memory may by then hold something else.
-        if (!fetches) block_team.retract();
-        return spoil_out();
-      }
+      if (!arrived) return fetches ? spoil_out() : give_up(block_team);
       admit_next_kernel();
       if (staging == 0)  // nothing has been cut to the round's length yet
         shares = Shares<kTwoShot>(min(end - first, u64(STAGE_BYTES / sizeof(Vec))), rank);
       const bool keeps = pulling & ~(1 << rank), all_staged = staging == kRankLanes;
       const u32 pushes = ~pulling & kRankLanes & ~(1 << rank);
 
-      stream<kSums>(
+      move_in_batches<kSums>(
           shares.own,
           [&](u32 i) {
             Array<Vec, RANKS> parts;
@@ -216,7 +336,7 @@ struct AllReduce {
       // A shared input must stay as it is until every rank has read it.
       if ((kTwoShot || !all_staged) && !block_team.sync(kTwoShot)) return spoil_out();
       if (kTwoShot && fetches)
-        stream<kCopies>(
+        move_in_batches<kCopies>(
             shares.others(),
             [&](u32 i) {
               i = shares.other(i);
@@ -224,22 +344,26 @@ struct AllReduce {
             },
             [&](u32 i, const Vec& v) { write(to, shares.other(i), v); });
       block_team.end_round();
-      first += shares.length;
-    }
+      first += shares.length, release = true;
+    } while (first < end);
     block_team.close();
   }
 };
 
-#define KERNEL(name, plain, method) \
-  PEER_KERNEL(name, Args) { AllReduce<plain>{args}.method(); }
+using Plain = AllReduce<true>;
+using Ragged = AllReduce<true, RaggedVectors>;
+using General = AllReduce<false>;
 
-KERNEL(one_shot_plain, true, pull<false>)
-KERNEL(one_shot, false, pull<false>)
-KERNEL(two_shot_plain, true, pull<true>)
-KERNEL(two_shot, false, pull<true>)
-#if IS_FLOAT
-KERNEL(push_plain, true, push)
-KERNEL(push, false, push)
-KERNEL(two_shot_push_plain, true, push_twice)
-KERNEL(two_shot_push, false, push_twice)
-#endif
+#define KERNEL(name, Kind, method) \
+  PEER_KERNEL(name, Args) { Kind{args}.method(); }
+
+KERNEL(one_shot_plain, Plain, pull<false>)
+KERNEL(one_shot, General, pull<false>)
+KERNEL(two_shot_plain, Plain, pull<true>)
+KERNEL(two_shot, General, pull<true>)
+KERNEL(push_plain, Plain, push)
+KERNEL(push_ragged, Ragged, push)
+KERNEL(push, General, push)
+KERNEL(two_shot_push_plain, Plain, push_twice)
+KERNEL(two_shot_push_ragged, Ragged, push_twice)
+KERNEL(two_shot_push, General, push_twice)

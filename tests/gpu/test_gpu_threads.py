@@ -207,7 +207,7 @@ def test_counters_survive_wrapping(torch, ranks):
     start, wrapped = 2**32 - 3, []
     # Each all-reduce algorithm at every group size, then the exchange, in one round and several.
     cases = [(uc.all_reduce, n) for n in (2049, 100_000, 200_000, 600_003, 6_000_000)]
-    cases += [(uc.reduce_scatter, 24 * n) for n in (10, 250_000)]
+    cases += [(uc.reduce_scatter, 24 * n) for n in (40_000, 250_000)]
     for op, elements in cases:
         for arena in arenas:
             assert syncs(arena, start) == start

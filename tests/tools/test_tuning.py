@@ -11,6 +11,7 @@ from jobs import UNICOMM
 from unicomm._contracts.spec import CPU, FLOAT32, INT32, Device, Spec
 from unicomm._planning.tuning import hardware
 from unicomm._tools.tune.sweep import crossovers
+from unicomm.plugin import Connection
 
 pytestmark = pytest.mark.cpu_only
 
@@ -192,7 +193,8 @@ def test_tuning_overrules_neither_declines_nor_the_allowed_backends(path, monkey
         (None, FLOAT32, 8 << 20, False, "cuda.two_shot"),
         ("cuda.push", FLOAT32, 4 << 20, False, "cuda.push"),
         ("cuda.push", FLOAT32, (4 << 20) + 4, False, "cuda.two_shot"),
-        ("cuda.push", INT32, 64, False, "cuda.one_shot"),
+        ("cuda.push", INT32, 2 << 20, False, "cuda.push"),
+        ("cuda.push", INT32, (2 << 20) + 4, False, "cuda.two_shot"),
         ("nccl.all_reduce", FLOAT32, 64, False, "nccl.all_reduce"),
         ("nccl.all_reduce", FLOAT32, 64, True, "cuda.push"),
     ],
@@ -202,6 +204,24 @@ def test_the_limits_of_the_cuda_algorithms_hold(tuned, dtype, nbytes, determinis
     with uc.Group("tuning", 0, 1, 10, deterministic) as group:
         planner = group._owner.planner
         planner.tuned = lambda call: tuned
+        call = planner.call("all_reduce", specs, specs, {"op": "sum", "quant": None}, None)
+        assert planner.choose(call, lambda backend, device: None)[0].label == expected
+
+
+@pytest.mark.parametrize(
+    ("shares_a_gpu", "tuned", "expected"),
+    [(False, None, "cuda.push"), (True, None, "cuda.one_shot"), (True, "cuda.push", "cuda.push")],
+)
+def test_ranks_that_share_a_gpu_have_limits_of_their_own(shares_a_gpu, tuned, expected):
+    from unicomm_cuda._choices import defers_on_one_gpu
+
+    specs, connection = [Spec((1 << 19,), FLOAT32, Device("cuda"))], Connection()
+    if shares_a_gpu:
+        connection.defers_implementation = defers_on_one_gpu
+    with alone() as group:
+        planner = group._owner.planner
+        planner.tuned = lambda call: tuned
+        planner.connections["cuda"] = connection, Device("cuda")
         call = planner.call("all_reduce", specs, specs, {"op": "sum", "quant": None}, None)
         assert planner.choose(call, lambda backend, device: None)[0].label == expected
 

@@ -7,48 +7,55 @@ from unicomm.plugin import DType
 
 from ._arena import Arena, padded
 from ._kernels import REDUCE_OPS
-from ._launch import PeerLaunch
-from ._layout import MAX_RANKS, THREADS, VECTOR_BYTES, ceil_div
+from ._launch import PeerLaunch, spread
+from ._layout import MOST_PLAIN_BYTES, VECTOR_BYTES, ceil_div
 
-_MIN_THREADS = 128
+#: By algorithm: the fewest warps in a block.
+_FEWEST_WARPS = {"push": 4, "two_shot_push": 2, "one_shot": 4, "two_shot": 4}
 _STREAMING_BYTES = 8 << 20
 # Words of Args.
-_REGISTERED = 2
-_X_AT, _OUT_AT = slice(3, 3 + MAX_RANKS), slice(3 + MAX_RANKS, 3 + 2 * MAX_RANKS)
+_REGISTERED, _X_AT, _OUT_AT = 2, slice(10, 18), slice(18, 26)
 
 
 class AllReduce:
     def __init__(self, arena: Arena, algorithm: str, dtype: DType, elements: int, op: str) -> None:
         self._arena, self._nbytes = arena, elements * dtype.itemsize
-        self._general, self._plain = (
-            arena.function("all_reduce", dtype, algorithm + variant) for variant in ("", "_plain")
-        )
-        self._is_ragged, self._is_sum = self._nbytes % VECTOR_BYTES != 0, op == "sum"
         self._pulls, self._one_shot = not algorithm.endswith("push"), algorithm == "one_shot"
+        aligned = "_plain" if self._pulls or self._nbytes % VECTOR_BYTES == 0 else "_ragged"
+        self._general, self._aligned = (
+            arena.function("all_reduce", dtype, algorithm + variant)
+            for variant in ("", aligned if op == "sum" else "")
+        )
 
         vectors = ceil_div(self._nbytes, VECTOR_BYTES)
         vectors_of_a_warp = 32 * (arena.peers.size if algorithm == "two_shot_push" else 1)
-        warps = max(ceil_div(vectors, vectors_of_a_warp), 1)
-        most = arena.bulk_blocks if self._pulls else arena.blocks
-        blocks = min(most, ceil_div(warps * 32, _MIN_THREADS))
-        threads = min(THREADS, ceil_div(warps, blocks) * 32)
+        # Between GPUs the link limits a long call, and on a shared one the SMs do.
+        most = arena.bulk_blocks if self._pulls and arena.topology.has_own_gpus else arena.blocks
+        warps = ceil_div(vectors, vectors_of_a_warp)
+        has_tail = self._pulls and self._nbytes % VECTOR_BYTES != 0
+        blocks, threads = spread(
+            warps, max(min(most, arena.blocks - has_tail), 1), _FEWEST_WARPS[algorithm]
+        )
         block_vectors = ceil_div(vectors, 8 * blocks) * 8  # whole cache lines
-        words = [0, 0, 0, *padded([]), *padded([]), elements, REDUCE_OPS.index(op), block_vectors]
+        words = [0, 0, 0, self._nbytes // VECTOR_BYTES, elements, blocks]
+        words += REDUCE_OPS.index(op), block_vectors
         words += arena.round_bytes // most // VECTOR_BYTES, self._nbytes >= _STREAMING_BYTES
-        self._launch = PeerLaunch(arena, blocks, threads, words)
+        words += padded([]) * 2
+        self._launch = PeerLaunch(arena, blocks + has_tail, threads, words)
 
     def __call__(self, x: int, out: int, stream: int) -> None:
         if not self._nbytes:
             return
         words, arena = self._launch.words, self._arena
         words[0], words[1] = x, out
-        whole_vectors = not ((x | out) % VECTOR_BYTES or self._is_ragged)
+        is_aligned = not (x | out) % VECTOR_BYTES
         if self._pulls:
             # One-shot in place would overwrite what a peer has yet to read, so it stages.
-            direct = whole_vectors and not (self._one_shot and x == out)
+            direct = is_aligned and self._nbytes < MOST_PLAIN_BYTES
+            direct = direct and not (self._one_shot and x == out)
             if arena.segments:
                 words[_X_AT] = arena.seen_at(x * direct, self._nbytes)
                 words[_OUT_AT] = arena.seen_at(out * direct, self._nbytes)
             notes = arena.peers.notes_graphs and direct and capture_of(stream) is not None
             words[_REGISTERED] = arena.graphs.entry(x, out, self._nbytes) if notes else 0
-        self._launch(self._plain if whole_vectors and self._is_sum else self._general, stream)
+        self._launch(self._aligned if is_aligned else self._general, stream)

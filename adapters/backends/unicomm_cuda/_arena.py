@@ -15,6 +15,7 @@ from unicomm import CommError, MismatchError, UnsupportedError
 from unicomm.plugin import Call, Device, DType, Peers, awake_seconds, reraise_interrupt
 
 from . import _layout
+from ._choices import defers_on_one_gpu
 from ._compile import element_macros
 from ._graphs import GraphTensors
 from ._lending import Lender, Lent
@@ -77,7 +78,7 @@ class Arena(StreamConnection):
         self._lender = Lender(peers, self.gpu, *loans, self.address + _layout.LOANS_AT)
         self.arenas = [allocation.address for allocation in self._segment.mapped]
         #: The start of Peers in peers.cuh.
-        self.peer_words = [*padded(self.arenas), status_address, peers.rank]
+        self.peer_words = [*padded(self.arenas), status_address, peers.rank, self.address]
         self.together(self._clear)
 
     def together(self, step: Callable[[], T]) -> T:
@@ -153,6 +154,9 @@ class Arena(StreamConnection):
 
     def defers_call(self, call: Call) -> str | None:
         return self.topology.leaves_to_nccl(call)
+
+    def defers_implementation(self, name: str, call: Call) -> str | None:
+        return None if self.topology.has_own_gpus else defers_on_one_gpu(name, call)
 
     def register_graphs(self) -> None:
         is_capturing = self._is_capturing()

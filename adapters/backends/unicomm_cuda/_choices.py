@@ -17,12 +17,20 @@ if TYPE_CHECKING:
 KIB = 1024
 _OPS = {"op": ("avg", "max", "min", "prod")}
 
-#: Without tuning, the largest message for each all-reduce algorithm, in the order they are tried:
-#: for up to 2, 4 and 8 ranks. Two-shot takes the rest.
-ALL_REDUCE_LIMITS = {
-    "push": (1024 * KIB, 128 * KIB, 64 * KIB),
-    "two_shot_push": (0, 512 * KIB, 128 * KIB),
-    "one_shot": (2048 * KIB, 512 * KIB, 256 * KIB),
+#: For each all-reduce algorithm: the largest message for up to 2, 4 and 8 ranks.
+Limits = dict[str, tuple[int, int, int]]
+
+#: Without tuning, in the order they are tried. Two-shot takes the rest. A link favours pushing,
+#: which never waits for a read. These follow SGLang's measurements on Hopper hosts with NVLink.
+_LIMITS: Limits = {
+    "push": (2048 * KIB, 128 * KIB, 64 * KIB),
+    "two_shot_push": (4096 * KIB, 4096 * KIB, 2048 * KIB),
+    "one_shot": (2048 * KIB, 512 * KIB, 128 * KIB),
+}
+#: Lower ones for ranks that share a GPU, where reading a peer is as cheap as a local read.
+_LIMITS_ON_ONE_GPU: Limits = {
+    "push": (768 * KIB, 128 * KIB, 40 * KIB),
+    "two_shot_push": (0, 0, 128 * KIB),
 }
 
 
@@ -33,22 +41,23 @@ def too_many_ranks(call: Call) -> str | None:
 def _declines_all_reduce(algorithm: str, call: Call) -> str | None:
     if (reason := too_many_ranks(call)) or not algorithm.endswith("push"):
         return reason
-    if "float" not in call.inputs[0].dtype.name:
-        return "it marks an empty cell with a NaN, which integers lack"
     room = inbox_bytes(call.size)
+    if "float" not in call.inputs[0].dtype.name:  # see kExact in peers.cuh
+        room //= 2
     if algorithm == "two_shot_push":  # each peer sends two shares
         room = room // 2 * call.size
     return f"its inbox holds {room} bytes" if call.inputs[0].nbytes > room else None
 
 
-def _defers_all_reduce(algorithm: str) -> Callable[[Call], str | None]:
-    def defers(call: Call) -> str | None:
-        (x,), limits = call.inputs, ALL_REDUCE_LIMITS.get(algorithm)
-        if limits and x.nbytes > (limit := limits[max(call.size - 1, 1).bit_length() - 1]):
-            return f"another algorithm is faster above {limit} bytes"
+def _defers(table: Limits, algorithm: str, call: Call) -> str | None:
+    if call.op != "all_reduce" or algorithm not in table:
         return None
+    limit = table[algorithm][max(call.size - 1, 1).bit_length() - 1]
+    is_larger = call.inputs[0].nbytes > limit
+    return f"another algorithm is faster above {limit} bytes" if is_larger else None
 
-    return defers
+
+defers_on_one_gpu = functools.partial(_defers, _LIMITS_ON_ONE_GPU)
 
 
 def _all_reduce(algorithm: str) -> Callable[[Call, Arena], Runner]:
@@ -87,10 +96,10 @@ IMPLEMENTATIONS = [
             _all_reduce(name),
             functools.partial(_declines_all_reduce, name),
             110 - place,
-            _defers_all_reduce(name),
+            functools.partial(_defers, _LIMITS, name),
             _OPS,
         )
-        for place, name in enumerate([*ALL_REDUCE_LIMITS, "two_shot"])
+        for place, name in enumerate([*_LIMITS, "two_shot"])
     ),
     _offer("reduce_scatter", "cuda", "reduce_scatter", _reduce_scatter, understands=_OPS),
     _offer("exchange", "cuda", "exchange", _exchange),

@@ -1,4 +1,4 @@
-"""Lets captured all-reduces use ordinary tensors where they lie.
+"""Lets captured collectives use ordinary tensors where they lie.
 
 A graph's tensors keep their addresses, but peers can map them only after the capture. So a captured
 launch names an entry of a table in the arena. The entry holds zeros, which make the kernel stage,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -66,6 +67,12 @@ class Launch:
                 checked(cu.cuLaunchKernelEx(self._config, function, self._arguments_address, 0))
 
 
+def spread(warps: int, most_blocks: int, fewest_warps: int = 1) -> tuple[int, int]:
+    """The blocks and threads for so many warps of work. More blocks bring more bandwidth."""
+    blocks = min(most_blocks, max(ceil_div(warps, fewest_warps), 1))
+    return blocks, min(THREADS, max(ceil_div(warps, blocks), fewest_warps) * 32)
+
+
 class PeerLaunch(Launch):
     """A kernel that waits for its peers. Its argument is `words`, and then Peers of peers.cuh.
 
@@ -91,10 +98,11 @@ class PeerLaunch(Launch):
         self._shared_words = _all_but_blocks(self)
 
     def __call__(self, function: Any, stream: int) -> None:
-        if self._peers.max_sms is None:
+        max_sms = self._peers.max_sms
+        if max_sms is None or max_sms >= 2 * self._blocks:  # twice, as the next may start early
             Launch.__call__(self, function, stream)
         else:
-            self._in_waves(function, stream, self._peers.max_sms)
+            self._in_waves(function, stream, max_sms)
 
     def _in_waves(self, function: Any, stream: int, max_sms: int) -> None:
         if max_sms not in self._waves:
@@ -126,21 +134,27 @@ class FittedLaunch(Launch):
     """
 
     def __init__(
-        self, arena: Arena, blocks: int, words: list[int], shared_bytes: int = 0, gate: Any = None
+        self,
+        arena: Arena,
+        blocks: int,
+        words: list[int],
+        shared_bytes: int = 0,
+        gate: Any = None,
+        threads: int = THREADS,
     ) -> None:
         peer_words = [*arena.peer_words, 0, 0]
-        super().__init__(arena.gpu, blocks, THREADS, [*words, *peer_words], True)
+        super().__init__(arena.gpu, blocks, threads, [*words, *peer_words], True)
         self._config.sharedMemBytes = shared_bytes
         self._peers, self._blocks, self._attributes = arena.peers, blocks, self._config.numAttrs
-        self._gate, self._launch_gate = gate, Launch(arena.gpu, 1, 32, peer_words)
+        self._gate = None if gate is None else partial(Launch(arena.gpu, 1, 32, peer_words), gate)
         self._max_sms: int | None = None
         self._is_gated = False
 
     def __call__(self, function: Any, stream: int) -> None:
         if self._peers.max_sms != self._max_sms:
             self._fit(self._peers.max_sms)
-        if self._is_gated:
-            self._launch_gate(self._gate, stream)
+        if self._is_gated and self._gate:
+            self._gate(stream)
         Launch.__call__(self, function, stream)
 
     def _fit(self, max_sms: int | None) -> None:
@@ -149,4 +163,4 @@ class FittedLaunch(Launch):
         # An early start would hold SMs beside those of the kernel before.
         is_bounded = max_sms is not None and max_sms < 2 * blocks
         self._config.numAttrs = 0 if is_bounded else self._attributes
-        self._is_gated = is_bounded and self._gate is not None and blocks > _UNGATED_BLOCKS
+        self._is_gated = is_bounded and blocks > _UNGATED_BLOCKS

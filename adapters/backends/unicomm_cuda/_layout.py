@@ -9,6 +9,8 @@ MAX_BULK_BLOCKS = 32
 THREADS = 512
 VECTOR_BYTES = 16
 LINE_BYTES = 128
+#: Kernels that read peers' tensors in one pass count their vectors in 31 bits.
+MOST_PLAIN_BYTES = 16 << 30
 MAX_EXPERTS = 1024
 #: The slots of one rank for which a MoE block has notes at a time.
 NOTE_SLOTS = 1024
@@ -38,7 +40,7 @@ ROW_INBOX_MARKS_AT = ROW_INBOX_AT + 2 * ROW_INBOX_BYTES
 GREETINGS_AT = ROW_INBOX_MARKS_AT + 2 * ROW_INBOX_BYTES // 8
 NOTES_AT = GREETINGS_AT + 2 * MAX_RANKS * GREETING_COLUMNS * 8
 LOANS_AT = NOTES_AT + MAX_BULK_BLOCKS * MAX_RANKS * NOTE_SLOTS * 12
-#: Each entry is a Places of all_reduce.cu.
+#: Each entry is a Places of peers.cuh.
 GRAPH_TABLE_AT = LOANS_AT + LOANS * LOAN_BYTES
 GRAPH_ENTRIES, GRAPH_ENTRY_BYTES = 1 << 14, 2 * MAX_RANKS * 8
 ARENA_BYTES = GRAPH_TABLE_AT + GRAPH_ENTRIES * GRAPH_ENTRY_BYTES
