@@ -75,12 +75,17 @@ def test_the_gathered_operand(me):
 
 
 @in_each
-def test_the_first_of_several_weights(me):
-    a, weights = me.each([2, 256], "float16"), [me.each([256, n], "float16") for n in (8, 3)]
-    with fused(me, 1, 0):
-        found = uc.all_gather_matmul(me.mine(a), [*map(me.mine, weights)], group=me.group)
+def test_the_first_of_several_weights_and_their_joined_gradient(me):
+    a, weights = me.each([2, 256], "float16"), [me.each([256, n], "float16") for n in (253, 3)]
+    with fused(me, 1, 1):
+        x = me.mine(a, grad=True)
+        found = uc.all_gather_matmul(x, [*map(me.mine, weights)], group=me.group)
+        ones = [me.tensor(np.ones(tuple(y.shape), "float16")) for y in found]
+        me.kit.module.autograd.backward([*found], ones)
     for y, b in zip(found, weights, strict=True):
         me.assert_close(y, np.concatenate(a).astype(float) @ b[me.rank], "float16")
+    row = sum(part.astype(float).sum(1) for b in weights for part in b)
+    me.assert_close(x.grad, np.tile(row, (2, 1)), "float16")
 
 
 @pytest.mark.parametrize("chip", CHIPS)
