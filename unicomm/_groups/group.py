@@ -167,7 +167,7 @@ class Group:
         configure(self._owner, backends, max_sms, threads)
 
     def capturing(self) -> AbstractContextManager[None]:
-        """Put this around the capture of CUDA graphs, to make their all-reduces faster.
+        """Put this around the capture of CUDA graphs, to make their collectives faster.
 
         Every rank must enter it. At its end the ranks map each other's tensors, so that replays
         need no staging copy. Results are the same without it. On other devices it is a barrier.

@@ -15,7 +15,7 @@ from .._registry.steps import portable
 def shared_like(x: Tensor, *, group: Any = None) -> Tensor:
     """Allocates a tensor in memory that the group's ranks share. Every rank must call it.
 
-    The `cuda` backend can then all-reduce from and into the tensor, or a dense view of it, without
+    The `cuda` backend can then run collectives on the tensor, or a dense view of it, without
     a staging copy. `moe_combine` reads one in the same way. Where sharing would gain nothing, it
     is an ordinary tensor. Allocate once and reuse it: the memory is held until the group closes.
 
