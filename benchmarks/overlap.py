@@ -8,6 +8,7 @@ have nobody to wait for. With the areas on the GPU, it runs the schedule that NV
 from __future__ import annotations
 
 import copy
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from unicomm_cuda import _overlap
 from unicomm_cuda._layout import LINE_BYTES, OVERLAP_BYTES
 from unicomm_cuda._topology import Topology
 
-TOKENS, RANK, CALLS = 8192, 1, 3
+TOKENS, RANK, CALLS, ROUNDS = 8192, 1, 2, 3
 LINKS = {"PCIe": Topology(True, "PCIe"), "NVLink": Topology(True)}
 
 
@@ -63,14 +64,16 @@ class AbsentPeers:
         return getattr(_overlap, op)(call, self._arena)
 
     def report(self, op: str, forms: dict[str, tuple[Callable[[], Any], Any]]) -> None:
-        times = {
-            name: timed(self.alone, lambda rank, call=call: call(), [expected], 0.02, CALLS)
-            for name, (call, expected) in forms.items()
-        }
+        # The forms take turns, as the link's rate and the GPU's clock drift.
+        rounds = [[self._time(*form) for form in forms.values()] for _ in range(ROUNDS)]
+        times = dict(zip(forms, map(statistics.median, zip(*rounds, strict=True)), strict=True))
         parts = times["transfer"], times["GEMM"]
         hidden = (min(times["unfused"], sum(parts)) - times["fused"]) / min(parts)
         cells = ", ".join(f"{name} {value:.0f}" for name, value in times.items())
         print(f"  {op}: {cells}; {hidden:.0%} of the shorter is hidden", flush=True)
+
+    def _time(self, call: Callable[[], Any], expected: Any) -> float:
+        return timed(self.alone, lambda rank: call(), [expected], 0.02, CALLS)
 
 
 def main() -> None:

@@ -24,6 +24,8 @@ _LAUNCH_SECONDS = 5e-6
 #: What a GEMM costs the host. That counts in full up to a call of `_SHORT_SECONDS`, and less
 #: in a longer one, where the host runs ahead.
 _HOST_SECONDS, _SHORT_SECONDS = 25e-6, 500e-6
+#: A schedule must also suit a link that is so much slower, as one's rate varies with its load.
+_SLOWDOWN = 4 / 3
 _MOST_PLACES = 32
 
 
@@ -44,7 +46,10 @@ class _Schedule(NamedTuple):
     """Of the rows up to some place."""
 
     gemms: int
+    #: The mean of the next two.
     end: float
+    end_if_fast: float
+    end_if_slow: float
     places: tuple[int, ...]
 
 
@@ -78,16 +83,18 @@ def _best_places(call: Call, rows: int, bytes_per_second: float) -> tuple[int, .
     host_seconds = _HOST_SECONDS * min(1, _SHORT_SECONDS / shortest)
 
     # By place: the schedules that end sooner than any with fewer GEMMs.
-    best = [[_Schedule(0, 0, (0,))]]
+    best = [[_Schedule(0, 0, 0, 0, (0,))]]
     for stop, gemms_from in zip(places[1:], counts[1:], strict=True):
         arrival, found = (stop - rows) * row_seconds, []
         for start, schedules, more in zip(places, best, gemms_from, strict=False):
             seconds = product_seconds(stop - start, more)
-            found += [(n + more, max(end, arrival) + seconds, cuts) for n, end, cuts in schedules]
+            for gemms, _, fast, slow, cuts in schedules:
+                fast, slow = max(fast, arrival) + seconds, max(slow, arrival * _SLOWDOWN) + seconds
+                found.append((gemms + more, (fast + slow) / 2, fast, slow, cuts))
         kept: list[_Schedule] = []
-        for gemms, end, cuts in sorted(found):
+        for gemms, end, fast, slow, cuts in sorted(found):
             if not kept or end < kept[-1].end:
-                kept.append(_Schedule(gemms, end, (*cuts, stop)))
+                kept.append(_Schedule(gemms, end, fast, slow, (*cuts, stop)))
         best.append(kept)
     return min(best[-1], key=lambda one: one.end + one.gemms * host_seconds).places
 
