@@ -71,6 +71,23 @@ struct RaggedVectors {
   INLINE u32 tail_bytes() const { return u32(elements) % kLanes * sizeof(Stored); }
 };
 
+template <bool kPlain, int N>
+INLINE void load_all(const Vectors<kPlain>& from, const u32 (&at)[N], Vec (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = from.load(at[i]);
+}
+// It puts the tail together only once.
+template <int N>
+INLINE void load_all(const RaggedVectors& from, const u32 (&at)[N], Vec (&values)[N]) {
+  const u32 last = u32(from.elements) / kLanes;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = at[i] != last ? ((const Vec*)from.data)[at[i]] : Vec{};
+  const Vec tail = from.load(last);
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    if (at[i] == last) values[i] = tail;
+}
+
 template <bool kPlain, class Tensor = Vectors<kPlain>>
 struct AllReduce {
   const Args& args;
@@ -107,7 +124,6 @@ struct AllReduce {
     const u32 warp = threadIdx.x / 32 * u32(args.peers.blocks) + args.peers.block();
     const u32 first = warp * 32 + threadIdx.x % 32;
     const u32 total = vectors();
-    await_previous_kernel();
     if (warp * 32 >= total) return;
     Vec mine;
     const Inbox inbox(args.peers, warp, [&] {
@@ -128,44 +144,43 @@ struct AllReduce {
   }
 
   // Every rank writes a share of its input to the share's owner, who writes the sum to everyone:
-  // two hops, with a ring's bytes and still no barrier. A thread has one vector of every share.
+  // two hops, with a ring's bytes and still no barrier. A thread has one vector of every share,
+  // and past the end of the tensor its last one.
   INLINE void push_twice() const {
     constexpr u32 kStride = BLOCKS * kThreads;
     const u32 warp = threadIdx.x / 32 * u32(args.peers.blocks) + args.peers.block();
     const u32 first = warp * 32 + threadIdx.x % 32;
     const u32 total = vectors(), share = (total + 32 * RANKS - 1) / (32 * RANKS) * 32;
-    await_previous_kernel();
     if (first >= share) return;
-    auto load_shares = [&](u32 v, Vec(&parts)[RANKS]) {
+    Vec parts[RANKS + 1];  // the last is this rank's own again
+    auto load_shares = [&](u32 v) {
+      u32 at[RANKS + 1];
 #pragma unroll
-      for (int p = 0; p < RANKS; ++p)
-        parts[p] = p * share + v < total ? x.load(p * share + v) : Vec{};
+      for (int p = 0; p <= RANKS; ++p) at[p] = min((p < RANKS ? p : rank) * share + v, total - 1);
+      load_all(x, at, parts);
     };
-    auto load_own = [&](u32 v) {
-      return rank * share + v < total ? x.load(rank * share + v) : Vec{};
-    };
-    Vec parts[RANKS], mine;
-    const Inbox inbox(args.peers, warp,
-                      [&] { load_shares(first, parts), mine = load_own(first), __syncwarp(); });
+    const Inbox inbox(args.peers, warp, [&] { load_shares(first), __syncwarp(); });
+    Vec mine = parts[RANKS];
     // Even cells carry inputs, and odd ones sums.
     for (u32 cell = 0, v = first; v < share; cell += 2, v += kStride) {
-      if (cell > 0) load_shares(v, parts);
+      if (cell > 0) load_shares(v);
 #pragma unroll
       for (int p = 0; p < RANKS; ++p)
         if (p != rank) inbox.send(p, cell, parts[p]);
     }
     for (u32 cell = 0, v = first; v < share; cell += 2, v += kStride) {
       const u32 own = rank * share + v;
-      if (cell > 0) mine = load_own(v);
+      if (cell > 0) mine = x.load(min(own, total - 1));
       const Vec sum = reduce_with_peers(inbox, cell, mine);
       inbox.send_to_all(cell + 1, sum);
       if (own < total) out.store(own, sum);
     }
     for (u32 cell = 1, v = first; v < share; cell += 2, v += kStride) {
-      inbox.receive(cell, parts);
+      Vec sums[RANKS] = {};
+      inbox.receive(cell, sums);
 #pragma unroll
       for (int p = 0; p < RANKS; ++p)
-        if (p != rank && p * share + v < total) out.store(p * share + v, parts[p]);
+        if (p != rank && p * share + v < total) out.store(p * share + v, sums[p]);
     }
   }
 
@@ -192,14 +207,14 @@ struct AllReduce {
 
   enum Outcome { kDone, kNotTried, kUnheard, kUnfinished };
 
-  // If every rank's tensors are mapped, nothing needs rounds. Else this leaves
-  // no trace: the first sync of the rounds repeats its own.
+  // If every rank's tensors are mapped, nothing needs rounds. Else this leaves no trace: the
+  // first sync of the rounds repeats its own.
   //
   // Warps take turns, and in two-shot so do ranks. They start at the end of the tensor, which the
   // kernel before has most likely left in L2.
   template <bool kTwoShot>
   INLINE Outcome pull_in_one_pass(BlockTeam& block_team) const {
-    constexpr int kOwners = kTwoShot ? RANKS : 1, kUnroll = 8 / RANKS;
+    constexpr int kOwners = kTwoShot ? RANKS : 1, kUnroll = RANKS <= 4 ? 2 : 1;
     __shared__ Vec places[RANKS];
     Vec words = places_on(threadIdx.x % RANKS);
     const bool pulls = words.low != 0 & words.high != 0 & args.peers.block() < u32(args.pullers);
@@ -263,7 +278,6 @@ struct AllReduce {
   // everything on every rank. Two-shot reduces a share on each and passes the results round.
   template <bool kTwoShot>
   INLINE void pull() const {
-    await_previous_kernel();
     // Only an aligned tensor is mapped, so if all are, all ranks run the same kernel.
     BlockTeam block_team(args.peers);
     const Outcome outcome = kPlain ? pull_in_one_pass<kTwoShot>(block_team) : kNotTried;
@@ -355,7 +369,10 @@ using Ragged = AllReduce<true, RaggedVectors>;
 using General = AllReduce<false>;
 
 #define KERNEL(name, Kind, method) \
-  PEER_KERNEL(name, Args) { Kind{args}.method(); }
+  PEER_KERNEL(name, Args) {        \
+    await_previous_kernel();       \
+    Kind{args}.method();           \
+  }
 
 KERNEL(one_shot_plain, Plain, pull<false>)
 KERNEL(one_shot, General, pull<false>)

@@ -130,12 +130,15 @@ struct Slice {
   }
 };
 
+// It spares a rank's own part if that lies in place, and so is its input.
 INLINE void spoil_arrivals(const Args& args) {
   for (u32 route = 0; route < args.routes; ++route)
     for (u32 peer = 0; peer < RANKS; ++peer) {
       const Region& region = args.regions[route][1][peer];
-      for (u64 row = 0; peer != args.peers.rank && row < region.rows; ++row)
-        spoil(args.tensors[route].target + region.offset + row * region.pitch, region.row_bytes);
+      char* const at = args.tensors[route].target + region.offset;
+      const char* const sent = args.tensors[route].source + args.regions[route][0][peer].offset;
+      if (peer == args.peers.rank && (CHOSEN || at == sent)) continue;
+      for (u64 row = 0; row < region.rows; ++row) spoil(at + row * region.pitch, region.row_bytes);
     }
 }
 

@@ -23,6 +23,7 @@ CAPTURES = """
     def layer(inputs):
         doubled = [2 * x for x in inputs]
         results = [uc.all_reduce(x) for x in doubled]
+        results.append(uc.all_gather(uc.reduce_scatter(doubled[1][:999_996])))
         return [*results, uc.all_reduce(doubled[-1], out=doubled[-1])]
 
     def check(run, inputs, seed):
@@ -67,7 +68,7 @@ def test_peers_map_a_graphs_tensors_and_let_freed_ones_go(jobs, allocator):
     variables = {"PYTORCH_CUDA_ALLOC_CONF": allocator, "UNICOMM_BACKENDS": "cuda"}
     for first, second, misplaced in jobs.ranks(3, CAPTURES, **variables):
         mapped, captured, borrowed = first
-        assert mapped == captured == 8
+        assert mapped == captured == 12
         assert borrowed > 0
         assert second[:2] == first[:2]
         assert second[2] < 2 * borrowed  # the first graph's are gone

@@ -133,4 +133,4 @@ def test_a_lent_stream_of_the_wrong_length_is_not_read(torch):
         ranks.each(call)
         with pytest.raises(uc.MismatchError, match="rank 1 sends another length than rank 0"):
             ranks.groups[0].check()
-        assert out[4:].isnan().all()
+        assert out.isnan().all()

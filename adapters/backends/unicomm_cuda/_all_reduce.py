@@ -7,11 +7,16 @@ from unicomm.plugin import DType
 
 from ._arena import Arena, padded
 from ._kernels import REDUCE_OPS
-from ._launch import PeerLaunch, spread
-from ._layout import MOST_PLAIN_BYTES, VECTOR_BYTES, ceil_div
+from ._launch import PeerLaunch
+from ._layout import MOST_PLAIN_BYTES, THREADS, VECTOR_BYTES, ceil_div
 
-#: By algorithm: the fewest warps in a block.
-_FEWEST_WARPS = {"push": 4, "two_shot_push": 2, "one_shot": 4, "two_shot": 4}
+#: By algorithm: how much of the message is worth a further block.
+_BLOCK_BYTES = {
+    "push": 2 << 10,
+    "two_shot_push": 8 << 10,
+    "one_shot": 2 << 10,
+    "two_shot": 12 << 10,
+}
 _STREAMING_BYTES = 8 << 20
 # Words of Args.
 _REGISTERED, _X_AT, _OUT_AT = 2, slice(10, 18), slice(18, 26)
@@ -27,21 +32,23 @@ class AllReduce:
             for variant in ("", aligned if op == "sum" else "")
         )
 
-        vectors = ceil_div(self._nbytes, VECTOR_BYTES)
-        vectors_of_a_warp = 32 * (arena.peers.size if algorithm == "two_shot_push" else 1)
         # Between GPUs the link limits a long call, and on a shared one the SMs do.
         most = arena.bulk_blocks if self._pulls and arena.topology.has_own_gpus else arena.blocks
-        warps = ceil_div(vectors, vectors_of_a_warp)
         has_tail = self._pulls and self._nbytes % VECTOR_BYTES != 0
-        blocks, threads = spread(
-            warps, max(min(most, arena.blocks - has_tail), 1), _FEWEST_WARPS[algorithm]
-        )
+        vectors = ceil_div(self._nbytes, VECTOR_BYTES)
+        owners = arena.peers.size if algorithm.startswith("two_shot") else 1
+        wanted = ceil_div(self._nbytes, _BLOCK_BYTES[algorithm])
+        wanted = min(wanted, max(most // 2, ceil_div(wanted, 2)))  # the last SMs gain the least
+        # A push gives a thread a second vector only once all blocks are full.
+        needed = 1 if self._pulls else ceil_div(vectors, owners * THREADS)
+        blocks = max(min(max(wanted, needed), most, arena.blocks - has_tail), 1)
+        warps = max(ceil_div(vectors, 32 * owners * blocks), 4 if self._pulls else 1)
         block_vectors = ceil_div(vectors, 8 * blocks) * 8  # whole cache lines
         words = [0, 0, 0, self._nbytes // VECTOR_BYTES, elements, blocks]
         words += REDUCE_OPS.index(op), block_vectors
         words += arena.round_bytes // most // VECTOR_BYTES, self._nbytes >= _STREAMING_BYTES
         words += padded([]) * 2
-        self._launch = PeerLaunch(arena, blocks + has_tail, threads, words)
+        self._launch = PeerLaunch(arena, blocks + has_tail, min(32 * warps, THREADS), words)
 
     def __call__(self, x: int, out: int, stream: int) -> None:
         if not self._nbytes:

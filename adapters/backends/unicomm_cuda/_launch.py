@@ -67,12 +67,6 @@ class Launch:
                 checked(cu.cuLaunchKernelEx(self._config, function, self._arguments_address, 0))
 
 
-def spread(warps: int, most_blocks: int, fewest_warps: int = 1) -> tuple[int, int]:
-    """The blocks and threads for so many warps of work. More blocks bring more bandwidth."""
-    blocks = min(most_blocks, max(ceil_div(warps, fewest_warps), 1))
-    return blocks, min(THREADS, max(ceil_div(warps, blocks), fewest_warps) * 32)
-
-
 class PeerLaunch(Launch):
     """A kernel that waits for its peers. Its argument is `words`, and then Peers of peers.cuh.
 
