@@ -11,7 +11,8 @@ from moe_mlp import milliseconds, verify
 
 from unicomm_torch.nn import vocab_parallel_cross_entropy
 
-SHAPES = [(8192, 32064), (8192, 25129), (2048, 151936), (512, 32064), (16, 32064)]
+SHAPES = [(8192, 32064), (8192, 25129), (16, 32064)]
+_HEAD_START_CYCLES = 100_000_000
 
 
 def in_float32(logits: Any, target: Any) -> Any:
@@ -23,16 +24,28 @@ def step(loss_of: Callable[..., Any], logits: Any, target: Any) -> list[Any]:
     return [loss.detach(), *torch.autograd.grad(loss.mean(), logits)]
 
 
+def times_and_memory(call: Callable[[], Any]) -> str:
+    """Of eager calls back to back, and of calls that were all queued before the first began."""
+    torch.cuda.reset_peak_memory_stats()
+    before, eager = torch.cuda.memory_allocated(), 1000 * milliseconds(call, 30)
+    peak = (torch.cuda.max_memory_allocated() - before) / 2**20
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    start.record()
+    for _ in range(10):
+        call()
+    end.record()
+    end.synchronize()
+    return f"{eager:.0f} us, {100 * start.elapsed_time(end):.0f} on the device, peak {peak:.1f} MiB"
+
+
 def compare(tokens: int, vocabulary: int) -> None:
     logits = torch.randn(tokens, vocabulary, dtype=torch.bfloat16, device="cuda").requires_grad_()
     target = torch.randint(vocabulary, [tokens], device="cuda")
     verify(step(vocab_parallel_cross_entropy, logits, target), step(in_float32, logits, target))
     for name, loss_of in {"torch": in_float32, "unicomm": vocab_parallel_cross_entropy}.items():
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        took = 1000 * milliseconds(partial(step, loss_of, logits, target), 10)
-        peak = (torch.cuda.max_memory_allocated() - before) / logits.nbytes
-        print(f"{tokens} x {vocabulary}, {name}: {took:.0f} us, peak {peak:.3f} times the logits")
+        figures = times_and_memory(partial(step, loss_of, logits, target))
+        print(f"{tokens} x {vocabulary} ({logits.nbytes / 2**20:.1f} MiB), {name}: {figures}")
 
 
 def main() -> None:

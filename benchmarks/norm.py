@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from cross_entropy import times_and_memory
 from decode_ops import SIZES, randoms, summary
-from moe_mlp import milliseconds, verify
+from moe_mlp import verify
 from torch.nn.functional import rms_norm
 
 import unicomm as uc
@@ -16,7 +17,7 @@ from unicomm._tools.bench.gpu_libraries import PeerLibraries
 from unicomm._tools.one_gpu import OneGpu
 
 TOKENS = (1, 8, 32, 128, 512, 2048)
-WIDTHS = (2880, 4096, 7168)
+WIDTHS = (2880, 7168)
 EPS = 1e-6
 
 
@@ -81,12 +82,12 @@ class Case:
         return microseconds
 
 
-def forward(sizes: Sequence[int] = SIZES, widths: Sequence[int] = WIDTHS) -> None:
+def forward() -> None:
     ratios: dict[str, list[float]] = {"TensorRT-LLM": [], "unfused": []}
-    for size in sizes:
+    for size in SIZES:
         with OneGpu(size) as ranks:
             peers = PeerLibraries(size, ranks.blocks)
-            for shape in ((tokens, width) for width in widths for tokens in TOKENS):
+            for shape in ((tokens, width) for width in WIDTHS for tokens in TOKENS):
                 case = Case(ranks, *shape)
                 ours, others = case.fused(), (case.trtllm(peers), case.unfused())
                 for found, theirs in zip(ratios.values(), others, strict=True):
@@ -97,9 +98,9 @@ def forward(sizes: Sequence[int] = SIZES, widths: Sequence[int] = WIDTHS) -> Non
         print(f"beside {name}: {summary(found)}")
 
 
-def forward_fp8(sizes: Sequence[int] = SIZES) -> None:
+def forward_fp8() -> None:
     ratios = []
-    for size in sizes:
+    for size in SIZES:
         with OneGpu(size) as ranks:
             peers = PeerLibraries(size, ranks.blocks)
             for tokens in TOKENS:
@@ -115,7 +116,7 @@ def forward_fp8(sizes: Sequence[int] = SIZES) -> None:
 def backward() -> None:
     """Eager calls on one rank, as the all-reduce is the same in both forms."""
     with OneGpu(1) as alone:
-        for shape in ((8192, 4096), (8192, 7168), (2048, 2880), (16, 4096)):
+        for shape in ((8192, 4096), (8192, 7168), (16, 4096)):
             _backward(alone, *shape)
 
 
@@ -133,7 +134,4 @@ def _backward(alone: OneGpu, tokens: int, width: int) -> None:
     }
     verify(steps["fused"](), steps["unfused"]())
     for name, step in steps.items():
-        torch.cuda.reset_peak_memory_stats()
-        before, took = torch.cuda.memory_allocated(), 1000 * milliseconds(step, 20)
-        mebibytes = (torch.cuda.max_memory_allocated() - before) / 2**20
-        print(f"{tokens} x {width}, {name}: {took:.0f}, {mebibytes:.1f} MiB", flush=True)
+        print(f"{tokens} x {width}, {name}: {times_and_memory(step)}", flush=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,19 +17,20 @@ TOKENS = (8, 64, 256, 1600)
 QUANTS = (None, "fp8", "mxfp8")
 
 
-def main(sizes: Sequence[int] = SIZES) -> None:
-    ratios = []
-    for size in sizes:
+def main() -> None:
+    ratios: dict[Callable[..., Any], list[float]] = {uc.all_reduce: [], uc.reduce_scatter: []}
+    for size in SIZES:
         with OneGpu(size) as ranks:
-            for op in (uc.all_reduce, uc.reduce_scatter):
+            for op, found in ratios.items():
                 for shape in ([2 * 4096], *([tokens, WIDTH] for tokens in TOKENS)):
                     x = randoms(ranks, *shape)
                     plain, *times = (_time(ranks, op, x, quant) for quant in QUANTS)
-                    ratios += [time / plain for time in times]
+                    found += [time / plain for time in times]
                     cells = ", ".join(map("{} {:.1f}".format, QUANTS, (plain, *times)))
                     print(f"W={size} {op.__name__} {x[0].nbytes >> 10} KiB: {cells}", flush=True)
-    mean = statistics.geometric_mean(ratios)
-    print(f"{mean:.2f} times the plain time, and {max(ratios):.2f} at worst")
+    for op, found in ratios.items():
+        mean = statistics.geometric_mean(found)
+        print(f"{op.__name__}: {mean:.2f} times the plain time, and {max(found):.2f} at worst")
 
 
 def _time(ranks: OneGpu, op: Callable[..., Any], x: list[Any], quant: str | None) -> float:

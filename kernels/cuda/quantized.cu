@@ -129,59 +129,80 @@ INLINE Part<N> quantized_sum_of(const Args& args, const Parts<N>& parts) {
   return quantized<Format>(sum_of<float32>(parts), args.round_up);
 }
 
-// No barrier: a cell of the inbox holds 8 values and their scale. Neither half can look empty, as
-// quantising never gives the byte 0xFF. Each warp sends its tiles to all, even if only their owner
-// sums them, since the inbox requires that.
+// No barrier: a cell of the inbox holds 8 values and their scale. It cannot look empty, as
+// quantising never gives the byte 0xFF.
 template <bool kPlain>
 struct Pushed {
-  static constexpr u32 kCells = 2;
   using Scales = Array<Scale, 8 / sizeof(Scale)>;
 
   const Args& args;
+  const u32 rank = args.peers.rank, blocks = args.peers.blocks;
+  const u32 warp = threadIdx.x / 32 * blocks + args.peers.block();
 
-  INLINE Place<8, kPlain> place(u32 i) const { return {args, i % RANKS, i / RANKS}; }
+  static INLINE Vec to_cell(const Part<8>& part) {
+    return {bit_cast<u64>(part.codes), bit_cast<u64>(Scales{part.scale})};
+  }
+  static INLINE Part<8> from_cell(const Vec& cell) {
+    return {bit_cast<Codes<8>>(cell.low), bit_cast<Scales>(cell.high).at[0]};
+  }
+  static INLINE Parts<8> receive(const Inbox& inbox, u32 cell, const Vec& mine) {
+    Vec cells[RANKS];
+#pragma unroll
+    for (int p = 0; p < RANKS; ++p) cells[p] = mine;
+    inbox.receive(cell, cells);
+    admit_next_kernel();
+    Parts<8> parts;
+#pragma unroll
+    for (int p = 0; p < RANKS; ++p) parts.of[p] = from_cell(cells[p]);
+    return parts;
+  }
 
-  INLINE void run() const {
-    const u32 blocks = args.peers.blocks, first = threadIdx.x / 32 * blocks + args.peers.block();
-    const u32 stride = blockDim.x / 32 * blocks, count = args.tiles * RANKS;
+  // One hop. A warp sends its tile to all, even if only the owner sums it, since the inbox requires
+  // that.
+  INLINE void to_all() const {
+    const Place<8, kPlain> place(args, warp % RANKS, warp / RANKS);
     await_previous_kernel();
-    if (first >= count) return;
-    Runs<8> runs[kCells];
-    Vec mine[kCells];
+    if (warp >= u32(args.tiles) * RANKS) return;
+    const Runs<8> runs = place.load(args.x);
+    const Inbox inbox(args.peers, warp);
+    const Vec mine = to_cell(quantize<8>(args, runs));
+    inbox.send_to_all(0, mine);
+    const Parts<8> parts = receive(inbox, 0, mine);
+    if (GATHERS)
+      place.store(args.out, dequantize(quantized_sum_of(args, parts)));
+    else if (warp % RANKS == rank)
+      place.store(args.out, sum_of<Element>(parts));
+  }
+
+  // A hop to the owners, and another back. A warp has one tile of each slice.
+  INLINE void to_owners() const {
+    auto place = [&](u32 owner) { return Place<8, kPlain>(args, owner, warp); };
+    await_previous_kernel();
+    if (warp >= args.tiles) return;
+    Runs<8> runs[RANKS];
 #pragma unroll
-    for (u32 cell = 0; cell < kCells; ++cell)
-      runs[cell] =
-          place(first + cell * stride < count ? first + cell * stride : first).load(args.x);
-    const Inbox inbox(args.peers, first);
+    for (u32 p = 0; p < RANKS; ++p) runs[p] = place(p).load(args.x);
+    const Inbox inbox(args.peers, warp);
+    Vec mine;
 #pragma unroll
-    for (u32 cell = 0; cell < kCells; ++cell) {
-      if (cell > 0 && first + cell * stride >= count) break;
-      const Part<8> part = quantize<8>(args, runs[cell]);
-      mine[cell] = {bit_cast<u64>(part.codes), bit_cast<u64>(Scales{part.scale})};
-      inbox.send_to_all(cell, mine[cell]);
+    for (u32 p = 0; p < RANKS; ++p) {
+      const Vec cell = to_cell(quantize<8>(args, runs[p]));
+      if (p == rank) mine = cell;
+      if (p != rank) inbox.send(p, 0, cell);
     }
-#pragma unroll 1
-    for (u32 cell = 0, i = first; i < count; ++cell, i += stride) {
-      Vec cells[RANKS];
+    const Parts<8> parts = receive(inbox, 0, mine);
+    if (!GATHERS) return place(rank).store(args.out, sum_of<Element>(parts));
+    const Vec sum = to_cell(quantized_sum_of(args, parts));
+    inbox.send_to_all(1, sum);
+    const Parts<8> sums = receive(inbox, 1, sum);
 #pragma unroll
-      for (int p = 0; p < RANKS; ++p) cells[p] = mine[0];
-#pragma unroll
-      for (u32 next = 1; next < kCells; ++next) mine[next - 1] = mine[next];
-      inbox.receive(cell, cells);
-      admit_next_kernel();
-      Parts<8> parts;
-#pragma unroll
-      for (int p = 0; p < RANKS; ++p)
-        parts.of[p] = {bit_cast<Codes<8>>(cells[p].low), bit_cast<Scales>(cells[p].high).at[0]};
-      if (GATHERS)
-        place(i).store(args.out, dequantize(quantized_sum_of(args, parts)));
-      else if (i % RANKS == args.peers.rank)
-        place(i).store(args.out, sum_of<Element>(parts));
-    }
+    for (u32 p = 0; p < RANKS; ++p) place(p).store(args.out, dequantize(sums.of[p]));
   }
 };
 
-// In rounds, each rank writes its tiles to their owner's stage, and then fetches the owners' sums.
+// In rounds, each rank writes its tiles to their owner's stage, which sums them, and then fetches
+// the sums. Successive rounds overlap, so that each adds only one barrier: a step writes to one
+// half of the stages, and reads what the step before wrote to the other.
 // A stage has a window of `round_tiles` for each sender and one for the sums, and then the scales
 // of all those, in a vector for each tile.
 template <bool kPlain>
@@ -209,6 +230,14 @@ struct Staged {
             __ldcg(scale_at(stage, window, tile))};
   }
 
+  // Or L2 would write what has been summed back to memory.
+  INLINE void discard(Vec* stage, u32 tile) const {
+    constexpr u32 kLines = 32 * sizeof(Vec) / kLineBytes;
+    __syncwarp();
+    const char* const start = reinterpret_cast<char*>(data_at(stage, lane / kLines, tile) - lane);
+    if (lane < kLines * RANKS) discard_line(start + lane % kLines * kLineBytes);
+  }
+
   // Calls use(i, fetch(i)) for i below `count`, with several fetches in flight for each warp.
   template <u32 kCount, class Fetch, class Use>
   INLINE void stream(u32 count, Fetch fetch, Use use) const {
@@ -223,48 +252,65 @@ struct Staged {
     }
   }
 
+  // Each rank starts with another owner, which spreads the load over the links.
+  INLINE u32 owner(u32 i) const { return (i + rank) % RANKS; }
+
+  INLINE void scatter(const BlockTeam& team, u32 first, u32 tiles) const {
+    stream<kBatch>(
+        tiles * RANKS, [&](u32 i) { return place(owner(i), first + i / RANKS).load(args.x); },
+        [&](u32 i, const Runs<16>& runs) {
+          put(team.stage(owner(i)), rank, i / RANKS, quantize<16>(args, runs));
+        });
+  }
+
+  INLINE void sum(Vec* arrived, Vec* stage, u32 first, u32 tiles) const {
+    stream<1>(
+        tiles,
+        [&](u32 tile) {
+          Parts<16> parts;
+#pragma unroll
+          for (int p = 0; p < RANKS; ++p) parts.of[p] = get(arrived, p, tile);
+          return parts;
+        },
+        [&](u32 tile, const Parts<16>& parts) {
+          if (GATHERS)
+            put(stage, kSums, tile, quantized_sum_of(args, parts));
+          else
+            place(rank, first + tile).store(args.out, sum_of<Element>(parts));
+          discard(arrived, tile);
+        });
+  }
+
+  INLINE void gather(const BlockTeam& team, int to_other_half, u32 first, u32 tiles) const {
+    stream<kBatch>(
+        tiles * RANKS,
+        [&](u32 i) { return get(team.stage(owner(i)) + to_other_half, kSums, i / RANKS); },
+        [&](u32 i, const Part<16>& sum) {
+          place(owner(i), first + i / RANKS).store(args.out, dequantize(sum));
+        });
+  }
+
   INLINE void run() const {
-    const u32 block_tiles = args.block_tiles, start = args.peers.block() * block_tiles;
-    const u32 end = min(u32(args.tiles), start + block_tiles);
-    // Each rank starts with another owner, which spreads the load over the links.
-    auto owner = [&](u32 i) { return (i + rank) % RANKS; };
+    const int length = args.round_tiles, start = args.peers.block() * u32(args.block_tiles);
+    const int count = min(u32(args.tiles) - start, u32(args.block_tiles));
+    auto tiles_from = [&](int first) { return first < 0 ? 0 : max(min(count - first, length), 0); };
     await_previous_kernel();
     BlockTeam team(args.peers);
-    for (u32 first = start; first < end; first += args.round_tiles) {
-      const u32 tiles = min(end - first, u32(args.round_tiles));
-      stream<kBatch>(
-          tiles * RANKS, [&](u32 i) { return place(owner(i), first + i / RANKS).load(args.x); },
-          [&](u32 i, const Runs<16>& runs) {
-            put(team.stage(owner(i)), rank, i / RANKS, quantize<16>(args, runs));
-          });
+    int to_other_half = 0;
+    for (int sent = 0;; sent += length) {
+      const int summed = sent - length, gathered = summed - length;
+      Vec* const stage = team.stage(rank);
+      if (const u32 tiles = tiles_from(summed))
+        sum(stage + to_other_half, stage, start + summed, tiles);
+      if (const u32 tiles = tiles_from(sent)) scatter(team, start + sent, tiles);
+      if (GATHERS && gathered >= 0)
+        gather(team, to_other_half, start + gathered, tiles_from(gathered));
+      if ((GATHERS ? summed : sent) >= count) return team.close();
       if (!team.sync(true)) return spoil_out();
       admit_next_kernel();
-      Vec* const stage = team.stage(rank);
-      stream<1>(
-          tiles,
-          [&](u32 tile) {
-            Parts<16> parts;
-#pragma unroll
-            for (int p = 0; p < RANKS; ++p) parts.of[p] = get(stage, p, tile);
-            return parts;
-          },
-          [&](u32 tile, const Parts<16>& parts) {
-            if (GATHERS)
-              put(stage, kSums, tile, quantized_sum_of(args, parts));
-            else
-              place(rank, first + tile).store(args.out, sum_of<Element>(parts));
-          });
-      if (GATHERS) {
-        if (!team.sync(true)) return spoil_out();
-        stream<kBatch>(
-            tiles * RANKS, [&](u32 i) { return get(team.stage(owner(i)), kSums, i / RANKS); },
-            [&](u32 i, const Part<16>& sum) {
-              place(owner(i), first + i / RANKS).store(args.out, dequantize(sum));
-            });
-      }
       team.end_round();
+      to_other_half = stage - team.stage(rank);
     }
-    team.close();
   }
 
   INLINE void spoil_out() const {
@@ -275,7 +321,9 @@ struct Staged {
   }
 };
 
-PEER_KERNEL(pushed_plain, Args) { Pushed<true>{args}.run(); }
-PEER_KERNEL(pushed, Args) { Pushed<false>{args}.run(); }
+PEER_KERNEL(to_all_plain, Args) { Pushed<true>{args}.to_all(); }
+PEER_KERNEL(to_all, Args) { Pushed<false>{args}.to_all(); }
+PEER_KERNEL(to_owners_plain, Args) { Pushed<true>{args}.to_owners(); }
+PEER_KERNEL(to_owners, Args) { Pushed<false>{args}.to_owners(); }
 PEER_KERNEL(staged_plain, Args) { Staged<true>{args}.run(); }
 PEER_KERNEL(staged, Args) { Staged<false>{args}.run(); }

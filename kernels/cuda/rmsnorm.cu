@@ -1,6 +1,8 @@
 // All-reduce, residual add and RMSNorm in one launch. Each thread keeps VECTORS vectors of a row in
-// registers. A row belongs to one block or, when rows are few, to a CLUSTER of them that has no
-// other. If FORMAT is defined, the elements have 16 bits, and the normalised rows are quantised.
+// registers. A row belongs to a team of warps. A block has several teams if rows are short and
+// many. If they are few, a CLUSTER of blocks has only one row, and a team in each block.
+//
+// If FORMAT is defined, the elements have 16 bits, and the normalised rows are quantised.
 // The `plain` kernels are for aligned rows of whole vectors, with a residual of the same type.
 // Each rank picks its own.
 
@@ -20,7 +22,7 @@ struct Args {
   Stored* normed;
 #endif
   Stored* h;
-  u64 rows, width, wide_residual, wide_weight, round_rows, round_up;
+  u64 rows, width, wide_residual, wide_weight, team, round_rows, round_up;
   double eps, weight_offset;
   Peers peers;
 };
@@ -91,18 +93,16 @@ class SharedTable {
 
 template <bool kPlain>
 struct RmsNorm {
-  static constexpr u32 cluster = CLUSTER;
-
   const Args& args;
   const u32 rank = args.peers.rank, width = args.width;
-  const u32 member = args.peers.block() % cluster, first_row = args.peers.block() / cluster;
-  const u32 row_stride = u32(args.peers.blocks) / cluster;
+  const u32 team_size = args.team, team = CLUSTER > 1 ? 0 : threadIdx.x / team_size;
+  const u32 in_team = threadIdx.x - team * team_size, member = args.peers.block() % CLUSTER;
+  const u32 first_of_block = args.peers.block() / CLUSTER;
+  const u32 rows_to_team = team * u32(args.peers.blocks);
+  const u32 row_stride = CLUSTER > 1 ? 1 : blockDim.x / team_size * u32(args.peers.blocks);
 
-  INLINE u32 column(int v) const {
-    return ((v * cluster + member) * blockDim.x + threadIdx.x) * kLanes;
-  }
-
-  static INLINE u32 runs_of_row() { return CLUSTER * VECTORS * blockDim.x / 32; }
+  INLINE u32 column(int v) const { return ((v * CLUSTER + member) * team_size + in_team) * kLanes; }
+  INLINE u32 runs_of_row() const { return CLUSTER * VECTORS * team_size / 32; }
   static INLINE u32 staged_at(u32 turn, int v) {
     return (turn * VECTORS + v) * blockDim.x + threadIdx.x;
   }
@@ -151,7 +151,7 @@ struct RmsNorm {
   // two tables, so one barrier is enough.
   INLINE Wide lane_squares(const Wide (&squares)[VECTORS], u32 turn) const {
     __shared__ Wide tables[2][kMaxRuns];
-    Wide* const table = tables[turn % 2];
+    Wide* const table = tables[turn % 2] + team * runs_of_row();
     const u32 lane = threadIdx.x % 32;
 #if CLUSTER > 1
     SharedTable::await_members();
@@ -160,7 +160,7 @@ struct RmsNorm {
     for (int v = 0; v < VECTORS; ++v) {
       const Wide run_squares = warp_sum(squares[v]);
 #if CLUSTER > 1
-      if (lane < cluster) SharedTable::write(lane, table + column(v) / kLanes / 32, run_squares);
+      if (lane < CLUSTER) SharedTable::write(lane, table + column(v) / kLanes / 32, run_squares);
 #else
       if (lane == 0) table[column(v) / kLanes / 32] = run_squares;
 #endif
@@ -168,7 +168,7 @@ struct RmsNorm {
 #if CLUSTER > 1
     SharedTable::await_entries();
 #else
-    __syncthreads();
+    asm volatile("barrier.sync %0, %1;" ::"r"(1 + team), "r"(team_size) : "memory");
 #endif
     Wide total = 0;
 #pragma unroll
@@ -205,6 +205,7 @@ struct RmsNorm {
   // are under way while the row before it is finished.
   template <class Fetch, class Total>
   INLINE void finish_rows(u32 row, u32 rows, Fetch fetch, Total total) const {
+    if (rows == 0) return;
     decltype(fetch(0, 0)) fetched[VECTORS];
     decltype(load_residual(0, 0)) residual[VECTORS];
     auto start_row = [&](u32 turn) {
@@ -277,8 +278,10 @@ struct RmsNorm {
 #if CLUSTER > 1
     SharedTable::expect(runs_of_row());
 #endif
+    const u32 first_row = first_of_block + rows_to_team;
     const u32 rows = CLUSTER > 1 ? 1 : rows_from(first_row);
     await_previous_kernel();
+    if (rows == 0) return;
     Vec first[VECTORS];
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) first[v] = load(args.x, first_row, v);
@@ -303,17 +306,20 @@ struct RmsNorm {
         });
   }
 
-  // Stages the rows in rounds, and then calls finish(team, first row, rows) for each.
+  // Stages the rows in rounds, and then calls finish(block team, first row, rows, turns) for each.
+  // The rows are this team's, and `turns` is the most that a team of the block has.
   template <class Finish>
   INLINE void in_rounds(Finish finish) const {
     await_previous_kernel();
     BlockTeam block_team(args.peers);
-    for (u32 row = first_row; row < args.rows; row += args.round_rows * row_stride) {
-      const u32 rows = min(rows_from(row), u32(args.round_rows));
+    const u32 most = args.round_rows;
+    for (u32 first = first_of_block; first < args.rows; first += most * row_stride) {
+      const u32 row = first + rows_to_team, rows = min(rows_from(row), most);
       Vec* const stage = block_team.stage(rank) + threadIdx.x;
       for_own_vectors<kPlain ? 8 / VECTORS : 1>(
           row, rows, [&](const Vec& vector, u32 cell) { stage[cell * blockDim.x] = vector; });
-      if (!block_team.sync(true) || !finish(block_team, row, rows)) return spoil_results();
+      if (!block_team.sync(true) || !finish(block_team, row, rows, min(rows_from(first), most)))
+        return spoil_results();
       block_team.end_round();
     }
     block_team.close();
@@ -327,7 +333,7 @@ struct RmsNorm {
   }
 
   INLINE void pull() const {
-    in_rounds([&](BlockTeam& block_team, u32 row, u32 rows) {
+    in_rounds([&](BlockTeam& block_team, u32 row, u32 rows, u32) {
       auto parts = [&](u32 turn, int v) { return staged_parts(block_team, staged_at(turn, v)); };
       if constexpr (RANKS * VECTORS <= 8)  // more would not fit the registers
         finish_rows(row, rows, parts,
@@ -346,8 +352,8 @@ struct RmsNorm {
     constexpr u32 kPieces = sizeof(Values<>) / sizeof(Vec), kBatch = RANKS > 4 ? 1 : 2;
     using Sum = Array<Vec, kPieces>;
     const u32 lane = threadIdx.x % 32, step = blockDim.x / 32 * RANKS;
-    in_rounds([&](BlockTeam& block_team, u32 row, u32 rows) {
-      const u32 runs = rows * VECTORS * blockDim.x / 32;
+    in_rounds([&](BlockTeam& block_team, u32 row, u32 rows, u32 turns) {
+      const u32 runs = turns * VECTORS * blockDim.x / 32;
       auto sum_at = [&](u32 owner, u32 run) {
         return block_team.stage(owner) + ((runs + run / RANKS * kPieces) * 32 + lane);
       };
@@ -365,6 +371,9 @@ struct RmsNorm {
         }
       }
       if (!block_team.sync(true)) return false;
+      // Or L2 would write what has been summed back to memory.
+      for (u32 line = threadIdx.x; line < runs * 32 * sizeof(Vec) / kLineBytes; line += blockDim.x)
+        discard_line(reinterpret_cast<char*>(block_team.stage(rank)) + line * kLineBytes);
       finish_rows(
           row, rows,
           [&](u32 turn, int v) {

@@ -62,8 +62,13 @@ INLINE void walk(const Stored* row, u32 width, Visit& visit) {
     for (int u = 0; u < By::kInFlight; ++u) batch.at[u] = By::values(units[first + u * blockDim.x]);
     visit(first, bit_cast<Values<By::kValues * By::kInFlight>>(batch));
   }
-#pragma unroll 4
-  for (; first < count; first += blockDim.x) visit(first, By::values(units[first]));
+  if (first >= count) return;
+  typename By::Unit rest[By::kInFlight];
+#pragma unroll
+  for (int u = 0; u < By::kInFlight; ++u) rest[u] = units[min(first + u * blockDim.x, count - 1)];
+#pragma unroll
+  for (int u = 0; u < By::kInFlight; ++u)
+    if (const u32 at = first + u * blockDim.x; at < count) visit(at, By::values(rest[u]));
 }
 
 template <class By>

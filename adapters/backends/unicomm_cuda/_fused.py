@@ -12,15 +12,20 @@ from unicomm.plugin import Call, DType, PointerRunner, Runner
 
 from . import _layout
 from ._arena import Arena
-from ._kernels import FORMATS, widened
+from ._kernels import FORMATS
 from ._launch import Launch, PeerLaunch, float_word
 from ._layout import THREADS, VECTOR_BYTES, ceil_div
+from ._norm_backward import widened
 from ._topology import norm_takes_two_shots
 
 #: Pushing costs W - 1 writes of the message, so it pays up to this many bytes over (W - 1) * W.
 _PUSH_BYTES = 4 << 20
 _MAX_CLUSTER = 4
 _MIN_THREADS = 128
+#: Each needs one of a block's 16 barriers.
+_MAX_TEAMS = 8
+#: With more, a thread's vectors of two rows spill from its registers.
+_FEW_VECTORS = 3
 
 
 def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
@@ -37,22 +42,20 @@ def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
         and vectors >= 2 * cluster * _MIN_THREADS
     ):
         cluster *= 2
-    cells = ceil_div(rows, arena.blocks) * ceil_div(vectors, cluster * THREADS)
     pushes = x.nbytes * call.size * (call.size - 1) <= _PUSH_BYTES
-    pushes = pushes and cells <= _layout.inbox_cells(call.size, arena.blocks)
-    cluster = cluster if pushes else 1
-    per_thread = ceil_div(vectors, cluster * THREADS)
-    threads = _whole_warps(ceil_div(vectors, cluster * per_thread))
+    cluster, block_rows = cluster if pushes else 1, ceil_div(rows, arena.blocks)
+    per_thread, team, teams = _teams(ceil_div(vectors, cluster), block_rows)
+    turns, threads = ceil_div(block_rows, teams), team * teams
+    pushes = pushes and turns * per_thread <= _layout.inbox_cells(call.size, arena.blocks)
 
     dtypes = [x.dtype if spec.dtype == x.dtype else widened(x.dtype) for spec in call.inputs]
-    round_bytes = min(arena.round_bytes, _layout.STAGE_TOTAL // 4)  # two shots stage the sums too
+    round_bytes = arena.round_bytes // 2  # at most half a stage, as two shots stage the sums too
     most_rows = max(round_bytes // (arena.blocks * per_thread * threads * VECTOR_BYTES), 1)
-    turns = ceil_div(rows, arena.blocks)
     round_rows = ceil_div(turns, ceil_div(turns, most_rows))
     quant_format, round_up = FORMATS.get(call.params["quant"], (None, False))
     offset = call.params["weight_offset"] or -0.0  # adding that changes no bit, not even of a zero
     words = [0] * (len(call.inputs) + len(call.outputs))
-    words += rows, width, dtypes[1] != x.dtype, dtypes[2] != x.dtype, round_rows, round_up
+    words += rows, width, dtypes[1] != x.dtype, dtypes[2] != x.dtype, team, round_rows, round_up
     words += float_word(call.params["eps"]), float_word(offset)
     macros = {
         "VECTORS": per_thread,
@@ -73,6 +76,21 @@ def all_reduce_rmsnorm(call: Call, arena: Arena) -> Runner:
         runner([*map(framework.cast, inputs, dtypes)], outputs)
 
     return cast_first
+
+
+def _teams(vectors: int, rows: int) -> tuple[int, int, int]:
+    """For a block with so many rows: the vectors of a thread, the threads of a team, and the teams.
+
+    A team waits for memory at every row, so the more teams the better.
+    """
+
+    def arrange(per_thread: int) -> tuple[int, int, int]:
+        team = _whole_warps(ceil_div(vectors, per_thread))
+        return per_thread, team, min(THREADS // team, rows, _MAX_TEAMS)
+
+    fewest = ceil_div(vectors, THREADS)
+    options = map(arrange, range(fewest, max(fewest, _FEW_VECTORS) + 1))
+    return max(options, key=lambda option: option[2])
 
 
 def helix_merge(call: Call, arena: Arena) -> Runner:

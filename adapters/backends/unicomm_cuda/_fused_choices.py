@@ -45,9 +45,9 @@ def _declines_quantized(call: Call) -> str | None:
         return "it is for calls with quant"
     if out.dtype != x.dtype:
         return "it does not widen its result"
-    padded = sum(each.padded for each in quantized_slices(call)[0])
+    padded = call.size * max(each.padded for each in quantized_slices(call)[0])
     if padded > 1.5 * x.numel + _MOST_PADDING:
-        return "it pads rows to whole blocks, and these are short"
+        return "it pads rows to whole blocks and slices to one length, which would add too much"
     return "it numbers its blocks in 32 bits" if max(padded, x.numel) > _MOST_QUANTIZED else None
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
+import threading
 from typing import Any
 
 from _unicomm_shared.gpu.driver import gpu
@@ -21,8 +23,9 @@ from unicomm.plugin import (
 
 from ._compile import element_macros
 from ._launch import Launch, float_word
-from ._layout import THREADS, VECTOR_BYTES, ceil_div
+from ._layout import ceil_div
 from ._modules import kernel
+from ._norm_backward import LONGEST_ROW_BYTES, NormBackward
 
 #: In the order of ReduceOp in numbers.cuh.
 REDUCE_OPS = ("sum", "avg", "max", "min", "prod")
@@ -37,10 +40,10 @@ FORMATS = {
 
 _INT32 = DType("int32", 4)
 _THREADS = 256
+#: From here on, a row of the logits' gradient is written faster by twice the threads.
+_LONG_ROW = 16384
 _SORT_PART_ITEMS = 256
 _SORT_COUNTERS = 16384
-#: Of a row, for each thread of the norm's backward pass. Beyond 4 they spill from its registers.
-_MOST_NORM_VECTORS = 16
 _BLOCKS_PER_PROCESSOR = 32
 #: The kernels outside arithmetic.cu and routing.cu.
 _MODULES = {
@@ -48,20 +51,18 @@ _MODULES = {
     **dict.fromkeys(["zero_idle", "copy_span", "add_rows"], "experts"),
     **dict.fromkeys(["plan_loans", "assign_slots"], "spares"),
     **dict.fromkeys(["softmax_terms", "merge_softmax_terms", "cross_entropy_backward"], "softmax"),
-    **dict.fromkeys(["rmsnorm_backward", "sum_weight_parts"], "rmsnorm_backward"),
 }
-
-
-def widened(dtype: DType) -> DType:
-    """Wide of numbers.cuh, for a float type."""
-    return dtype if dtype.itemsize == 8 else DType("float32", 4)
 
 
 class CudaKernels(Kernels):
     def __init__(self, framework: Framework, device: Device) -> None:
         super().__init__(framework, device)
         self._gpu = gpu(device.ordinal)
-        self._functions: dict[object, Any] = {}
+        self._functions: dict[tuple[str, DType | None], Any] = {}
+        # Preparing one takes longer than using it.
+        self._norm_backward = functools.lru_cache(64)(
+            lambda thread, *kind: NormBackward(framework, *kind)
+        )
 
     def preload(self, dtype: DType, with_spares: bool) -> None:
         self._function("activate", dtype)
@@ -159,23 +160,10 @@ class CudaKernels(Kernels):
         eps: float,
     ) -> tuple[Tensor, Tensor] | None:
         spec = self.framework.spec(h)
-        (rows, width), lanes = spec.matrix, VECTOR_BYTES // spec.dtype.itemsize
-        vectors, wide = ceil_div(width, lanes), widened(spec.dtype)
-        is_wide = weight.dtype != h.dtype
-        if (each := ceil_div(vectors, THREADS)) > _MOST_NORM_VECTORS:
+        if spec.shape[-1] * spec.dtype.itemsize > LONGEST_ROW_BYTES:
             return None
-        threads = 32 * ceil_div(vectors, 32 * each)
-        resident = min(2 * THREADS // threads, 8) if each == 1 else 1
-        blocks = min(rows, resident * int(self._gpu.processors))
-        grad, parts = self.empty(spec), self.empty(spec.like((blocks, vectors * lanes), wide))
-        tensors = h, grad_normed, grad_h, weight, grad, parts
-        words = rows, width, is_wide, float_word(eps), float_word(weight_offset)
-        macros = {"VECTORS": each, "THREADS": THREADS}
-        self._launch("rmsnorm_backward", spec.dtype, blocks, tensors, words, threads, **macros)
-        total = self.empty(spec.like([width], wide if is_wide else spec.dtype))
-        grid, sizes = ceil_div(width, 32), (blocks, width, is_wide)
-        self._launch("sum_weight_parts", spec.dtype, grid, (parts, total), sizes, THREADS, **macros)
-        return grad, total
+        kind = spec, weight.dtype != h.dtype, weight_offset, eps
+        return self._norm_backward(threading.get_ident(), *kind)(h, grad_normed, grad_h, weight)
 
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
         spec = self.framework.spec(out)
@@ -244,7 +232,8 @@ class CudaKernels(Kernels):
     ) -> None:
         spec, tensors = self.framework.spec(logits), (logits, peaks, totals, columns, grad, out)
         rows, width = spec.matrix
-        self._launch("cross_entropy_backward", spec.dtype, rows, tensors, (width,))
+        threads = 2 * _THREADS if width >= _LONG_ROW else _THREADS
+        self._launch("cross_entropy_backward", spec.dtype, rows, tensors, (width,), threads)
 
     def running_totals(self, counts: Tensor) -> Tensor:
         totals = self.framework.empty(Spec(tuple(counts.shape), _INT32, self.device))
@@ -312,16 +301,15 @@ class CudaKernels(Kernels):
         tensors: tuple[Tensor | None, ...],
         words: tuple[int, ...],
         threads: int = _THREADS,
-        **macros: int,
     ) -> None:
         if not blocks:
             return
         launch = Launch(self._gpu, blocks, threads, [*self.pointers(*tensors), *words])
-        launch(self._function(name, dtype, **macros), self.framework.stream(self.device))
+        launch(self._function(name, dtype), self.framework.stream(self.device))
 
-    def _function(self, name: str, dtype: DType | None, **more: int) -> Any:
-        if (key := (name, dtype, *more.values())) not in self._functions:
+    def _function(self, name: str, dtype: DType | None) -> Any:
+        if (name, dtype) not in self._functions:
             module = _MODULES.get(name, "arithmetic" if dtype else "routing")
-            macros = {**element_macros(dtype or BYTES), **more}
-            self._functions[key] = kernel(self._gpu, module, macros, name)
-        return self._functions[key]
+            macros = element_macros(dtype or BYTES)
+            self._functions[name, dtype] = kernel(self._gpu, module, macros, name)
+        return self._functions[name, dtype]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from unicomm.plugin import Call, Runner
 
-from . import _layout
 from ._arena import Arena
 from ._fused import pointer_runner
 from ._kernels import FORMATS
@@ -16,10 +15,12 @@ _WARPS = THREADS // 32
 _RUN = 8
 _PUSHED_TILE, _STAGED_TILE = 32 * _RUN, 32 * 2 * _RUN
 _STAGED_TILE_BYTES = 33 * VECTOR_BYTES
-#: kCells of Pushed: the most tiles for a warp.
-_PUSH_CELLS = 2
-#: Pushing sends all of x to each peer. It pays up to so many elements, for up to 2, 4 and 8 ranks.
-_PUSHED_ELEMENTS = 512 << 10, 128 << 10, 32 << 10
+#: By op, the most Ki elements for `to_all` and for `to_owners`, for up to 2, 4 and 8 ranks. Both
+#: send 2 bytes for an element, and so are only for calls that latency bounds.
+_PUSHED = {
+    "all_reduce": [(256, 512), (64, 512), (48, 192)],
+    "reduce_scatter": [(32, 512), (16, 512), (24, 384)],
+}
 
 
 def all_reduce(call: Call, arena: Arena) -> Runner:
@@ -27,16 +28,18 @@ def all_reduce(call: Call, arena: Arena) -> Runner:
     if not (longest := max(each.padded for each in slices)):
         return lambda inputs, outputs: None
     size, tiles = call.size, ceil_div(longest, _PUSHED_TILE)
-    pushes = longest * size <= _PUSHED_ELEMENTS[max(size - 1, 1).bit_length() - 1]
-    if pushes and tiles * size <= _PUSH_CELLS * _WARPS * arena.blocks:
-        kernel, block_tiles, round_tiles = "pushed", 0, 0
-        blocks = min(arena.blocks, ceil_div(tiles * size, 4))
-        warps = ceil_div(tiles * size, blocks)
+    to_all, to_owners = _PUSHED[call.op][max(size - 1, 1).bit_length() - 1]
+    block_tiles = round_tiles = 0
+    is_tiny = longest * size <= to_all << 10
+    warps = tiles * size if is_tiny else tiles
+    if longest * size <= to_owners << 10 and warps <= _WARPS * arena.blocks:
+        kernel, blocks = "to_all" if is_tiny else "to_owners", min(arena.blocks, warps)
+        warps = ceil_div(warps, blocks)
     else:
         kernel, tiles = "staged", ceil_div(longest, _STAGED_TILE)
         block_tiles = ceil_div(tiles, arena.blocks)
         blocks, warps = ceil_div(tiles, block_tiles), block_tiles * size
-        room = min(arena.round_bytes // arena.blocks, _layout.stage_bytes(arena.blocks))
+        room = arena.round_bytes // 2 // arena.blocks  # two rounds are under way at a time
         rounds = ceil_div(block_tiles, room // ((size + 1) * _STAGED_TILE_BYTES))
         round_tiles = ceil_div(block_tiles, rounds)
 
