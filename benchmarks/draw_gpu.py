@@ -46,8 +46,8 @@ def panels_of(rows: list[Row], across: str, title: str, value: Callable[[str], f
 
 
 def draw_all_reduce() -> None:
-    title = "All-reduce in a graph, on ranks that share one H200"
-    figure = panels_of(first_table("### All-reduce"), "Size", title, float)
+    title = "All-reduce of tokens of 5,120 in a graph, on ranks that share one H100"
+    figure = panels_of(first_table("### All-reduce"), "Tokens", title, float)
     first = figure.axes[0]
     first.set(ylabel="µs (lower is faster)", yscale="log")
     first.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
