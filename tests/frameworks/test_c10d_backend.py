@@ -7,15 +7,15 @@ import pytest
 
 import unicomm as uc
 from jobs import wait_until
-from process_groups import each, has_python_backends, initialized, same
+from process_groups import each, has_torch, initialized, same
 from ranks import TIMEOUT_SECONDS
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(3), pytest.mark.cpu_only]
-needs_backend = pytest.mark.skipif(not has_python_backends(), reason="needs torch 2.14")
+needs_backend = pytest.mark.skipif(not has_torch(2, 14), reason="needs torch 2.14")
 
 
 @pytest.mark.sizes(1)
-@pytest.mark.skipif(has_python_backends(), reason="needs an older torch")
+@pytest.mark.skipif(has_torch(2, 14), reason="needs an older torch")
 def test_an_older_torch_is_named(me, tmp_path):
     import torch.distributed as dist
     from torch.testing._internal.two_tensor import TwoTensor

@@ -9,7 +9,7 @@ import pytest
 
 import unicomm as uc
 from jobs import wait_until
-from process_groups import each, has_python_backends, initialized, same
+from process_groups import each, has_torch, initialized, same
 from ranks import TIMEOUT_SECONDS
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(3)]
@@ -198,7 +198,7 @@ def test_a_tracer_sees_a_call_or_is_refused(me, tmp_path):
             dist.all_reduce(y := x * 2)
             return y + 1
 
-        if has_python_backends():
+        if has_torch(2, 14):
             same(make_fx(step)(torch.ones(2))(torch.full([2], 5.0)), torch.full([2], 31.0))
         else:
             with pytest.raises(uc.UnsupportedError, match="a tracer cannot see"):

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from process_groups import has_python_backends
+from process_groups import has_torch
 from ranks import TIMEOUT_SECONDS, Pool, Team
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.cpu_only]
@@ -22,7 +22,7 @@ EXPECTED_FAILURES = dict.fromkeys(
     (f"test_barrier_timeout_{group}" for group in ("global", "group", "full_group")),
     "CommTimeoutError: rank",
 )
-if has_python_backends():
+if has_torch(2, 14):
     EXPECTED_FAILURES |= dict.fromkeys([*_MONITORED, _WITHOUT_TIME], 'does not match "rank')
     EXPECTED_FAILURES["test_ddp_logging_data_cpu"] = "'custom' != 'unicomm'"
 else:

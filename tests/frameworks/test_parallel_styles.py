@@ -7,7 +7,7 @@ import pytest
 
 import dense_modules as modules
 from dense_modules import HIDDEN, cut, part
-from process_groups import initialized
+from process_groups import has_torch, initialized
 
 pytestmark = pytest.mark.frameworks("torch")
 BOTH = (False, True)
@@ -337,6 +337,7 @@ def test_a_later_class_and_a_tied_weight_of_another_placement(me, tmp_path):
 
 
 @pytest.mark.sizes(2)
+@pytest.mark.skipif(not has_torch(2, 13), reason="torch's SequenceParallel cannot wrap a Linear")
 def test_lora_as_the_manual_has_it(me, tmp_path):
     import peft
     from torch.distributed.device_mesh import init_device_mesh

@@ -9,11 +9,11 @@ from datetime import timedelta
 from ranks import TIMEOUT_SECONDS
 
 
-def has_python_backends():
-    """Whether torch is 2.14 or later. It does not import torch."""
+def has_torch(*version):
+    """Whether torch is of that version or later. It does not import torch."""
     if importlib.util.find_spec("torch") is None:
         return False
-    return tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) >= (2, 14)
+    return tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) >= version
 
 
 @contextlib.contextmanager
