@@ -22,7 +22,6 @@ _REGISTERED = _IS_PLAIN + 5 + _MAX_ROUTES
 _REGIONS_AT = _REGISTERED + 1 + MAX_RANKS
 _SOURCE_AT = slice(_REGISTERED + 1, _REGIONS_AT)
 _RUN_BYTES = 32 * VECTOR_BYTES
-_FEWEST_WARPS = 2
 
 
 def exchange(call: Call, arena: Arena) -> Runner:
@@ -97,7 +96,7 @@ class _Exchange:
         longest = [*map(_longest, routes)] if knows_longest else [0] * len(routes)
         runs = sum(ceil_div(nbytes, _RUN_BYTES) for nbytes in longest)
         if pushes := 0 < runs <= _most_runs(arena):
-            teams = max(ceil_div(runs, arena.blocks), _FEWEST_WARPS // call.size)
+            teams = _teams_in_a_block(arena, runs)
             blocks, threads = ceil_div(runs, teams), 32 * call.size * teams
         else:
             blocks, threads = arena.bulk_blocks, THREADS
@@ -140,6 +139,12 @@ def _longest(route: Route) -> int:
 def _most_runs(arena: Arena) -> int:
     """What the grid pushes at once. A second turn would cost another trip to the peers."""
     return arena.blocks * (THREADS // 32 // arena.peers.size)
+
+
+def _teams_in_a_block(arena: Arena, runs: int) -> int:
+    """The last SMs gain the least, so blocks grow to eight warps before they take those."""
+    on_half = min(ceil_div(2 * runs, arena.blocks), 8 // arena.peers.size)
+    return max(ceil_div(runs, arena.blocks), on_half)
 
 
 def _has_plain_runs(routes: Sequence[Route], *sides: str) -> bool:
