@@ -17,7 +17,7 @@ class UnnamedWaits:
         self.others = [rank for rank in range(peers.size) if rank != peers.rank]
         self._peers, self._counted_until = peers, 0.0
 
-    def note(self, since: float | None) -> None:
+    def note(self, since: float | None, is_connecting: bool = False) -> None:
         """For `Connection.fault`: since when the device has been in its present call."""
         now = time.monotonic()
         if since is None or now - since < _WAITING_SECONDS:
@@ -25,4 +25,4 @@ class UnnamedWaits:
         uncounted = 0.0
         if now - since > _COUNTED_SECONDS:
             uncounted, self._counted_until = now - max(since, self._counted_until), now
-        self._peers.note_wait(self.others, uncounted)
+        self._peers.note_wait(self.others, uncounted, only_absent=is_connecting)

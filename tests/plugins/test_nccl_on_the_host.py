@@ -165,6 +165,19 @@ def test_the_oldest_unfinished_call_times_out(host, kinds, finished, hint):
     assert communicator.fault() is None
 
 
+def test_a_wait_for_a_rank_that_nccl_has_yet_to_connect_is_counted(host):
+    communicator, _, marks = host
+
+    def connects():
+        reach(communicator, marks)
+        time.sleep(0.25)
+        assert communicator.fault() is None
+
+    communicator.queue(connects, 0)
+    (missing, seconds), options = communicator.peers.note_wait.call_args
+    assert (missing, seconds >= 0.25, options) == ([1], True, {"only_absent": True})
+
+
 @pytest.mark.parametrize("then", ["its own wait", "a send", "synchronize"])
 def test_a_receive_is_timed_only_once_someone_waits(host, then):
     (communicator, _, marks), waiters = host, []

@@ -163,13 +163,13 @@ class Monitor:
         if error := ledger.disagreement(self._heartbeats):
             raise self.fail(error)
 
-    def note_device_wait(self, missing: list[int], uncounted: float) -> None:
+    def note_device_wait(self, missing: list[int], uncounted: float, only_absent: bool) -> None:
         if self._heartbeats:
             self._heartbeats.follow(rank for rank in missing if rank not in self.shared_file.pages)
         self.chain.note_wait(missing, math.inf, self.timeout)
         if uncounted:
             idle = [rank for rank in missing if not self.chain.is_waiting(rank, self.timeout)]
-            suspects = idle or self.history.behind(missing) or missing
+            suspects = idle or self.history.behind(missing) or ([] if only_absent else missing)
             for rank in suspects:
                 self.waits.add(rank, uncounted / len(suspects))
 

@@ -129,12 +129,16 @@ class Peers:
         """
         self._monitor.waits.include(nanoseconds, self.names)
 
-    def note_wait(self, missing: list[int], uncounted: float = 0) -> None:
+    def note_wait(
+        self, missing: list[int], uncounted: float = 0, only_absent: bool = False
+    ) -> None:
         """For `Connection.fault`: the device has long been waiting for some of these ranks.
 
-        Errors in other groups then look past this rank. `uncounted` seconds go to `Group.stats`.
+        Errors in other groups then look past this rank. `uncounted` seconds go to `Group.stats`:
+        with `only_absent`, to no rank that is in the call too, as when connecting takes the time.
         """
-        self._monitor.note_device_wait([self.names[rank] for rank in missing], uncounted)
+        ranks = [self.names[rank] for rank in missing]
+        self._monitor.note_device_wait(ranks, uncounted, only_absent)
 
     def awaited(self) -> Callable[[], bool]:
         """For a call that is being queued on a device: asks whether anyone waits for it yet.

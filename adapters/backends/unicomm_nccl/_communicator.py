@@ -178,7 +178,8 @@ class Communicator(StreamConnection):
         ) > self.peers.timeout:
             kind = replayed[0]
         if kind is None:
-            self._waits.note(replayed[1] if replayed else self._progress.since())
+            since, is_connecting = (replayed[1], False) if replayed else self._progress.since()
+            self._waits.note(since, is_connecting)
             return None
         error = self.peers.timeout_error(self._waits.others)
         hint = _HINTS[kind].format(rank=self.peers.names[self.peers.rank])

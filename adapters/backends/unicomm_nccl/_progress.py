@@ -99,10 +99,15 @@ class Progress:
             timeout = max(timeout, MIN_CONNECT_SECONDS)
         return call.kind if awake_seconds(time.monotonic() - since) > timeout else None
 
-    def since(self) -> float | None:
-        """When the device came to the call that it is in."""
-        timed = self._timed
-        return timed[2] if timed and timed[1] else None
+    def since(self) -> tuple[float | None, bool]:
+        """When the device came to the call that it is in, and whether NCCL is still connecting.
+
+        It connects in the first collective of each algorithm, and waits there for a late rank.
+        """
+        if (timed := self._timed) is None:
+            return None, False
+        call, was_queued, since = timed
+        return since if was_queued or call.kind == "collective" else None, not was_queued
 
     def close(self) -> None:
         self._is_open = False
