@@ -36,8 +36,11 @@ def quantized_slices(call: Call) -> tuple[list[Slice], int]:
         width = length if dim == len(shape) - 1 else shape[-1]
         if width % block == 0:  # no block then spans two rows, so a group can count as one
             width = length * unit
-        group_rows = length * unit // width if width else 0
+        if not groups * length * unit:
+            # The kernel always takes the first row, and reads a run of it even if it has no width.
+            slices.append(Slice(0, 0, 0, 0, 0))
+            continue
+        group_rows = length * unit // width
         rows = groups * group_rows
-        first = start * unit if rows else 0  # the kernel reads a run even of an empty slice
-        slices.append(Slice(first, rows, width, group_rows, rows * round_up(width, block)))
+        slices.append(Slice(start * unit, rows, width, group_rows, rows * round_up(width, block)))
     return slices, shape[dim] * unit
