@@ -11,6 +11,7 @@ import argparse
 import os
 import re
 import statistics
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -76,6 +77,7 @@ def sweep(chosen: Sequence[Point]) -> Iterator[Figure]:
             prepare(ranks, has_gemm)
             for point in chosen:
                 if (point.size, point.case.has_gemm) == (size, has_gemm):
+                    print(point, file=sys.stderr)  # a peer's kernel has no timeout, and may hang
                     yield from measure(ranks, point)
 
 

@@ -33,7 +33,7 @@ QUANTIZING_MODULES = [
 VARIANTS = {
     "sm_80": [("quantized", {"FORMAT": "mxfp8", "GATHERS": 0, "DIVISOR": 2}, b"staged_plain")],
     "sm_90": [("rmsnorm", {"VECTORS": 1, "CLUSTER": 4}, b"push_plain")],
-    "sm_120": [("quantized", {"FORMAT": "fp8_summand", "GATHERS": 1, "DIVISOR": 1}, b"pushed")],
+    "sm_120": [("quantized", {"FORMAT": "fp8_summand", "GATHERS": 1, "DIVISOR": 1}, b"to_owners")],
 }
 HALF_MODULES = [("rmsnorm", {"VECTORS": 1, "CLUSTER": 1, "FORMAT": "fp8"}, b"push")]
 
