@@ -189,3 +189,32 @@ def test_a_plugins_waits_are_taken_from_its_ticks(jobs):
         world.barrier()
     """
     assert jobs.ranks(2, body) == [pytest.approx(0.625)] * 2
+
+
+def test_a_rank_that_stops_while_a_split_introduces_its_ranks_is_the_root(jobs):
+    """Rank 0 waits for rank 1, which is forming a group with rank 2."""
+    body = """
+    from unicomm._health.roots import Process
+
+    world = uc.init()
+    pair = world.split(world.rank // 2)
+    if world.rank == 2:
+        def stop(job_rank, this=Process.this):
+            report("stopping")
+            os.kill(os.getpid(), signal.SIGSTOP)
+            return this(job_rank)
+        Process.this = stop
+    if world.rank < 2:
+        uc.adopt(pair, timeout=2)
+    world.split(min(world.rank, 1))
+    wait_for("stopping")
+    try:
+        pair.barrier()
+    except uc.CommTimeoutError as error:
+        report(world.rank, error.job_ranks)
+    """
+    *_, stopped = jobs.start_ranks(3, body)
+    try:
+        assert jobs.read(0) == [2]
+    finally:
+        stopped.kill()

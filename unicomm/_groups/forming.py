@@ -35,7 +35,7 @@ def form(
     families: Collection[int],
     job_rank: int,
 ) -> CallOwner:
-    """Collective among those who pass the same key. `poll` may raise to end the first wait."""
+    """Collective among those who pass the same key. `poll` may raise to end the first waits."""
     if placement and not needs_network(any(placement.hosts), placement.network.engine):
         placement = None
     require_size(size)
@@ -50,7 +50,14 @@ def form(
         undo.push(lambda kind, error, trace: sockets.announce(error) if error else None)
         monitor = Monitor(sockets, placement, f"unicomm/{key}")
         undo.callback(monitor.close)
-        sockets.poll = monitor.set_up_poll()
+        own_poll = monitor.set_up_poll()
+
+        def poll_both(missing: list[int], waited: float) -> None:
+            """Until the ranks know each other's processes, only a parent can say who waits."""
+            own_poll(missing, waited)
+            poll(missing, waited)
+
+        sockets.poll = poll_both
 
         def fail(kind: object, error: BaseException | None, trace: object) -> None:
             if error:
@@ -75,6 +82,7 @@ def form(
         ]
         keys, wishes, everyones, holders, processes = zip(*peers.gather(mine), strict=True)
         monitor.chain.open([Process(*process) for process in processes])
+        sockets.poll = own_poll
         monitor.store_holder = holders.index(True) if any(holders) else None
         planner = Planner(peers, monitor, Capabilities(everyones), any(wishes))
         planner.connect_all(CPU)
