@@ -191,19 +191,26 @@ def test_a_plugins_waits_are_taken_from_its_ticks(jobs):
     assert jobs.ranks(2, body) == [pytest.approx(0.625)] * 2
 
 
-def test_a_rank_that_stops_while_a_split_introduces_its_ranks_is_the_root(jobs):
+@pytest.mark.parametrize(
+    ("step", "layout"),
+    [
+        ("_health.roots.Process.this", None),
+        needs("torch", "_health.roots.Process.this", (0, 0, 1)),
+        needs("torch", "_transport.wire.Wire.__init__", (0, 0, 1)),
+    ],
+)
+def test_a_rank_that_stops_while_a_split_introduces_its_ranks_is_the_root(
+    jobs, hosts, step, layout
+):
     """Rank 0 waits for rank 1, which is forming a group with rank 2."""
-    body = """
-    from unicomm._health.roots import Process
-
+    body = f"""
     world = uc.init()
     pair = world.split(world.rank // 2)
     if world.rank == 2:
-        def stop(job_rank, this=Process.this):
+        def stop(*args):
             report("stopping")
-            os.kill(os.getpid(), signal.SIGSTOP)
-            return this(job_rank)
-        Process.this = stop
+            {STOP}
+        uc.{step} = stop
     if world.rank < 2:
         uc.adopt(pair, timeout=2)
     world.split(min(world.rank, 1))
@@ -213,8 +220,43 @@ def test_a_rank_that_stops_while_a_split_introduces_its_ranks_is_the_root(jobs):
     except uc.CommTimeoutError as error:
         report(world.rank, error.job_ranks)
     """
-    *_, stopped = jobs.start_ranks(3, body)
+    ranks = on_two_hosts(jobs, hosts, body, layout) if layout else jobs.start_ranks(3, body)
     try:
         assert jobs.read(0) == [2]
     finally:
-        stopped.kill()
+        ranks[2].kill()
+
+
+def test_a_rank_that_leaves_over_a_subgroup_that_did_not_form_is_not_the_root(jobs):
+    body = """
+    world = uc.init()
+    pair = world.split(world.rank // 2)
+    if world.rank == 2:
+        wait_for(0), sys.exit()
+    if world.rank == 1:
+        uc.init(timeout=0.2)
+        caught(world.subgroup, [1, 2]), sys.exit()
+    try:
+        pair.barrier()
+    except uc.PeerLostError as error:
+        report(0, [error.ranks, error.job_ranks])
+    """
+    assert jobs.ranks(3, body)[0] == [[1], [2]]
+
+
+def test_an_error_from_a_new_group_names_the_root_once(jobs):
+    body = """
+    from unicomm._planning.planner import Planner
+
+    world = uc.init()
+    if world.rank == 1:
+        Planner.connect_all = lambda *args: (wait_for(0), os._exit(0))
+    else:
+        Planner.connect_all = lambda planner, device: (
+            setattr(planner.peers._sockets, "timeout", 0.1), planner.peers.gather(None)
+        )
+    report(0, caught(world.subgroup, [0, 1]))
+    """
+    error = jobs.ranks(2, body)[0]
+    assert blame(error) == ("CommTimeoutError", [1])
+    assert error["text"].count("At the root: job rank 1") == 1

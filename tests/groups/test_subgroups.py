@@ -125,13 +125,17 @@ def test_what_configure_refuses(jobs):
         assert "rank 1: configure(backends='nccl')" in differing
 
 
-@pytest.mark.frameworks("numpy")
-@pytest.mark.sizes(2)
-@pytest.mark.one_host
-def test_a_rank_that_never_joins_a_sibling_is_named_in_the_job_too(me):
-    with me.group.split(0) as parent:
-        if me.rank == 0:
-            with pytest.raises(uc.CommTimeoutError, match="set-up of spare failed") as late:
-                uc.plugin.sibling(uc.adopt(parent, timeout=0.1), "spare", [1, 0])
-            assert (late.value.ranks, late.value.job_ranks) == ([1], [1])
-        me.group.barrier()
+def test_a_rank_that_never_joins_a_sibling_is_named_in_the_job_too(jobs):
+    body = """
+        world = uc.init()
+        parent = world.split(0, key=-world.rank)
+        if world.rank == 1:
+            wait_for(0), sys.exit()  # in a barrier, it would be waiting for rank 0 in turn
+        try:
+            uc.plugin.sibling(uc.adopt(parent, timeout=0.1), "spare", [1, 0])
+        except uc.CommTimeoutError as late:
+            report(0, [late.ranks, late.job_ranks, str(late)])
+    """
+    *named, text = jobs.ranks(2, body)[0]
+    assert named == [[0], [1]]
+    assert "set-up of spare failed" in text

@@ -50,14 +50,8 @@ def form(
         undo.push(lambda kind, error, trace: sockets.announce(error) if error else None)
         monitor = Monitor(sockets, placement, f"unicomm/{key}")
         undo.callback(monitor.close)
-        own_poll = monitor.set_up_poll()
-
-        def poll_both(missing: list[int], waited: float) -> None:
-            """Until the ranks know each other's processes, only a parent can say who waits."""
-            own_poll(missing, waited)
-            poll(missing, waited)
-
-        sockets.poll = poll_both
+        monitor.chain.open()
+        sockets.poll = monitor.set_up_poll()
 
         def fail(kind: object, error: BaseException | None, trace: object) -> None:
             if error:
@@ -81,8 +75,7 @@ def form(
             Process.this(job_rank),
         ]
         keys, wishes, everyones, holders, processes = zip(*peers.gather(mine), strict=True)
-        monitor.chain.open([Process(*process) for process in processes])
-        sockets.poll = own_poll
+        monitor.meet([Process(*process) for process in processes])
         monitor.store_holder = holders.index(True) if any(holders) else None
         planner = Planner(peers, monitor, Capabilities(everyones), any(wishes))
         planner.connect_all(CPU)

@@ -382,7 +382,8 @@ class Group:
             blamed = [ranks[rank] for rank in error.ranks]
             message = f"{op} failed at {name_ranks(blamed or ranks)}. In the new group, {error}"
             renumbered = type(error)(message, blamed)
-            monitor.look_if_open(partial(monitor.blame, renumbered))
+            renumbered.job_ranks, renumbered._roots = error.job_ranks, error._roots
+            monitor.look_if_open(partial(monitor.pass_on_blame, renumbered))
             raise renumbered from None
 
     def _form(self, name: str, ranks: list[int], poll: Callable[[], None]) -> Group:
@@ -390,8 +391,7 @@ class Group:
         owner, monitor, planner = self._owner, self._owner.monitor, self._owner.planner
 
         def note_and_poll(missing: list[int], waited: float) -> None:
-            note = partial(monitor.chain.note_wait, [ranks[rank] for rank in missing], waited)
-            monitor.look_if_open(partial(note, monitor.timeout))
+            monitor.look_if_open(partial(monitor.note_wait, [ranks[n] for n in missing], waited))
             poll()
 
         child = Group(

@@ -17,7 +17,7 @@ from .._system.clock import awake_seconds, wait_until
 from . import diagnosis
 from .heartbeats import Heartbeats
 from .history import History
-from .roots import Chain
+from .roots import Chain, Process
 from .shared_file import SharedFile, Slot
 from .stats import Waits
 from .watchdog import Watchdog
@@ -66,6 +66,8 @@ class Monitor:
         self.chain = Chain(self.history, self.shared_file)
         self.waits = Waits(self.rank, self.size)
         self._has_noted_failure = False
+        #: Until the ranks know each other's processes, only a parent group can say who waits.
+        self._parents_poll: Poll | None = sockets.poll
         self._heartbeats = self.history.heartbeats = placement and Heartbeats(
             key, self.rank, placement, self.history.status, self.call_log
         )
@@ -74,6 +76,10 @@ class Monitor:
     def calls(self) -> int:
         """The number of this rank's latest call."""
         return self.history.calls(self.rank)
+
+    def meet(self, processes: list[Process]) -> None:
+        self.chain.meet(processes)
+        self._parents_poll = None
 
     def fail(self, error: CommError) -> CommError:
         """Fails the group. Returns the first failure that any rank reported: the root cause."""
@@ -89,6 +95,10 @@ class Monitor:
         """Adds the ranks at the root to an error in this group's numbers."""
         self.chain.blame(error, self.timeout)
         return error
+
+    def pass_on_blame(self, error: CommError) -> None:
+        """Other ranks' errors will name its roots for what this process now leaves undone."""
+        self.chain.note_failure(self.blame(error)._roots)
 
     def fail_if_open(self, error: CommError) -> CommError:
         """For a thread that does not have the group's turn, and so could meet `close`."""
@@ -119,7 +129,7 @@ class Monitor:
         failure = self.blame(errors.decode(*json.loads(report)))
         if not self._has_noted_failure:
             self._has_noted_failure = True
-            self.chain.note_failure(failure._roots)
+            self.pass_on_blame(failure)
         return failure
 
     def rejection(self) -> CommError:
@@ -163,10 +173,16 @@ class Monitor:
         if error := ledger.disagreement(self._heartbeats):
             raise self.fail(error)
 
-    def note_device_wait(self, missing: list[int], uncounted: float, only_absent: bool) -> None:
+    def note_wait(self, missing: list[int], waited: float) -> None:
+        """Lets errors in other groups look past this rank."""
+        if self._parents_poll:
+            return self._parents_poll(missing, waited)
         if self._heartbeats:
             self._heartbeats.follow(rank for rank in missing if rank not in self.shared_file.pages)
-        self.chain.note_wait(missing, math.inf, self.timeout)
+        self.chain.note_wait(missing, waited, self.timeout)
+
+    def note_device_wait(self, missing: list[int], uncounted: float, only_absent: bool) -> None:
+        self.note_wait(missing, math.inf)
         if uncounted:
             idle = [rank for rank in missing if not self.chain.is_waiting(rank, self.timeout)]
             suspects = idle or self.history.behind(missing) or ([] if only_absent else missing)
@@ -181,7 +197,7 @@ class Monitor:
         """
         self._check_wait()
         self._raise_if_lost([rank for rank in missing if rank in gone_before])
-        self.chain.note_wait(missing, waited := awake_seconds(waited), self.timeout)
+        self.note_wait(missing, waited := awake_seconds(waited))
         if waited > self.timeout:
             raise self.fail(self.timeout_error(missing))
         return [rank for rank in missing if self.is_gone(rank)]
@@ -192,7 +208,7 @@ class Monitor:
 
         def poll(missing: list[int], waited: float) -> None:
             gone[:] = self.watch(missing, 0, gone)
-            self.chain.note_wait(missing, awake_seconds(waited), self.timeout)
+            self.note_wait(missing, awake_seconds(waited))
 
         return poll
 
@@ -214,7 +230,7 @@ class Monitor:
             raise self._loss(lost)  # it ends only this wait: the group has lost nothing
         self._raise_if_lost(lost)
         awaited = self._laggards(peers) if purpose == "call" else peers
-        self.chain.note_wait(awaited, waited := awake_seconds(waited), self.timeout)
+        self.note_wait(awaited, waited := awake_seconds(waited))
         if waited > self.timeout:
             raise self.fail(self.timeout_error(peers))
 

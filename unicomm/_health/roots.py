@@ -76,19 +76,22 @@ class Chain:
         #: By rank. Empty until the ranks have met.
         self.processes: list[Process] = []
 
-    def open(self, processes: list[Process]) -> None:
-        self.processes = processes
+    def open(self) -> None:
+        """From now on, this process's waits in other groups show in this one."""
         if len(self._file.in_process) == 1:  # ranks that are threads have only this group in common
-            for chain in [*_open]:
-                chain._file.post(Slot.WAIT, None)  # this process has got over any failure
             _open[self] = None
+
+    def meet(self, processes: list[Process]) -> None:
+        self.processes = processes
+        for chain in [*_open] if self in _open else []:
+            chain._file.post(Slot.WAIT, None)  # this process has got over any failure
 
     def close(self) -> None:
         _open.pop(self, None)
 
     def note_wait(self, ranks: Sequence[int], waited: float, timeout: float) -> None:
         """For each tick of a wait."""
-        if waited < _NOTE_SECONDS or not self.processes:
+        if waited < _NOTE_SECONDS:
             return
         thread, now = threading.get_ident(), time.monotonic()
         if now - _waits.get(thread, (0, []))[0] < _NOTE_SECONDS:
@@ -104,7 +107,8 @@ class Chain:
 
     def note_failure(self, roots: Iterable[Root]) -> None:
         """Whatever this process does or leaves undone next is these ranks' fault, not its own."""
-        self._post([Path([process], call or "") for process, call in roots], is_final=True)
+        if self.processes:  # or else the parent group knows the roots
+            self._post([Path([process], call or "") for process, call in roots], is_final=True)
 
     def is_waiting(self, rank: int, timeout: float) -> bool:
         return _is_live(self._history.note(rank), timeout)

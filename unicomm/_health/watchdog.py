@@ -49,7 +49,7 @@ class Watchdog:
         if not progress or progress != self._progress:
             self._progress, self._since = progress, time.monotonic()
         waited = awake_since(self._since)
-        self._monitor.chain.note_wait(ranks, waited, self._monitor.timeout)
+        self._monitor.note_wait(ranks, waited)
         return ranks if waited > self._monitor.timeout else []
 
     def _silent(self) -> list[int]:
