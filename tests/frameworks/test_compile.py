@@ -70,6 +70,7 @@ def test_every_fixed_shape_op(me):
             *uc.helix_all_to_all(partial.unbind(1), stats, group=group)[0],
             uc.all_reduce(x, op="max", group=group),
             uc.reduce_scatter(bias, sizes=[0, 32], group=group),
+            *uc.all_gather_matmul(x, [w, w[:, :8]], bias=[None, bias[:8]], group=group),
             ids,
         )
 

@@ -37,6 +37,35 @@ def test_recomputation(me, build, reentrant):
     check(me, case._replace(distributed=wrapped))
 
 
+@pytest.mark.parametrize(
+    "name", ["all_gather_matmul", "matmul_reduce_scatter", "all_reduce_rmsnorm", "helix_merge"]
+)
+@pytest.mark.parametrize("layout", ["transposed", "stepped"])
+@pytest.mark.cpu_only
+@pytest.mark.frameworks("torch", "paddle")
+@pytest.mark.sizes(2)
+def test_recomputation_with_strided_operands(me, name, layout):
+    case = LAYERS[name](me, "float32")
+    recomputed = functools.partial(me.kit.recompute, case.distributed, reentrant=False)
+    check(me, case._replace(distributed=recomputed), layout=layout)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.frameworks("torch", "paddle")
+@pytest.mark.sizes(2)
+def test_recomputation_on_a_rank_with_no_tokens(me):
+    def block(x, gate_up, down):
+        return uc.moe_mlp(x, ids, weights, gate_up, down, group=me.group)
+
+    # Rank 1's one token chooses rank 1's expert, so all rows that rank 0 saves are empty.
+    ids, weights = (me.tensor(np.ones((me.rank, 1), dtype)) for dtype in ("int64", "float32"))
+    arrays = np.ones((me.rank, 1)), [[[50], [1]]], [[[2]]]
+    x, gate_up, down = (me.tensor(np.float32(array), grad=True) for array in arrays)
+    me.kit.recompute(block, x, gate_up, down, reentrant=False).sum().backward()
+    me.assert_close(x.grad, np.full((me.rank, 1), 200))  # of 2 * 50 x * x
+    me.assert_close(down.grad, [[[50 * me.rank]]])
+
+
 @every_case
 @pytest.mark.cpu_only
 @pytest.mark.frameworks("torch")
@@ -154,6 +183,15 @@ def test_overwriting_what_an_op_has_saved_is_noticed(me, changed):
     target.add_(me.kit.module.ones_like(target))
     with pytest.raises((RuntimeError, OSError), match="modified by an inplace operation"):
         normed.sum().backward()
+
+
+@pytest.mark.sizes(2)
+def test_overwriting_a_transposed_weight_is_noticed(me):
+    x, weight = me.mine(me.each([2, 3]), grad=True), me.mine(me.each([4, 3]))
+    product = uc.all_gather_matmul(x, weight.T, group=me.group)
+    weight.add_(me.kit.module.ones_like(weight))
+    with pytest.raises((RuntimeError, OSError), match="modified by an inplace operation"):
+        product.sum().backward()
 
 
 @pytest.mark.sizes(2)

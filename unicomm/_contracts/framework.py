@@ -139,6 +139,10 @@ class Framework(ABC):
             self.copy(matrix[:, first : first + block.shape[1]], block)
             first += block.shape[1]
 
+    def _stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Joins a user's tensors of one spec along a new dim 0, with their dtype and gradients."""
+        return self.namespace.stack([*tensors])
+
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         """A view, if the tensor is dense."""
         return tensor.reshape(shape)

@@ -202,7 +202,7 @@ def _stacked(name: str, tensors: Sequence[Any]) -> Tensor:
         if tensor.shape != first.shape or tensor.dtype != first.dtype:
             found, wanted = framework.spec(tensor), framework.spec(first)
             raise ValueError(f"{name}[{index}] is {found}, but {name}[0] is {wanted}")
-    return framework.namespace.stack([*tensors])
+    return framework._stack(tensors)
 
 
 class _HelixMerge(_HelixAllToAll):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import paddle
 
-from unicomm.plugin import GradientNode, Tensor
+from unicomm.plugin import Framework, GradientNode, Tensor
 
 from ._to_static import keep_translator_out, refuse_static_graph
 
@@ -91,9 +91,11 @@ class _OneArgument(paddle.autograd.PyLayer):  # type: ignore[misc]
         return [None, *ctx.function.backward(ctx, *grads)]
 
 
-def differentiate(node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def differentiate(
+    framework: Framework, node: GradientNode, inputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
     contexts: list[Any] = []
-    outputs = Bridge.apply(node, contexts.append, *inputs)
+    outputs = Bridge.apply(framework, node, contexts.append, *inputs)
     ctx = contexts.pop()
     ctx.mark_non_differentiable()  # lets go of the outputs
     # What it has saved is detached, so `paddle.grad` would see no second derivative through that.
@@ -113,11 +115,40 @@ class _Origin(Function):
         raise RuntimeError(_NO_SECOND_DERIVATIVES)
 
 
+class Stack(Function):
+    """`paddle.stack` lacks float8, and its gradient crashes if only some empty tensors need one."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        return paddle.concat([tensor.unsqueeze(0) for tensor in tensors])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return last_derivative(lambda: [grad[index] for index in range(grad.shape[0])], grad)
+
+
 def _on(place: Any, grad: Tensor | None) -> Tensor | None:
     """Where a device borrows the CPU's kernel, Paddle leaves an empty gradient on the CPU."""
     if grad is None or 0 not in grad.shape:
         return grad
     return paddle._C_ops.empty(grad.shape, grad.dtype, place)
+
+
+def _packed(framework: Framework, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """What to save in the tensor's place, and how to get the tensor back from that.
+
+    `recompute(use_reentrant=False)` gives a PyLayer only the memory of what it has saved. That
+    counts as dense whatever its strides were, and is on no device if it is empty.
+    """
+    if 0 in tensor.shape:  # with nothing saved, this rank would recompute later than its peers
+        spec = framework.spec(tensor)
+        return _anchor(stop_gradient=True).detach(), lambda _: framework.empty(spec)
+    if not tensor.is_contiguous():
+        order = sorted(range(tensor.ndim), key=tensor.strides.__getitem__, reverse=True)
+        if (base := paddle._C_ops.transpose(tensor, order)).is_contiguous():
+            back = [*map(order.index, range(tensor.ndim))]
+            return base, lambda saved: paddle._C_ops.transpose(saved, back)
+    return framework.dense(tensor), lambda saved: saved
 
 
 class Bridge(Function):
@@ -128,12 +159,18 @@ class Bridge(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, node: GradientNode, reveal: Callable[[Any], None], *inputs: Tensor
+        ctx: Any,
+        framework: Framework,
+        node: GradientNode,
+        reveal: Callable[[Any], None],
+        *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         reveal(ctx)
         ctx.node, ctx.needs = node, [not tensor.stop_gradient for tensor in inputs]
         # New objects, as the op may save its outputs or keep them in a handle.
         outputs, saved = ([t.detach() for t in tensors] for tensors in node.forward(inputs))
+        packed = [_packed(framework, tensor) for tensor in saved]
+        saved, ctx.unpackers = [tensor for tensor, _ in packed], [way for _, way in packed]
         if saving.postponed is None:
             ctx.save_for_backward(*saved)
         else:
@@ -156,6 +193,7 @@ class Bridge(Function):
                 )
         grads = tuple(map(_on, ctx.places, grads))
         with paddle.amp.auto_cast(enable=False):
+            saved = [unpack(tensor) for unpack, tensor in zip(ctx.unpackers, saved, strict=True)]
             compute = functools.partial(ctx.node.backward, saved, grads, ctx.needs)
             return last_derivative(compute, *grads, *ctx.origins)
 

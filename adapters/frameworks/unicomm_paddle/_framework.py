@@ -23,7 +23,7 @@ from unicomm.plugin import (
     ThreadState,
 )
 
-from ._autograd import differentiate
+from ._autograd import Stack, differentiate
 from ._overlap import PaddleStreams, PaddleThreadState, on_callers_stream, redirection
 from ._to_static import NO_STATIC_GRAPHS
 
@@ -151,6 +151,11 @@ class Paddle(Framework):
         else:
             super().join_columns(matrix, blocks)
 
+    def _stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        with _without_amp():
+            is_recorded = self.needs_grad(tensors)
+            return Stack.apply(*tensors) if is_recorded else Stack.forward(None, *tensors)
+
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         if 0 in shape:  # to Paddle, a 0 means "keep that dimension"
             return self.empty(self.spec(tensor).like(shape))
@@ -223,7 +228,7 @@ class Paddle(Framework):
         return not all(t.stop_gradient for t in tensors) and paddle.is_grad_enabled()
 
     def differentiate(self, node: GradientNode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return differentiate(node, inputs)
+        return differentiate(self, node, inputs)
 
     def tensor_ops(self, device: Device) -> TensorOps:
         from ._tensor_ops import PaddleOps

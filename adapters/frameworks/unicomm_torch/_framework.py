@@ -177,6 +177,10 @@ class Torch(Framework):
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.detach().copy_(source.detach())
 
+    def _stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        with torch._C._DisableAutocast():  # which refuses the 16-bit type that is not its own
+            return torch.stack([*tensors])
+
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
         native = getattr(torch, dtype.name)
         return tensor if tensor.dtype is native else _cast(tensor, native)

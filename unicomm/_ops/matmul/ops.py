@@ -279,7 +279,7 @@ class _AllGatherMatmulOfSeveral(Op):
             raise ValueError("b must hold at least one weight")
         if biases is None:
             biases = [None] * len(weights)
-        if type(biases) not in (tuple, list):
+        if not isinstance(biases, (tuple, list)):  # a traced list has a type of its own
             raise TypeError(f"b holds several weights, so bias must be a tuple, not {type(biases)}")
         if len(biases) != len(weights):
             raise ValueError(f"b holds {len(weights)} weights, but bias holds {len(biases)}")
