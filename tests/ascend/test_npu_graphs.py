@@ -100,13 +100,23 @@ def test_moe(me, dtype, pairs):
 
 @pytest.mark.parametrize("is_replayed", [False, True])
 def test_a_rank_whose_device_is_late_is_waited_for(me, is_replayed):
-    step, x = partial(uc.all_reduce, group=me.group), me.each([3])
-    replay, mine = captured(me, step, x), me.mine(x)
-    me.exact.barrier()
+    npu, x = me.kit.module.npu, me.each([3])
+    step = partial(uc.all_reduce, me.mine(x), group=me.group)
+    step()
+    with npu.graph(graph := npu.NPUGraph()):
+        total = step()
+    me.group.check()
     me.group.stats(reset=True)
-    for _ in range(5 * me.rank):
-        cann().StandInDelay(me.kit.module.npu.current_stream().npu_stream)
-    total = replay(x) if is_replayed else step(mine)
+    if me.rank == 1:
+        me.exact.barrier()  # rank 0 has queued its call
+        for _ in range(5):
+            cann().StandInDelay(npu.current_stream().npu_stream)
+    if is_replayed:
+        graph.replay()
+    else:
+        total = step()
+    if me.rank == 0:
+        me.exact.barrier()
     me.group.check()
     me.assert_same(total, x[0] + x[1])
     waited = me.group.stats().waited_for

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
+from jobs import come_late
 from paddle_world import close, start
 
 pytestmark = [pytest.mark.frameworks("paddle"), pytest.mark.sizes(4), pytest.mark.cpu_only]
@@ -236,7 +237,8 @@ def test_the_adopted_group_has_the_statistics_of_paddles_calls(me):
     paddle, dist = start(me)
     adopted = uc.adopt(group := dist.new_group([*range(me.size)]))
     adopted.stats(reset=True)
-    time.sleep(0.6 * (me.rank == 2))
+    if me.rank == 2:
+        come_late(group.process_group._communicator.on_cpu.group, 0.6)
     dist.all_reduce(paddle.ones([5]), group=group)
     stats = adopted.stats()
     assert stats.bytes == {"all_reduce": 20}

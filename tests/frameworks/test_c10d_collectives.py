@@ -2,13 +2,12 @@
 
 import functools
 import threading
-import time
 from datetime import timedelta
 
 import pytest
 
 import unicomm as uc
-from jobs import wait_until
+from jobs import come_late, wait_until
 from process_groups import each, has_torch, initialized, same
 from ranks import TIMEOUT_SECONDS
 
@@ -403,12 +402,12 @@ def test_the_adopted_group_has_the_process_groups_statistics_and_sets_its_limits
         adopted = uc.adopt(dist.group.WORLD, deterministic=True)
         adopted.configure(max_sms=3)
         assert adopted.stats(reset=True).bytes["all_reduce"] == 20
-        me.exact.barrier()
-        time.sleep(0.6 * me.rank)
+        order = _communicator(dist.group.WORLD).order(me.device != "cpu").group
+        if me.rank:
+            come_late(order, 0.6)
         dist.all_reduce(x)
         same(x.cpu(), torch.full([5], 4.0))
         stats = adopted.stats()
         assert stats.calls == {"all_reduce": 1}
         assert me.rank or stats.waited_for[1] > 0.3
-        order = _communicator(dist.group.WORLD).order(me.device != "cpu").group
         assert (order._owner.planner.deterministic, order._owner.max_sms) == (True, 3)

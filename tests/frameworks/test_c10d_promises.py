@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 
 import unicomm as uc
+from interrupting import ctrl_c_in
 from jobs import wait_until
 from process_groups import initialized
 
@@ -56,11 +57,7 @@ def test_an_interrupted_receive_loses_no_message(me, tmp_path, waits_again):
         first, second = torch.zeros(2, 1)
         if me.rank == 0:
             work = dist.irecv(first, 1)
-            previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-            with contextlib.suppress(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 0.2)
-                work.wait()
-            signal.signal(signal.SIGALRM, previous)
+            ctrl_c_in(work.wait)
         dist.barrier()
         if me.rank == 1:
             dist.send(torch.tensor([7.0]), 0)

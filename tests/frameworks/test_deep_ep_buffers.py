@@ -11,7 +11,7 @@ import deep_ep_checks as checks
 import unicomm as uc
 from deep_ep_checks import LOCAL, MOST, Batch, layout_keywords, low_latency_dispatch, module_for
 from dense import quantize_fp8
-from jobs import wait_until
+from jobs import come_late, wait_until
 from moe_layer import routing_without_repeats
 from ranks import Pool, Team
 from unicomm.plugin import Streams, framework_of
@@ -89,7 +89,8 @@ def test_waits_go_to_the_late_rank_and_to_the_call_that_it_was_late_for(me, way)
         )
         me.numpy(rows)
         me.exact.barrier()
-        time.sleep(delay * me.rank)
+        if me.rank:
+            come_late(me.group, delay)
         options = {"combine_wait_recv_cost_stats": summed, **way}
         total, *_ = finished(*buffer.low_latency_combine(rows, ids, weights, handle, **options))
         me.assert_close(total, batch.own(batch.used_weights().sum(1)), "bfloat16")

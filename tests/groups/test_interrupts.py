@@ -1,8 +1,8 @@
 """Whatever interrupts a call, and wherever, each rank gets the right value or an error."""
 
+import functools
 import gc
 import signal
-import time
 from unittest import mock
 
 import numpy as np
@@ -10,6 +10,7 @@ import pytest
 
 import unicomm as uc
 from interrupting import Scenario, Tracer, attempt, interrupt_everywhere, unquoted
+from jobs import wait_until
 from process_groups import initialized
 from ranks import Pool, Team
 from unicomm.plugin import enqueue
@@ -32,8 +33,21 @@ def into_strided_out(group):
     assert out.tolist() == [2, 0] * 4
 
 
-def with_a_late_peer(group):
-    time.sleep(0.06 * group.rank)  # so that the path has the ticks of a wait
+def with_a_late_peer(folder, group):
+    """Rank 1 comes only after a tick of rank 0's wait, so that the path has one."""
+    monitor, ticked = group._owner.monitor, folder / group._owner.key
+
+    def tick(*arguments):
+        del monitor.watch
+        gone = monitor.watch(*arguments)
+        ticked.touch()
+        return gone
+
+    if monitor.rank == 0:
+        monitor.watch = tick
+    else:
+        wait_until(lambda: ticked.exists() or monitor.failure())
+        ticked.unlink(missing_ok=True)
     summing(4, 1)(group)
 
 
@@ -106,7 +120,6 @@ def messages(sender, warm_ups):
 #: By name: the scenario, and a file that its path must pass through.
 BY_LINE = {
     "first call": (collective(summing(4, 1), 0), "planner.py"),
-    "late peer": (collective(with_a_late_peer, 1), "shared_file.py"),
     "refused": (collective(refused, 0), "arguments.py"),
     "two calls as one": (collective(sizes_then_data, 2), "all_to_all.py"),
     "experts": (collective(experts, 1), "routes_exchange.py"),
@@ -135,6 +148,13 @@ def assert_passed_through(hit, file):
 def test_at_every_line(me, name, action):
     scenario, file = BY_LINE[name]
     assert_passed_through(interrupt_everywhere(me.group, scenario, action), file)
+
+
+@pytest.mark.frameworks("numpy")
+@each_action
+def test_at_every_line_of_a_wait_for_a_late_peer(me, tmp_path, action):
+    scenario = collective(functools.partial(with_a_late_peer, tmp_path), 1)
+    assert_passed_through(interrupt_everywhere(me.group, scenario, action), "shared_file.py")
 
 
 @pytest.mark.frameworks("numpy")

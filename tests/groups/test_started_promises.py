@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import unicomm as uc
+from interrupting import ctrl_c_in
 from jobs import blame, wait_until
 from unicomm._system.interrupts import is_interrupt, is_unwinding
 from unicomm.plugin import enqueue, refuse
@@ -194,11 +195,7 @@ def test_an_interrupted_wait_for_a_receive_fails_the_group(me):
         if me.rank == 0:
             work = uc.start(uc.recv, np.zeros(1), 1, group=group)
             wait_until(lambda: work._queue.count)  # the lane's thread has it
-            previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-            with contextlib.suppress(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 0.2)
-                work.wait()
-            signal.signal(signal.SIGALRM, previous)
+            ctrl_c_in(work.wait)
             with pytest.raises(uc.PeerLostError, match="KeyboardInterrupt"):
                 uc.recv(np.zeros(1), 1, group=group)
         me.group.barrier()

@@ -97,28 +97,28 @@ POOL = """
     from concurrent.futures import ThreadPoolExecutor
     from pathlib import Path
 
-    def switches():
-        time.sleep(0.1)
-        tasks = Path("/proc/self/task").iterdir()
-        return {int(task.name): int((task / "schedstat").read_text().split()[2]) for task in tasks}
+    def threads():
+        return set(Path("/proc/self/task").iterdir())
 
-    world, before = uc.init(), switches()
+    world, before = uc.init(), threads()
     x = torch.ones(1 << 20)
-    pool = switches().keys() - before.keys()
-    assert len(pool) == 1
+    (pool,) = threads() - before
+
+    def switches():
+        while "(sleeping)" not in (pool / "status").read_text():
+            time.sleep(0.01)
+        return int((pool / "schedstat").read_text().split()[2])
 
     def uses_the_pool(tensor, call=lambda x: uc.all_reduce(x, out=x)):
         before = switches()
         call(tensor)
-        after = switches()
-        assert pool <= after.keys()
-        return any(after[thread] > before[thread] for thread in pool)
+        return switches() > before
 
     uc.all_reduce(x)
     has_cores = len(os.sched_getaffinity(0)) >= 2 * world.size
-    threads = len(switches())
+    before = threads()
     assert uses_the_pool(x) == has_cores
-    assert len(switches()) == threads
+    assert threads() == before
     assert not uses_the_pool(x[:1024])
     with ThreadPoolExecutor(1) as other:
         assert not uses_the_pool(x, lambda x: other.submit(uc.all_reduce, x).result())

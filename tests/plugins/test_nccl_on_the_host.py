@@ -14,6 +14,7 @@ import pytest
 
 import unicomm as uc
 from _unicomm_shared.gpu.batching import batch_of, open_batch
+from jobs import wait_until
 from unicomm_nccl._grouping import as_one_group
 
 pytestmark = pytest.mark.cpu_only
@@ -316,7 +317,7 @@ def test_the_exit_waits_for_a_slow_flush_unless_a_graph_holds_it_up(host, monkey
     communicator._handle.is_in_graph = is_in_graph
     nccl.comm_get_async_error.return_value = IN_PROGRESS
     communicator.close()
-    assert endings(nccl) == ["comm_finalize"]
+    assert wait_until(lambda: endings(nccl)) == ["comm_finalize"]
     exiting = threading.Thread(target=communicator._handle._at_exit)
     exiting.start()
     exiting.join(60 if is_in_graph else 0.3)

@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 import unicomm as uc
+from unicomm.plugin import Outcome
 
 _OUR_MODULES = ("unicomm", "_unicomm")
 
@@ -75,6 +77,24 @@ class Tracer:
                 del frame  # or this trace function would itself pass for the handler
                 signal.raise_signal(signal.SIGUSR2)
         return self._step
+
+
+def ctrl_c_in(wait):
+    """Interrupts `wait()` once it is waiting for another thread, however late it gets there."""
+
+    def handler(number, frame):
+        if frame.f_code is Outcome.wait.__code__:
+            raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+    previous = signal.signal(signal.SIGALRM, handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        with pytest.raises(KeyboardInterrupt):
+            wait()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
 
 
 def attempt(function, group):

@@ -187,6 +187,18 @@ def wait_until(condition):
     return result
 
 
+def come_late(group, seconds):
+    """Lets the other ranks begin their next call, and then keeps them waiting for so long."""
+    monitor = group._owner.monitor
+
+    def has_called(rank):
+        # The first question also has a rank on another host heard again.
+        return monitor.is_gone(rank) or monitor.history.calls(rank) > monitor.calls
+
+    wait_until(lambda: all(has_called(rank) for rank in range(group.size) if rank != group.rank))
+    time.sleep(seconds)
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
@@ -200,9 +212,13 @@ def wait_until_stopped(process):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It lies below the ports that the kernel hands out, so no other job gets it by chance."""
+    ephemeral = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()
+    while True:
+        port = 1024 + secrets.randbelow(max(int(ephemeral[0]), 16384) - 1024)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def needs(framework, *values):
