@@ -30,7 +30,7 @@ from ._contracts.network import Channel, Message, Network, Rendezvous
 from ._contracts.op import Checked, Op, Site
 from ._contracts.overlap import Streams, ThreadState
 from ._contracts.params import Param
-from ._contracts.spec import Device, DType, Spec, Tensor
+from ._contracts.spec import Device, DType, Spec, Tensor, widened
 from ._contracts.tensor_ops import TensorOps
 from ._groups.wrapping import (
     close_at_exit,
@@ -138,4 +138,5 @@ __all__ = [
     "slices",
     "together",
     "wait_until",
+    "widened",
 ]

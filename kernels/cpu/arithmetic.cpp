@@ -3,6 +3,8 @@
 #include "experts.h"
 #include "formats.h"
 #include "lanes.h"
+#include "norm.h"
+#include "softmax.h"
 
 namespace unicomm {
 namespace {
@@ -234,32 +236,93 @@ void dequantize(const Threads& threads, DType dtype, const uint8_t* data, const 
 void add_rmsnorm(const Threads& threads, DType dtype, const char* sum, const char* residual,
                  bool wide_residual, const char* weight, bool wide_weight, size_t rows,
                  size_t width, double eps, char* normed, char* h) {
-  for_rows<true>(
-      threads, dtype, rows, 2 * width, [&](auto element, size_t first_row, size_t last_row) {
-        using E = decltype(element);
-        using Wide = typename E::Wide;
-        auto either = [](const char* array, bool wide, size_t at, size_t count) INLINE_LAMBDA {
-          return wide ? load<Plain<Wide>>(array, at, count) : load<E>(array, at, count);
-        };
-        auto added = [&](size_t at, size_t count) INLINE_LAMBDA {
-          return load<Plain<Wide>>(sum, at, count) + either(residual, wide_residual, at, count);
-        };
-        for (size_t first = first_row * width; first < last_row * width; first += width) {
-          Value<E> squares{};
-          for_vectors<E>(first, first + width, [&](size_t at, size_t count) INLINE_LAMBDA {
-            const Value<E> value = added(at, count);
-            squares += value * value;
-            store<E>(h, at, count, value);
-          });
-          double total = 0;
-          for (size_t lane = 0; lane < kLanes<E>; ++lane) total += squares[lane];
-          const Wide scale = 1 / __builtin_sqrt(total / width + eps);
-          for_vectors<E>(first, first + width, [&](size_t at, size_t count) INLINE_LAMBDA {
-            store<E>(normed, at, count,
-                     added(at, count) * scale * either(weight, wide_weight, at - first, count));
-          });
-        }
-      });
+  for_rows<true>(threads, dtype, rows, 2 * width, [&](auto element, size_t first, size_t last) {
+    for (size_t row = first; row < last; ++row)
+      add_rmsnorm_row<decltype(element)>(sum, {residual, wide_residual}, {weight, wide_weight}, row,
+                                         width, eps, normed, h);
+  });
+}
+
+void rmsnorm_backward(const Threads& threads, DType dtype, const char* h, const char* grad_normed,
+                      const char* grad_h, const char* weight, bool wide_weight, double offset,
+                      size_t rows, size_t width, double eps, size_t parts, char* grad,
+                      char* weight_parts) {
+  const size_t part_elements = 4 * width * rows / parts;
+  for_rows<true>(threads, dtype, parts, part_elements,
+                 [&](auto element, size_t first, size_t last) {
+                   using E = decltype(element);
+                   const size_t part_bytes = width * sizeof(typename E::Wide);
+                   for (size_t part = first; part < last; ++part) {
+                     char* const sums = weight_parts + part * part_bytes;
+                     std::memset(sums, 0, part_bytes);
+                     for (size_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row)
+                       rmsnorm_row_backward<E>(h, grad_normed, grad_h, {weight, wide_weight},
+                                               offset, row, width, eps, grad, sums);
+                   }
+                 });
+}
+
+// Element `at` of an array with any alignment.
+template <class T>
+T read(const char* array, size_t at) {
+  T value;
+  std::memcpy(&value, array + at * sizeof value, sizeof value);
+  return value;
+}
+
+void softmax_terms(const Threads& threads, DType dtype, const char* logits, const char* target,
+                   int64_t first_id, int64_t ignored, size_t rows, size_t width, char* terms,
+                   int32_t* columns) {
+  for_rows<true>(threads, dtype, rows, 4 * width, [&](auto element, size_t first, size_t last) {
+    using E = decltype(element);
+    auto* const wide = reinterpret_cast<typename E::Wide*>(terms);
+    for (size_t row = first; row < last; ++row) {
+      const auto id = read<int64_t>(target, row);
+      const uint64_t own_id = uint64_t(id) - first_id;
+      const int32_t column = id == ignored ? kIgnored : own_id < width ? own_id : kElsewhere;
+      Exponentials<E> own;
+      if (column != kIgnored) own.include(logits, row * width, (row + 1) * width);
+      columns[row] = column;
+      wide[row] = own.peak;
+      wide[rows + row] = own.total;
+      wide[2 * rows + row] = column < 0 ? 0 : load<E>(logits, row * width + column, 1)[0];
+    }
+  });
+}
+
+void merge_softmax_terms(DType dtype, const char* terms, const int32_t* columns, size_t ranks,
+                         size_t rows, char* loss, char* peaks, char* totals) {
+  with_float(dtype, [&](auto element) {
+    using Wide = typename decltype(element)::Wide;
+    for (size_t row = 0; row < rows; ++row) {
+      auto term = [&](size_t rank, size_t which) -> double {
+        return read<Wide>(terms, (3 * rank + which) * rows + row);
+      };
+      double peak = term(0, 0), total = 0, chosen = 0;
+      for (size_t rank = 1; rank < ranks; ++rank)
+        if (term(rank, 0) > peak) peak = term(rank, 0);
+      for (size_t rank = 0; rank < ranks; ++rank) {
+        total += term(rank, 1) * __builtin_exp(term(rank, 0) - peak);
+        chosen += term(rank, 2);
+      }
+      const double own_loss = __builtin_log(total) - (chosen - peak);
+      reinterpret_cast<Wide*>(loss)[row] = columns[row] == kIgnored ? 0 : own_loss;
+      reinterpret_cast<Wide*>(peaks)[row] = peak;
+      reinterpret_cast<Wide*>(totals)[row] = total;
+    }
+  });
+}
+
+void cross_entropy_backward(const Threads& threads, DType dtype, const char* logits,
+                            const char* peaks, const char* totals, const int32_t* columns,
+                            const char* grad, char* out, size_t rows, size_t width) {
+  for_rows<true>(threads, dtype, rows, 4 * width, [&](auto element, size_t first, size_t last) {
+    using E = decltype(element);
+    using Wide = typename E::Wide;
+    for (size_t row = first; row < last; ++row)
+      write_slopes<E>(logits, row * width, width, read<Wide>(peaks, row), read<Wide>(totals, row),
+                      columns[row], read<Wide>(grad, row), out);
+  });
 }
 
 void weigh_backward(const Threads& threads, DType dtype, char* grad, const char* y,
@@ -295,12 +358,22 @@ void activate_backward(const Threads& threads, DType dtype, Activation activatio
 
 }  // namespace
 
-const Math MATH_TABLE{kInstructionSet,  fetch,
-                      reduce,           sum_rows,
-                      quantize<MXFP8>,  dequantize<MXFP8>,
-                      quantize_fp8,     dequantize<FP8<>>,
-                      add_rmsnorm,      merge_attention,
-                      weigh_backward,   activate,
+const Math MATH_TABLE{kInstructionSet,
+                      fetch,
+                      reduce,
+                      sum_rows,
+                      quantize<MXFP8>,
+                      dequantize<MXFP8>,
+                      quantize_fp8,
+                      dequantize<FP8<>>,
+                      add_rmsnorm,
+                      rmsnorm_backward,
+                      softmax_terms,
+                      merge_softmax_terms,
+                      cross_entropy_backward,
+                      merge_attention,
+                      weigh_backward,
+                      activate,
                       activate_backward};
 
 }  // namespace unicomm

@@ -41,6 +41,20 @@ struct Math {
   void (*add_rmsnorm)(const Threads&, DType, const char* sum, const char* residual,
                       bool wide_residual, const char* weight, bool wide_weight, size_t rows,
                       size_t width, double eps, char* normed, char* h);
+  // The rows are summed in `parts` runs for the weight's gradient, whatever the number of threads.
+  void (*rmsnorm_backward)(const Threads&, DType, const char* h, const char* grad_normed,
+                           const char* grad_h, const char* weight, bool wide_weight, double offset,
+                           size_t rows, size_t width, double eps, size_t parts, char* grad,
+                           char* weight_parts);
+  // `first_id` is that of this rank's first column.
+  void (*softmax_terms)(const Threads&, DType, const char* logits, const char* target,
+                        int64_t first_id, int64_t ignored, size_t rows, size_t width, char* terms,
+                        int32_t* columns);
+  void (*merge_softmax_terms)(DType, const char* terms, const int32_t* columns, size_t ranks,
+                              size_t rows, char* loss, char* peaks, char* totals);
+  void (*cross_entropy_backward)(const Threads&, DType, const char* logits, const char* peaks,
+                                 const char* totals, const int32_t* columns, const char* grad,
+                                 char* out, size_t rows, size_t width);
   void (*merge_attention)(const Threads&, DType, const char* partial, const float* stats,
                           size_t rows, int shards, size_t width, char* out);
   void (*weigh_backward)(const Threads&, DType, char* grad, const char* y, const char* weights,

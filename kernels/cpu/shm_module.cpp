@@ -172,6 +172,24 @@ void reduce_parts(const Threads& threads, DType dtype, ReduceOp op, const char* 
   });
 }
 
+void softmax_terms(const Threads& threads, DType dtype, const char* logits, const char* target,
+                   const char* widths, size_t rank, size_t ranks, int64_t ignored, size_t rows,
+                   size_t width, char* terms, int32_t* columns) {
+  auto read = [](const char* array, size_t at) {
+    int64_t value;
+    std::memcpy(&value, array + at * sizeof value, sizeof value);
+    return value;
+  };
+  uint64_t first_id = 0, vocabulary = 0;
+  for (size_t each = 0; each < ranks; vocabulary += read(widths, each++))
+    if (each == rank) first_id = vocabulary;
+  for (size_t row = 0; row < rows; ++row)
+    if (const int64_t id = read(target, row); id != ignored && uint64_t(id) >= vocabulary)
+      throw std::out_of_range("target holds " + std::to_string(id) + ", which is no rank's class");
+  math().softmax_terms(threads, dtype, logits, target, first_id, ignored, rows, width, terms,
+                       columns);
+}
+
 void make_threads(Threads* place, std::array<uintptr_t, 4> functions, int most, bool may_grow,
                   pthread_t owner) {
   const Threads::OpenMp runtime{Address{functions[0]}, Address{functions[1]}, Address{functions[2]},
@@ -232,6 +250,10 @@ NB_MODULE(_engine, module) {
   module.def("quantize_fp8", bind(math().quantize_fp8));
   module.def("dequantize_fp8", bind(math().dequantize_fp8));
   module.def("add_rmsnorm", bind(math().add_rmsnorm));
+  module.def("rmsnorm_backward", bind(math().rmsnorm_backward));
+  module.def("softmax_terms", bind(softmax_terms));
+  module.def("merge_softmax_terms", bind(math().merge_softmax_terms));
+  module.def("cross_entropy_backward", bind(math().cross_entropy_backward));
   module.def("merge_attention", bind(math().merge_attention));
   module.def("weigh_backward", bind(math().weigh_backward));
   module.def("activate", bind(math().activate));

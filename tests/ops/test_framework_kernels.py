@@ -20,12 +20,16 @@ def integers(me):
     return ["int8", "uint8", "int16", "int32", "int64", *unsigned]
 
 
-def both_kernels(me):
-    """The framework's, then our own."""
+def own_kernels(me):
     framework = framework_of(sample := me.tensor([1]))
     device = framework.spec(sample).device
-    own = registry().kernels[device.type].load(framework, device)
-    return FrameworkKernels(framework, device), own
+    return registry().kernels[device.type].load(framework, device)
+
+
+def both_kernels(me):
+    """The framework's, then our own."""
+    own = own_kernels(me)
+    return FrameworkKernels(own.framework, own.device), own
 
 
 def check(me, name, inputs, *expected):

@@ -14,6 +14,8 @@ import test_fp8
 import test_moe
 import test_mxfp8
 import test_norm
+import test_norm_backward
+import test_softmax
 import unicomm as uc
 from ranks import Pool, Team
 from tensors import FLOATS
@@ -79,6 +81,13 @@ def test_fused_kernels(simd_pool, dtype):
     simd_pool.run(test_norm.test_against_the_formula, TEAM, {"dtype": dtype})
     simd_pool.run(test_attention.test_helix_merge_is_full_attention, TEAM, {"dtype": dtype})
     simd_pool.run(test_mxfp8.test_dequantize_every_code_at_every_scale, TEAM, {"dtype": dtype})
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_gradient_kernels(simd_pool, dtype):
+    norm = test_norm_backward.test_at_every_tail_and_in_several_parts
+    for body in (norm, test_softmax.check_kernels):
+        simd_pool.run(body, Team("numpy", 1), {"dtype": dtype})
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3])

@@ -93,21 +93,21 @@ class Plan:
         self.runner, self._refit = runner, self.op._refit(self.call, runner)
 
     def offer_to_fast_path(self, request: Request) -> None:
-        fast_path, runner = self.group._owner.fast_path, self.runner
+        op, fast_path, runner = self.op, self.group._owner.fast_path, self.runner
         is_repeated, self._is_repeated = self._is_repeated, True
-        if not self.op._repeats_any_runner:
-            if is_repeated and fast_path.lacks_entry and type(runner) is PointerRunner:
+        if runner is None:
+            for tensor in request.tensors if op._repeats_any_runner else ():
+                fast_path.add_type_of(tensor)  # a weight often has a type of its own
+        elif is_repeated and fast_path.lacks_entry:
+            if type(runner) is PointerRunner and not op._autocasts:
                 self._add_entry(request, runner.function)
-            if fast_path.lacks_family and self._refit and self.op._family(*request.values):
-                self._add_entry(request, None, self._refit)
-        elif runner is None:
-            for tensor in request.tensors:  # a weight often has a type of its own
-                fast_path.add_type_of(tensor)
-        # After a cast, the plan is not that of the arguments.
-        elif fast_path.lacks_entry and all(
-            map(operator.is_, request.tensors, leaves(request.args))
-        ):
-            self._add_entry(request, runner)
+            # After a cast, the plan is not that of the arguments.
+            elif op._repeats_any_runner and all(
+                map(operator.is_, request.tensors, leaves(request.args))
+            ):
+                self._add_entry(request, runner)
+        if fast_path.lacks_family and self._refit and op._family(*request.values):
+            self._add_entry(request, None, self._refit)
 
     def _add_entry(self, request: Request, run: object, refit: object = None) -> None:
         """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
@@ -118,13 +118,13 @@ class Plan:
             self.text,
             op.in_place,
             run,
-            partial(_uncast_needs_grad, framework) if op._repeats_any_runner else needs_grad,
+            partial(_uncast_needs_grad, framework) if op._autocasts else needs_grad,
             self.allocators(),
             _own(op.result, Op) and partial(op.result, call),
             _own(framework.mark_written, Framework),
             *framework.profiler_flag,
             tuple(framework.idle_probes),
-            op._repeats_any_runner,
+            run is self.runner,
             partial(record, self, None) if op.differentiable else None,
             self.totals.buffer_info()[0],
             self.nbytes,

@@ -55,8 +55,8 @@ class Op:
     #: False for a call that only finds the sizes of the next one. Dispatch modes do not see it.
     _is_operator = True
     #: Repeated calls skip to the runner, even if it needs more than addresses. So `bind` must give
-    #: the leading arguments as they are, unless the framework's autocast is on.
-    _repeats_any_runner = False
+    #: the leading arguments as they are, unless it `_autocasts` them.
+    _repeats_any_runner = _autocasts = False
     #: `backward` uses only ops, the framework's methods and what `saved` gives, so that autograd
     #: can record it. Otherwise a second derivative raises.
     twice_differentiable = False

@@ -33,7 +33,7 @@ def divided_cross_entropy(
 class _CrossEntropy(Op):
     name = "cross_entropy"
     operands = ("logits", "target", "widths")
-    twice_differentiable = True
+    twice_differentiable = _repeats_any_runner = True
 
     def check(self, site: Site, inputs: Sequence[Spec], *values: Any) -> Checked:
         (logits, target, widths), ignored = inputs, integer("ignore_index", values[0])

@@ -97,7 +97,7 @@ def _with_offset(call: Call, weight: Tensor) -> Tensor:
 
 class _AllReduceRMSNorm(Op):
     name = "all_reduce_rmsnorm"
-    twice_differentiable = True
+    twice_differentiable = _repeats_any_runner = True
     in_place = True
     operands = ("x", "residual", "weight")
 

@@ -8,14 +8,13 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from unicomm.plugin import Call, DType, PointerRunner, Runner
+from unicomm.plugin import Call, DType, PointerRunner, Runner, widened
 
 from . import _layout
 from ._arena import Arena
 from ._kernels import FORMATS
 from ._launch import Launch, PeerLaunch, float_word
 from ._layout import THREADS, VECTOR_BYTES, ceil_div
-from ._norm_backward import widened
 from ._topology import norm_takes_two_shots
 
 #: Pushing costs W - 1 writes of the message, so it pays up to this many bytes over (W - 1) * W.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from _unicomm_shared.gpu.driver import gpu
-from unicomm.plugin import DType, Framework, Spec, Tensor
+from unicomm.plugin import Framework, Spec, Tensor, widened
 
 from ._compile import element_macros
 from ._launch import Launch, float_word
@@ -13,11 +13,6 @@ from ._modules import kernel
 #: A thread keeps 16 vectors at most. Beyond 4 they spill from its registers.
 LONGEST_ROW_BYTES = 16 * THREADS * VECTOR_BYTES
 _MOST_BLOCKS_PER_PROCESSOR = 8
-
-
-def widened(dtype: DType) -> DType:
-    """Wide of numbers.cuh, for a float type."""
-    return dtype if dtype.itemsize == 8 else DType("float32", 4)
 
 
 class NormBackward:

@@ -5,12 +5,14 @@ import ctypes
 import math
 from typing import Any
 
-from unicomm.plugin import Buckets, Cell, Device, Framework, Kernels, Spec, Tensor
+from unicomm.plugin import Buckets, Cell, Device, Framework, Kernels, Spec, Tensor, widened
 
 from . import _engine
 from ._threads import threads_for
 
 _HUGE_PAGES_FROM = 4 << 20
+#: The norm's weight gradient is summed in runs of at least so many rows, which threads share.
+_ROWS_A_PART, _MOST_PARTS = 16, 64
 
 
 def _dtype(spec: Spec) -> Any:
@@ -152,6 +154,72 @@ class CpuKernels(Kernels):
             eps,
             *self.pointers(normed, h),
         )
+
+    def rmsnorm_backward(
+        self,
+        h: Tensor,
+        grad_normed: Tensor,
+        grad_h: Tensor,
+        weight: Tensor,
+        weight_offset: float,
+        eps: float,
+    ) -> tuple[Tensor, Tensor]:
+        spec = self.framework.spec(h)
+        (rows, width), wide = spec.matrix, widened(spec.dtype)
+        count = min(max(rows // _ROWS_A_PART, 1), _MOST_PARTS)
+        grad, parts = self.empty(spec), self.empty(spec.like([count, width], wide))
+        _engine.rmsnorm_backward(
+            self._threads,
+            _dtype(spec),
+            *self.pointers(h, grad_normed, grad_h, weight),
+            weight.dtype != h.dtype,
+            *(weight_offset, rows, width, eps, count),
+            *self.pointers(grad, parts),
+        )
+        if count == 1:
+            return grad, self.framework.reshape(parts, (width,))
+        self.reduce(parts, "sum", grad_weight := self.empty(spec.like([width], wide)))
+        return grad, grad_weight
+
+    def softmax_terms(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        widths: Tensor,
+        rank: int,
+        ignore_index: int,
+        terms: Tensor,
+        columns: Tensor,
+    ) -> None:
+        spec = self.framework.spec(logits)
+        _engine.softmax_terms(
+            self._threads,
+            _dtype(spec),
+            *self.pointers(logits, target, widths),
+            *(rank, widths.shape[0], ignore_index, *spec.matrix),
+            *self.pointers(terms, columns),
+        )
+
+    def merge_softmax_terms(
+        self, terms: Tensor, columns: Tensor, loss: Tensor, peaks: Tensor, totals: Tensor
+    ) -> None:
+        spec = self.framework.spec(terms)
+        ranks, _, rows = spec.shape
+        sources, targets = self.pointers(terms, columns), self.pointers(loss, peaks, totals)
+        _engine.merge_softmax_terms(_dtype(spec), *sources, ranks, rows, *targets)
+
+    def cross_entropy_backward(
+        self,
+        logits: Tensor,
+        peaks: Tensor,
+        totals: Tensor,
+        columns: Tensor,
+        grad: Tensor,
+        out: Tensor,
+    ) -> None:
+        spec = self.framework.spec(logits)
+        pointers = self.pointers(logits, peaks, totals, columns, grad, out)
+        _engine.cross_entropy_backward(self._threads, _dtype(spec), *pointers, *spec.matrix)
 
     def merge_attention(self, partial: Tensor, stats: Tensor, out: Tensor) -> None:
         spec, (*sources, target) = self.framework.spec(out), self.pointers(partial, stats, out)

@@ -129,7 +129,7 @@ _operands = functools.cache(Operands)
 class _Matmul(Op):
     takes_strides = True  # a GEMM reads a transposed weight where it lies
     twice_differentiable = True
-    _repeats_any_runner = True
+    _repeats_any_runner = _autocasts = True
 
     def bind(
         self, a: Any, b: Any, bias: Any, trans_a: Any, trans_b: Any, out_dtype: Any, gathered: Any
@@ -270,7 +270,7 @@ class _AllGatherMatmul(_Matmul):
 
 class _AllGatherMatmulOfSeveral(Op):
     name = "all_gather_matmul"
-    takes_strides = twice_differentiable = _repeats_any_runner = True
+    takes_strides = twice_differentiable = _repeats_any_runner = _autocasts = True
 
     def bind(
         self, a: Any, weights: Sequence[Any], biases: Any, *options: Any
