@@ -66,6 +66,26 @@ def test_autocast_leaves_the_scales_alone(me):
     me.assert_close(found, left @ right.T)
 
 
+@pytest.mark.sizes(2)
+def test_all_to_all_keeps_each_block_with_its_scale(me):
+    parts = me.each([2, 256])
+    found = uc.all_to_all(me.quantized(parts[me.rank], "fp8"), split_dim=1, group=me.group)
+    expected = np.split(dense.through("fp8", np.concatenate(parts)), 2, 1)[me.rank]
+    me.assert_close(uc.fp8_dequantize(uc.FP8(*found)), expected)
+    ragged = me.quantized(me.random([2, 130]), "fp8")  # its two scales could be split too
+    for dims in ({"split_dim": 1}, {"concat_dim": -1}):
+        with pytest.raises(ValueError, match="along the last dim cut through blocks of 128"):
+            uc.all_to_all(ragged, **dims, group=me.group)
+
+
+@pytest.mark.sizes(1)
+def test_pickling_a_handle_says_what_to_store(me):
+    x, ids = me.tensor(np.ones((1, 2), "f4")), me.tensor(np.zeros((1, 1), "i8"))
+    d = uc.moe_dispatch(x, ids, x[:, :1], 1, quant="fp8", group=me.group)
+    with pytest.raises(TypeError, match=r"cannot be pickled.*_replace\(handle=None\)"):
+        pickle.dumps(d)
+
+
 @pytest.mark.sizes(1)
 def test_scales_that_fit_no_block_get_the_shapes_that_do(me):
     data, scales = me.tensor(np.zeros((200, 300), np.uint8)), me.tensor(np.ones((2, 3), "f4"))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from .._contracts.arguments import integer, named
 from .._contracts.errors import CommError, PeerLostError, UnsupportedError, name_ranks
@@ -346,6 +346,12 @@ class Group:
 
     def __deepcopy__(self, memo: object) -> Group:
         return self  # a copied model keeps talking to the same ranks
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a unicomm group cannot be pickled, and so neither can a parallel layer or a MoE "
+            "handle. Save a layer's state_dict(), and a Dispatched as d._replace(handle=None)"
+        )
 
     def _latest(self) -> Group:
         return self._successor._latest() if self._successor else self

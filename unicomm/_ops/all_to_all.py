@@ -21,6 +21,7 @@ from .._contracts.spec import INT64, Spec, Tensor
 from .._groups.resolving import resolve
 from .._registry.steps import Argument, portable
 from .exchange import exchange, slices, spans
+from .formats import Format, format_of
 
 _MAX_TENSORS = 64
 
@@ -58,7 +59,8 @@ def all_to_all(
         The same exchange in reverse.
 
     Raises:
-        ValueError: W does not divide the length along `split_dim`, or the sizes do not match `x`.
+        ValueError: W does not divide the length along `split_dim`, the sizes do not match `x`, or
+            they cut through the blocks of an `FP8` or `MXFP8`.
 
     Examples:
         >>> x = np.arange(4) + 10 * rank
@@ -182,7 +184,7 @@ class _AllToAll(Transposing):
         if several and not 0 < len(x) <= _MAX_TENSORS:
             raise ValueError(f"x must hold 1 to {_MAX_TENSORS} tensors, not {len(x)}")
         return x if several else (x,), (
-            several,
+            several and (format_of(x) or True),
             integer("split_dim", split_dim),
             integer("concat_dim", concat_dim),
             lengths("send_sizes", send_sizes),
@@ -196,14 +198,14 @@ class _AllToAll(Transposing):
         self,
         site: Site,
         inputs: Sequence[Spec],
-        several: bool,
+        several: Format | bool,
         split_dim: int,
         concat_dim: int,
         send_sizes: tuple[int, ...] | None,
         recv_sizes: tuple[int, ...] | None,
     ) -> Checked:
         cuts, texts, even = [], [], send_sizes is None and recv_sizes is None
-        for name, x in zip(self.operand_names(len(inputs), several), inputs, strict=True):
+        for name, x in zip(self.operand_names(len(inputs), bool(several)), inputs, strict=True):
             cut_dim = dimension("split_dim", split_dim, name, x)
             join_dim = dimension("concat_dim", concat_dim, name, x)
             send = split(name, x, cut_dim, site.size, "send_sizes", send_sizes)
@@ -222,8 +224,11 @@ class _AllToAll(Transposing):
                 (x.text() if even else x.text(join_dim))
                 + keywords(split_dim=cut_dim, concat_dim=join_dim, send_sizes=common)
             )
+        if isinstance(several, Format):
+            several.require_whole_blocks(inputs[0], cuts[0].split_dim, cuts[0].send_sizes)
+            several.require_whole_blocks(inputs[0], cuts[0].concat_dim, cuts[0].recv_sizes)
         checked = self.checked(site, inputs, cuts, "; ".join(texts), even)
-        checked.params["several"] = several
+        checked.params["several"] = bool(several)
         return checked
 
     def _family(self, several: bool, split_dim: int, concat_dim: int, *sizes: Any) -> Hashable:

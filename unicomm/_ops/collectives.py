@@ -286,11 +286,7 @@ class _AllGather(Op):
                 )
         outputs: Sequence[Spec] = [x.resized(dim, sum(joined))]
         if format:
-            if dim == len(x.shape) - 1 and any(n % format.block for n in joined[:-1]):
-                raise ValueError(
-                    f"{format.name} lengths {list(joined)} along the last dim "
-                    f"cut through blocks of {format.block}"
-                )
+            format.require_whole_blocks(x, dim, joined)
             shown, outputs = f"{format.name} {shown}", format.specs(outputs[0])
             joined = tuple(format.specs(x.resized(dim, n))[0].shape[dim] for n in joined)
         text = f"{shown}{keywords(dim=dim, sizes=sizes)}"

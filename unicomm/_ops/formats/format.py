@@ -80,6 +80,14 @@ class Format:
                 f"{name}.data is {self.name} {data}"
             )
 
+    def require_whole_blocks(self, data: Spec, dim: int, lengths: Sequence[int]) -> None:
+        """Raises unless slices of these lengths along `dim` keep each block with its scale."""
+        if dim == len(data.shape) - 1 and any(length % self.block for length in lengths[:-1]):
+            raise ValueError(
+                f"{self.name} lengths {list(lengths)} along the last dim "
+                f"cut through blocks of {self.block}"
+            )
+
     def by_block(self, framework: Framework, pair: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The data, and a scale for each block, whichever of `scale_shapes` the given ones have."""
         data, scales = pair
