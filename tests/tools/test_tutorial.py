@@ -30,7 +30,7 @@ def test_every_check_holds(jobs, framework):
     for name in checks:
         assert f"rank 0: {name}: True" in output
         assert f"rank 1: {name}: True" in output
-    shown = re.search(r"ranks disagree on call \.\.\.(.*?)\n```", PAGE, re.DOTALL)[1]
+    shown = re.search(r"ranks disagree on call \.\.\.(.*?)\.\.\.\n```", PAGE, re.DOTALL)[1]
     assert output.count(shown) == 2
 
 
