@@ -112,3 +112,13 @@ def test_a_started_gemm_runs_on_the_stream_that_cublas_is_bound_to(me, monkeypat
         *("on side", "caller waits for side", "on caller", "GEMM"),
         *("on side", "side waits for caller", "on caller"),
     ]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.sizes(1)
+def test_a_slice_whose_memory_was_freed_is_refused(me):
+    x = me.tensor(np.ones(6, np.float32))[2:]
+    uc.all_gather(x, group=me.group)
+    x._clear_to_zero_allocation()
+    with pytest.raises(TypeError, match="x has no data"):
+        uc.all_gather(x, group=me.group)

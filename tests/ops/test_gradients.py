@@ -251,3 +251,13 @@ def test_inference_mode(me):
         me.assert_close(uc.all_gather_matmul(x, weight, group=me.group), np.concatenate(parts))
         me.assert_close(uc.all_reduce(x.T, out=x.T, group=me.group), sum(parts).T)
     me.assert_close(uc.all_reduce(x, out=x, group=me.group), 2 * sum(parts))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.frameworks("torch", "paddle")
+@pytest.mark.sizes(2)
+def test_a_started_op_follows_an_empty_input(me):
+    x = me.tensor(np.ones((3 * me.rank, 2), np.float32), grad=True)
+    gathered = uc.start(uc.all_gather, x, sizes=[0, 3], group=me.group).wait()
+    (gathered * (me.rank + 1)).sum().backward()
+    me.assert_same(x.grad, np.full((3 * me.rank, 2), 1 + 2, np.float32))

@@ -62,6 +62,11 @@ def _place(device: Device) -> Any:
     return paddle.CustomPlace(device.type, device.ordinal)
 
 
+def _has_data(tensor: Tensor) -> bool:
+    """A slice whose memory has been freed has its offset for an address."""
+    return (address := tensor.data_ptr()) != 0 and address > tensor.offset  # type: ignore[no-any-return]
+
+
 def _without_amp() -> contextlib.AbstractContextManager[Any]:
     if _core._get_amp_attrs()._amp_level == _core.AmpLevel.O0:
         return contextlib.nullcontext()
@@ -93,12 +98,12 @@ class Paddle(Framework):
             )
         if tensor.is_dist() or not tensor.is_dense():
             raise TypeError("is a sparse or distributed tensor, not a plain one")
-        if 0 not in tensor.shape and not tensor.data_ptr():
+        if 0 not in tensor.shape and not _has_data(tensor):
             raise TypeError("has no data")
         return Spec(tuple(tensor.shape), _dtype(tensor.dtype), _device(tensor.place))
 
     def key(self, tensor: Tensor) -> tuple[Any, ...]:
-        plain = tensor.is_dense() and tensor.data_ptr() != 0 and _has_views()
+        plain = tensor.is_dense() and _has_data(tensor) and _has_views()
         return type(tensor), tuple(tensor.shape), tensor.dtype, tensor.place, plain
 
     def device(self, tensor: Tensor) -> Device:

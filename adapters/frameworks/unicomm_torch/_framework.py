@@ -142,7 +142,8 @@ class Torch(Framework):
         if type(tensor) not in _modes.PLAIN_TYPES or tensor.layout != torch.strided:
             return tensor
         is_recorded = tensor.requires_grad and torch.is_grad_enabled()
-        return tensor[...] if is_recorded and _has_data(tensor) else tensor.detach()
+        is_viewable = _has_data(tensor) or not tensor.numel()
+        return tensor[...] if is_recorded and is_viewable else tensor.detach()
 
     def empty(self, spec: Spec) -> Tensor:
         return _prototype(spec.dtype, spec.device).new_empty(spec.shape)
