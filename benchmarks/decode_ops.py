@@ -16,7 +16,7 @@ SIZES = (2, 4, 8)
 
 
 def randoms(ranks: OneGpu, *shape: int) -> list[Any]:
-    return [torch.randn(shape, device="cuda").bfloat16() for _ in range(ranks.size)]
+    return [torch.randn(shape, device=ranks.device).bfloat16() for _ in range(ranks.size)]
 
 
 def timed(

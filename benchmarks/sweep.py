@@ -95,12 +95,12 @@ def prepare(ranks: OneGpu, leaves_sms: bool = False) -> None:
 def measure(ranks: OneGpu, point: Point) -> list[Figure]:
     torch.cuda.empty_cache()  # later, freeing memory would wait for a rank that waits
     work = point.case.make(ranks, point.tokens, point.model)
-    expected, grads = _expected(work, point.backward)
-    forms = [(name, partial(_step, ranks, work, form, grads)) for name, form in work.forms.items()]
+    expected, grads = expected_of(work, point.backward)
+    forms = [(name, partial(step, ranks, work, form, grads)) for name, form in work.forms.items()]
     if not point.backward:
         forms += [(name, lambda rank, call=call: [call(rank)]) for name, call in work.peers()]
     calls = 10 if point.tokens < 1000 else 5 if point.tokens < 2000 else 2
-    timers = [(name, _Timer(ranks, step, calls)) for name, step in forms]
+    timers = [(name, _Timer(ranks, form, calls)) for name, form in forms]
     figures = []
     for mode, run in (("graph", _Timer.replayed), ("eager", _Timer.eager)):
         # Peers are launched through ctypes, so only their device time means anything.
@@ -109,14 +109,14 @@ def measure(ranks: OneGpu, point: Point) -> list[Figure]:
         rounds = [[run(timer) for _, timer in timed] for _ in range(1 + _REPEATS)][1:]
         times: dict[str, float] = {}
         for (name, timer), *samples in zip(timed, *rounds, strict=True):
-            _verify(f"{point}, {mode}, {name}", work, timer.latest, expected)
+            verify(f"{point}, {mode}, {name}", work, timer.latest, expected)
             times[name] = min(statistics.median(samples), times.get(name, float("inf")))
         if len(times) > 1:
             figures.append(Figure(point, mode, times))
     return figures
 
 
-def _step(ranks: OneGpu, work: Work, form: Any, grads: list[Any] | None, rank: int) -> list[Any]:
+def step(ranks: OneGpu, work: Work, form: Any, grads: list[Any] | None, rank: int) -> list[Any]:
     own = [operand[rank] for operand in work.operands]
     if grads is None:
         return [form(ranks.groups[rank], *own)]
@@ -126,7 +126,7 @@ def _step(ranks: OneGpu, work: Work, form: Any, grads: list[Any] | None, rank: i
         return [result.detach(), *torch.autograd.grad(result, leaves, grads[rank])]
 
 
-def _expected(work: Work, backward: bool) -> tuple[list[list[Any]], list[Any] | None]:
+def expected_of(work: Work, backward: bool) -> tuple[list[list[Any]], list[Any] | None]:
     """What each rank's step returns, and the gradient of each rank's result."""
     operands = [[_values(own).requires_grad_(backward) for own in each] for each in work.operands]
     torch.backends.cuda.matmul.allow_tf32 = True  # which holds bfloat16 operands exactly
@@ -153,7 +153,7 @@ def _values(tensor: Any) -> Any:
     return data.view(torch.float8_e4m3fn).float() * scales
 
 
-def _verify(label: str, work: Work, found: dict[int, list[Any]], expected: list[list[Any]]) -> None:
+def verify(label: str, work: Work, found: dict[int, list[Any]], expected: list[list[Any]]) -> None:
     errors = [
         (_values(tensor).reshape(right.shape) - right).norm() / right.norm()
         for rank, rights in enumerate(expected)
@@ -216,10 +216,15 @@ def report(figures: Sequence[Figure], most: int | None = None) -> None:
         print(f"{statistics.geometric_mean(values):.2f} {min(values):.2f} {kind}")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def chosen_points(description: str) -> list[Point]:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("pattern", nargs="?", default="", type=re.compile)
     if not (chosen := points(parser.parse_args().pattern)):
         parser.error("no label matches the pattern")
+    return chosen
+
+
+if __name__ == "__main__":
+    chosen = chosen_points(__doc__)
     print(f"{torch.cuda.get_device_name()}; times are microseconds a call")
     report([*sweep(chosen)])

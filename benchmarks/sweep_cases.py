@@ -62,6 +62,7 @@ class Case(NamedTuple):
     tokens: Sequence[int] = (1, 24, 200, 1500, 8192)
     models: Sequence[Model] = UNTUNED
     has_gemm: bool = False
+    runs_on_cpu: bool = True
 
 
 def _weights(ranks: OneGpu, columns: int, inner: int) -> list[Any]:
@@ -182,7 +183,7 @@ def swap(ranks: OneGpu, tokens: int, model: Model) -> Work:
 def helix(ranks: OneGpu, tokens: int, model: Model) -> Work:
     """TensorRT-LLM has only the exchange, so our merge kernel follows it."""
     outputs = randoms(ranks, tokens, model.heads // ranks.size, ranks.size, 128)
-    stats = [torch.rand(*own.shape[:-1], 2, device="cuda") + 0.5 for own in outputs]
+    stats = [torch.rand(*own.shape[:-1], 2, device=ranks.device) + 0.5 for own in outputs]
     framework, blocks = framework_of(stats[0]), ranks.blocks
     kernels = kernels_for(framework, framework.device(stats[0]))
 
@@ -211,7 +212,7 @@ def helix(ranks: OneGpu, tokens: int, model: Model) -> Work:
 def loss(ranks: OneGpu, tokens: int, model: Model) -> Work:
     """An eighth of the vocabulary is divided here, so that all ranks' logits fit one GPU."""
     logits = randoms(ranks, tokens, model.vocabulary // 8 // ranks.size)
-    target = torch.randint(ranks.size * logits[0].shape[1], [tokens], device="cuda")
+    target = torch.randint(ranks.size * logits[0].shape[1], [tokens], device=ranks.device)
 
     def plain(logits: Any) -> Any:
         return cross_entropy(logits.float(), target, reduction="none")
@@ -271,7 +272,7 @@ def mlp(ranks: OneGpu, tokens: int, model: Model, autocast: bool = False) -> Wor
     weights = [_weights(ranks, *shape) for shape in shapes]
     if autocast:
         weights = [[own.float() for own in weight] for weight in weights]
-        mode = torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
+        mode = torch.autocast(ranks.device, torch.bfloat16, cache_enabled=False)
         forms = {name: mode(form) for name, form in forms.items()}
     x = randoms(ranks, _share(ranks, tokens), model.hidden)
     return Work([x, *weights], dense, forms, tolerance=0.02)
@@ -317,6 +318,7 @@ _MATMULS = {"all_gather_matmul": gather_matmul, "matmul_reduce_scatter": matmul_
 _DECODE = 1, 8, 32, 128
 _gemm = partial(Case, sizes=[2, 8], tokens=[1, 200, 1500, 8192], has_gemm=True)
 _quantized = partial(_gemm, has_backward=False, sizes=[2])
+_tiled = partial(_quantized, models=WHOLE_TILES, runs_on_cpu=False)
 
 CASES = [
     Case("all_reduce", all_reduce),
@@ -336,7 +338,7 @@ CASES = [
         for model in LLAMAS
     ),
     _gemm("mlp, autocast", partial(mlp, autocast=True), sizes=[2]),
-    _quantized("FP8 x FP8", fp8_matmul, sizes=[1, 2], tokens=[32, 256, 4096], models=WHOLE_TILES),
+    _tiled("FP8 x FP8", fp8_matmul, sizes=[1, 2], tokens=[32, 256, 4096]),
     _quantized("FP8 x bfloat16", partial(dequantizing_matmul, dtype="bfloat16")),
     _quantized("FP8 x FP8 to float32", partial(dequantizing_matmul, dtype="float32")),
 ]

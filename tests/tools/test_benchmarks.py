@@ -25,6 +25,7 @@ def test_all_import(jobs):
         needs("torch", None, "c10d_host_time.py cpu", "batch_isend_irecv"),
         needs("torch", 1, "new_shapes.py", "moe_combine, each count 3x"),
         needs("torch", 2, "moe_spares_cpu.py", "times as fast"),
+        needs("torch", 2, "sweep_cpu.py rmsnorm|entropy", "rmsnorm, backward, eager"),
         needs("torch", None, "two_hosts.py 0", "ratio"),
         needs("mixed", 2, "paddle_tensors.py --kib 1 --batches 1", "all_to_all"),
     ],

@@ -32,6 +32,8 @@ def _without_collections() -> Iterator[None]:
 
 
 class OneGpu:
+    device = "cuda"
+
     def __init__(self, size: int, timeout: float = 20) -> None:
         self.size, key = size, secrets.token_hex(16)
         self.streams = [torch.cuda.Stream() for _ in range(size)]
