@@ -52,8 +52,10 @@ def check_roots(jobs, kind):
 HANG = f"""{GRID}
     if rank == 3:
         {STOP}
-    for group in (tp, dp):
-        uc.adopt(group, timeout=4 if rank else 3)
+    def time_out():
+        rank and wait_for(0)
+        tp._owner.monitor.timeout = dp._owner.monitor.timeout = 3
+    threading.Thread(target=time_out).start()
     report(rank, named(step))
 """
 
@@ -141,7 +143,10 @@ LATE = """
     x = np.ones((world.size, 64), np.float32)
     for call in (world.barrier, lambda: uc.all_reduce(x), lambda: uc.all_gather(x)):
         call(), world.barrier(), world.stats(reset=True)
-        time.sleep(1.0 * (world.rank == 3))
+        if world.rank == 3:
+            [wait_for(f"waiting{len(found)}{rank}") for rank in range(3)], time.sleep(1)
+        else:
+            once_waiting(world, lambda: report(f"waiting{len(found)}{world.rank}"))
         call()
         found.append(world.stats().waited_for)
     report(world.rank, found)

@@ -207,6 +207,7 @@ def _stacked(name: str, tensors: Sequence[Any]) -> Tensor:
 
 class _HelixMerge(_HelixAllToAll):
     name = "helix_merge"
+    _repeats_any_runner = True
 
     def check(self, site: Site, inputs: Sequence[Spec]) -> Checked:
         partial, stats = inputs
@@ -272,10 +273,10 @@ portable("helix_all_to_all", cuts=_HELIX_CUTS)(transpose_by_exchange)
 @portable("helix_merge", cuts=Argument(None, _check_merge_cuts))
 def _exchange_then_merge(call: Call) -> Runner:
     move = call.step("helix_all_to_all", call.inputs, call.inputs, **call.params)
-    kernels = call.kernels
+    kernels, allocators = call.kernels, [*map(call.framework.allocator, call.inputs)]
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
-        shards = [*map(call.framework.empty, call.inputs)]
+        shards = [allocate() for allocate in allocators]
         move(inputs, shards)
         kernels.merge_attention(shards[0], shards[1], outputs[0])
 
