@@ -265,3 +265,29 @@ def test_an_error_from_a_new_group_names_the_root_once(jobs):
     error = jobs.ranks(2, body)[0]
     assert blame(error) == ("CommTimeoutError", [1])
     assert error["text"].count("At the root: job rank 1") == 1
+
+
+@pytest.mark.frameworks("torch")
+def test_a_parents_failure_that_first_arrives_through_the_new_group(jobs, hosts):
+    """Rank 0 aborts while ranks 1 and 2 form a group, in which rank 1 has the number 0."""
+    body = """
+    world = uc.init()
+
+    def linger(wire, key, placement, monitor):
+        world._owner.monitor._heartbeats._turn = lambda: None  # so its news is late
+        report("forming")
+        while not monitor.check():
+            time.sleep(0.01)
+
+    if world.rank == 2:
+        uc._transport.wire.Wire.__init__ = linger
+    error = caught(world.split, 0 if world.rank else None)
+    if world.rank == 0:
+        wait_for("forming"), world.abort()
+    report(world.rank, error)
+    wait_for(1), wait_for(2)
+    """
+    for process in on_two_hosts(jobs, hosts, body, (0, 0, 1)):
+        jobs.finish(process)
+    expected = {"type": "PeerLostError", "ranks": [0], "text": "rank 0 aborted the group"}
+    assert [jobs.read(1), jobs.read(2)] == [expected] * 2

@@ -382,9 +382,9 @@ class Group:
             return self._form(name, ranks, poll)
         except CommError as error:
             reraise_interrupt(error)
-            if needs_parent:
+            if needs_parent:  # a rank may have passed this group's failure on to the new one
                 owner.require_open()
-                monitor.look_if_open(monitor.check_peers)
+                monitor.look_if_open(monitor.check_hosts)
             blamed = [ranks[rank] for rank in error.ranks]
             message = f"{op} failed at {name_ranks(blamed or ranks)}. In the new group, {error}"
             renumbered = type(error)(message, blamed)

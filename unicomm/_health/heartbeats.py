@@ -116,8 +116,8 @@ class Heartbeats:
         probe = self._worker.submit(lambda: self._settle(None))
         return probe.wait(_PATIENCE_SECONDS) and probe.exception() is not None
 
-    def announce(self, report: bytes) -> None:
-        """Posts a failure, unless another host has. Whichever stands is latched here."""
+    def announce(self, report: bytes | None) -> None:
+        """Posts a failure, if given, unless another host has. Whichever stands is latched here."""
         self._ask(self._settle, report)
 
     def close(self) -> None:

@@ -152,6 +152,12 @@ class Monitor:
         self.check()
         self._raise_if_lost(self._deserters())
 
+    def check_hosts(self) -> None:
+        """Like `check_peers`, but also for a failure that no heartbeat has brought yet."""
+        if self._heartbeats and self.call_log.failure() is None:
+            self._heartbeats.announce(None)
+        self.check_peers()
+
     def compare_with(self, ranks: list[int]) -> None:
         """Finds calls that differ between hosts after the fact."""
         for number in self.history.recent(self.rank):

@@ -15,38 +15,21 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
-from multiprocessing.util import Finalize
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.base import core
 
+from _unicomm_shared.abandoned import may_be_abandoned
 from unicomm import CommError, PeerLostError
-from unicomm.plugin import Channel, Message, Network, Rendezvous, Worker, wait_until
+from unicomm.plugin import Channel, Message, Network, Rendezvous, Worker
 
 from ._listening import at_address
 
 _STORE_SECONDS = 1_000_000  # unicomm bounds each wait itself
 _FIRST_GROUP = 1 << 20  # above the numbers of the program's own groups
 _GROUPS_A_STORE = 1 << 14
-_EXIT_SECONDS = 3.0
-
-_calls_in_paddle: list[None] = []
-
-
-@contextlib.contextmanager
-def _inside_paddle() -> Iterator[None]:
-    _calls_in_paddle.append(None)
-    try:
-        yield
-    finally:
-        _calls_in_paddle.pop()
-
-
-def _await_abandoned_calls() -> None:
-    """One that returns while Python shuts down aborts the process, and a peer's exit ends it."""
-    wait_until(lambda: not _calls_in_paddle, _EXIT_SECONDS)
 
 
 def launched(rank: int) -> Network:
@@ -103,7 +86,6 @@ class _PaddleNetwork(Network):
         self._store: Any = None
         self._is_closed = False
         self._known: set[str] = set()
-        Finalize(None, _await_abandoned_calls, exitpriority=-1)
         self._lock = threading.Lock()
 
     def post(self, key: str, value: bytes, readers: Sequence[int]) -> None:
@@ -147,7 +129,7 @@ class _GlooChannel(Channel):
         self._network, self._key, self._rank = network, key, rank
         self._pipes: dict[tuple[int, int, int], _Pipe] = {}
 
-    @_inside_paddle()
+    @may_be_abandoned()
     def transfer(
         self,
         lane: int,
@@ -183,7 +165,7 @@ class _Pipe:
         self._group = self._connect()
         self.worker = Worker()
 
-    @_inside_paddle()
+    @may_be_abandoned()
     def move(self, data: memoryview) -> None:
         tensor = paddle.from_dlpack(np.frombuffer(data, np.uint8))
         while True:

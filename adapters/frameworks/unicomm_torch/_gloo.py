@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from _unicomm_shared.abandoned import may_be_abandoned
 from unicomm import CommError, PeerLostError
 from unicomm.plugin import Channel, Message, Network, Rendezvous, reraise_interrupt
 
@@ -116,6 +117,7 @@ class _TorchNetwork(Network):
         with self._connected() as store:
             return store.get(key) if store.check([key]) else None
 
+    @may_be_abandoned()
     def channel(self, key: str, ranks: Sequence[int]) -> Channel:
         rank = ranks.index(self._rank)
         try:
