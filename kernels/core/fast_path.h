@@ -8,6 +8,7 @@
 #pragma once
 
 #include <deque>
+#include <list>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -195,7 +196,7 @@ class FastPath {
     // A tensor is `plain` if its memory is known to hold its values.
     bool take(FastPath& owner, PyObject* tensor, bool plain = false) {
       const TensorViewer* viewer = owner.viewer_of(tensor);
-      if (!viewer || count == kMax) return false;
+      if (!viewer || count == kMax || !(plain || viewer->can_view(tensor))) return false;
       tensors[count] = nb::borrow(tensor);
       Extent& extent = extents[count++];
       return viewer->view(tensor, key, extent, of_family) &&
@@ -262,6 +263,12 @@ class FastPath {
 
   static bool is_sequence(PyObject* value) { return PyTuple_Check(value) || PyList_Check(value); }
 
+  // Of a parallel layer's parameter. Whether an op may take it does not follow from its spec.
+  static bool is_part(PyObject* tensor) {
+    static PyObject* const mark = PyUnicode_InternFromString("_unicomm_part");
+    return Py_TYPE(tensor)->tp_dictoffset != 0 && PyObject_HasAttr(tensor, mark);
+  }
+
   bool leads_with_tensor(PyObject* value) const {
     for (int depth = 0; depth < kMaxDepth && is_sequence(value) && Py_SIZE(value) > 0; ++depth)
       value = PySequence_Fast_GET_ITEM(value, 0);
@@ -285,6 +292,7 @@ class FastPath {
     for (; i < total; ++i)
       if (!describe_value(operands.key, arg(i), operands.of_family)) return false;
     operands.inputs = operands.count;
+    if (operands.inputs && is_part(arg(0))) return false;
     if (!out.is_none() && !operands.take(*this, out.ptr(), operands.inputs && out.is(arg(0))))
       return false;
     return operands.key.fits();
@@ -319,8 +327,8 @@ class FastPath {
   nb::object turn_object_;
   Turn& turn_;
   nb::object rejection_;
-  size_t seen_[1024] = {};  // hashes of calls that a family has served
-  std::vector<TensorViewer> viewers_;
+  size_t seen_[1024] = {};           // hashes of calls that a family has served
+  std::list<TensorViewer> viewers_;  // another thread may add one while `knows` uses one
   std::unordered_map<std::string_view, std::shared_ptr<Entry>> entries_;
   std::deque<std::string> keys_;  // behind those views, the oldest first
 };

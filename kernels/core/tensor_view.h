@@ -40,6 +40,7 @@ class TensorViewer {
  public:
   explicit TensorViewer(nanobind::handle type)
       : type_(nanobind::borrow(type)),
+        is_dense_(nanobind::getattr(type, "is_dense", nanobind::handle())),
         is_neg_(nanobind::getattr(type, "is_neg", nanobind::handle())),
         storage_offset_(nanobind::getattr(type, "storage_offset", nanobind::handle())) {
     const auto capsule = nanobind::getattr(type, "__dlpack_c_exchange_api__", nanobind::none());
@@ -49,6 +50,9 @@ class TensorViewer {
   }
 
   bool views(PyObject* object) const { return (PyObject*)Py_TYPE(object) == type_.ptr(); }
+
+  // Paddle's DLPack takes any tensor for a dense one, and crashes on a sparse or distributed one.
+  bool can_view(PyObject* object) const { return !is_dense_ || ask(is_dense_, object) == 1; }
 
   // Appends what identifies the tensor's spec to `key`. False for all but a plainly dense tensor.
   // The first `skipped` lengths, 0 or 1, are left out.
@@ -136,7 +140,7 @@ class TensorViewer {
     return true;
   }
 
-  nanobind::object type_, is_neg_, storage_offset_;
+  nanobind::object type_, is_dense_, is_neg_, storage_offset_;
   int (*view_)(void*, Tensor*) = nullptr;
 };
 

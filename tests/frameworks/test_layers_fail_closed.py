@@ -311,6 +311,21 @@ def test_unicomms_own_ops_take_no_part_for_a_copy(me):
         me.assert_close(uc.broadcast(first, group=same_ranks), me.numpy(dense[0].bias.grad)[:3])
 
 
+def test_nor_do_repeated_or_started_calls(me):
+    weight = layers(me).ColumnParallelLinear(4, 8, group=me.group).weight
+    layers(me).local(weight).sum().backward()
+    ones = np.ones(weight.shape, np.float32)
+    with me.group.split(0) as group:
+        for _ in range(3):
+            uc.all_reduce(me.tensor(ones), group=group)
+        for way in (uc.all_reduce, functools.partial(uc.start, uc.all_reduce)):
+            with refused("ranks that hold the same part"):
+                way(weight.grad, group=group)
+        with layers(me).locally():
+            work = uc.start(uc.all_reduce, weight.grad, group=group)
+        me.assert_same(work.wait(), 2 * ones)
+
+
 @torch_only
 def test_peft_adapters_train_and_export(me):
     import peft

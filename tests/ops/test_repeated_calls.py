@@ -123,6 +123,18 @@ def test_a_freed_storage_after_a_live_one(me, offset):
             uc.all_reduce(x, out=out, group=me.group)
 
 
+@pytest.mark.frameworks("paddle")
+@pytest.mark.cpu_only
+def test_a_sparse_or_emptied_tensor_after_a_dense_one(me):
+    x, emptied = (me.tensor(np.ones((2, 2), np.float32)) for _ in range(2))
+    emptied._clear_dataptr()
+    for _ in range(3):
+        uc.all_reduce(x, out=x.clone(), group=me.group)
+    for given, out in [(emptied, None), (x.to_sparse_coo(2), None), (x, x.to_sparse_coo(2))]:
+        with pytest.raises(TypeError, match="not a plain one"):
+            uc.all_reduce(given, out=out, group=me.group)
+
+
 @pytest.mark.frameworks("torch")
 def test_a_lazily_negated_view_after_a_plain_tensor(me):
     import torch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import functools
 import inspect
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
+from .._call.checks import lengths
 from .._call.request import Request
 from .._contracts.arguments import named
 from .._contracts.errors import CommError
@@ -22,7 +24,7 @@ from .._groups.world import default_group
 from .._queue.operands import fixed, leaves, must_run_at_once, place_of
 from .._queue.work import Work
 from .._registry.plugins import registry
-from .._system.interrupts import is_interrupt, reraise_interrupt
+from .._system.interrupts import ignoring, is_interrupt, reraise_interrupt
 from .all_to_all import all_to_all
 from .collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from .send_recv import recv, send, start_message
@@ -31,7 +33,8 @@ T = TypeVar("T")
 
 _PACKAGE = __name__.partition(".")[0]
 #: Lengths may be given as a tensor, but it does not say where the op runs.
-_NO_OPERANDS = frozenset({"group", "sizes", "send_sizes", "recv_sizes"})
+_LENGTHS = frozenset({"sizes", "send_sizes", "recv_sizes"})
+_NO_OPERANDS = _LENGTHS | {"group"}
 #: Each only returns what `run` does. With a `Starter` as its group, that is a work or None.
 _COLLECTIVES: set[object] = {all_reduce, all_gather, reduce_scatter, broadcast, all_to_all}
 
@@ -136,9 +139,9 @@ def group_of(given: object, operands: list[Any]) -> Group:
 def _with_fixed_arguments(call: functools.partial[T]) -> functools.partial[T]:
     """The call returns the very tensors in `out`, so those get no aliases."""
     keywords = {name: fixed(value, name != "out") for name, value in call.keywords.items()}
-    for name in _NO_OPERANDS.intersection(keywords):
-        if hasattr(keywords[name], "tolist"):
-            keywords[name] = keywords[name].tolist()
+    for name in _LENGTHS.intersection(keywords):
+        with ignoring(TypeError):  # the call's own checks refuse it
+            keywords[name] = lengths(name, keywords[name])
     return functools.partial(call.func, *fixed(call.args, True), **keywords)
 
 
@@ -170,4 +173,5 @@ def _start_on_cpu(
     modes = framework.thread_state([x for x in operands if isinstance(x, framework.tensor_type)])
     if modes.saves_in_order and type(request.op).saved is not Op.saved:
         return queue.make(name, call)
-    return queue.start(request.op.name, call, modes)
+    in_context = functools.partial(contextvars.copy_context().run, call)
+    return queue.start(request.op.name, in_context, modes)

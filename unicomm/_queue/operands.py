@@ -29,6 +29,7 @@ def fixed(value: Any, aliases: bool) -> Any:
     """A copy that nothing done to the caller's containers changes. Tensors keep their memory.
 
     With `aliases` they are new objects too, so the caller may give its own another shape or data.
+    A part of a parallel layer's parameter stays itself, as an alias would lack its mark.
     """
     if isinstance(value, (tuple, list)):
         parts = [fixed(part, aliases) for part in value]
@@ -38,7 +39,7 @@ def fixed(value: Any, aliases: bool) -> Any:
     if type(value) is dict:
         return {key: fixed(part, aliases) for key, part in value.items()}
     framework = FRAMEWORK_BY_TYPE.get(type(value)) if aliases else None
-    return framework.alias(value) if framework else value
+    return framework.alias(value) if framework and not hasattr(value, "_unicomm_part") else value
 
 
 def place_of(operands: Sequence[Any]) -> tuple[Framework | None, Device]:
