@@ -4,7 +4,9 @@ import contextlib
 import functools
 import signal
 import textwrap
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 import unicomm as uc
 from interrupting import ctrl_c_in
 from jobs import blame, wait_until
+from ranks import TIMEOUT_SECONDS
 from unicomm._system.interrupts import is_interrupt, is_unwinding
 from unicomm.plugin import enqueue, refuse
 
@@ -46,9 +49,40 @@ def test_lists_and_sizes_are_those_at_the_start(me):
                 outs[:] = np.zeros((2, 2), int)
                 works.append(uc.start(uc.all_to_all, bucket, out=outs, group=group))
             gathered = uc.start(uc.all_gather, np.ones(1 + me.rank), sizes=sizes, group=group)
+            forms = [sizes[:1].reshape(()), sizes[1:].reshape(())], iter(sizes)
+            shares = [uc.start(uc.reduce_scatter, np.ones(3), sizes=f, group=group) for f in forms]
             bucket.clear(), outs.clear(), sizes.fill(7)
         assert [work.wait()[1].tolist() for work in works] == [[0, 0], [-1, -1], [-2, -2]]
         assert gathered.wait().tolist() == [1] * 3
+        assert [share.wait().tolist() for share in shares] == [[2] * (1 + me.rank)] * 2
+
+
+def test_a_group_becomes_deterministic_after_the_calls_that_were_started(me):
+    for _ in range(3):
+        with me.group.split(0) as group:
+            work = uc.start(uc.all_reduce, np.ones(1), group=group)
+            if me.rank == 0:
+                wait_until(lambda: group._owner.monitor.calls)
+            uc.adopt(group, deterministic=True)
+            assert work.wait() == 2
+
+
+def test_naming_the_settings_again_waits_for_no_started_call(me):
+    with uc.adopt(me.group.split(0), deterministic=True) as group, before_the_peer(me, group):
+        wait_until(lambda: group._owner.monitor.calls)
+        uc.adopt(group, timeout=TIMEOUT_SECONDS, deterministic=True)
+
+
+def test_threads_that_start_at_once_leave_no_thread_behind(me):
+    def start(group, both):
+        both.wait()
+        uc.start(uc.all_reduce, np.ones(1), group=group).wait()
+
+    before = set(threading.enumerate())
+    for _ in range(3):
+        with me.group.split(0) as group, ThreadPoolExecutor(2) as threads:
+            [*threads.map(start, [group] * 2, [threading.Barrier(2)] * 2)]
+    wait_until(lambda: before.issuperset(threading.enumerate()))
 
 
 @pytest.mark.frameworks("numpy", "torch", "paddle")
@@ -170,6 +204,18 @@ def test_an_exception_is_on_its_way_only_if_it_must_go_on(block, expected, in_fu
     with contextlib.suppress(OSError, ZeroDivisionError):
         exec(source, names)
     assert seen == [expected]
+
+
+def test_a_generator_that_is_left_early_ends_cleanly():
+    def batches():
+        try:
+            yield
+        finally:
+            seen.append(is_unwinding())
+
+    seen = []
+    next(batches())
+    assert seen == [False]
 
 
 @pytest.mark.parametrize("waiter", ["wait", "recv"])

@@ -114,6 +114,9 @@ def test_what_configure_refuses(jobs):
             uc.send(x, 1)
         texts.append(caught(world.configure, backends="shm")["text"])
         assert world.rank == 0 or uc.recv(np.zeros(3), 0).tolist() == [0, 1, 2]
+        standing = world.rank and uc.start(uc.recv, np.zeros(3), 0)
+        assert caught(world.configure, backends="shm")["text"] == texts[-1]
+        standing.wait() if standing else uc.send(x, 1)
         world.barrier()
         texts.append(caught(world.configure, backends=["shm", "nccl"][world.rank])["text"])
         report(world.rank, texts)

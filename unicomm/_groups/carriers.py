@@ -37,10 +37,8 @@ def stats(owner: CallOwner, reset: bool) -> Stats:
 def apply_settings(owner: CallOwner, timeout: float | None, deterministic: bool) -> None:
     """Carriers keep their timeouts, which the other library sets."""
     owner.apply_settings(timeout, deterministic)
-    for carrier, _ in _all_of(owner) if deterministic else ():
-        if not (carrier.ended or carrier.planner.deterministic):
-            # As a call, so that on every rank it follows the same started ones.
-            carrier.together("adopt", partial(carrier.apply_settings, None, True))
+    for carrier, _ in _all_of(owner):
+        carrier.apply_settings(None, deterministic)
 
 
 def set_limits(owner: CallOwner, max_sms: int | None, threads: int | None) -> None:

@@ -12,8 +12,8 @@ from .._system.settings import split_names
 from . import carriers
 from .owner import CallOwner
 
-#: A started send that takes longer is waiting for its recv.
-_SEND_SECONDS = 1.0
+#: A started message that takes longer is waiting for the peer's call.
+_MESSAGE_SECONDS = 1.0
 #: OpenMP ends the process if it cannot start a thread.
 _MAX_THREADS = 1024
 
@@ -66,19 +66,20 @@ def _chosen(owner: CallOwner, backends: object) -> list[str]:
 
 
 def _require_no_message_under_way(owner: CallOwner) -> None:
-    """Collective. A message that one backend has buffered would never reach another's recv."""
-    sends = owner.lanes.each("send")  # started ones count only once they have begun
-    wait_until(lambda: not any(lane.backlog for lane in sends), _SEND_SECONDS)
-    mine = [[lane.op, lane.peer, lane.count] for lane in owner.lanes.each()]
+    """Collective. A send on one backend would never meet a recv on another."""
+    lanes = owner.lanes.each()  # started messages count only once they have begun
+    wait_until(lambda: not any(lane.backlog for lane in lanes), _MESSAGE_SECONDS)
+    mine = [[lane.op, lane.peer, lane.count] for lane in lanes]
     counts = {
         (rank, op, peer): count
-        for rank, lanes in enumerate(owner.planner.peers.gather(mine))
-        for op, peer, count in lanes
+        for rank, told in enumerate(owner.planner.peers.gather(mine))
+        for op, peer, count in told
     }
     for (rank, op, peer), count in counts.items():
-        if op == "send" and count > counts.get((peer, "recv", rank), 0):
+        if count > counts.get((peer, "recv" if op == "send" else "send", rank), 0):
+            src, dst = (rank, peer) if op == "send" else (peer, rank)
             owner.settle()  # every rank finds the same
             raise ValueError(
-                f"configure: rank {peer} has yet to receive a message from rank {rank}, "
+                f"configure: rank {dst} has yet to receive a message from rank {src}, "
                 "so the backends cannot change"
             )

@@ -158,7 +158,7 @@ class Group:
                 arrays get one by default, and more only with the system's libgomp.
 
         Raises:
-            ValueError: A setting is out of range, or a message still awaits its `recv`.
+            ValueError: A setting is out of range, or a `send` or `recv` still awaits the other.
 
         Examples:
             >>> with uc.init().split(0) as group:

@@ -151,19 +151,13 @@ class CallOwner:
 
     def apply_settings(self, timeout: float | None, deterministic: bool) -> None:
         """Not collective. None and False keep what is set."""
-
-        def apply() -> None:
-            self.require_open()
-            if timeout is not None:
-                self.monitor.timeout = timeout
-                for sockets in self._sockets:
-                    sockets.timeout = timeout
-            if deterministic and not self.planner.deterministic:
-                self.planner.deterministic = True
-                self.forget_plans()
-
-        if not self.ended and (timeout is not None or deterministic):
-            self._turn.hold(apply)  # no call itself, but not in the middle of one
+        if timeout is not None:
+            self.monitor.timeout = timeout
+            for sockets in self._sockets:
+                sockets.timeout = timeout
+        if deterministic and not (self.ended or self.planner.deterministic):
+            # As a call, so that on every rank it follows the same started ones.
+            self.together("adopt", self._become_deterministic)
 
     def configure(
         self, backends: list[str] | None, max_sms: int | None, threads: int | None
@@ -235,6 +229,10 @@ class CallOwner:
         self.forget_plans()
         for sockets in self._sockets:
             sockets.close()
+
+    def _become_deterministic(self) -> None:
+        self.planner.deterministic = True
+        self.forget_plans()
 
     def _finish_started(self) -> None:
         for queue in (self.queue, *self.lanes.each("send")):

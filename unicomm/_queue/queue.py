@@ -35,7 +35,7 @@ SideStreams = dict[tuple[Framework, Device], SideStream]
 _RETRY_SECONDS = 0.002
 _THREAD_EXIT_SECONDS = 1.0
 #: They take the turn, but peers make no such call.
-_UNCOUNTED = ("check", "shrink")
+_UNCOUNTED = ("adopt", "check", "shrink")
 
 
 def enqueue(
@@ -158,6 +158,7 @@ class Queue:
             self.backlog.append(work)
             self._unannounced.append(work)
             if not self._has_rung:
+                self._has_rung = True  # first, or two threads would each make a worker
                 self._ring()
             return work
         except BaseException as error:
@@ -287,7 +288,6 @@ class Queue:
         if self._worker is None:
             self._worker = Worker()
             self._worker.submit(self._serve)
-        self._has_rung = True
         self._bell.put(True)
 
     def _serve(self) -> None:

@@ -67,10 +67,10 @@ def is_unwinding() -> bool:
     """Whether an exception is on its way through this thread, or has ended the program.
 
     One is on its way in a `finally` block, in the exit of a `with`, and in an `except` block that
-    can only end by raising. An exit with status 0 is no exception.
+    can only end by raising. An exit with status 0 is no exception, nor is a generator's closing.
     """
     _, error, trace = sys.exc_info()
-    if trace and not _may_carry_on(trace.tb_frame):
+    if trace and not isinstance(error, GeneratorExit) and not _may_carry_on(trace.tb_frame):
         return not (isinstance(error, SystemExit) and not error.code)
     return not threading.main_thread().is_alive() and hasattr(sys, "last_value")
 
