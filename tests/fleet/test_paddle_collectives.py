@@ -195,6 +195,7 @@ def test_a_task_on_cpu_has_finished_once_it_is_dropped_or_its_tensor_waited_for(
     task = dist.all_reduce(y, sync_op=False)
     dist.wait(y)
     assert (task.is_completed(), y.item()) == (True, 10)
+    assert dist.get_group(0).process_group.barrier().is_completed()
     if me.rank == 0:
         time.sleep(0.1)
         dist.isend(message, 1)

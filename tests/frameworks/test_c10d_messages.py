@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 import unicomm as uc
+from jobs import wait_until
 from process_groups import each, initialized, same
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(3)]
@@ -79,6 +80,32 @@ def test_receives_from_any_source_outlive_the_senders(me, tmp_path):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.parametrize("ending", ["shutdown", "abort"])
+def test_a_receive_from_any_source_ends_when_no_message_can_come(me, tmp_path, ending):
+    with initialized(me, tmp_path) as (torch, dist):
+        group, x = dist.new_group(), torch.zeros(1)
+        if me.rank == 0:
+            with pytest.raises(uc.PeerLostError):
+                dist.recv(x, None, group)
+        elif me.rank == 1 or ending == "shutdown":
+            getattr(group._get_backend(x.device), ending)()
+
+
+@pytest.mark.cpu_only
+def test_a_receives_callback_may_wait_for_the_next_message(me, tmp_path):
+    with initialized(me, tmp_path) as (torch, dist):
+        first, second = torch.zeros(2, 1)
+        if me.rank == 1:
+            both = dist.irecv(first, 0).get_future().then(lambda _: dist.recv(second, 0))
+        dist.barrier()
+        if me.rank == 0:
+            dist.send(first + 1, 1), dist.send(first + 2, 1)
+        elif me.rank == 1:
+            wait_until(both.done)
+            assert (first.item(), second.item()) == (1, 2)
+
+
+@pytest.mark.cpu_only
 def test_a_wrong_length_and_a_missing_sender_are_named(me, tmp_path):
     with initialized(me, tmp_path) as (torch, dist):
         group = dist.new_group()
@@ -88,8 +115,9 @@ def test_a_wrong_length_and_a_missing_sender_are_named(me, tmp_path):
             with pytest.raises(uc.MismatchError, match=r"rank 1 sends 12 bytes .* expects 8"):
                 dist.recv(torch.ones(2), 1, group)
             group.set_timeout(timedelta(seconds=0.2))
-            with pytest.raises(uc.CommTimeoutError, match="no rank sent a message with tag 4"):
-                dist.recv(torch.ones(2), None, group, 4)
+            for source in (None, me.rank):
+                with pytest.raises(uc.CommTimeoutError, match="no rank sent a message with tag 4"):
+                    dist.recv(torch.ones(2), source, group, 4)
             with pytest.raises(uc.CommTimeoutError) as caught:
                 dist.recv(torch.ones(2), 2, group)
             assert 2 in caught.value.ranks

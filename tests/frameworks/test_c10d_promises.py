@@ -99,15 +99,32 @@ def test_a_message_in_a_forked_child_raises(me, tmp_path):
     with initialized(me, tmp_path) as (torch, dist):
         x, peer = torch.ones(1), 1 - me.rank
         dist.recv(x, peer) if me.rank else dist.send(x, peer)
+        standing = dist.irecv(x, peer, tag=1)
         if (child := os.fork()) == 0:
             signal.alarm(30)
             with contextlib.suppress(BaseException):
                 for call in (dist.send, dist.recv):
                     with pytest.raises(uc.CommError, match="forked"):
                         call(x, peer)
+                with pytest.raises(uc.CommError, match="forked"):
+                    standing.wait()
                 os._exit(0)
             os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
+        dist.barrier()
+        dist.send(torch.zeros(1), peer, tag=1)
+        assert (standing.wait(), x.item()) == (True, 0)
+
+
+def test_a_finished_call_keeps_no_tensor(me, tmp_path):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    with initialized(me, tmp_path) as (torch, dist):
+        x = torch.ones(2)
+        storage = StorageWeakRef(x.untyped_storage())
+        dist.all_reduce(x, async_op=True).wait()
+        del x
+        wait_until(storage.expired)
 
 
 def test_wait_tensor_waits_for_an_eager_call(me, tmp_path):

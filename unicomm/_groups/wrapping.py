@@ -45,6 +45,18 @@ def compares_messages(group: Group) -> bool:
     return group._owner.planner.capabilities.checks
 
 
+def is_cut_off(group: Group) -> bool:
+    """Whether the group has failed, or all its other ranks have gone. Any thread may ask."""
+    monitor, answers = group._owner.monitor, list[bool]()
+
+    def look() -> None:
+        others = (rank for rank in range(monitor.size) if rank != monitor.rank)
+        answers.append(bool(monitor.failure()) or all(map(monitor.is_gone, others)))
+
+    monitor.look_if_open(look)
+    return any(answers)
+
+
 def device_waits(group: Group, framework: Framework, device: Device) -> Tensor | None:
     """`Group.stats().waited_for` in int64 nanoseconds, at this point of the current stream.
 

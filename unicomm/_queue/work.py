@@ -162,4 +162,6 @@ class Promise(Work[T]):
         self._announce()
 
     def finish(self) -> None:
+        if self._queue.ended:  # in a forked child, no thread is left to end it
+            self.end(None, CommError(self._queue.ended))  # type: ignore[arg-type]
         self.outcome.wait()

@@ -38,7 +38,7 @@ class Communicator:
         self.ended: uc.CommError | None = None
         #: Each is called once, at the end.
         self.when_closed: list[Callable[[], None]] = []
-        self._toolkit, self._forming = toolkit, threading.RLock()
+        self._toolkit, self._tally, self._forming = toolkit, tally, threading.RLock()
         self._streams = functools.cache(toolkit.streams)
         self._messages = Messages(group, timeout, tally)
         self._device_messages = DeviceMessages(self._messages, toolkit)
@@ -80,9 +80,12 @@ class Communicator:
         return (self.on_device or self._form_device_order()) if on_device else self.on_cpu
 
     def start_in(
-        self, order: Collectives, calls: Callable[[], Any], tensors: Tensors
+        self, order: Collectives, calls: Callable[[], None], tensors: Tensors
     ) -> Work[None]:
-        """Starts a function that makes calls on the order's group, and touches only the tensors."""
+        """Starts a function that makes calls on the order's group, and touches only the tensors.
+
+        It must give no result, as the order's latest work would keep that alive.
+        """
         return self.note_started(order, enqueue(order.group, _COLLECTIVE, calls, tensors))
 
     def note_started(self, order: Collectives, work: Work[Any]) -> Work[None]:
@@ -129,9 +132,9 @@ class Communicator:
         return works or []
 
     def set_timeout(self, seconds: float) -> None:
+        self.timeout = self._messages.timeout = seconds  # first, as a call under way may restore it
         for group in self._groups():
             uc.adopt(group, timeout=seconds)
-        self.timeout = self._messages.timeout = seconds
 
     def shutdown(self) -> None:
         """Delivers what has been started, and raises an error that nobody has waited for."""
@@ -206,3 +209,5 @@ class Communicator:
             steps.callback(self._device_messages.close)
             for order in self._orders():  # a barrier on CPU still needs the device's group
                 steps.callback(order.group.close)
+            if self._tally:  # a peer that sees this rank go must know of all its messages
+                steps.callback(self._tally.close)

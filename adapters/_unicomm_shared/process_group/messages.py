@@ -22,6 +22,7 @@ from unicomm.plugin import (
     Worker,
     awake_seconds,
     enqueue,
+    is_cut_off,
     is_interrupt,
     reraise_interrupt,
     wait_until,
@@ -52,6 +53,8 @@ class Receive(Promise[None]):
         super().__init__(messages.group, "recv", peer)
         self.tensor, self.address, self.tag = tensor, (peer, tag), tag
         self._messages, self._is_withdrawn = messages, False
+        #: Whether a read from one peer brings its message, and so has its timeout.
+        self._is_read = peer not in (None, messages.group.rank)
 
     def wait(self, timeout: float | None = None) -> None:
         """After an interrupt the caller may never look at the tensor, so it must get no message."""
@@ -69,10 +72,21 @@ class Receive(Promise[None]):
 
     def expect(self) -> Callable[[], object]:
         self._post_again()
-        if self.address[0] is not None:
+        if self._is_read:
             return super().expect()
         self._messages.expected.setdefault(self, time.monotonic())
         return functools.partial(self._messages.expected.pop, self, None)
+
+    def finish(self) -> None:
+        # Another receive's callback runs on the very thread that would read this one's message.
+        while self._is_read and self._queue.turn.is_mine and not self.outcome.done():
+            self._messages.read_one(self.peers[0])
+        super().finish()
+
+    def end(self, result: None, error: BaseException | None = None, place: object = None) -> None:
+        if error is None:
+            del self.tensor  # the work may be kept for long
+        super().end(result, error, place)
 
     def _post_again(self) -> None:
         if self._is_withdrawn:
@@ -93,7 +107,7 @@ class Messages:
         #: The peers that are being read, with None while there is a search for senders.
         self._heard: set[int | None] = set()
         self._searcher: Worker | None = None
-        #: The receives from any source that someone waits for, and since when.
+        #: The receives from any source, or from this rank, that someone waits for, and since when.
         self.expected: dict[Receive, float] = {}
         #: By peer.
         self.latest_sends: dict[int, Work[None]] = {}
@@ -138,8 +152,6 @@ class Messages:
         self._fail(error, [None, *range(self.group.size)])
         if self._searcher:
             self._searcher.close(_THREAD_EXIT_SECONDS)
-        if self._tally:
-            self._tally.close()
 
     def _give_up(self) -> None:
         self.group.abort("was interrupted in a recv")
@@ -155,8 +167,9 @@ class Messages:
         uc.send(data, peer, group=self.group)
 
     def _listen(self, peer: int | None) -> None:
-        """With the lock."""
-        if peer in self._heard or peer == self.group.rank:
+        """With the lock. Nothing is read from this rank, but the search has the timeout."""
+        peer = None if peer == self.group.rank else peer
+        if peer in self._heard:
             return
         if peer is None:
             self._searcher = self._searcher or Worker()
@@ -168,23 +181,27 @@ class Messages:
     def _is_wanted(self, peer: int | None) -> bool:
         """If not, the listening ends."""
         with self._lock:
-            is_behind = peer is not None and self._read[peer] < self._known[peer]
-            if not (wanted := is_behind or self._posted.counts[peer] > 0):
+            counts = self._posted.counts
+            if peer is None:
+                wanted = counts[None] > 0 or counts[self.group.rank] > 0
+            else:
+                wanted = counts[peer] > 0 or self._read[peer] < self._known[peer]
+            if not wanted:
                 self._heard.discard(peer)
             return wanted
 
     def _read_from(self, peer: int) -> None:
         try:
             while self._is_wanted(peer):
-                self._read_one(peer)
+                self.read_one(peer)
         except Exception as error:
             self._fail(error, [peer, None], listener=peer)
 
-    def _read_one(self, peer: int) -> None:
+    def read_one(self, peer: int) -> None:
         header = np.empty(2, np.int64)
         tag, nbytes = uc.recv(header, peer, group=self.group).tolist()
-        self._read[peer] += 1
         with self._lock:
+            self._read[peer] += 1
             receive = self._match(peer, tag)
         own = receive.tensor.own_bytes() if receive and receive.tensor.nbytes == nbytes else None
         data = np.empty(nbytes, np.uint8) if own is None else own
@@ -230,15 +247,9 @@ class Messages:
             receive.end(None)
 
     def _search(self) -> None:
-        """A read cannot be called off, so none starts before its message is known to exist."""
-
         def has_ended() -> bool:
-            assert self._tally
-            for peer, sent in self._tally.sent_here().items():
-                with self._lock:
-                    if sent > self._read[peer] and self._posted.counts[None]:
-                        self._known[peer] = self._read[peer] + 1
-                        self._listen(peer)
+            if self._tally and self._posted.counts[None]:
+                self._listen_to_senders(self._tally)
             for receive, since in [*self.expected.items()]:
                 if awake_seconds(time.monotonic() - since) > self.timeout:
                     self._time_out(receive)
@@ -248,6 +259,18 @@ class Messages:
             wait_until(has_ended)
         except Exception as error:
             self._fail(error, [None], listener=None)
+
+    def _listen_to_senders(self, tally: Tally) -> None:
+        """A read cannot be called off, so none starts unless it gets a message or an error."""
+        none_will_follow = is_cut_off(self.group)
+        sent = tally.sent_here()
+        with self._lock:
+            peers = [peer for peer, count in sent.items() if count > self._read[peer]]
+            if none_will_follow and not peers:
+                peers = [*range(self.group.size)]
+            for peer in peers if self._posted.counts[None] else ():
+                self._known[peer] = self._read[peer] + 1
+                self._listen(peer)
 
     def _time_out(self, receive: Receive) -> None:
         with self._lock:

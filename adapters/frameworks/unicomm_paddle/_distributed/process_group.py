@@ -116,7 +116,9 @@ class ProcessGroup:
         return self._run(sync_op, Collectives.gather, outputs if self.rank() == dst else [], x, dst)
 
     def barrier(self, device_id: int = -1) -> Task:
-        return Task(self._communicator.barrier(on_device=device_id >= 0))
+        """Paddle's own have also met when they return, so programs may drop the task."""
+        self._communicator.barrier(on_device=device_id >= 0).wait()
+        return _FINISHED
 
     def send(self, tensor: Tensor, dst: int, sync_op: bool = False) -> Task:
         dense = TOOLKIT.framework.dense(alias(tensor))

@@ -62,6 +62,10 @@ def _flat(x: Tensor) -> Tensor:
     return x if x.ndim == 1 else x.flatten()
 
 
+def _without_result(call: Callable[[], object]) -> None:
+    call()
+
+
 def _in_inference_mode(call: Callable[[], object]) -> None:
     with torch.inference_mode():
         call()
@@ -267,9 +271,8 @@ class Calls:
         if on_device and not is_inference:
             work = uc.start(op, x, group=order.group, **values)
             return self._collective([result], self._communicator.note_started(order, work))
-        call: Callable[[], object] = partial(op, x, group=order.group, **values)
-        if is_inference:
-            call = partial(_in_inference_mode, call)
+        make = _in_inference_mode if is_inference else _without_result
+        call = partial(make, partial(op, x, group=order.group, **values))
         if not options.asyncOp:
             call()
             return Finished([result])
