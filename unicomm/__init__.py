@@ -19,6 +19,7 @@ from ._groups.connecting import connect
 from ._groups.group import Group
 from ._groups.resolving import adopt
 from ._groups.world import init
+from ._health.stats import Stats
 from ._ops.all_to_all import all_to_all
 from ._ops.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from ._ops.decode import helix_all_to_all, helix_merge, swap_batch_vocab
@@ -46,6 +47,7 @@ __all__ = [
     "Group",
     "MismatchError",
     "PeerLostError",
+    "Stats",
     "UnsupportedError",
     "adopt",
     "all_gather",

@@ -33,10 +33,11 @@ from ._contracts.params import Param
 from ._contracts.spec import Device, DType, Spec, Tensor, widened
 from ._contracts.tensor_ops import TensorOps
 from ._groups.wrapping import (
+    await_ranks,
     close_at_exit,
     compares_messages,
     device_waits,
-    is_cut_off,
+    lost_senders,
     refuse,
     sibling,
     together,
@@ -113,6 +114,7 @@ __all__ = [
     "Wire",
     "Work",
     "Worker",
+    "await_ranks",
     "awake_seconds",
     "close_at_exit",
     "compares_messages",
@@ -124,9 +126,9 @@ __all__ = [
     "env_list",
     "framework_of",
     "hookimpl",
-    "is_cut_off",
     "is_interrupt",
     "is_unwinding",
+    "lost_senders",
     "moe_combine_batched",
     "moe_dispatch_batched",
     "moe_return_weights",

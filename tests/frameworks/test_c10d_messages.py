@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 import unicomm as uc
-from jobs import wait_until
+from jobs import KILL, wait_until
 from process_groups import each, initialized, same
 
 pytestmark = [pytest.mark.frameworks("torch"), pytest.mark.sizes(3)]
@@ -92,6 +92,27 @@ def test_a_receive_from_any_source_ends_when_no_message_can_come(me, tmp_path, e
 
 
 @pytest.mark.cpu_only
+@pytest.mark.parametrize("other", ["finishes", "stays"])
+def test_a_receive_from_any_source_names_the_sender_that_was_killed(jobs, other):
+    body = f"""
+        import torch, torch.distributed as dist, unicomm_torch.c10d
+        rank = int(os.environ["UNICOMM_RANK"])
+        dist.init_process_group("unicomm", f"file://{{HERE}}/store", rank=rank, world_size=3)
+        dist.barrier()
+        if rank == 1:
+            {other == "finishes"} and dist.destroy_process_group()
+            report("done"), wait_for(0), sys.exit()
+        if rank == 2:
+            wait_for("done"), wait_for("ready"), {KILL}
+        try:
+            report("ready"), dist.recv(torch.zeros(1))
+        except uc.PeerLostError as error:
+            report(0, error.job_ranks)
+    """
+    assert jobs.ranks(3, body, killed=[2])[0] == [2]
+
+
+@pytest.mark.cpu_only
 def test_a_receives_callback_may_wait_for_the_next_message(me, tmp_path):
     with initialized(me, tmp_path) as (torch, dist):
         first, second = torch.zeros(2, 1)
@@ -112,8 +133,11 @@ def test_a_wrong_length_and_a_missing_sender_are_named(me, tmp_path):
         if me.rank == 1:
             dist.send(torch.ones(3), 0, group)
         elif me.rank == 0:
-            with pytest.raises(uc.MismatchError, match=r"rank 1 sends 12 bytes .* expects 8"):
+            with pytest.raises(
+                uc.MismatchError, match=r"rank 1 sends 12 bytes .* expects 8"
+            ) as caught:
                 dist.recv(torch.ones(2), 1, group)
+            assert len(caught.value.job_ranks) == 2
             group.set_timeout(timedelta(seconds=0.2))
             for source in (None, me.rank):
                 with pytest.raises(uc.CommTimeoutError, match="no rank sent a message with tag 4"):

@@ -98,3 +98,34 @@ def test_mpi_communicators(jobs, hosts, layout):
     """)
     jobs.run(*hosts.mpiexec(layout, jobs.folder), script, UNICOMM_TIMEOUT=88)
     assert jobs.read(0) == jobs.read(1) == [[0, 1], 88, CLOSED, [0, 1]]
+
+
+def test_threads_adopt_their_groups_in_another_order_on_each_rank(jobs, hosts):
+    script = jobs.script("""
+        from mpi4py import MPI
+        from unicomm._groups import adopting
+
+        rank, comms, found = MPI.COMM_WORLD.rank, [MPI.COMM_WORLD.Dup() for _ in range(2)], {}
+        meet, is_meeting = adopting._meet, threading.Event()
+        adopting._meet = lambda native: is_meeting.set() or meet(native)
+        def use(number):
+            found[number] = members(comms[number], 10 * number + rank)
+        first = threading.Thread(target=use, args=[rank])
+        first.start(), is_meeting.wait(), use(1 - rank), first.join()
+        report(rank, [found[0], found[1]])
+    """)
+    jobs.run(*hosts.mpiexec((0, 0), jobs.folder), script)
+    assert jobs.read(0) == jobs.read(1) == [[0, 1], [10, 11]]
+
+
+@pytest.mark.frameworks("torch")
+def test_the_timeout_given_to_init_holds_for_a_world_that_appears_later(jobs):
+    body = """
+        import torch.distributed as dist
+        rank = int(os.environ.pop("UNICOMM_RANK"))
+        del os.environ["UNICOMM_SIZE"]
+        assert uc.init(timeout=77).size == 1
+        dist.init_process_group("gloo", f"file://{HERE}/store", rank=rank, world_size=2)
+        report(rank, [members(None, rank), uc.init()._owner.monitor.timeout])
+    """
+    assert jobs.ranks(2, body) == [[[0, 1], 77]] * 2

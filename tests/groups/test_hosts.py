@@ -455,4 +455,9 @@ def test_under_srun_the_store_is_on_the_first_node(monkeypatch, nodes, first):
     step = {"PROCID": 1, "STEP_NUM_TASKS": 4, "STEP_NUM_NODES": 2, "STEP_ID": 0, "JOB_ID": 7}
     for name, value in (step | {"STEP_NODELIST": nodes}).items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert find_job().rendezvous.host == first
+    default = find_job().rendezvous
+    assert default.host == first
+    monkeypatch.setenv("MASTER_ADDR", "gpu08-ib")
+    assert find_job().rendezvous == default._replace(host="gpu08-ib")
+    monkeypatch.delenv("MASTER_ADDR"), monkeypatch.setenv("MASTER_PORT", "1234")
+    assert find_job().rendezvous == default._replace(port=1234)

@@ -9,6 +9,8 @@ from unicomm._groups import world
 
 pytestmark = pytest.mark.cpu_only
 
+ACROSS_HOSTS = {"RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1"}
+
 
 def launch(jobs, launcher, size, body):
     words, variables = command(launcher, size)
@@ -69,6 +71,10 @@ def test_init_under_a_process_manager_that_gives_no_size(jobs):
         ("PMI_ID=1 MPI_LOCALNRANKS=1", "PMI_ID=1"),
         ("PMIX_RANK=0 PMIX_NAMESPACE=job", "PMIX_RANK=0"),
         ("PMI_SIZE=4", "PMI_SIZE=4"),
+        ("RANK=1 LOCAL_WORLD_SIZE=2", "RANK=1"),
+        ("WORLD_SIZE=2", "WORLD_SIZE=2"),
+        ("PADDLE_TRAINER_ID=1", "PADDLE_TRAINER_ID=1"),
+        ("RANK=0", None),
         ("SLURM_PROCID=3 SLURM_NTASKS=4", "SLURM_PROCID=3"),
         ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0", "SLURM_NTASKS=4"),
         ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=7", None),  # a batch script
@@ -227,6 +233,7 @@ def test_bad_timeouts(timeout):
     ("variables", "error", "text"),
     [
         ({"UNICOMM_TIMEOUT": "soon"}, "ValueError", "UNICOMM_TIMEOUT"),
+        ({**ACROSS_HOSTS, "MASTER_PORT": 99999}, "ValueError", "below 65536, not 99999"),
         ({"RANK": 2, "WORLD_SIZE": 2}, "ValueError", "RANK=2"),
         ({"RANK": "x", "WORLD_SIZE": 2}, "ValueError", "RANK must be an integer"),
         ({"RANK": 0, "WORLD_SIZE": 257}, "ValueError", "at most 256"),

@@ -1,5 +1,6 @@
 """In a job of several groups, errors name the rank at the root, and statistics a slow one."""
 
+import os
 import re
 import socket
 import sys
@@ -7,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+import paddle_world
 import unicomm as uc
 from jobs import KILL, blame, needs
 
@@ -291,3 +293,109 @@ def test_a_parents_failure_that_first_arrives_through_the_new_group(jobs, hosts)
         jobs.finish(process)
     expected = {"type": "PeerLostError", "ranks": [0], "text": "rank 0 aborted the group"}
     assert [jobs.read(1), jobs.read(2)] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "caught(side.barrier), uc.send(np.ones(1), 0)",
+        "uc.send(np.ones(1), 0), uc.start(uc.recv, np.ones(1), 1, group=side).outcome.wait()",
+    ],
+    ids=["followed by a message", "never seen"],
+)
+def test_a_killed_rank_is_the_root_after_a_failure_that_it_has_outlived(jobs, trouble):
+    body = f"""
+    world = uc.init()
+    side = world.split(0 if world.rank else None)
+    world.barrier()
+    if world.rank == 2:
+        side.close(), wait_for(0), sys.exit()
+    if world.rank == 1:
+        {trouble}
+        {KILL}
+    try:
+        uc.recv(np.ones(1), 1), uc.recv(np.ones(1), 1)
+    except uc.PeerLostError as error:
+        report(0, error.job_ranks)
+    """
+    assert jobs.ranks(3, body, killed=[1])[0] == [1]
+
+
+@pytest.mark.parametrize("ending", ["raise", "sys.exit(1)", "raise OSError from error"])
+def test_a_rank_that_gives_up_on_a_started_call_names_the_root_and_is_not_one(jobs, ending):
+    body = f"""
+    world = uc.init()
+    pair = world.split(0 if world.rank else None)
+    if world.rank == 2:
+        wait_for(0), sys.exit()
+    if world.rank == 1:
+        once_waiting(pair, lambda: report("waiting"))
+        work = uc.start(uc.all_reduce, np.ones(1), group=pair)
+        wait_for("waiting")
+        try:
+            work.wait(0)
+        except uc.CommTimeoutError as error:
+            report(1, [error.ranks, error.job_ranks])
+            {ending}
+    try:
+        uc.recv(np.ones(1), 1)
+    except uc.PeerLostError as error:
+        report(0, [error.ranks, error.job_ranks])
+    """
+    jobs.start_ranks(3, body)
+    assert [jobs.read(0), jobs.read(1)] == [[[1], [2]]] * 2
+
+
+def test_without_a_launcher_a_root_has_its_number_in_the_failing_group(jobs):
+    body = """
+    rank, job = int(os.environ.pop("UNICOMM_RANK")), os.environ.pop("UNICOMM_JOB")
+    del os.environ["UNICOMM_SIZE"]
+    world = uc.connect(f"local://{job}", rank, 3)
+    pair = rank and uc.connect(f"local://pair{job}", rank - 1, 2)
+    if rank == 2:
+        pair.close(), wait_for(0), sys.exit()
+    if rank == 1:
+        caught(pair.barrier), sys.exit()
+    try:
+        uc.recv(np.ones(1), 1, group=world)
+    except uc.PeerLostError as error:
+        report(0, error.job_ranks)
+    """
+    assert jobs.ranks(3, body)[0] == [2]
+
+
+NEW_GROUP = {
+    "torch": """
+    import datetime, torch.distributed as dist, unicomm_torch.c10d
+    rank = int(os.environ["UNICOMM_RANK"])
+    dist.init_process_group("unicomm", f"file://{HERE}/store", rank=rank, world_size=3)
+    def new_group(ranks, seconds):
+        dist.new_group(ranks, datetime.timedelta(seconds=seconds))
+    """,
+    "paddle": """
+    import types, paddle_world
+    rank = int(os.environ["UNICOMM_RANK"])
+    _, dist = paddle_world.start(types.SimpleNamespace(rank=rank, size=3))
+    def new_group(ranks, seconds):
+        os.environ["PADDLE_PG_TIMEOUT"] = str(int(1000 * seconds))
+        dist.new_group(ranks)
+    """,
+}
+
+
+@pytest.mark.parametrize("library", [needs("torch"), needs("paddle")])
+def test_a_frameworks_new_group_names_a_late_or_dead_rank_in_the_jobs_numbers(jobs, library):
+    body = f"""{NEW_GROUP[library]}
+    if rank == 2:
+        wait_for("late"), {KILL}
+    for name, seconds in (("late", 0.2), ("dead", 90)) if rank else ():
+        try:
+            new_group([1, 2], seconds)
+        except uc.CommError as error:
+            report(name, [type(error).__name__, error.ranks, error.job_ranks])
+    wait_for("dead")
+    """
+    support = os.path.dirname(paddle_world.__file__)
+    jobs.start_ranks(3, body, PYTHONPATH=support, **paddle_world.variables())
+    assert jobs.read("late") == ["CommTimeoutError", [2], [2]]
+    assert jobs.read("dead") == ["PeerLostError", [2], [2]]

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from jobs import KILL, blame, wait_until_stopped
+from jobs import KILL, blame, free_port, wait_until_stopped
 
 pytestmark = pytest.mark.cpu_only
 
@@ -102,3 +102,32 @@ def test_a_second_death_during_shrink(jobs, step):
         report(world.rank, members(world.shrink(), world.rank))
     """
     assert jobs.ranks(4, body, killed=[0, 3]) == [None, [1, 2], [1, 2], None]
+
+
+def test_survivors_that_cannot_form_a_group_do_not_try_for_ever(jobs):
+    body = """
+        world = uc.init()
+        def form(*args):
+            raise uc.CommTimeoutError("no answer")
+        world._form = form
+        report(world.rank, caught(world.shrink)["text"])
+    """
+    assert jobs.ranks(2, body) == ["shrink: ranks 0, 1 are alive, but cannot form a group"] * 2
+
+
+@pytest.mark.frameworks("torch")
+def test_a_group_that_has_lost_its_store_does_not_shrink(jobs):
+    body = f"""
+        world = uc.init()
+        world.barrier()
+        if world.rank == 0:
+            wait_for("ready"), {KILL}
+        report("ready"), caught(world.barrier)
+        report(1, caught(world.shrink))
+        os._exit(0)
+    """
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    job |= {"UNICOMM_SIZE": None, "UNICOMM_BACKENDS": "gloo"}
+    _, error = jobs.ranks(2, body, killed=[0], each=lambda rank: {"RANK": rank}, **job)
+    assert error["type"] == "UnsupportedError"
+    assert "store has gone with rank 0" in error["text"]

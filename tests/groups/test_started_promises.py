@@ -348,3 +348,12 @@ def test_an_exit_after_an_exception_does_not_wait(jobs, ending):
     first, second = jobs.start_ranks(2, body)
     jobs.finish(first, status=1), jobs.finish(second)
     assert blame(jobs.read(1)) == ("PeerLostError", [0])
+
+
+@pytest.mark.sizes(2)
+def test_a_bad_timeout_leaves_the_work_to_be_waited_for(me):
+    work = uc.start(uc.all_reduce, me.tensor(np.ones(2, np.float32)), group=me.group)
+    for timeout, kind in (("1", TypeError), (-1, ValueError), (float("nan"), ValueError)):
+        with pytest.raises(kind, match="wait: timeout must be"):
+            work.wait(timeout)
+    me.assert_same(work.wait(), np.full(2, 2, np.float32))

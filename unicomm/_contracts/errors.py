@@ -57,6 +57,17 @@ def decode(
     return error
 
 
+def blamed_cause(error: BaseException | None) -> CommError | None:
+    """The error itself, or one that it has come from, which names the ranks at its root."""
+    seen = set()  # a program may chain its exceptions in a circle
+    while error is not None and id(error) not in seen:
+        if isinstance(error, CommError) and error._roots:
+            return error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in sorted(ranks)]
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"

@@ -104,13 +104,15 @@ def _rendezvous(launcher: Launcher, rank: int, size: int) -> Rendezvous | None:
         host, _, port = master.split(",")[0].strip().rpartition(":")
         return Rendezvous(kind, rank, size, host, int(port)) if port.isdecimal() else None
     is_another_jobs = launcher is SRUN and TORCHRUN.is_marked
-    if text("MASTER_ADDR") and text("MASTER_PORT") and not is_another_jobs:
-        return Rendezvous(kind, rank, size, text("MASTER_ADDR"), number("MASTER_PORT"))
-    if launcher is SRUN and (nodes := text("SLURM_STEP_NODELIST")):
-        # The first of `gpu[08-11,20],cpu3` is gpu08.
-        firsts = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes)
+    host = "" if is_another_jobs else text("MASTER_ADDR")
+    nodes = text("SLURM_STEP_NODELIST") if launcher is SRUN else ""
+    # The first of `gpu[08-11,20],cpu3` is gpu08.
+    host = host or re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]
+    if host and text("MASTER_PORT") and not is_another_jobs:
+        return Rendezvous(kind, rank, size, host, number("MASTER_PORT"))
+    if nodes:
         step = number("SLURM_JOB_ID") * 97 + number("SLURM_STEP_ID")
-        return Rendezvous(kind, rank, size, firsts.split(",")[0], 20000 + step % 10000)
+        return Rendezvous(kind, rank, size, host, 20000 + step % 10000)
     return None
 
 

@@ -107,6 +107,10 @@ def signs_of_other_ranks() -> list[str]:
 
     names = [name for name in _COUNTS if above(name, 1)]
     names += (name for name in _NUMBERS if above(name, 0))
+    for launcher in (UNICOMM, PADDLE, TORCHRUN):  # a script that has set only one of the pair
+        if not (text(launcher.rank) and text(launcher.size)):
+            names += [launcher.rank] * above(launcher.rank, 0)
+            names += [launcher.size] * above(launcher.size, 1)
     # A batch script has its job's count, but is one process and has no ordinary step.
     steps = [step for step in ("SLURM_STEP_ID", "SLURM_STEPID") if text(step)]
     if steps and not above(steps[0], _LAST_SLURM_STEP) and not text(SRUN.size):

@@ -20,6 +20,8 @@ from .group import Group
 from .timeouts import default_timeout
 
 _lock = threading.RLock()
+#: By the id of a native object. Threads may adopt different ones, in another order on each rank.
+_forming: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
 #: By the id of a native object: a reference that shows whether the id is still its, and its group.
 _adopted: dict[int, tuple[Callable[[], object], Group]] = {}
 
@@ -35,14 +37,16 @@ def adopted(native: object) -> Group | None:
 
 def adopt_native(native: object, timeout: float | None, deterministic: bool) -> Group:
     """Collective, unless the object has an open group."""
-    with _lock:
-        group = adopted(native)
-        if group is None:
-            described = describe(native)
+    if (group := adopted(native)) is None:
+        described = describe(native)
+        with _lock:
+            forming = _forming.setdefault(id(described.owner), threading.RLock())
+        with forming:
             group = adopted(described.owner) or _form_beside(described, timeout, deterministic)
-            _forget_stale()
-            for each in (native, described.owner):
-                _adopted[id(each)] = _reference(each), group
+            with _lock:
+                _forget_stale()
+                for each in (native, described.owner):
+                    _adopted[id(each)] = _reference(each), group
     carriers.apply_settings(group._owner, timeout, deterministic)
     return group
 

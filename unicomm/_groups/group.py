@@ -218,7 +218,7 @@ class Group:
             The survivors, in their old order.
 
         Raises:
-            UnsupportedError: The group spans several hosts.
+            UnsupportedError: The group spans several hosts, or has lost the store that it needs.
             CommTimeoutError: The others have gone on without this rank.
 
         Examples:

@@ -101,6 +101,8 @@ class _Joining:
 
 
 def _network(where: Rendezvous) -> Network:
+    if not 0 <= where.port < 65536:
+        raise ValueError(f"init: the port of the job's store must be below 65536, not {where.port}")
     network = _networks.get(where) or registry().manager.hook.unicomm_network(rendezvous=where)
     if network is None:
         raise UnsupportedError(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from .._contracts.errors import CommError, CommTimeoutError
+from .._contracts.errors import CommError, CommTimeoutError, blamed_cause
 from .._contracts.framework import Framework
 from .._contracts.spec import CPU, Device
 from .._discovery.host_sockets import HostSockets
@@ -23,7 +23,7 @@ from .._queue.queue import Queue
 from .._queue.unseen import UnseenErrors
 from .._queue.work import Work
 from .._system.clock import wait_until
-from .._system.interrupts import ignoring, is_unwinding, note_handlers
+from .._system.interrupts import ignoring, note_handlers, unwinding
 from .._system.log import log
 from .._system.native import FastPath, Starter, Turn
 from .._transport.peers import Peers
@@ -190,7 +190,9 @@ class CallOwner:
 
     def abort(self, reason: str) -> None:
         if not self._is_inherited:
-            self.monitor.look_if_open(partial(self.monitor.abort, reason))
+            self.monitor.look_if_open(
+                partial(self.monitor.abort, reason, blamed_cause(unwinding()))
+            )
             self._unseen.note_seen()
 
     def close(self) -> None:
@@ -200,7 +202,9 @@ class CallOwner:
         if self.is_in_call():
             # A signal handler has interrupted a call, which still uses the group's memory.
             return self.abort("closed the group during a call")
-        is_hurried = is_unwinding()
+        is_hurried = unwinding() is not None
+        if cause := blamed_cause(unwinding()):
+            self.monitor.look_if_open(partial(self.monitor.pass_on_blame, cause))
         if not is_hurried:
             self._finish_started()
         elif not wait_until(lambda: not self.has_started_calls(), _HURRIED_SECONDS):

@@ -10,7 +10,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._contracts.errors import CommError, CommTimeoutError, PeerLostError, name_ranks
+from .._contracts.errors import (
+    CommError,
+    CommTimeoutError,
+    PeerLostError,
+    UnsupportedError,
+    name_ranks,
+)
 from .._health.monitor import Monitor
 from .._system.clock import awake_since, wait_until
 from .._system.interrupts import ignoring
@@ -23,7 +29,7 @@ def regroup(
     monitor: Monitor, failure: CommError, form: Callable[[str, list[int], Any], Group]
 ) -> Group:
     """`form(name, ranks, poll)` makes the group."""
-    late = _stuck(monitor, failure)
+    late, failed = _stuck(monitor, failure), list[int]()
     for attempt in itertools.count():
         log = _Attempt(monitor, attempt)
         log.write("here")
@@ -32,6 +38,11 @@ def regroup(
             raise CommTimeoutError(
                 f"shrink: {name_ranks(members)} went on without late rank {monitor.rank}",
                 [monitor.rank],
+            )
+        if monitor.store_holder not in (None, *members):
+            raise UnsupportedError(
+                f"shrink: the group's store has gone with rank {monitor.store_holder}; "
+                "meet again with connect"
             )
         group = None
         with ignoring(PeerLostError, CommTimeoutError):
@@ -44,6 +55,9 @@ def regroup(
             return group
         if group:
             group.close()
+        if triers == failed:
+            raise CommError(f"shrink: {name_ranks(triers)} are alive, but cannot form a group")
+        failed = members
         late = [rank for rank in range(monitor.size) if rank not in triers]
     raise AssertionError
 

@@ -26,6 +26,8 @@ _world_process = 0
 #: Nothing named other ranks when the default group was made. Something may yet.
 _is_alone = False
 _last_asked = 0.0
+#: The timeout that `init` has been given for the default group.
+_given_timeout: float | None = None
 
 
 def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
@@ -53,19 +55,19 @@ def init(*, timeout: float | None = None, deterministic: bool = False) -> Group:
         >>> uc.init()
         <unicomm.Group rank 0 of 2>
     """
-    global _world, _world_process, _is_alone
+    global _world, _world_process, _is_alone, _given_timeout
     seconds = given_timeout("init", timeout)
     with _lock:
         world = _world and _world._latest()
         # A forked child keeps the parent's unusable group rather than join in the parent's place.
         if world is None or (world._owner.ended and _world_process == os.getpid()):
-            world = _join(seconds, bool(deterministic))
+            world, _given_timeout = _join(seconds, bool(deterministic)), seconds
         elif _is_alone and (_framework_worlds() or find_job().size > 1):
-            world = _replace(world, seconds, bool(deterministic))
+            world = _replace(world, seconds or _given_timeout, bool(deterministic))
         else:
             world._owner.require_open()
             carriers.apply_settings(world._owner, seconds, deterministic)
-            _world = world
+            _world, _given_timeout = world, seconds or _given_timeout
             return world
         _world_process, _is_alone, _world = os.getpid(), world.size == 1, world
         return world

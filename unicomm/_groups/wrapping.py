@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NoReturn, TypeVar
 
+from .._contracts.errors import PeerLostError, late_to_join
 from .._contracts.framework import Framework
 from .._contracts.spec import Device, DType, Spec, Tensor
+from .._health.monitor import Monitor
+from .._system.clock import awake_since, wait_until
 from . import carriers, lifetime
 from .group import Group
 
@@ -45,16 +50,49 @@ def compares_messages(group: Group) -> bool:
     return group._owner.planner.capabilities.checks
 
 
-def is_cut_off(group: Group) -> bool:
-    """Whether the group has failed, or all its other ranks have gone. Any thread may ask."""
-    monitor, answers = group._owner.monitor, list[bool]()
+def lost_senders(group: Group) -> list[int]:
+    """The ranks whose loss should end a receive from any source. Any thread may ask.
+
+    Those are the ones that have died on this host, or else all others if none can send any more.
+    """
+    monitor, lost = group._owner.monitor, list[int]()
 
     def look() -> None:
-        others = (rank for rank in range(monitor.size) if rank != monitor.rank)
-        answers.append(bool(monitor.failure()) or all(map(monitor.is_gone, others)))
+        history, others = monitor.history, [r for r in range(monitor.size) if r != monitor.rank]
+        is_cut_off = monitor.failure() or all(map(monitor.is_gone, others))
+        known = others if is_cut_off else history.near
+        died = [rank for rank in known if monitor.is_gone(rank) and not history.has_closed(rank)]
+        lost.extend(died or (others if is_cut_off else ()))
 
     monitor.look_if_open(look)
-    return any(answers)
+    return lost
+
+
+def await_ranks(world: Group | None, absent: Callable[[], Iterable[int]], timeout: float) -> None:
+    """Waits until `absent()` is empty, for ranks that are due elsewhere, as at a store.
+
+    They have their numbers in `world`, or else in the job. An error names the rank at the root, as
+    in a call on `world`, but spares that group. Until the timeout only the first rank is read.
+    """
+    monitor, start = world and world._owner.monitor, time.monotonic()
+
+    def watch(monitor: Monitor, rank: int) -> None:
+        monitor.note_wait([rank], awake_since(start))
+        if rank in monitor.history.near and monitor.is_gone(rank) and rank in absent():
+            raise monitor.blame(PeerLostError(f"rank {rank} exited before it joined", [rank]))
+
+    def have_all_come() -> bool:
+        first = next(iter(absent()), None)
+        if monitor and first is not None:
+            monitor.look_if_open(partial(watch, monitor, first))
+        return first is None
+
+    if not wait_until(have_all_come, timeout) and (late := [*absent()]):
+        error = late_to_join(late, timeout)
+        error.job_ranks = error.ranks
+        if monitor:
+            monitor.look_if_open(partial(monitor.pass_on_blame, error))
+        raise error
 
 
 def device_waits(group: Group, framework: Framework, device: Device) -> Tensor | None:

@@ -13,7 +13,7 @@ from .._contracts import errors
 from .._contracts.errors import CommError, PeerLostError
 from .._discovery.host_sockets import HostSockets, Poll
 from .._discovery.placement import Placement
-from .._system.clock import awake_seconds, wait_until
+from .._system.clock import awake_seconds, is_unawaited, wait_until
 from . import diagnosis
 from .heartbeats import Heartbeats
 from .history import History
@@ -66,6 +66,8 @@ class Monitor:
         self.chain = Chain(self.history, self.shared_file)
         self.waits = Waits(self.rank, self.size)
         self._has_noted_failure = False
+        #: The time of the latest tick of a wait, and the ranks that it was missing.
+        self._latest_wait = -math.inf, list[int]()
         #: Until the ranks know each other's processes, only a parent group can say who waits.
         self._parents_poll: Poll | None = sockets.poll
         self._heartbeats = self.history.heartbeats = placement and Heartbeats(
@@ -105,9 +107,10 @@ class Monitor:
         with self._close_lock:
             return error if self._is_closing else self.fail(error)
 
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: str, cause: CommError | None) -> None:
         """Fails the group with that very text, unless this rank's number is not the whole story."""
-        error = self.blame(PeerLostError(text := f"rank {self.rank} {reason}", [self.rank]))
+        error = PeerLostError(text := f"rank {self.rank} {reason}", [self.rank])
+        self.chain.blame(error, self.timeout, cause)
         if error.job_ranks == error.ranks:
             error.args = (text,)
         self.fail_if_open(error)
@@ -127,7 +130,7 @@ class Monitor:
             while self._aborts:
                 self._aborts.pop()()
         failure = self.blame(errors.decode(*json.loads(report)))
-        if not self._has_noted_failure:
+        if not (self._has_noted_failure or is_unawaited()):  # the program may never hear of it
             self._has_noted_failure = True
             self.pass_on_blame(failure)
         return failure
@@ -185,7 +188,16 @@ class Monitor:
             return self._parents_poll(missing, waited)
         if self._heartbeats:
             self._heartbeats.follow(rank for rank in missing if rank not in self.shared_file.pages)
+        if waited:
+            self._latest_wait = time.monotonic(), missing
         self.chain.note_wait(missing, waited, self.timeout)
+
+    def blame_lateness(self, error: CommError) -> None:
+        """For another thread that gives up on a call. Without ranks, that is a collective."""
+        when, missing = self._latest_wait
+        is_current = time.monotonic() - when < _QUIET_SECONDS
+        error.ranks = error.ranks or self.history.behind(self.history.near) or missing * is_current
+        self.blame(error)
 
     def note_device_wait(self, missing: list[int], uncounted: float, only_absent: bool) -> None:
         self.note_wait(missing, math.inf)

@@ -5,19 +5,22 @@ the roots. It works those out from the notes of the ranks that it waits for, so 
 spreads a step at a time. A rank without a note is a root.
 
 A rank that exits or stalls after an error is not a root either, for two timeouts or until its next
-call on the group.
+call or message on the group.
 """
 
 from __future__ import annotations
 
+import functools
 import os
+import secrets
 import socket
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._contracts.errors import CommError, CommTimeoutError, MismatchError
+from .._system.clock import is_unawaited
 from .history import NO_RECORD, History, Note
 from .shared_file import SharedFile, Slot
 
@@ -34,10 +37,17 @@ class Process(NamedTuple):
     job_rank: int
     host: str
     pid: int
+    #: Containers may share a host's name and a pid, and without a launcher `job_rank` is a group's.
+    token: str
 
     @classmethod
     def this(cls, job_rank: int) -> Process:
-        return cls(job_rank, socket.gethostname(), os.getpid())
+        return cls(job_rank, socket.gethostname(), os.getpid(), _token(os.getpid()))
+
+
+@functools.cache
+def _token(pid: int) -> str:
+    return secrets.token_hex(6)
 
 
 class Path(NamedTuple):
@@ -75,6 +85,8 @@ class Chain:
         self._history, self._file = history, shared_file
         #: By rank. Empty until the ranks have met.
         self.processes: list[Process] = []
+        self._by_token: dict[str, Process] = {}
+        self._shows_failure = False
 
     def open(self) -> None:
         """From now on, this process's waits in other groups show in this one."""
@@ -83,8 +95,16 @@ class Chain:
 
     def meet(self, processes: list[Process]) -> None:
         self.processes = processes
-        for chain in [*_open] if self in _open else []:
-            chain._file.post(Slot.WAIT, None)  # this process has got over any failure
+        if self in _open:
+            self._by_token = {process.token: process for process in processes}
+            for chain in [*_open]:
+                chain._file.post(Slot.WAIT, None)  # this process has got over any failure
+
+    def get_over_failure(self) -> None:
+        """For a message. Peers see for themselves that a collective has followed the failure."""
+        if self._shows_failure and not is_unawaited():
+            self._shows_failure = False
+            self._file.post(Slot.WAIT, None)
 
     def close(self) -> None:
         _open.pop(self, None)
@@ -124,12 +144,14 @@ class Chain:
         roots = [Root(*item) for item in found.items()]
         return sorted(roots or (Root(process, None) for process in cycles))
 
-    def blame(self, error: CommError, timeout: float) -> None:
-        """Gives an error its `job_ranks`, and says in its text where those are."""
+    def blame(self, error: CommError, timeout: float, cause: CommError | None = None) -> None:
+        """Gives an error its `job_ranks`, or those of its cause, and says where those are."""
         ranks = [rank for rank in error.ranks if 0 <= rank < len(self.processes)]
         if error._roots or not ranks:
             return
-        if isinstance(error, MismatchError):
+        if cause and cause._roots:
+            roots = cause._roots
+        elif isinstance(error, MismatchError):
             roots = [Root(self.processes[rank], "") for rank in ranks]
         elif isinstance(error, CommTimeoutError):
             others = [rank for rank in ranks if rank != self._history.rank]
@@ -145,11 +167,8 @@ class Chain:
         found: dict[Process, Path] = {}
         for rank in ranks:
             process, note = self.processes[rank], history.note(rank)
-            told = (
-                [Path([Process(*hop) for hop in hops], call) for hops, call in note.paths]
-                if note
-                else []
-            )
+            paths = note.paths if note else []
+            told = [Path([*map(self._as_known_here, hops)], call) for hops, call in paths]
             if told and with_waits and _is_live(note, timeout):
                 paths = [Path(_up_to(me, [process, *hops]), call) for hops, call in told]
             elif note and note.is_final and note.age < 2 * timeout:
@@ -161,6 +180,10 @@ class Chain:
                 found.setdefault(path.hops[-1], path)
         return [*found.values()]
 
+    def _as_known_here(self, fields: Sequence[Any]) -> Process:
+        process = Process(*fields)
+        return self._by_token.get(process.token, process)
+
     def _post(self, paths: list[Path], is_final: bool) -> None:
         kept, room = [], _MAX_HOPS
         for hops, call in paths:
@@ -169,6 +192,7 @@ class Chain:
                 room -= len(hops)
         for chain in [*_open] if self in _open else [self]:
             calls = chain._file.own_calls() if is_final else None
+            chain._shows_failure = is_final
             chain._file.post(Slot.WAIT, [time.monotonic(), calls, kept])
 
 
@@ -183,7 +207,7 @@ def _up_to(me: Process, hops: list[Process]) -> list[Process]:
 
 def _naming(roots: list[Root], message: str) -> str:
     def describe(root: Root) -> str:
-        job_rank, host, pid = root.process
+        job_rank, host, pid, _ = root.process
         is_news = root.call and root.call != NO_RECORD and root.call not in message
         call = f", latest call {root.call}" if is_news else ""
         return f"job rank {job_rank} (pid {pid} on {host}{call})"

@@ -59,6 +59,7 @@ class Lane(Queue):
         self.count += 1
         if failure := self.monitor.failure():
             raise failure
+        self.monitor.chain.get_over_failure()
 
     def expect(self) -> Callable[[], object]:
         self._expected[waiter := object()] = time.monotonic()

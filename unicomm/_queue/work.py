@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import numbers
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from .._contracts.errors import CommError, CommTimeoutError
+from .._contracts.errors import CommError, CommTimeoutError, MismatchError
 from .._system.outcome import Outcome
 from .._transport.peers import IS_AWAITED
 
@@ -63,15 +64,15 @@ class Work(Generic[T]):
         raises `CommTimeoutError`, and leaves the call running.
         """
         queue = self._queue
+        if timeout is not None:
+            _require_seconds(timeout)
         if self._ending is None:
             stop_expecting = self.expect()
             try:
                 if timeout is None:
                     self.finish()
                 elif not self.outcome.wait(timeout):
-                    whose = "".join(f" {_WAYS[self.name]} rank {peer}" for peer in self.peers)
-                    late = f"{self.name}{whose} did not finish within {timeout:g} s"
-                    raise CommTimeoutError(late, self.peers)
+                    raise self._lateness(timeout)
             finally:
                 stop_expecting()
         result: T
@@ -130,6 +131,14 @@ class Work(Generic[T]):
         """Returns when the outcome has ended. It may run the call, but raises no error of it."""
         self._queue.finish(self)
 
+    def _lateness(self, timeout: float) -> CommTimeoutError:
+        whose = "".join(f" {_WAYS[self.name]} rank {peer}" for peer in self.peers)
+        late = f"{self.name}{whose} did not finish within {timeout:g} s"
+        error, monitor = CommTimeoutError(late, self.peers), self._queue.monitor
+        if self.peers or self.name not in _WAYS:  # no one rank is late for a recv from any
+            monitor.look_if_open(partial(monitor.blame_lateness, error))
+        return error
+
     def _end(self, result: T | None, error: BaseException | None) -> None:
         """Wakes the waiters. Only the first ending counts."""
         if self._ending is None and error is not None:
@@ -145,6 +154,13 @@ class Work(Generic[T]):
             self._outcome._announce()
 
 
+def _require_seconds(timeout: object) -> None:
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"wait: timeout must be a number of seconds, not {timeout!r}")
+    if not float(timeout) >= 0:
+        raise ValueError(f"wait: timeout must be at least 0 seconds, not {timeout!r}")
+
+
 class Promise(Work[T]):
     """The work of a "send" or "recv" that its maker ends, as one that is matched by a tag."""
 
@@ -158,6 +174,8 @@ class Promise(Work[T]):
         """Only the first call counts. `place` is from `SideStream.start`, and is marked now."""
         if place:
             self._place = place.mark()
+        if isinstance(error, MismatchError):
+            self._queue.monitor.look_if_open(partial(self._queue.monitor.blame, error))
         self._end(result, error)
         self._announce()
 

@@ -69,10 +69,14 @@ def is_unwinding() -> bool:
     One is on its way in a `finally` block, in the exit of a `with`, and in an `except` block that
     can only end by raising. An exit with status 0 is no exception, nor is a generator's closing.
     """
+    return unwinding() is not None
+
+
+def unwinding() -> BaseException | None:
     _, error, trace = sys.exc_info()
     if trace and not isinstance(error, GeneratorExit) and not _may_carry_on(trace.tb_frame):
-        return not (isinstance(error, SystemExit) and not error.code)
-    return not threading.main_thread().is_alive() and hasattr(sys, "last_value")
+        return None if isinstance(error, SystemExit) and not error.code else error
+    return None if threading.main_thread().is_alive() else getattr(sys, "last_value", None)
 
 
 def _may_carry_on(frame: FrameType) -> bool:

@@ -22,8 +22,8 @@ from unicomm.plugin import (
     Worker,
     awake_seconds,
     enqueue,
-    is_cut_off,
     is_interrupt,
+    lost_senders,
     reraise_interrupt,
     wait_until,
 )
@@ -262,13 +262,11 @@ class Messages:
 
     def _listen_to_senders(self, tally: Tally) -> None:
         """A read cannot be called off, so none starts unless it gets a message or an error."""
-        none_will_follow = is_cut_off(self.group)
+        lost = lost_senders(self.group)  # first, so that their counts are final
         sent = tally.sent_here()
         with self._lock:
             peers = [peer for peer, count in sent.items() if count > self._read[peer]]
-            if none_will_follow and not peers:
-                peers = [*range(self.group.size)]
-            for peer in peers if self._posted.counts[None] else ():
+            for peer in (peers or lost) if self._posted.counts[None] else ():
                 self._known[peer] = self._read[peer] + 1
                 self._listen(peer)
 

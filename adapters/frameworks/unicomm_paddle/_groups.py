@@ -39,11 +39,16 @@ def describe(native: Any) -> NativeGroup | None:
     rank = ranks.index(dist.get_rank())
     timeout = dist.ParallelEnv().pg_timeout / 1000  # Paddle gives all its groups this one
     network, on_destroy = partial(launched, rank), partial(_on_destroy, native)
-    communicator = getattr(native.process_group, "_communicator", None)  # if it is unicomm's own
     return NativeGroup(
         *(native, rank, len(ranks), all_gather, network, timeout, on_destroy, dist.get_rank()),
-        carrier=communicator and communicator.on_cpu.group,
+        carrier=carrier_of(native),
     )
+
+
+def carrier_of(group: Any) -> Any:
+    """The unicomm group that makes its calls, if it is on unicomm."""
+    communicator = getattr(group.process_group, "_communicator", None)
+    return communicator and communicator.on_cpu.group
 
 
 def _on_destroy(group: Any, callback: Callable[[], None]) -> None:

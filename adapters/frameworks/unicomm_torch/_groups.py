@@ -45,7 +45,7 @@ def describe(native: Any) -> NativeGroup | None:
         dist.all_gather(everyone, mine, group=native)
         return bytes(torch.cat(everyone).tolist())
 
-    communicator = _communicator(native)
+    communicator = communicator_of(native)
     return NativeGroup(
         native,
         native.rank(),
@@ -66,7 +66,7 @@ def backends(group: Any) -> dict[str, Any]:
     return {kind: getattr(backend, "wrapped_pg", backend) for kind, backend in found.items()}
 
 
-def _communicator(group: Any) -> Any:
+def communicator_of(group: Any) -> Any:
     """That of unicomm's own backend, or None."""
     own = (each for each in backends(group).values() if hasattr(each, "_communicator"))
     return next((backend._communicator for backend in own), None)
@@ -93,7 +93,7 @@ def _on_destroy(group: Any, callback: Callable[[], None]) -> None:
             _destroyed.add(survivor)
         callback()
 
-    if communicator := _communicator(group):
+    if communicator := communicator_of(group):
         communicator.when_closed.append(destroyed)
     elif entry := dist.distributed_c10d._world.pg_map.get(group):
         # torch has no hook for this. But it alone holds the Python object of the group's store,

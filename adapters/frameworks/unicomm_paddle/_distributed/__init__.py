@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from typing import Any
 
 import paddle
@@ -59,4 +60,6 @@ def _new_process_group(
     # Ops in Paddle's C++ look a group up by its id. Except for Gloo, it connects only if they do.
     arguments = backend, store, rank, world_size, group_name, pg_options, group_id
     native = None if backend == "gloo" else _private.new_process_group(*arguments, **options)
-    return ProcessGroup(join(store, rank, world_size, group_id), native)
+    # `new_group` does not pass on which ranks of the job these are, and errors must name them so.
+    ranks = sys._getframe(1).f_locals.get("ranks", range(world_size))
+    return ProcessGroup(join(store, rank, [*ranks], group_id), native)

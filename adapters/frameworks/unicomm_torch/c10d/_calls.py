@@ -20,7 +20,7 @@ from .._eager import never_traced
 from .._framework import Torch
 from . import _reductions
 from ._arguments import FLOATS, NO_TIME, dense_alias, limit, message, options_from, plain
-from ._joining import join, seconds, unused_part
+from ._joining import Meeting, seconds, world_around
 from ._tally import Tally
 from ._toolkit import TorchToolkit
 from ._work import Finished, Running
@@ -101,8 +101,8 @@ class Calls:
             raise ValueError(f"{rank} is not a rank of a group of {size}")
         if len(self._global_ranks) != size:
             raise ValueError(f"global_ranks must hold {size} ranks, not {self._global_ranks}")
-        own = unused_part(store, rank, size, timeout)
-        group = join(own, rank, size, self._global_ranks[rank], timeout)
+        meeting = Meeting(rank, self._global_ranks, world_around(rank, global_ranks), timeout)
+        group = meeting.join(own := meeting.unused_part(store))
         toolkit, tally = TorchToolkit(Torch()), Tally(own, rank, size)
         self._communicator = Communicator(group, toolkit, seconds(timeout), tally)
         self._timeout = timeout

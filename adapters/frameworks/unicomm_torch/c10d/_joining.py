@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import hashlib
 import secrets
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 import unicomm as uc
-from unicomm.plugin import NativeGroup, wait_until
+from unicomm.plugin import NativeGroup, await_ranks
 
 from .._gloo import _holds_store, _TorchNetwork
-from .._groups import Described
+from .._groups import Described, communicator_of
 
 _MAX_SECONDS = 1e9
 
@@ -23,54 +24,73 @@ def seconds(timeout: timedelta) -> float:
     return min(timeout.total_seconds(), _MAX_SECONDS)
 
 
-def unused_part(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    """Collective. Keys that no earlier group has used.
-
-    torch gives a destroyed group's keys to the next, and torchrun a failed job's to its restart.
-    So each rank posts a new token, and the part is named by the tokens that all of them have read.
-    """
-    tokens, arrivals = _keys("unicomm/token", size), _keys("arrived", size)
-    store.set(tokens[rank], secrets.token_hex(8))
-    part = store
-
-    def have_all_arrived() -> bool:
-        nonlocal part
-        name = hashlib.sha256(_joined(store, tokens, timeout)).hexdigest()[:32]
-        part = dist.PrefixStore(f"unicomm/{name}", store)
-        part.set(arrivals[rank], "1")
-        return bool(part.check(arrivals))
-
-    if not wait_until(have_all_arrived, seconds(timeout)):
-        _raise_for_late_ranks(part, arrivals, timeout)
-    return part
+def world_around(rank: int, global_ranks: Sequence[int] | None) -> uc.Group | None:
+    """The default process group's own, if that is on unicomm and these ranks are among its."""
+    world = communicator_of(dist.group.WORLD) if global_ranks and dist.is_initialized() else None
+    if world and global_ranks and global_ranks[rank] == world.rank:
+        return world.on_cpu.group if max(global_ranks) < world.size else None
+    return None
 
 
-def join(store: Any, rank: int, size: int, world_rank: int, timeout: timedelta) -> uc.Group:
-    def all_gather(data: bytes) -> bytes:
-        cards = _keys("card", size)
-        store.set(cards[rank], data)
-        return _joined(store, cards, timeout)
+class Meeting:
+    """Its waits are unicomm's, as the store's own name nobody and count the time in suspension."""
 
-    network = functools.partial(_TorchNetwork, rank, _holds_store(world_rank), store.clone)
-    native = Described(NativeGroup(object(), rank, size, all_gather, network, job_rank=world_rank))
-    try:
-        return uc.adopt(native, timeout=seconds(timeout))
-    finally:
-        del native.description  # a traceback would keep it, and its store holds a port
+    def __init__(
+        self, rank: int, global_ranks: Sequence[int], world: uc.Group | None, timeout: timedelta
+    ) -> None:
+        self._rank, self._global_ranks = rank, global_ranks
+        self._world, self._seconds = world, seconds(timeout)
+
+    def unused_part(self, store: Any) -> Any:
+        """Collective. Keys that no earlier group has used.
+
+        torch gives a destroyed group's keys to the next, and torchrun a failed job's to its
+        restart. So each rank posts a new token, and the tokens that all have read name the part.
+        """
+        tokens, arrivals = self._keys("unicomm/token"), self._keys("arrived")
+        store.set(tokens[self._rank], secrets.token_hex(8))
+        part = store
+
+        def absent() -> Iterator[int]:
+            nonlocal part
+            name = hashlib.sha256(b"".join(store.multi_get(tokens))).hexdigest()[:32]
+            part = dist.PrefixStore(f"unicomm/{name}", store)
+            part.set(arrivals[self._rank], "1")
+            return _without_key(part, arrivals, self._global_ranks)
+
+        self._joined(store, tokens)
+        await_ranks(self._world, absent, self._seconds)
+        return part
+
+    def join(self, store: Any) -> uc.Group:
+        def all_gather(data: bytes) -> bytes:
+            cards = self._keys("card")
+            store.set(cards[rank], data)
+            return self._joined(store, cards)
+
+        rank, size, number = self._rank, len(self._global_ranks), self._global_ranks[self._rank]
+        network = functools.partial(_TorchNetwork, rank, _holds_store(number), store.clone)
+        native = Described(NativeGroup(object(), rank, size, all_gather, network, job_rank=number))
+        try:
+            return uc.adopt(native, timeout=self._seconds)
+        finally:
+            del native.description  # a traceback would keep it, and its store holds a port
+
+    def _keys(self, name: str) -> list[str]:
+        return [f"{name}/{rank}" for rank in range(len(self._global_ranks))]
+
+    def _joined(self, store: Any, keys: list[str]) -> bytes:
+        absent = functools.partial(_without_key, store, keys, self._global_ranks)
+        await_ranks(self._world, absent, self._seconds)
+        return b"".join(store.multi_get(keys))
 
 
-def _keys(name: str, size: int) -> list[str]:
-    return [f"{name}/{rank}" for rank in range(size)]
-
-
-def _joined(store: Any, keys: list[str], timeout: timedelta) -> bytes:
-    # The store's own wait would count the time in suspension.
-    if not wait_until(lambda: store.check(keys), seconds(timeout)):
-        _raise_for_late_ranks(store, keys, timeout)
-    return b"".join(store.multi_get(keys))
-
-
-def _raise_for_late_ranks(store: Any, keys: list[str], timeout: timedelta) -> None:
-    if late := [rank for rank, key in enumerate(keys) if not store.check([key])]:
-        names = f"rank{'s' * (len(late) > 1)} {', '.join(map(str, late))}"
-        raise uc.CommTimeoutError(f"{names} did not join within {seconds(timeout):g} s", late)
+def _without_key(store: Any, keys: list[str], ranks: Sequence[int]) -> Iterator[int]:
+    """It halves them, so that a large job's store is not asked about each rank by every rank."""
+    if store.check(keys):
+        return
+    if half := len(keys) // 2:
+        yield from _without_key(store, keys[:half], ranks[:half])
+        yield from _without_key(store, keys[half:], ranks[half:])
+    else:
+        yield ranks[0]
