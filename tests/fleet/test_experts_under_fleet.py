@@ -147,6 +147,31 @@ def test_data_parallel_also_with_gradients_reduced_by_hand(me):
             call()
 
 
+def test_copies_of_which_only_some_use_the_layer(me):
+    paddle, dist = start(me)
+
+    class Skipping(paddle.nn.Sequential):
+        def forward(self, x, uses):
+            x = self[0](x)
+            if uses and self is not dense:
+                return self[4](dist.fleet.utils.recompute(self[2], x, preserve_rng_state=False))
+            return self[4](self[2](x) if uses else x)
+
+    group, x = start_fleet(me, dp=2, mp=2).get_model_parallel_group(), me.random([4, 3, HIDDEN])
+    (dense, model), x = (Skipping(*each) for each in models(me, group)), me.tensor(x)
+    model = paddle.DataParallel(model, find_unused_parameters=True)
+    optimizers = adamw(paddle, model), adamw(paddle, dense)
+    # For each step and micro-batch, the pairs of ranks that use the layer.
+    for batches in ([(0,)], [(1,)], [()], [(0, 1), ()], [(0,), (1,)]):
+        for left, users in zip(range(len(batches))[::-1], batches, strict=True):
+            with model.no_sync() if left else paddle.enable_grad():
+                model(x[me.rank], me.rank // 2 in users).square().mean().backward()
+            sum(dense(x[r], r // 2 in users).square().mean() / 4 for r in range(4)).backward()
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.clear_grad(set_to_zero=False)
+    assert_same_model(me, model, dense)
+
+
 def test_parameters_that_experts_gain_are_their_own(me):
     _, dist = start(me)
     group = start_fleet(me, mp=4).get_model_parallel_group()

@@ -172,6 +172,65 @@ def test_ddp_makes_copies_alike_and_follows_experts_that_thaw_or_gain_parameters
         assert_same_model(me, model, dense)
 
 
+@pytest.mark.parametrize("way", ["ddp", "reentrant", "hsdp that ignores the layer"])
+def test_copies_of_which_only_some_use_the_layer(me, tmp_path, way):
+    from torch.nn.parallel import DistributedDataParallel
+    from torch.utils.checkpoint import checkpoint
+
+    with initialized(me, tmp_path) as (torch, _):
+
+        class Skipping(torch.nn.Sequential):
+            def forward(self, x, uses):
+                x = self[0](x)
+                if uses and way == "reentrant" and self is not dense:
+                    return self[4](checkpoint(self[2], x, use_reentrant=True))
+                return self[4](self[2](x) if uses else x)
+
+        (mesh, world), x = meshes(me), me.tensor(me.random([4, 3, HIDDEN]))
+        dense, model = (Skipping(*each) for each in models(me, mesh["ep"]))
+        if way == "reentrant":  # DDP cannot search such a graph for the router
+            dense[2].gate.requires_grad_(False), model[2].router.requires_grad_(False)
+        if "hsdp" in way:
+            model = wrapped(way, model, mesh, world)
+        else:
+            model = DistributedDataParallel(model, find_unused_parameters=True)
+        optimizers = [adam(me, each, foreach=False) for each in (model, dense)]
+        # For each step and micro-batch, the pairs of ranks that use the layer.
+        for batches in ([(0, 1)], [(0,)], [(1,)], [()], [(0, 1), ()], [(0,), (1,)]):
+            for left, users in zip(range(len(batches))[::-1], batches, strict=True):
+                with model.no_sync() if left and "hsdp" not in way else torch.enable_grad():
+                    model(x[me.rank], me.rank // 2 in users).square().mean().backward()
+                sum(dense(x[r], r // 2 in users).square().mean() / 4 for r in range(4)).backward()
+            for optimizer in optimizers:
+                optimizer.step(), optimizer.zero_grad()
+        assert_same_model(me, model, dense)
+
+
+@pytest.mark.parametrize("way", ["ddp", "flat fsdp"])
+def test_a_wrapper_that_ignores_the_experts_is_seen_though_passes_go_past_it(me, tmp_path, way):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.nn.parallel import DistributedDataParallel
+
+    with initialized(me, tmp_path):
+        (dense, model), x = models(me, meshes(me)[0]["ep"]), me.tensor(me.random([4, 3, HIDDEN]))
+        experts = dict(model[2].experts.named_parameters())
+        model(x[me.rank])
+        if way == "ddp":
+            model._ddp_params_and_buffers_to_ignore = [f"2.experts.{name}" for name in experts]
+            wrapper = DistributedDataParallel(model)
+        else:
+            wrapper = FullyShardedDataParallel(
+                model, ignored_modules=[model[2]], device_id=x.device
+            )
+        model[2](x[me.rank])
+        wrapper(x[me.rank]).square().mean().backward()
+        dense(x).square().mean().backward()
+        for name, parameter in experts.items():
+            wanted = me.numpy(dense[2].experts.get_parameter(name).grad)
+            me.assert_close(layers(me).local(parameter.grad), wanted, scale=10)
+        me.assert_close(model[2].router.weight.grad, me.numpy(dense[2].gate.weight.grad), scale=10)
+
+
 def test_what_the_layer_cannot_be_sure_of_names_mean(me, tmp_path):
     from torch.distributed.fsdp import fully_shard
 

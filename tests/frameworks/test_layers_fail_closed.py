@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -433,6 +434,67 @@ def test_from_dense_loses_no_hook_and_no_tie(me):
     moe.experts.gate_up_proj = fw.nn.Conv1d(2, 2, 2).weight
     with pytest.raises(TypeError, match=r"stacked weights.*GatedExperts"):
         nn.ExpertParallelMoE.from_dense(moe, **options)
+
+
+def test_from_dense_keeps_tied_biases_routers_and_experts(me):
+    nn, options = layers(me), {"group": me.group, "sequence_parallel": False}
+    first, second = (modules.linear(me, HIDDEN, HIDDEN) for _ in range(2))
+    second.bias = first.bias
+    moes = [modules.moe(me, 4, 2) for _ in range(3)]
+    moes[1].gate, moes[2].experts = moes[0].gate, moes[0].experts
+    dense = modules.sequence(me, first, second, *moes)
+    column = functools.partial(nn.ColumnParallelLinear.from_dense, gather_output=True, **options)
+    divide = functools.partial(nn.ExpertParallelMoE.from_dense, **options)
+    model = modules.sequence(me, column(first), column(second), *map(divide, moes))
+    backward(me, dense, model)
+    for each in (dense, model):
+        if me.framework == "torch":
+            me.kit.module.optim.SGD(each.parameters(), 0.5).step()
+        else:
+            me.kit.module.optimizer.SGD(0.5, each.parameters()).step()
+    modules.assert_same_model(me, model, dense)
+
+    with pytest.raises(RuntimeError, match="tied to that of a Linear, which is still whole"):
+        backward(me, modules.sequence(me, divide(moes[0]), moes[2]))
+    held = divide(moes[0])
+    moes[1].experts[3] = moes[0].experts[0]
+    with pytest.raises(ValueError, match=f"a {type(held).__name__} that divides it differently"):
+        divide(moes[1])
+    moes[0].register_forward_pre_hook(lambda module, inputs: None)
+    with pytest.raises(ValueError, match="dense has a hook"):
+        divide(moes[0])
+
+
+def test_experts_that_expect_their_own_tokens_beside_layers_that_share_them(me):
+    nn, moe = layers(me), modules.moe(me, 4, 2)
+    dense = modules.linear(me, HIDDEN, HIDDEN)
+    column = nn.ColumnParallelLinear.from_dense(dense, gather_output=True, group=me.group)
+    model = modules.sequence(me, column, nn.ExpertParallelMoE.from_dense(moe, group=me.group))
+    with pytest.raises(ValueError, match="If the ranks hold the same tokens"):
+        backward(me, model)
+    model[2].mean = True
+    backward(me, modules.sequence(me, dense, moe), model)
+    me.assert_close(model[2].router.weight.grad, me.numpy(moe.gate.weight.grad), scale=10)
+
+
+def test_the_first_pass_leaves_its_callers_variables_alone(me):
+    dense = modules.linear(me, HIDDEN, 4)
+
+    class Trainer:
+        def frees(self):
+            checkpoint = np.zeros(1)
+            reference = weakref.ref(checkpoint)
+            backward(me, layers(me).ColumnParallelLinear.from_dense(dense, group=me.group))
+            del checkpoint
+            return reference() is None
+
+        def keeps(self, rate):
+            settings = locals()
+            backward(me, layers(me).ColumnParallelLinear.from_dense(dense, group=me.group))
+            return settings["rate"]
+
+    assert Trainer().frees()
+    assert Trainer().keeps(3) == 3
 
 
 @paddle_only

@@ -23,12 +23,14 @@ def parameter(me, shape):
     return made
 
 
-def stacked(me, count=4, activation="silu", limit=None):
+def stacked(
+    me, count=4, activation="silu", limit=None, change=lambda experts, x, weights: (x, weights)
+):
     fw = me.kit.module
 
     class Stacked(modules.module_class(me)):
         def forward(self, x, ids, weights):
-            y = 0
+            y, (x, weights) = 0, change(self, x, weights)
             for expert in range(self.num_experts):
                 gate, up = (x @ self.gate_up_proj[expert].T).chunk(2, -1)
                 active = self.act_fn(gate) * (up if limit is None else up.clip(-limit, limit))
@@ -109,13 +111,22 @@ def test_the_layer_refuses_what_it_would_change(me):
     kind = layers(me).GatedExperts
     biased = stacked(me)
     biased.bias = parameter(me, [4, HIDDEN])
+    dropout = me.kit.module.nn.functional.dropout
+    dropping = stacked(me, change=lambda self, x, w: (dropout(x, training=self.training), w))
+    dropping.eval()
+    quantising = stacked(me, change=lambda self, x, w: ((x * 64).round() / 64, w))
     for dense, text in [
+        (dropping, "its forward is not that of moe_mlp"),
+        (quantising, "its forward is not that of moe_mlp"),
         (stacked(me, limit=7), "its forward is not that of moe_mlp"),
         (stacked(me, activation="relu"), "its activation"),
         (biased, "must hold only .* not .*bias"),
     ]:
         with pytest.raises(TypeError, match=f"GatedExperts: .*{text}.*moe_dispatch"):
             kind.from_dense(dense, group=me.group)
+    (hooked := stacked(me)).register_forward_pre_hook(lambda module, inputs: None)
+    with pytest.raises(ValueError, match="dense has a hook"):
+        kind.from_dense(hooked, group=me.group)
     with pytest.raises(TypeError, match="GatedExperts"):
         layers(me).ExpertParallelMoE.from_dense(block(me, stacked(me)), top_k=2, group=me.group)
     with pytest.raises(ValueError, match="num_experts=3 is not divisible by the 2 ranks"):
@@ -124,6 +135,17 @@ def test_the_layer_refuses_what_it_would_change(me):
         kind(HIDDEN, 5, 4, spare_experts=-1, group=me.group)
     with pytest.raises(ValueError, match="activation must be one of silu, gelu, gelu_tanh"):
         kind(HIDDEN, 5, 4, activation="relu", group=me.group)
+
+
+@pytest.mark.sizes(2)
+def test_tied_stacks_stay_tied(me):
+    dense = modules.sequence(me, block(me, stacked(me)), block(me, stacked(me)))
+    dense[2].experts.down_proj = dense[0].experts.down_proj
+    model = modules.sequence(me, *(with_gated_experts(me, dense[n]) for n in (0, 2)))
+    x, grad, tokens = me.random([4, HIDDEN]), me.random([4, HIDDEN]), cut(me, 0)
+    modules.assert_acts_alike(me, model, dense, x, grad, tokens, tokens)
+    wanted = part(me, me.numpy(dense[0].experts.down_proj.grad), 0)
+    me.assert_close(layers(me).local(model[2].experts.down_proj.grad), wanted, scale=30)
 
 
 def assert_whole_gradients(me, model, dense, names=None):
@@ -162,6 +184,65 @@ def test_the_style_with_any_stacked_experts(me, tmp_path):
         dense.experts = modules.linear(me, 4, 4)
         with pytest.raises(TypeError, match="stacked by expert along dim 0"):
             styled(dense, mesh)
+
+
+@torch_only
+@pytest.mark.sizes(2)
+def test_the_style_refuses_what_it_would_change(me, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    with initialized(me, tmp_path):
+        mesh, x = init_device_mesh(me.device, (2,)), me.tensor(me.random([3, HIDDEN]))
+        for count in (2, 4):
+            experts = stacked(me, count, change=lambda self, x, w: (x, w / w.sum(-1, keepdim=True)))
+            with pytest.raises(TypeError, match="as when it normalises the weights"):
+                styled(block(me, experts), mesh)(x)
+        experts.scales = me.tensor(me.random([4]))
+        with pytest.raises(TypeError, match="scales has an entry for each expert"):
+            styled(block(me, experts), mesh)
+
+        model = styled(block(me, stacked(me)), mesh)
+        parallelize_module(model.router, mesh, ColwiseParallel(output_layouts=Replicate()))
+        with pytest.raises(ValueError, match="same tokens, pass sequence_parallel=False"):
+            model(x)
+
+
+@torch_only
+@pytest.mark.sizes(4)
+def test_a_reentrant_checkpoint_whose_result_is_changed_in_place(me, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.utils.checkpoint import checkpoint
+
+    with initialized(me, tmp_path) as (torch, _):
+        everyone = init_device_mesh(me.device, (4,))
+        mesh = init_device_mesh(me.device, (2, 2), mesh_dim_names=("copies", "ep"))
+
+        class Model(torch.nn.Module):
+            def mix(self, x, ids, weights):
+                return self.experts(x, ids, weights).add_(x)
+
+            def forward(self, x):
+                weights, ids = self.router(x).softmax(-1).topk(2)
+                if self.is_reentrant:
+                    return checkpoint(self.mix, x, ids, weights, use_reentrant=True)
+                return self.mix(x, ids, weights)
+
+        for is_style, is_reentrant, tokens in itertools.product(
+            *[(True, False)] * 2, ([3], [2, 3])
+        ):
+            dense, x = Model(), me.tensor(me.random([4, *tokens, HIDDEN]))
+            dense.router, dense.experts = modules.linear(me, HIDDEN, 4), stacked(me)
+            dense.is_reentrant = is_reentrant
+            model = styled(dense, mesh["ep"]) if is_style else copy.deepcopy(dense)
+            if not is_style:
+                model.experts = layers(me).GatedExperts.from_dense(dense.experts, group=mesh["ep"])
+            fully_shard(model.experts, mesh=mesh["copies"])
+            fully_shard(model, mesh=everyone)(x[me.rank]).square().mean().backward()
+            dense(x).square().mean().backward()
+            assert_whole_gradients(me, model, dense, None if is_style else "router")
 
 
 @torch_only

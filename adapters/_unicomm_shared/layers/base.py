@@ -75,11 +75,10 @@ class Layer:
         """Runs whenever a tool walks the model, as parameters may have been added or replaced."""
         self._kit.mark(self)
 
-    def _running_model(self) -> list[Any]:
-        """The modules whose methods have led to this call, and all that lie below them."""
-        selves = (frame.f_locals.get("self") for frame in parts.frames())
+    def _running_model(self, *others: Any) -> list[Any]:
+        """The modules whose methods have led to this call, `others`, and all that lie below."""
         found: dict[int, Any] = {}
-        for module in selves:
+        for module in (*parts.selves(), *others):
             if isinstance(module, self._kit.module_type) and id(module) not in found:
                 found |= {id(each): each for each in self._kit.modules(module)}
         return [*found.values()]
@@ -100,6 +99,8 @@ class Layer:
 
     def _verify(self) -> None:
         """Collective, if it is due. A layer that fails goes on failing."""
+        if self._unverified:
+            ties.require_none_lost(self)
         if self._unverified and self.group.size > 1:
             self._mark()
             with parts.locally():
@@ -141,7 +142,9 @@ class Layer:
     def _require_bare(self, name: str, module: Any, kind: str) -> None:
         """For a module of which only the parameters are taken."""
         self._require_plain(name, module, kind)
-        is_computed = "weight" not in module._parameters
+        self._require_no_hook(name, module, is_computed="weight" not in module._parameters)
+
+    def _require_no_hook(self, name: str, module: Any, is_computed: bool = False) -> None:
         if is_computed or "forward" in vars(module) or self._kit.has_forward_hooks(module):
             problem = (
                 f"{name} has a hook or a parametrization, as from spectral_norm, weight_norm or "
@@ -215,11 +218,6 @@ class Sliced(Layer):
     def _divide_weight(self, name: str, total: int, axis: int) -> None:
         mine = self._share(name, total)
         self._cut = Cut(axis, mine.start, mine.stop, total)
-
-    def _verify(self) -> None:
-        if self._unverified:
-            ties.require_none_lost(self)
-        super()._verify()
 
     @property
     def _is_transposed(self) -> bool:

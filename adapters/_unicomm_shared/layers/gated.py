@@ -9,7 +9,7 @@ import numpy as np
 import unicomm as uc
 from unicomm.plugin import Tensor
 
-from . import stacks
+from . import stacks, ties
 from .routed import Routed
 from .shares import Cut
 
@@ -68,12 +68,13 @@ class Experts(Routed):
         self._join(group, True)
         self._take_mean(mean)
         self._take_options(activation or "silu", spare_experts, max_tokens)
+        self._require_no_hook("dense", dense)
         found = self._recognise(dense, activation)
         self._names, self.activation = (found.gate_up, found.down), found.activation
         num_experts, hidden_size, intermediate_size = getattr(dense, found.down).shape
         self._divide(hidden_size, intermediate_size, num_experts)
         for name in self._names:
-            setattr(self, name, self._kit.copy_parameter(getattr(dense, name), self._cut.where))
+            setattr(self, name, ties.part_of(self, dense, name))
         self.training = dense.training
         self._vouch()
         self._kit.announce(self)
@@ -122,7 +123,7 @@ class Experts(Routed):
             )
 
         y = self._through_experts(compute, rows, weights)
-        return y.reshape(x.shape) if x.ndim > 2 else y
+        return kit.shape_result(y, x.shape) if x.ndim > 2 else y
 
     def extra_repr(self) -> str:
         return self._describe("hidden_size", "intermediate_size", "num_experts", "activation")

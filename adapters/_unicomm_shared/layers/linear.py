@@ -49,10 +49,7 @@ class _Linear(Sliced):
         self, kit = cls.__new__(cls), cls._kit
         self._join(group, sequence_parallel)
         self._divide(*self._linear_sizes("dense", dense))
-        cuts = self._cuts()
-        outputs = cuts["bias"].where if "bias" in cuts else (slice(None),)
-        self.weight = ties.slice_of(self, dense)
-        self.bias = None if dense.bias is None else kit.copy_parameter(dense.bias, outputs)
+        self.weight, self.bias = (ties.part_of(self, dense, name) for name in ("weight", "bias"))
         self.training = dense.training
         self._vouch()
         kit.announce(self)

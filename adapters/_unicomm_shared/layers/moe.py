@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import unicomm as uc
 from unicomm.plugin import Tensor
 
-from . import replicas, verifying
+from . import replicas, shares, ties, verifying
 from .routed import Routed
 from .toolkit import Toolkit
 
@@ -88,6 +87,7 @@ class MoE(Routed):
         self._join(group, sequence_parallel)
         self._take_mean(mean)
         router, experts = self._take_apart(dense)
+        self._require_no_hook("dense", dense)
         if top_k is None:
             top_k = getattr(dense, "top_k", None)
         if normalize is None:
@@ -97,10 +97,11 @@ class MoE(Routed):
             problem = f"the router scores {num_experts} experts, but dense has {len(experts)}"
             raise ValueError(self._message(problem))
         mine = self._divide(hidden_size, num_experts, top_k, bool(normalize))
-        self.router = copy.deepcopy(router)
-        self.experts = self._kit.module_dict(
-            {str(number): copy.deepcopy(experts[number]) for number in mine}
-        )
+        counts = shares.sizes(num_experts, self.group.size)
+        holders = [rank for rank, count in enumerate(counts) for _ in range(count)]
+        modules = zip([router, *experts], [None, *holders], strict=True)
+        self.router, *own = ties.copies_of(self, dense, modules)
+        self.experts = self._kit.module_dict(dict(zip(map(str, mine), own, strict=True)))
         self.training = dense.training
         self._vouch()
         self._kit.announce(self)
@@ -140,7 +141,7 @@ class MoE(Routed):
             routed = tokens, *self.route(kit.linear(tokens, *scoring))
             y = self._mix(*replicas.take_rows(kit, group, routed, sizes))
             y = replicas.join_parts(kit, group, y, 0, sizes)
-        return y.reshape([*x.shape[:-1], y.shape[-1]])
+        return kit.shape_result(y, [*x.shape[:-1], y.shape[-1]])
 
     def extra_repr(self) -> str:
         return self._describe("num_experts", "top_k", "normalize", "mean")

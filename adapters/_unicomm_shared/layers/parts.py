@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import unicomm as uc
 from unicomm.plugin import Tensor
@@ -99,6 +100,20 @@ def frames() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def selves() -> Iterator[Any]:
+    """The objects whose methods are running, from the caller outwards."""
+    for frame in frames():
+        code = frame.f_code
+        if code.co_flags & inspect.CO_OPTIMIZED and "self" in code.co_varnames + code.co_freevars:
+            variables = frame.f_locals
+            found = variables.get("self")
+            # Before Python 3.13 the frame keeps this copy, and with it what the method deletes
+            # later. It must stay if a debugger writes it back, or the method holds `locals()`.
+            if isinstance(variables, dict) and not frame.f_trace and sys.getrefcount(variables) < 4:
+                variables.clear()
+            yield found
 
 
 def is_in(frame: FrameType, *packages: str) -> bool:

@@ -59,7 +59,8 @@ def as_mean(
     if ranks == 1:
         return compute(x, weights)
     y = compute(*_with_gradients(kit, [x, weights], [lambda grad: grad * ranks] * 2))
-    return _with_gradients(kit, [y], [lambda grad: grad / ranks])[0]
+    # Detached, or torch would take the result for a view, and refuse to change it in place.
+    return kit.with_backward(lambda y: (y.detach(),), lambda grad: (grad / ranks,), y)[0]
 
 
 def _with_gradients(

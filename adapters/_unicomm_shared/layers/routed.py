@@ -13,8 +13,9 @@ from unicomm.plugin import Tensor
 
 from . import replicas, verifying, wrappers
 from .base import Layer, Sliced
+from .copies import Copies
 from .toolkit import Toolkit
-from .wrappers import Copies, Wrapper
+from .wrappers import Wrapper
 
 
 class Routed(Layer):
@@ -55,7 +56,7 @@ class Routed(Layer):
 
     def _verify(self) -> None:
         if self._must_look and self.group.size > 1 and self.sequence_parallel:
-            self._look(self._running_model())
+            self._look(self._running_model(*self._kit.wrapped_around(self)))
         self._must_look = False
         super()._verify()
 
@@ -97,15 +98,22 @@ class Routed(Layer):
 
     def _look(self, modules: Sequence[Any]) -> None:
         """Collective. A wrapper that leaves the layer out, or has only its siblings, is silent."""
+        self._doubt = None
         found = [wrapper for module in modules for wrapper in self._kit.wrappers(module)]
         reduced = {key for wrapper in found for key in wrapper.reduced}
         if spanning := [*filter(self._spans, found)]:
-            whole = spanning[0]._replace(averages=all(wrapper.averages for wrapper in found))
+            whole = spanning[0]._replace(
+                averages=all(wrapper.averages for wrapper in found),
+                leaves=[leaf for wrapper in spanning for leaf in wrapper.leaves],
+            )
             parameters = self.parameters()  # type: ignore[attr-defined]
             return self._share_batch(whole, [p for p in parameters if id(p) not in reduced])
         layers: list[Any] = [module for module in modules if isinstance(module, Layer)]
         # Beside tensor-parallel layers, the group's ranks hold shares of one batch.
-        if any(isinstance(layer, Sliced) and layer.group is self.group for layer in layers):
+        sliced = [each for each in layers if isinstance(each, Sliced) and each.group is self.group]
+        if sliced:
+            if not any(layer.sequence_parallel for layer in sliced):
+                self._doubt_own_tokens()
             return
         tensors = (t for module in modules for t in module._parameters.values() if t is not None)
         others = (tensor for tensor in tensors if tensor.requires_grad)
@@ -117,6 +125,15 @@ class Routed(Layer):
                 "mean=False and sum their gradients over this layer's group yourself"
             )
             self._doubt = problem, (False,)
+
+    def _doubt_own_tokens(self) -> None:
+        """If they are all the same, the experts would get each one's gradient from every rank."""
+        problem = (
+            "it expects each rank to have tokens of its own, but tensor-parallel layers share its "
+            "group. If the ranks hold the same tokens, pass sequence_parallel=False, or give "
+            "GatedExperts mean=True. If they do not, pass mean=False"
+        )
+        self._doubt = problem, (False, True)
 
 
 def spanned_by(kit: Toolkit, wrapper: Wrapper, parameters: Iterable[Tensor]) -> list[Routed]:

@@ -24,6 +24,8 @@ _DECLARED = {
 }
 #: The sizes of the gate's inputs in a trial. The larger one passes any clamp in use.
 _TRIAL_SIZES = (1.0, 30.0)
+#: How far rounding can move a trial's result, as a share of its norm.
+ROUNDING_IN_16_BITS, _ROUNDING_IN_32_BITS = 0.03, 1e-4
 
 
 class Stacks(NamedTuple):
@@ -95,6 +97,18 @@ def is_declared(module: Any) -> bool:
 
 def passes_trial(kit: Toolkit, module: Any, stacks: Stacks) -> bool | None:
     """Whether the module's `forward` is the formula on two tokens. None if values cannot tell."""
+    was_training = module.training
+    try:
+        for mode in (False, True):
+            module.training = mode
+            if not (passes := _passes_in_one_mode(kit, module, stacks)):
+                return passes
+        return True
+    finally:
+        module.training = was_training
+
+
+def _passes_in_one_mode(kit: Toolkit, module: Any, stacks: Stacks) -> bool | None:
     fw, (gate_up, down) = kit.namespace, (getattr(module, name) for name in stacks[:2])
     if not (kit.has_values(gate_up) and kit.has_values(down)):
         return None
@@ -116,14 +130,21 @@ def passes_trial(kit: Toolkit, module: Any, stacks: Stacks) -> bool | None:
         for weight, (first, second) in zip(weights, chosen, strict=True):
             gate, up = (kit.cast(x, fw.float32) @ first.T).chunk(2, -1)
             expected += weight * (activations(kit)[stacks.activation](gate) * up) @ second.T
+        rounding = ROUNDING_IN_16_BITS if _rounds(kit, x, gate_up[0]) else _ROUNDING_IN_32_BITS
         found, wanted = (kit.to_numpy(kit.cast(y, fw.float32)) for y in (found, expected))
     sizes = np.linalg.norm(wanted, axis=-1)
     if not sizes.all():
         return None
-    # Wide enough for 16-bit products, which are also what float32 gets under autocast.
     return found.shape == wanted.shape and bool(
-        (np.linalg.norm(found - wanted, axis=-1) < 0.03 * sizes).all()
+        (np.linalg.norm(found - wanted, axis=-1) < rounding * sizes).all()
     )
+
+
+def _rounds(kit: Toolkit, x: Tensor, weight: Tensor) -> bool:
+    """Whether products have less than float32's precision, as under autocast and TF32 too."""
+    product = (x @ weight.T)[:, :8]
+    x, weight, product = (kit.to_numpy(t).astype(np.float64) for t in (x, weight[:8], product))
+    return bool(np.linalg.norm(product - x @ weight.T) > 1e-5 * np.linalg.norm(product))
 
 
 def _activation_of(kit: Toolkit, module: Any) -> str:

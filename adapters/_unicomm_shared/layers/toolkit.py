@@ -98,16 +98,24 @@ class Toolkit(ABC):
     def gradient(self, parameter: Tensor) -> Tensor | None: ...
 
     @abstractmethod
+    def new_gradient(self, parameter: Tensor) -> Tensor:
+        """Gives it one of zeros, in the place and the dtype that a backward pass would."""
+
+    @abstractmethod
     def after_gradient(self, parameter: Tensor, callback: Callable[[], None]) -> None:
         """Calls back whenever a pass has added to its gradient, also if it is frozen for now."""
 
     @abstractmethod
     def after_backward(self, callback: Callable[[], None]) -> None:
-        """Calls back once, at the end of the backward pass that is running."""
+        """Calls back at the end of the running backward pass, and not of one nested in it."""
 
     @abstractmethod
     def wrappers(self, module: Any) -> Iterable[Wrapper]:
         """The data-parallel wrappers that this module is, or that were applied to it."""
+
+    def wrapped_around(self, module: Any) -> Iterable[Any]:
+        """The modules with wrappers that hold this one. A program may call it past them."""
+        return ()
 
     @abstractmethod
     def gather(self, values: list[int], native: Any) -> list[list[int]]:
@@ -143,6 +151,10 @@ class Toolkit(ABC):
     @abstractmethod
     def split(self, rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:
         """Runs of rows that share no memory, so that each may be changed in place."""
+
+    def shape_result(self, y: Tensor, shape: Sequence[int]) -> Tensor:
+        """A layer's new tensor, which no backward pass reads, for the model to change in place."""
+        return y.reshape(shape)
 
     @abstractmethod
     def is_free_to_read(self, tensor: Tensor) -> bool:

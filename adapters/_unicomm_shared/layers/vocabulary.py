@@ -59,7 +59,7 @@ class Embedding(Sliced):
             raise ValueError(self._message(f"dense has {name}={option(name)}, which it lacks"))
         rows, width = dense.weight.shape
         self._divide(rows, width, option("padding_idx"))
-        self.weight = ties.slice_of(self, dense)
+        self.weight = ties.part_of(self, dense, "weight")
         self.training = dense.training
         self._vouch()
         self._kit.announce(self)

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import collections
-import functools
-import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import unicomm as uc
 from unicomm.plugin import Tensor
-
-if TYPE_CHECKING:
-    from .toolkit import Toolkit
 
 #: `Toolkit.gather`
 Gather = Callable[[list[int], Any], list[list[int]]]
@@ -30,6 +25,9 @@ class Wrapper(NamedTuple):
     is_syncing: Callable[[], bool] = lambda: True
     #: False if the program has given it a divisor of its own.
     averages: bool = True
+    #: The framework's object, if it reduces in backward passes, and the leaves that those reach.
+    owner: Any = None
+    leaves: Sequence[Tensor] = ()
 
 
 class _Overlap:
@@ -65,67 +63,19 @@ def has_copies(gather: Gather, divider: uc.Group, groups: Sequence[Any]) -> bool
     return any(_overlap(gather, divider, native).has_copies for native in groups)
 
 
+def groups_of_copies(gather: Gather, divider: uc.Group, groups: Sequence[Any]) -> list[uc.Group]:
+    """Collective. Of those of their ranks that hold this rank's part."""
+    found = []
+    for native in groups:
+        if (overlap := _overlap(gather, divider, native)).has_copies:
+            overlap.copies = overlap.copies or uc.adopt(native).split(divider.rank)
+            assert overlap.copies is not None
+            found.append(overlap.copies)
+    return found
+
+
 def refusal(layer: str, wrapper: str, way: str = "") -> ValueError:
     return ValueError(
         f"{layer}: {wrapper} spans ranks that hold different parts of this layer, and would take "
         f"them for copies. {way or 'Give it a group of the ranks that hold the same part'}"
     )
-
-
-class Copies:
-    """The ranks of a wrapper that hold the same experts. It leaves those out, so this stands in."""
-
-    def __init__(self, kit: Toolkit, divider: uc.Group, wrapper: Wrapper) -> None:
-        """Collective."""
-        self._kit, self.is_syncing, self.groups = kit, wrapper.is_syncing, list[uc.Group]()
-        self._number = next(_numbers)
-        self._followed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        for native in wrapper.groups:
-            if (overlap := _overlap(kit.gather, divider, native)).has_copies:
-                overlap.copies = overlap.copies or uc.adopt(native).split(divider.rank)
-                assert overlap.copies is not None
-                self.groups.append(overlap.copies)
-
-    def share(self, tensor: Tensor, source: int = 0) -> None:
-        """Collective. Gives all copies the values of one."""
-        values = tensor.detach()
-        for group in self.groups:
-            uc.broadcast(values, src=source, out=values, group=group)
-
-    def average(self, parameter: Tensor) -> None:
-        """Collective. What an earlier pass has averaged stays as it is, so gradients may add up."""
-        if (grad := self._kit.gradient(parameter)) is not None:
-            grad = grad.detach()
-            for group in self.groups:
-                uc.all_reduce(grad, op="avg", out=grad, group=group)
-
-    def follow(self, parameters: Iterable[Tensor]) -> None:
-        """From now on, each backward pass ends by averaging their gradients."""
-        for parameter in parameters:
-            if id(parameter) not in self._followed:
-                self._followed[id(parameter)] = parameter
-                # No collector sees what a hook holds.
-                hook = functools.partial(_on_gradient, weakref.ref(self))
-                self._kit.after_gradient(parameter, hook)
-
-    def __deepcopy__(self, memo: object) -> None:
-        """A layer's copy has not met the wrapper."""
-
-
-_numbers = itertools.count()
-#: Those that have new gradients, by number.
-_due: weakref.WeakValueDictionary[int, Copies] = weakref.WeakValueDictionary()
-
-
-def _on_gradient(reference: weakref.ref[Copies]) -> None:
-    if (copies := reference()) and copies.is_syncing():
-        _due[copies._number] = copies
-        copies._kit.after_backward(_average_due)
-
-
-def _average_due() -> None:
-    """In one order on all ranks, which is not the order in which the gradients arrive."""
-    for number in sorted(_due):
-        copies = _due.pop(number)
-        for parameter in copies._followed.values():
-            copies.average(parameter)

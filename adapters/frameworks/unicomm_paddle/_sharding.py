@@ -13,8 +13,9 @@ from typing import Any
 import paddle.distributed as dist
 
 from _unicomm_shared.layers import routed
+from _unicomm_shared.layers.copies import Copies
 from _unicomm_shared.layers.routed import Routed
-from _unicomm_shared.layers.wrappers import Copies, Wrapper
+from _unicomm_shared.layers.wrappers import Wrapper
 from unicomm.plugin import Tensor
 
 from . import _private
@@ -58,14 +59,17 @@ def _sharded_experts(optimizer: Any) -> dict[int, Copies]:
 
 def sharding(group: Any) -> Wrapper:
     """It reduces in the optimizer's step, and never in a backward pass."""
-    return Wrapper("Fleet", [group], is_syncing=lambda: False)
+    return Wrapper("Fleet", [group])
 
 
 def _average(experts: dict[int, Copies], parameters: Sequence[Tensor]) -> list[Tensor]:
     """Averages the experts' gradients among their copies. Returns the other parameters."""
+    by_layer: dict[Copies, list[Tensor]] = {}
     for parameter in parameters:
         if id(parameter) in experts:
-            experts[id(parameter)].average(parameter)
+            by_layer.setdefault(experts[id(parameter)], []).append(parameter)
+    for copies, own in by_layer.items():
+        copies.average(own)
     return [parameter for parameter in parameters if id(parameter) not in experts]
 
 

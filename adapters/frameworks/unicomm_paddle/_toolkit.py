@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from _unicomm_shared.layers.toolkit import Array, Step, Toolkit
 from _unicomm_shared.layers.wrappers import Wrapper
 from unicomm.plugin import Tensor
 
-from . import _parts, _private
+from . import _backward, _parts, _private
 from ._autograd import Function, last_derivative
 from ._to_static import refuse_static_graph
 
@@ -49,7 +50,8 @@ def _note_sync(wrapper: Any, inputs: Any) -> None:
 
 def describe_data_parallel(wrapper: Any) -> Wrapper:
     reference = weakref.ref(wrapper)
-    reduced = {id(p) for p in wrapper.parameters() if not getattr(p, "no_sync", False)}
+    leaves = [p for p in wrapper.parameters() if not getattr(p, "no_sync", False)]
+    reduced = {*map(id, leaves)}
 
     if "_unicomm_armed" not in vars(wrapper):
         wrapper._unicomm_armed = False
@@ -59,7 +61,9 @@ def describe_data_parallel(wrapper: Any) -> Wrapper:
         live = reference()  # a program may call `forward` itself, past the hook
         return live is not None and (live._unicomm_armed or live.grad_need_sync)
 
-    return Wrapper("DataParallel", [wrapper.group], reduced, is_syncing)
+    return Wrapper(
+        "DataParallel", [wrapper.group], reduced, is_syncing, owner=wrapper, leaves=leaves
+    )
 
 
 class PaddleToolkit(Toolkit):
@@ -146,13 +150,18 @@ class PaddleToolkit(Toolkit):
         grad = getattr(parameter, "main_grad", None)  # where Fleet accumulates in float32
         return parameter.grad if grad is None else grad
 
+    def new_gradient(self, parameter: Tensor) -> Tensor:
+        return _backward.new_gradient(parameter)
+
     def after_gradient(self, parameter: Tensor, callback: Callable[[], None]) -> None:
+        _backward.follow_passes()
         was_frozen, parameter.stop_gradient = parameter.stop_gradient, False
         _private.after_accumulation(parameter, callback)
         parameter.stop_gradient = was_frozen
 
     def after_backward(self, callback: Callable[[], None]) -> None:
-        _private.after_backward(callback)
+        if not _backward.end_with(_backward.Ending(math.inf, callback)):
+            _private.after_backward(callback)
 
     def wrappers(self, module: Any) -> Iterable[Wrapper]:
         if isinstance(module, paddle.DataParallel) and module.group is not None:

@@ -18,6 +18,9 @@ from unicomm.plugin import Tensor
 
 from ._modes import unwatched
 
+#: Those that are modules of their own, in the order in which all ranks have made them.
+_wrapper_modules: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+
 
 def gather(values: list[int], native: Any) -> list[list[int]]:
     def call() -> list[list[int]]:
@@ -32,6 +35,8 @@ def gather(values: list[int], native: Any) -> list[list[int]]:
 def wrappers_of(module: Any) -> Iterator[Wrapper]:
     if isinstance(module, DistributedDataParallel):
         yield _describe_ddp(module)
+    if "_fsdp_wrapped_module" in module._modules:
+        yield _describe_flat_fsdp(module)
     # `replicate` and `fully_shard` leave a module where it is, and file a state beside it.
     if states := sys.modules.get("torch.distributed._composable_state"):
         state = states._get_module_state(module)
@@ -43,7 +48,21 @@ def wrappers_of(module: Any) -> Iterator[Wrapper]:
         for group in filter(None, one):
             reduced = {id(p) for each in group.fsdp_params for p in _forms(each)}
             averages = group.gradient_divide_factor is None
-            yield Wrapper("fully_shard", _groups(group), reduced, averages=averages)
+            gathered = [p for each in group.fsdp_params if (p := _forms(each)[1]) is not None]
+            yield Wrapper(
+                "fully_shard",
+                _groups(group),
+                reduced,
+                averages=averages,
+                owner=group,
+                leaves=gathered,
+            )
+
+
+def wrapped_around(module: Any) -> list[Any]:
+    states = sys.modules.get("torch.distributed._composable_state")
+    wrapped = [*_wrapper_modules, *(states._module_state_mapping if states else ())]
+    return [outer for outer in wrapped if any(each is module for each in outer.modules())]
 
 
 def _forms(parameter: Any) -> tuple[Tensor, Tensor | None]:
@@ -56,8 +75,7 @@ def _groups(holder: Any) -> list[Any]:
 
 def check_fsdp(part: parts.Part) -> None:
     """While FSDP cuts a parameter. Only its frames show the mesh."""
-    selves = (frame.f_locals.get("self") for frame in parts.frames())
-    holder = next((each for each in selves if hasattr(each, "mesh_info")), None)
+    holder = next((each for each in parts.selves() if hasattr(each, "mesh_info")), None)
     if holder is None:
         raise part.refusal("this FSDP does not show its ranks", "Use fully_shard")
     if any(wrappers.count_parts(gather, group, _groups(holder)) != 1 for group in part.groups):
@@ -72,7 +90,12 @@ def follow_ddp(kit: Toolkit) -> None:
     """The wrapper knows its group by the time that it takes the model as its submodule."""
 
     def on_submodule(parent: Any, name: str, child: Any) -> None:
-        if name == "module" and isinstance(parent, DistributedDataParallel):
+        is_ddp = name == "module" and isinstance(parent, DistributedDataParallel)
+        if is_ddp or name == "_fsdp_wrapped_module":
+            _wrapper_modules[parent] = None
+            for layer in (each for each in child.modules() if isinstance(each, routed.Routed)):
+                layer._must_look = layer._unverified = True  # it may have been told to ignore them
+        if is_ddp:
             _prepare(kit, parent, child)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_submodule)
@@ -85,7 +108,21 @@ def _describe_ddp(ddp: Any) -> Wrapper:
         ddp = reference()  # the forward pass decides, and `no_sync` may hold only one of the two
         return bool(ddp and (ddp.require_backward_grad_sync or ddp.require_forward_param_sync))
 
-    return Wrapper("DistributedDataParallel", [ddp.process_group], reduced, is_syncing)
+    name, leaves = "DistributedDataParallel", ddp._module_parameters
+    return Wrapper(name, [ddp.process_group], reduced, is_syncing, owner=ddp, leaves=leaves)
+
+
+def _describe_flat_fsdp(fsdp: Any) -> Wrapper:
+    """It can only have been told to ignore the experts, as flattening them raises."""
+    reference, ignored = weakref.ref(fsdp), {*map(id, fsdp._ignored_params)}
+    return Wrapper(
+        "FullyShardedDataParallel",
+        [group for group in (fsdp.process_group, getattr(fsdp, "_inter_node_pg", None)) if group],
+        reduced={*map(id, fsdp.parameters())} - ignored,
+        is_syncing=lambda: getattr(reference(), "_sync_gradients", False),
+        owner=fsdp,
+        leaves=fsdp.params,
+    )
 
 
 def _prepare(kit: Toolkit, ddp: Any, model: Any) -> None:

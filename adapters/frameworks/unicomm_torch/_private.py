@@ -24,7 +24,7 @@ USED = {
     "Tensor": "_is_view _is_zerotensor _version",
     "_C._profiler": "_RecordFunctionFast",
     "autograd.profiler": "_is_profiler_enabled",
-    "ops.aten": "_scaled_mm _grouped_mm _amp_foreach_non_finite_check_and_unscale_",
+    "ops.aten": "_scaled_mm _grouped_mm _unsafe_view _amp_foreach_non_finite_check_and_unscale_",
     "utils._pytree": "tree_leaves tree_map",
     # The order of backward nodes, and saved tensors on another thread
     "_C._autograd": """_get_sequence_nr _top_saved_tensors_default_hooks
@@ -78,12 +78,12 @@ WATCHED = {
     "_dynamo/eval_frame.py": "_orig_mod _torchdynamo_disable",
     "_tensor.py": "_grad",
     "distributed/_composable/replicate.py": "_ddp",
-    "distributed/_composable_state.py": "_get_module_state",
+    "distributed/_composable_state.py": "_get_module_state _module_state_mapping",
     "distributed/algorithms/_checkpoint/*.py": "_checkpoint_wrapped_module",
     "distributed/checkpoint/default_planner.py": "create_default_local_load_plan",
     "distributed/checkpoint/state_dict.py": "full_state_dict get_model_state_dict",
     "distributed/fsdp/**/*.py": """_fsdp_param_group _fsdp_wrapped_module _is_fsdp_managed_module
-        _unsharded_param mesh_info""",
+        _unsharded_param mesh_info _ignored_params _inter_node_pg _sync_gradients""",
     "distributed/tensor/_api.py": "_local_tensor",
     "nn/init.py": "kaiming_uniform_",
     "nn/modules/module.py": """_buffers _forward_hooks _forward_pre_hooks _modules _parameters

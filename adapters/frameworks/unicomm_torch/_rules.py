@@ -78,7 +78,8 @@ def _refusal(function: Function, part: Part) -> RuntimeError:
             return part.refusal("torch's clipping needs every gradient", parts.CLIPPING)
         if parts.is_in(frame, "torch.nn.init"):
             return part.refusal(f"{frame.f_code.co_name} goes by the shape", parts.INITIALISING)
-        if isinstance(stepping := frame.f_locals.get("self"), torch.optim.Optimizer):
+    for stepping in parts.selves():
+        if isinstance(stepping, torch.optim.Optimizer):
             return part.refusal(f"in {type(stepping).__name__}, {problem}", parts.STEPPING)
     return part.refusal(problem, "full_state_dict(model) gives the dense model's parameters")
 

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch._C import DisableTorchFunctionSubclass as unguarded
+from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
+from _unicomm_shared.layers import parts
 from _unicomm_shared.layers.base import Layer
 from _unicomm_shared.layers.toolkit import Array, Step, Toolkit
 from unicomm.plugin import Tensor
@@ -60,6 +62,9 @@ class TorchToolkit(Toolkit):
     local = staticmethod(local)
     gather = staticmethod(_data_parallel.gather)
     wrappers = staticmethod(_data_parallel.wrappers_of)
+    wrapped_around = staticmethod(_data_parallel.wrapped_around)
+    #: The last pass that `after_backward` was asked about, and the callback.
+    _queued: object = None
 
     def new_parameter(self, shape: Sequence[int], device: Any, dtype: Any) -> Tensor:
         dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
@@ -111,6 +116,11 @@ class TorchToolkit(Toolkit):
     def gradient(self, parameter: Tensor) -> Tensor | None:
         return parameter.grad
 
+    def new_gradient(self, parameter: Tensor) -> Tensor:
+        dtype = getattr(parameter, "grad_dtype", None)
+        parameter.grad = torch.zeros_like(local(parameter), dtype=dtype)
+        return parameter.grad
+
     def after_gradient(self, parameter: Tensor, callback: Callable[[], None]) -> None:
         if parameter.is_floating_point() or parameter.is_complex():
             was_trained = parameter.requires_grad
@@ -118,7 +128,19 @@ class TorchToolkit(Toolkit):
             parameter.requires_grad_(was_trained)
 
     def after_backward(self, callback: Callable[[], None]) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+        if self._queued == (asked := (torch._C._current_graph_task_id(), callback)):
+            return
+        self._queued, queue = asked, torch.autograd.Variable._execution_engine.queue_callback
+        # A reentrant checkpoint runs a pass of its own inside a node of the outer one.
+        nodes = [each for each in parts.selves() if isinstance(each, BackwardCFunction)]
+        if not nodes:
+            queue(callback)
+            return
+
+        def after_node(*grads: Any) -> None:
+            queue(callback)
+
+        nodes[-1].register_hook(after_node)
 
     def call_expert(self, expert: Any, rows: Tensor) -> Tensor:
         if not torch.compiler.is_dynamo_compiling():
@@ -146,6 +168,10 @@ class TorchToolkit(Toolkit):
 
     def split(self, rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:
         return [part.clone() for part in rows.split(sizes)]
+
+    def shape_result(self, y: Tensor, shape: Sequence[int]) -> Tensor:
+        # Changing a view in place would drop the hook that FSDP has put on it.
+        return torch.ops.aten._unsafe_view.default(y, shape)
 
     def is_free_to_read(self, tensor: Tensor) -> bool:
         return not torch.compiler.is_compiling() and tensor.is_cpu and self.has_values(tensor)

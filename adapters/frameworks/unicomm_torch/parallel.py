@@ -64,7 +64,8 @@ class ExpertParallel(parallel.ParallelStyle):  # type: ignore[misc]
     Each of its parameters and buffers must have an entry for each expert along dim 0, and becomes a
     DTensor that is sharded there. It runs `moe_mlp` if `GatedExperts.from_dense` would take it; on
     the meta device, only transformers' own modules do. Any other runs its own `forward` on the rows
-    that arrive, with one slot each, and sees only this rank's experts, also in `num_experts`.
+    that arrive, with one slot each, and sees only this rank's experts, also in `num_experts`. The
+    first call raises if a token's result is not the sum of its slots'.
 
     Args:
         sequence_parallel: Each rank has tokens of its own. Pass False if all hold the same, as

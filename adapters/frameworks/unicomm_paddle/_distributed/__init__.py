@@ -9,11 +9,11 @@ from typing import Any
 
 import paddle
 
-from .. import _deep_ep, _private, _to_static
+from .. import _backward, _deep_ep, _private, _to_static
 from . import cpu_builds, refusals, ring_ops
 from .joining import join
 from .process_group import ProcessGroup
-from .reducer import Reducer, run_backward
+from .reducer import Reducer
 
 #: In a graph, their functions would become ops of Paddle's own backend.
 _COMMUNICATING = ("paddle.distributed.communication.", "paddle.distributed.fleet.layers.mpu.mp_ops")
@@ -36,7 +36,7 @@ def _replace_parts() -> None:
     for factory in (_private.new_process_group, _private.new_world_process_group):
         factory.replace(_new_process_group)
     _private.reducer.replace(Reducer)
-    _private.run_backward.replace(run_backward)
+    _backward.follow_passes()
     ring_ops.replace()
     refusals.add()
     cpu_builds.complete()

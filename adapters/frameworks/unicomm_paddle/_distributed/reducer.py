@@ -7,17 +7,15 @@ ends, so nothing needs to search the graph for those.
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import paddle
 
 import unicomm as uc
 from unicomm.plugin import DType, Tensor, reraise_interrupt
 
-from .. import _private
+from .. import _backward, _private
 from .._framework import _without_amp
 from .process_group import ProcessGroup
 from .task import Task
@@ -27,30 +25,6 @@ _framework = TOOLKIT.framework
 _FLOAT32 = DType("float32", 4)
 
 
-class _Pass(threading.local):
-    #: Those that have had a gradient in this thread's backward pass, if it is in one.
-    reducers: list[Reducer] | None = None
-
-
-_pass = _Pass()
-
-
-def run_backward(*args: Any, **kwargs: Any) -> Any:
-    """Paddle's own hook for the end of a pass also fires after those that `recompute` nests."""
-    if _pass.reducers is not None:
-        return _private.run_backward(*args, **kwargs)
-    reducers = _pass.reducers = []
-    try:
-        result = _private.run_backward(*args, **kwargs)
-        for reducer in sorted(reducers, key=lambda reducer: reducer.number):
-            reducer.finish()
-        return result
-    finally:
-        _pass.reducers = None
-        for reducer in reducers:
-            reducer.reset()
-
-
 class _Bucket:
     """Dense gradients of one dtype, and after them a flag for each: whether a rank has it."""
 
@@ -58,7 +32,7 @@ class _Bucket:
         self.parameters = parameters
 
     def start(self, group: ProcessGroup) -> None:
-        grads, first = [*map(_gradient, self.parameters)], self.parameters[0]
+        grads, first = [*map(_backward.gradient, self.parameters)], self.parameters[0]
         if any(grad is not None and not grad.is_dense() for grad in grads):
             raise uc.UnsupportedError(
                 "DataParallel: only a sparse Embedding may have sparse gradients"
@@ -79,10 +53,10 @@ class _Bucket:
         for index, parameter in enumerate(self.parameters):
             end = start + TOOLKIT.count(parameter)
             mean, start = _framework.reshape(flat[start:end], parameter.shape), end
-            if (grad := _gradient(parameter)) is None:
+            if (grad := _backward.gradient(parameter)) is None:
                 if not flat[index - len(self.parameters)].item():
                     continue  # the optimizer must skip it
-                grad = _new_gradient(parameter)
+                grad = _backward.new_gradient(parameter)
             _framework.copy(alias(grad), _framework.cast(mean, _framework.spec(grad).dtype))
 
     def _dtype(self) -> DType:
@@ -92,25 +66,6 @@ class _Bucket:
             hasattr(parameter, "main_grad") for parameter in self.parameters
         )
         return _FLOAT32 if is_widened and own.itemsize < _FLOAT32.itemsize else own
-
-
-def _gradient(parameter: Tensor) -> Tensor | None:
-    """Fleet's mixed precision moves each gradient to `main_grad` as it comes."""
-    if hasattr(parameter, "main_grad"):
-        return parameter.main_grad
-    return _private.gradient(parameter)
-
-
-def _new_gradient(parameter: Tensor) -> Tensor:
-    """In the place and the dtype that it has on the ranks that used the parameter."""
-    spec = _framework.spec(parameter)
-    if hasattr(parameter, "main_grad"):
-        parameter.main_grad = _framework.zeros(spec.like(dtype=_FLOAT32))
-        return parameter.main_grad
-    _private.set_gradient(parameter, _framework.zeros(spec))
-    if any(parameter is each for each in _private.amp_state().model_parameters):
-        _private.widen_gradients([parameter])
-    return _private.gradient(parameter)
 
 
 class _SparseBucket(_Bucket):
@@ -158,7 +113,7 @@ class Reducer:
         bucket_bytes: Sequence[int],
         find_unused_parameters: bool,
     ) -> None:
-        self.number = Reducer._made = Reducer._made + 1
+        self._number = Reducer._made = Reducer._made + 1
         self._group, self._parameters, self._members = group, parameters, buckets
         self._buckets = [
             (_SparseBucket if is_sparse[members[0]] else _Bucket)([parameters[i] for i in members])
@@ -182,10 +137,9 @@ class Reducer:
         self._awaited = [set(members) for members in self._members]
 
     def on_gradient(self, bucket: int, index: int) -> None:
-        if not self._is_armed or self._error or _pass.reducers is None:
+        ending = _backward.Ending(self._number, self.finish, self.reset)
+        if not self._is_armed or self._error or not _backward.end_with(ending):
             return
-        if self not in _pass.reducers:
-            _pass.reducers.append(self)
         try:
             self._take(bucket, index)
         except Exception as error:  # from a hook, it would reach the program as a SystemError
