@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -243,6 +244,27 @@ def test_a_reentrant_checkpoint_whose_result_is_changed_in_place(me, tmp_path):
             fully_shard(model, mesh=everyone)(x[me.rank]).square().mean().backward()
             dense(x).square().mean().backward()
             assert_whole_gradients(me, model, dense, None if is_style else "router")
+
+
+@torch_only
+@pytest.mark.sizes(2)
+def test_styles_under_ddp_look_for_it_once(me, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.nn.parallel import DistributedDataParallel
+
+    with initialized(me, tmp_path):
+        mesh, x = init_device_mesh(me.device, (2,)), me.tensor(me.random([2, 3, HIDDEN]))
+        dense = modules.sequence(me, block(me, stacked(me)), block(me, stacked(me)))
+        model = modules.sequence(me, styled(dense[0], mesh), styled(dense[2], mesh))
+        model(x[me.rank])
+        model._ddp_params_and_buffers_to_ignore = [n for n in model.state_dict() if "experts" in n]
+        wrapper = DistributedDataParallel(model)
+        wrapper(x[me.rank]).square().mean().backward()
+        dense(x).square().mean().backward()
+        assert_whole_gradients(me, model, dense)
+        with mock.patch.object(wrapper, "modules", wraps=wrapper.modules) as walk:
+            wrapper(x[me.rank])
+        assert not walk.called
 
 
 @torch_only

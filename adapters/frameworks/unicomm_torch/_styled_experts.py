@@ -58,10 +58,10 @@ class ExpertParallelForward(Routed):
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         """In the module's place: a wrapper walks through it, and may come after a first pass."""
         if self._infers_mean and not torch.compiler.is_compiling():
-            frames, packages = [*parts.frames()], ("torch.distributed", "torch.nn.parallel")
-            # Other layers walk through it too, as they look around from inside a wrapper.
-            is_looking = any(frame.f_code.co_name == "_verify" for frame in frames)
-            if not is_looking and any(parts.is_in(frame, *packages) for frame in frames):
+            # Not just any frame: the model may walk through itself in each pass inside a wrapper.
+            relays = "torch.nn.modules", __name__, parts.__name__
+            walker = next(frame for frame in parts.frames() if not parts.is_in(frame, *relays))
+            if parts.is_in(walker, "torch.distributed", "torch.nn.parallel"):
                 self._must_look = self._unverified = True
         return type(self._module).named_modules(self._module, *args, **kwargs)
 
