@@ -395,14 +395,14 @@ def test_list_forms_meet_tensor_forms(me, tmp_path):
 
 @pytest.mark.sizes(2)
 def test_the_adopted_group_has_the_process_groups_statistics_and_sets_its_limits(me, tmp_path):
-    from unicomm_torch._groups import _communicator
+    from unicomm_torch._groups import communicator_of
 
     with initialized(me, tmp_path) as (torch, dist):
         dist.all_reduce(x := torch.ones(5, device=me.device))
         adopted = uc.adopt(dist.group.WORLD, deterministic=True)
         adopted.configure(max_sms=3)
         assert adopted.stats(reset=True).bytes["all_reduce"] == 20
-        order = _communicator(dist.group.WORLD).order(me.device != "cpu").group
+        order = communicator_of(dist.group.WORLD).order(me.device != "cpu").group
         if me.rank:
             come_late(order, 0.6)
         dist.all_reduce(x)
