@@ -212,9 +212,11 @@ void merge_attention(const Threads& threads, DType dtype, const char* partial,
 template <class Format>
 void quantize(const Threads& threads, DType dtype, const char* x, size_t rows, size_t width,
               bool round_up, uint8_t* data, char* scales) {
-  for_rows<false>(threads, dtype, rows, width, [&](auto element, size_t first, size_t last) {
-    quantize_rows<Format, decltype(element)>(x, first, last, width, round_up, data, scales);
-  });
+  for_rows<false>(threads, dtype, rows * blocks_in<Format>(width), Format::kBlock,
+                  [&](auto element, size_t first, size_t last) {
+                    quantize_blocks<Format, decltype(element)>(x, first, last, width, round_up,
+                                                               data, scales);
+                  });
 }
 
 void quantize_fp8(const Threads& threads, DType dtype, const char* x, size_t rows, size_t width,
@@ -226,10 +228,10 @@ void quantize_fp8(const Threads& threads, DType dtype, const char* x, size_t row
 template <class Format>
 void dequantize(const Threads& threads, DType dtype, const uint8_t* data, const char* scales,
                 int parts, size_t rows, size_t width, float divisor, char* out) {
-  for_rows<false>(threads, dtype, rows, parts * width,
+  for_rows<false>(threads, dtype, rows * blocks_in<Format>(width), parts * Format::kBlock,
                   [&](auto element, size_t first, size_t last) {
-                    dequantize_rows<Format, decltype(element)>(data, scales, parts, rows, first,
-                                                               last, width, divisor, out);
+                    dequantize_blocks<Format, decltype(element)>(data, scales, parts, rows, first,
+                                                                 last, width, divisor, out);
                   });
 }
 

@@ -46,45 +46,79 @@ struct FP8 {
   static INLINE float value(Scale scale) { return bits<float>(scale); }
 };
 
-template <class Format, class E>
-INLINE typename Format::Scale quantize_block(const char* x, size_t first, size_t length,
-                                             bool round_up, uint8_t* data) {
-  // Magnitudes order like their bits, with infinity and NaN on top.
-  Ints lanes{};
-  for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
-    const Ints magnitude = Ints(load<E>(x, first + at, count)) & 0x7FFFFFFF;
-    lanes = magnitude > lanes ? magnitude : lanes;
-  });
-  int32_t largest = 0;
-  for (size_t lane = 0; lane < kFloatLanes; ++lane)
-    largest = lanes[lane] > largest ? lanes[lane] : largest;
-  if (largest >= 0x7F800000) {
-    std::memset(data + first, 0x7F, length);
-    return Format::kNan;
+template <class Format>
+constexpr size_t blocks_in(size_t width) {
+  return (width + Format::kBlock - 1) / Format::kBlock;
+}
+
+// Calls body(block, first element, length) for the blocks [block, last) of rows that lie end to
+// end. For whole blocks `length` is a constant.
+template <class Format, class Body>
+INLINE void for_blocks(size_t block, size_t last, size_t width, Body body) {
+  if (block == last) return;
+  size_t row = block / blocks_in<Format>(width);
+  size_t column = block % blocks_in<Format>(width) * Format::kBlock;
+  for (; block < last; ++row, column = 0) {
+    for (; block < last && column + Format::kBlock <= width; column += Format::kBlock)
+      body(block++, row * width + column, Format::kBlock);
+    if (block < last && column < width) body(block++, row * width + column, width - column);
   }
-  const auto scale = Format::scale_for(largest, round_up);
-  for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
-    store<E4M3>(data, first + at, count, Format::divide(load<E>(x, first + at, count), scale));
-  });
-  return scale;
+}
+
+template <size_t N>
+INLINE int32_t largest_lane(Vector<int32_t, N> lanes) {
+  if constexpr (N == 4) {
+    const Vector<int32_t, 4> swapped{lanes[2], lanes[3], lanes[0], lanes[1]};
+    lanes = swapped > lanes ? swapped : lanes;
+    return lanes[0] > lanes[1] ? lanes[0] : lanes[1];
+  } else {
+    struct Both {
+      Vector<int32_t, N / 2> low, high;
+    };
+    const auto [low, high] = bits<Both>(lanes);
+    return largest_lane<N / 2>(low > high ? low : high);
+  }
+}
+
+// Magnitudes order like their bits, with infinity and NaN on top.
+INLINE Ints with_magnitude(Ints largest, Floats v) {
+  const Ints magnitude = Ints(v) & 0x7FFFFFFF;
+  return magnitude > largest ? magnitude : largest;
 }
 
 // Here and below, `scales` may have any alignment.
+template <class Format>
+INLINE typename Format::Scale scale_at(const char* scales, size_t block) {
+  typename Format::Scale scale;
+  std::memcpy(&scale, scales + block * sizeof scale, sizeof scale);
+  return scale;
+}
+
 template <class Format, class E>
-void quantize_rows(const char* x, size_t first_row, size_t last_row, size_t width, bool round_up,
-                   uint8_t* data, char* scales) {
-  scales +=
-      first_row * ((width + Format::kBlock - 1) / Format::kBlock) * sizeof(typename Format::Scale);
-  auto block = [&](size_t first, size_t length) INLINE_LAMBDA {
-    const auto scale = quantize_block<Format, E>(x, first, length, round_up, data);
-    std::memcpy(scales, &scale, sizeof scale);
-    scales += sizeof scale;
+void quantize_blocks(const char* x, size_t first_block, size_t last_block, size_t width,
+                     bool round_up, uint8_t* data, char* scales) {
+  auto measure = [&](size_t block, size_t first, size_t length) INLINE_LAMBDA {
+    Ints lanes{};
+    for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
+      lanes = with_magnitude(lanes, load<E>(x, first + at, count));
+    });
+    const int32_t largest = largest_lane<kFloatLanes>(lanes);
+    const auto scale = largest < 0x7F800000 ? Format::scale_for(largest, round_up) : Format::kNan;
+    std::memcpy(scales + block * sizeof scale, &scale, sizeof scale);
   };
-  for (size_t row = first_row; row < last_row; ++row) {
-    size_t first = row * width;
-    const size_t last = first + width;
-    for (; first + Format::kBlock <= last; first += Format::kBlock) block(first, Format::kBlock);
-    if (first < last) block(first, last - first);
+  auto encode = [&](size_t block, size_t first, size_t length) INLINE_LAMBDA {
+    const auto scale = scale_at<Format>(scales, block);
+    if (scale == Format::kNan) return void(std::memset(data + first, 0x7F, length));
+    for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
+      store<E4M3>(data, first + at, count, Format::divide(load<E>(x, first + at, count), scale));
+    });
+  };
+  // Block by block, the CPU would wait for each scale. A run still fits the first cache.
+  constexpr size_t kRun = 2048 / Format::kBlock;
+  for (size_t block = first_block; block < last_block; block += kRun) {
+    const size_t last = block + kRun < last_block ? block + kRun : last_block;
+    for_blocks<Format>(block, last, width, measure);
+    for_blocks<Format>(block, last, width, encode);
   }
 }
 
@@ -106,36 +140,47 @@ INLINE Floats saturated(Floats total, Floats shrunk) {
 }
 
 template <class Format, class E>
-void dequantize_rows(const uint8_t* data, const char* scales, int parts, size_t rows,
-                     size_t first_row, size_t last_row, size_t width, float divisor, char* out) {
-  const size_t blocks = (width + Format::kBlock - 1) / Format::kBlock;
-  for (size_t row = first_row; row < last_row; ++row) {
-    auto sum = [&](size_t at, size_t count, float factor) INLINE_LAMBDA {
-      auto part = [&](size_t p) INLINE_LAMBDA {
-        const size_t block = (p * rows + row) * blocks + at / Format::kBlock;
-        typename Format::Scale scale;
-        std::memcpy(&scale, scales + block * sizeof scale, sizeof scale);
-        const float value = Format::value(scale) * factor;
-        return load<E4M3>(data, (p * rows + row) * width + at, count) * value;
-      };
-      Floats total = part(0);
-      for (int p = 1; p < parts; ++p) total += part(p);
-      return divisor == 1 ? total : total / divisor;
+void dequantize_blocks(const uint8_t* data, const char* scales, int parts, size_t rows,
+                       size_t first_block, size_t last_block, size_t width, float divisor,
+                       char* out) {
+  using Totals = Floats[Format::kBlock / kFloatLanes];
+  const size_t blocks = rows * blocks_in<Format>(width);
+  auto sum = [&](size_t block, size_t first, size_t length, float factor,
+                 Totals& totals) INLINE_LAMBDA {
+    auto take = [&](size_t part, bool is_first) INLINE_LAMBDA {
+      const float value = Format::value(scale_at<Format>(scales, part * blocks + block)) * factor;
+      for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
+        const Floats term = load<E4M3>(data, part * rows * width + first + at, count) * value;
+        totals[at / kFloatLanes] = is_first ? term : totals[at / kFloatLanes] + term;
+      });
     };
-    Ints fits = Ints{} - 1;
-    for_vectors<E>(0, width, [&](size_t at, size_t count) INLINE_LAMBDA {
-      const Floats total = sum(at, count, 1);
-      fits &= Floats(Words(total) & 0x7FFFFFFF) <= kLargest<E>;
-      store<E>(out, row * width + at, count, total);
+    take(0, true);
+    for (int part = 1; part < parts; ++part) take(part, false);
+    if (divisor != 1)
+      for_vectors<E>(0, length,
+                     [&](size_t at, size_t) INLINE_LAMBDA { totals[at / kFloatLanes] /= divisor; });
+  };
+  Ints lanes{};
+  auto plainly = [&](size_t block, size_t first, size_t length) INLINE_LAMBDA {
+    Totals totals;
+    sum(block, first, length, 1, totals);
+    for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
+      lanes = with_magnitude(lanes, totals[at / kFloatLanes]);
+      store<E>(out, first + at, count, totals[at / kFloatLanes]);
     });
-    int32_t all_fit = -1;
-    for (size_t lane = 0; lane < kFloatLanes; ++lane) all_fit &= fits[lane];
-    if (all_fit) continue;
-    for_vectors<E>(0, width, [&](size_t at, size_t count) INLINE_LAMBDA {
-      store<E>(out, row * width + at, count,
-               saturated<E>(sum(at, count, 1), sum(at, count, kShrink)));
+  };
+  auto saturating = [&](size_t block, size_t first, size_t length) {
+    Totals totals, shrunk;
+    sum(block, first, length, 1, totals);
+    sum(block, first, length, kShrink, shrunk);
+    for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
+      const size_t vector = at / kFloatLanes;
+      store<E>(out, first + at, count, saturated<E>(totals[vector], shrunk[vector]));
     });
-  }
+  };
+  for_blocks<Format>(first_block, last_block, width, plainly);
+  if (largest_lane<kFloatLanes>(lanes) > bits<int32_t>(kLargest<E>))
+    for_blocks<Format>(first_block, last_block, width, saturating);
 }
 
 }  // namespace

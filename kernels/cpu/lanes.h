@@ -54,15 +54,15 @@ INLINE To bits(From from) {
 
 #if defined(__AVX512F__)
 INLINE Words extend(Halves v) { return Words(_mm512_cvtepu16_epi32(__m256i(v))); }
-INLINE Words extend(Bytes v) { return Words(_mm512_cvtepu8_epi32(__m128i(v))); }
+INLINE Halves extend_sign(Bytes v) { return Halves(_mm256_cvtepi8_epi16(__m128i(v))); }
 INLINE Halves to_halves(Words v) { return __builtin_convertvector(v, Halves); }
 INLINE Bytes to_bytes(Words v) { return __builtin_convertvector(v, Bytes); }
 INLINE Floats from_float16(Halves v) { return _mm512_cvtph_ps(__m256i(v)); }
 INLINE Halves to_float16(Floats v) { return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 #elif defined(__AVX2__)
 INLINE Words extend(Halves v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
-INLINE Words extend(Bytes v) {
-  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits<int64_t>(v))));
+INLINE Halves extend_sign(Bytes v) {
+  return Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(bits<int64_t>(v))));
 }
 INLINE Halves to_halves(Words v) {
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
@@ -76,7 +76,9 @@ INLINE Floats from_float16(Halves v) { return _mm256_cvtph_ps(__m128i(v)); }
 INLINE Halves to_float16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 #else
 INLINE Words extend(Halves v) { return __builtin_convertvector(v, Words); }
-INLINE Words extend(Bytes v) { return extend(__builtin_convertvector(v, Halves)); }
+INLINE Halves extend_sign(Bytes v) {
+  return __builtin_convertvector(Vector<int8_t, kFloatLanes>(v), Halves);
+}
 INLINE Halves to_halves(Words v) { return __builtin_convertvector(v, Halves); }
 INLINE Bytes to_bytes(Words v) { return __builtin_convertvector(to_halves(v), Bytes); }
 INLINE Floats from_float16(Halves v) {
@@ -135,21 +137,22 @@ struct Float16 {
 struct E4M3 {
   using Stored = uint8_t;
   using Wide = float;
+  // Shifted by 7, a code is a float16 of 2^-8 times its value, subnormals included. Bit 14 then
+  // holds a copy of the sign, and must be set only for NaN, the one code that carries into it.
   static INLINE Floats widen(Bytes v) {
-    const Words word = extend(v);
-    const Ints code = Ints(word & 0x7F);
-    const Ints subnormal = Ints(__builtin_convertvector(code, Floats) * 0x1p-9f);
-    const Ints finite = code < 8 ? subnormal : (code + (120 << 3)) << 20;
-    return Floats(Words(code == 0x7F ? 0x7FFFFFFF : finite) | (word & 0x80) << 24);
+    const Halves shifted = extend_sign(v) << 7;
+    return from_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 0x1p8f;
   }
-  // For finite values. Clamps to 448.
+  // For finite values. Clamps to 448. The hardware rounds, in a sum with a float whose last bit is
+  // worth one step of the code, and whose low byte already holds the code's exponent.
   static INLINE Bytes narrow(Floats v) {
     Ints magnitude = Ints(v) & 0x7FFFFFFF;
     magnitude = magnitude < 0x43E00000 ? magnitude : 0x43E00000;
-    const Ints normal = ((magnitude + 0x7FFFF + (magnitude >> 20 & 1)) >> 20) - (120 << 3);
-    // Adding 2^14 leaves the multiples of 2^-9 in the low bits, rounded by the hardware.
-    const Ints subnormal = Ints(Floats(magnitude) + 0x1p14f) - 0x46800000;
-    return to_bytes(Words(magnitude < (121 << 23) ? subnormal : normal) | (Words(v) >> 24 & 0x80));
+    Ints power = magnitude & 0x7F800000;
+    power = power > (121 << 23) ? power : 121 << 23;
+    const Ints rounder = power + (power >> 20) + ((20 << 23) - (121 << 3));
+    const Words code = Words(Floats(magnitude) + Floats(rounder)) & 0x7F;
+    return to_bytes(code | (Words(v) >> 24 & 0x80));
   }
 };
 
