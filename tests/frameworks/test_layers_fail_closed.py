@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import weakref
 from unittest import mock
 
@@ -463,6 +464,41 @@ def test_from_dense_keeps_tied_biases_routers_and_experts(me):
     moes[0].register_forward_pre_hook(lambda module, inputs: None)
     with pytest.raises(ValueError, match="dense has a hook"):
         divide(moes[0])
+
+
+@pytest.mark.parametrize("kind", ["linear", "moe"])
+def test_a_module_in_two_places_stays_one_or_is_refused(me, kind):
+    nn, options = layers(me), {"group": me.group, "sequence_parallel": False}
+    if kind == "linear":
+        shared = modules.linear(me, HIDDEN, HIDDEN)
+        divide = functools.partial(
+            nn.ColumnParallelLinear.from_dense, gather_output=True, **options
+        )
+    else:
+        shared = modules.moe(me, 4, 2)
+        divide = functools.partial(nn.ExpertParallelMoE.from_dense, **options)
+
+    dense = modules.sequence(me, shared, shared)
+    model = copy.deepcopy(dense)
+    model[0] = divide(model[0])
+    with pytest.raises(RuntimeError, match="which is still whole"):
+        backward(me, model)
+    model[2] = divide(model[2])
+    gc.collect()  # the dense module is gone
+    with pytest.raises(RuntimeError, match="call from_dense once"):
+        backward(me, model)
+
+    model[2] = model[0]
+    backward(me, dense, model)
+    found, whole = (next(iter(each.parameters())).grad for each in (model, dense))
+    axis = int(me.framework == "paddle")
+    expected = part(me, me.numpy(whole), axis) if kind == "linear" else me.numpy(whole)
+    me.assert_close(found, expected, scale=10)
+
+    student, teacher = divide(shared), divide(shared)
+    for parameter in (*teacher.parameters(), *shared.parameters()):
+        parameter.requires_grad = False
+    backward(me, modules.sequence(me, student, teacher, shared))
 
 
 def test_experts_that_expect_their_own_tokens_beside_layers_that_share_them(me):
