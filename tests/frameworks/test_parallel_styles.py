@@ -309,6 +309,51 @@ def test_a_shared_gather_never_serves_another_input(me, tmp_path):
 
 
 @pytest.mark.sizes(2)
+def test_a_tie_is_kept_or_its_loss_stops_training(me, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate, parallel
+
+    from unicomm_torch.parallel import ColwiseParallel, RowwiseParallel
+
+    dense = modules.sequence(me, *(modules.linear(me, HIDDEN, HIDDEN) for _ in range(2)))
+    dense[2].weight, x = dense[0].weight, me.tensor(me.random([4, HIDDEN]))
+    dense(x).sum().backward()
+    column = ColwiseParallel(output_layouts=Replicate())
+    row = RowwiseParallel(input_layouts=Replicate())
+
+    with initialized(me, tmp_path):
+        mesh = init_device_mesh(me.device, (2,))
+
+        def divide(plan, model=None):
+            return parallel.parallelize_module(model or copy.deepcopy(dense), mesh, plan)
+
+        model = divide({"0": column, "2": column})
+        model(x).sum().backward()
+        assert_same_gradients(me, model, dense)
+
+        for plan in ({"0": column}, {"2": row}, {"0": column, "2": row}):
+            model = divide(plan)
+            y = model(x) + 0
+            me.assert_close(y, me.numpy(dense(x)), scale=10)
+            with pytest.raises(RuntimeError, match="Linear's weight was tied to another module's"):
+                y.sum().backward()
+
+        model = divide({"0": column, "2": row})
+        model[2].weight = model[0].weight
+        model(x).sum().backward()
+        assert_same_gradients(me, model, dense)
+
+        earlier = None
+        for _ in range(2):  # models that only start from the same weight
+            model = copy.deepcopy(dense[0])
+            model.weight = dense[0].weight
+            assert divide(column, model).weight is not earlier
+            model(x).sum().backward()
+            dense(x).sum().backward()
+            earlier = model.weight
+
+
+@pytest.mark.sizes(2)
 def test_a_later_class_and_a_tied_weight_of_another_placement(me, tmp_path):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Replicate, distribute_tensor

@@ -317,3 +317,28 @@ def test_under_fsdp_both_get_the_mean_loss_gradient(me, tmp_path):
             if way == "layer":
                 found = layers(me).local(model.experts.down_proj.grad)
                 torch.testing.assert_close(found, dense.experts.down_proj.grad[me.rank, None])
+
+
+@torch_only
+@pytest.mark.sizes(2)
+def test_the_style_keeps_tied_stacks_or_stops_training(me, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    from unicomm_torch.parallel import ExpertParallel
+
+    dense = modules.sequence(me, block(me, stacked(me)), block(me, stacked(me)))
+    dense[2].experts.down_proj = dense[0].experts.down_proj
+    x, style = me.tensor(me.random([5, HIDDEN])), ExpertParallel(sequence_parallel=False)
+    with initialized(me, tmp_path):
+        mesh = init_device_mesh(me.device, (2,))
+        both, one = (
+            parallelize_module(copy.deepcopy(dense), mesh, {path: style})
+            for path in ("*.experts", "0.experts")
+        )
+        for model in (dense, both):
+            model(x).sum().backward()
+        found = both[2].experts.down_proj.grad.full_tensor() + 0
+        me.assert_close(found, me.numpy(dense[0].experts.down_proj.grad), scale=30)
+        with pytest.raises(RuntimeError, match="down_proj was tied to another module's"):
+            one(x).sum().backward()

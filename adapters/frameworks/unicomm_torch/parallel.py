@@ -23,6 +23,7 @@ from unicomm.plugin import Tensor
 
 from ._fused_linear import gather_linear, linear_scatter
 from ._styled_experts import ExpertParallelForward
+from ._styled_ties import keeping_ties
 from ._toolkit import TorchToolkit
 
 __all__ = ["ColwiseParallel", "ExpertParallel", "RowwiseParallel"]
@@ -39,13 +40,13 @@ class ColwiseParallel(parallel.ColwiseParallel):  # type: ignore[misc]
     """
 
     def _apply(self, module: Any, device_mesh: Any) -> Any:
-        if not _is_plain_linear(module):
-            return super()._apply(module, device_mesh)
         style = copy.copy(self)
-        style._prepare_input_fn = _as_distributed  # torch's hook would gather
-        gathers = self.input_layouts != self.desired_input_layouts
-        module.forward = functools.partial(_colwise, module, uc.adopt(device_mesh), gathers)
-        return parallel.ColwiseParallel._apply(style, module, device_mesh)
+        if _is_plain_linear(module):
+            style._prepare_input_fn = _as_distributed  # torch's hook would gather
+            gathers = self.input_layouts != self.desired_input_layouts
+            module.forward = functools.partial(_colwise, module, uc.adopt(device_mesh), gathers)
+        with keeping_ties(module):
+            return parallel.ColwiseParallel._apply(style, module, device_mesh)
 
 
 class RowwiseParallel(parallel.RowwiseParallel):  # type: ignore[misc]
@@ -55,7 +56,8 @@ class RowwiseParallel(parallel.RowwiseParallel):  # type: ignore[misc]
         if _is_plain_linear(module):
             group, (layout,) = uc.adopt(device_mesh), self.output_layouts
             module.forward = functools.partial(_rowwise, module, group, layout)
-        return super()._apply(module, device_mesh)
+        with keeping_ties(module):
+            return super()._apply(module, device_mesh)
 
 
 class ExpertParallel(parallel.ParallelStyle):  # type: ignore[misc]
@@ -93,6 +95,12 @@ class ExpertParallel(parallel.ParallelStyle):  # type: ignore[misc]
         options = {"spare_experts": self.spare_experts, "max_tokens": self.max_tokens}
         group = uc.adopt(device_mesh)
         forward = ExpertParallelForward(module, group, self.sequence_parallel, self.mean, **options)
+        with keeping_ties(module):
+            self._divide(module, device_mesh)
+        module.forward, module.named_modules = forward.__call__, forward.named_modules
+        return module
+
+    def _divide(self, module: Any, device_mesh: Any) -> None:
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             part = distribute_tensor(
                 tensor, device_mesh, [Shard(0)], src_data_rank=self.src_data_rank
@@ -100,8 +108,6 @@ class ExpertParallel(parallel.ParallelStyle):  # type: ignore[misc]
             if isinstance(tensor, torch.nn.Parameter):
                 part = torch.nn.Parameter(part, tensor.requires_grad)
             setattr(module, name, part)
-        module.forward, module.named_modules = forward.__call__, forward.named_modules
-        return module
 
 
 def _is_plain_linear(module: Any) -> bool:
