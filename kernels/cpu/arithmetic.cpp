@@ -264,14 +264,6 @@ void rmsnorm_backward(const Threads& threads, DType dtype, const char* h, const 
                  });
 }
 
-// Element `at` of an array with any alignment.
-template <class T>
-T read(const char* array, size_t at) {
-  T value;
-  std::memcpy(&value, array + at * sizeof value, sizeof value);
-  return value;
-}
-
 void softmax_terms(const Threads& threads, DType dtype, const char* logits, const char* target,
                    int64_t first_id, int64_t ignored, size_t rows, size_t width, char* terms,
                    int32_t* columns) {
@@ -331,9 +323,8 @@ void weigh_backward(const Threads& threads, DType dtype, char* grad, const char*
                     const char* weights, char* grad_weights, size_t rows, size_t width) {
   for_rows<true>(threads, dtype, rows, 2 * width, [&](auto element, size_t first, size_t last) {
     using E = decltype(element);
-    typename E::Wide weight;
     for (size_t row = first; row < last; ++row) {
-      std::memcpy(&weight, weights + row * sizeof weight, sizeof weight);
+      const auto weight = read<typename E::Wide>(weights, row);
       const auto dot = weigh_row_backward<E>(grad, grad_weights ? y : nullptr, weight, row, width);
       if (grad_weights) std::memcpy(grad_weights + row * sizeof dot, &dot, sizeof dot);
     }

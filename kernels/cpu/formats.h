@@ -51,11 +51,10 @@ constexpr size_t blocks_in(size_t width) {
   return (width + Format::kBlock - 1) / Format::kBlock;
 }
 
-// Calls body(block, first element, length) for the blocks [block, last) of rows that lie end to
+// Calls body(block, first element, length) for the run [block, last), in rows that lie end to
 // end. For whole blocks `length` is a constant.
 template <class Format, class Body>
 INLINE void for_blocks(size_t block, size_t last, size_t width, Body body) {
-  if (block == last) return;
   size_t row = block / blocks_in<Format>(width);
   size_t column = block % blocks_in<Format>(width) * Format::kBlock;
   for (; block < last; ++row, column = 0) {
@@ -63,6 +62,13 @@ INLINE void for_blocks(size_t block, size_t last, size_t width, Body body) {
       body(block++, row * width + column, Format::kBlock);
     if (block < last && column < width) body(block++, row * width + column, width - column);
   }
+}
+
+// Calls body(first, last) for runs of the blocks, each of which fits the first cache.
+template <class Format, class Body>
+INLINE void for_runs(size_t first, size_t last, Body body) {
+  constexpr size_t kRun = 2048 / Format::kBlock;
+  for (; first < last; first += kRun) body(first, first + kRun < last ? first + kRun : last);
 }
 
 template <size_t N>
@@ -87,13 +93,6 @@ INLINE Ints with_magnitude(Ints largest, Floats v) {
 }
 
 // Here and below, `scales` may have any alignment.
-template <class Format>
-INLINE typename Format::Scale scale_at(const char* scales, size_t block) {
-  typename Format::Scale scale;
-  std::memcpy(&scale, scales + block * sizeof scale, sizeof scale);
-  return scale;
-}
-
 template <class Format, class E>
 void quantize_blocks(const char* x, size_t first_block, size_t last_block, size_t width,
                      bool round_up, uint8_t* data, char* scales) {
@@ -107,19 +106,17 @@ void quantize_blocks(const char* x, size_t first_block, size_t last_block, size_
     std::memcpy(scales + block * sizeof scale, &scale, sizeof scale);
   };
   auto encode = [&](size_t block, size_t first, size_t length) INLINE_LAMBDA {
-    const auto scale = scale_at<Format>(scales, block);
+    const auto scale = read<typename Format::Scale>(scales, block);
     if (scale == Format::kNan) return void(std::memset(data + first, 0x7F, length));
     for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
       store<E4M3>(data, first + at, count, Format::divide(load<E>(x, first + at, count), scale));
     });
   };
-  // Block by block, the CPU would wait for each scale. A run still fits the first cache.
-  constexpr size_t kRun = 2048 / Format::kBlock;
-  for (size_t block = first_block; block < last_block; block += kRun) {
-    const size_t last = block + kRun < last_block ? block + kRun : last_block;
-    for_blocks<Format>(block, last, width, measure);
-    for_blocks<Format>(block, last, width, encode);
-  }
+  // Block by block, the CPU would wait for each scale.
+  for_runs<Format>(first_block, last_block, [&](size_t first, size_t last) INLINE_LAMBDA {
+    for_blocks<Format>(first, last, width, measure);
+    for_blocks<Format>(first, last, width, encode);
+  });
 }
 
 template <class E>
@@ -148,7 +145,8 @@ void dequantize_blocks(const uint8_t* data, const char* scales, int parts, size_
   auto sum = [&](size_t block, size_t first, size_t length, float factor,
                  Totals& totals) INLINE_LAMBDA {
     auto take = [&](size_t part, bool is_first) INLINE_LAMBDA {
-      const float value = Format::value(scale_at<Format>(scales, part * blocks + block)) * factor;
+      const auto scale = read<typename Format::Scale>(scales, part * blocks + block);
+      const float value = Format::value(scale) * factor;
       for_vectors<E>(0, length, [&](size_t at, size_t count) INLINE_LAMBDA {
         const Floats term = load<E4M3>(data, part * rows * width + first + at, count) * value;
         totals[at / kFloatLanes] = is_first ? term : totals[at / kFloatLanes] + term;
@@ -178,9 +176,12 @@ void dequantize_blocks(const uint8_t* data, const char* scales, int parts, size_
       store<E>(out, first + at, count, saturated<E>(totals[vector], shrunk[vector]));
     });
   };
-  for_blocks<Format>(first_block, last_block, width, plainly);
-  if (largest_lane<kFloatLanes>(lanes) > bits<int32_t>(kLargest<E>))
-    for_blocks<Format>(first_block, last_block, width, saturating);
+  for_runs<Format>(first_block, last_block, [&](size_t first, size_t last) INLINE_LAMBDA {
+    lanes = Ints{};
+    for_blocks<Format>(first, last, width, plainly);
+    if (largest_lane<kFloatLanes>(lanes) > bits<int32_t>(kLargest<E>))
+      for_blocks<Format>(first, last, width, saturating);
+  });
 }
 
 }  // namespace

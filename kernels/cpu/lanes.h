@@ -161,6 +161,14 @@ constexpr size_t kLanes = kVectorBytes / sizeof(typename E::Wide);
 template <class E>
 using Value = Vector<typename E::Wide>;
 
+// Element `at` of an array with any alignment.
+template <class T>
+INLINE T read(const char* array, size_t at) {
+  T value;
+  std::memcpy(&value, array + at * sizeof value, sizeof value);
+  return value;
+}
+
 // Elements [at, at + count) of an array with any alignment; the other lanes are zero.
 template <class E>
 INLINE Value<E> load(const void* array, size_t at, size_t count) {
