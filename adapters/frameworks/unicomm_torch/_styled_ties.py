@@ -58,6 +58,7 @@ def keeping_ties(module: Any) -> Iterator[None]:
         # Once training has begun, the earlier parts belong to another model.
         if wholes[name] not in _replaced or _replaced[wholes[name]][0].latest:
             _replaced[wholes[name]] = _Watch(f"a {type(module).__name__}'s {name}"), {}
+        # With our own reference dropped, a parameter that nothing else holds is gone.
         watch, parts = _replaced[wholes.pop(name)]
         if (earlier := parts.setdefault((part.device_mesh, part.placements), part)) is not part:
             setattr(module, name, earlier)
