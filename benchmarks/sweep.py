@@ -26,6 +26,8 @@ import unicomm as uc
 from unicomm._tools.one_gpu import OneGpu
 
 _REPEATS = 3
+#: For eager calls of few tokens, which an unsteady host bounds.
+_SHORT_REPEATS = 9
 
 #: Makes a rank's call, and returns its result and then its gradients.
 Step = Callable[[int], list[Any]]
@@ -106,7 +108,8 @@ def measure(ranks: OneGpu, point: Point) -> list[Figure]:
         # Peers are launched through ctypes, so only their device time means anything.
         timed = timers if mode == "graph" else timers[: len(work.forms)]
         # The forms take turns, as the GPU's clock follows its load. The first round warms up.
-        rounds = [[run(timer) for _, timer in timed] for _ in range(1 + _REPEATS)][1:]
+        repeats = _SHORT_REPEATS if mode == "eager" and point.tokens < 1000 else _REPEATS
+        rounds = [[run(timer) for _, timer in timed] for _ in range(1 + repeats)][1:]
         times: dict[str, float] = {}
         for (name, timer), *samples in zip(timed, *rounds, strict=True):
             verify(f"{point}, {mode}, {name}", work, timer.latest, expected)

@@ -217,11 +217,14 @@ def loss(ranks: OneGpu, tokens: int, model: Model) -> Work:
     def plain(logits: Any) -> Any:
         return cross_entropy(logits.float(), target, reduction="none")
 
+    def unfused(group: uc.Group, own: Any) -> Any:
+        return plain(uc.all_gather(own, dim=1, group=group) if group.size > 1 else own)
+
     forms = {
         "unicomm": lambda group, own: vocab_parallel_cross_entropy(own, target, group=group),
-        "torch": lambda group, own: plain(own),
+        "torch": unfused,
     }
-    return Work([logits], lambda logits: [plain(*logits)], forms)
+    return Work([logits], lambda logits: [plain(torch.cat(logits, 1))] * len(logits), forms)
 
 
 def _gathered_product(x: list[Any], weights: list[Any]) -> list[Any]:
@@ -331,6 +334,8 @@ CASES = [
     Case("swap_batch_vocab", swap, tokens=_DECODE),
     Case("helix_merge", helix, has_backward=False, tokens=_DECODE),
     Case("cross_entropy", loss, sizes=[1]),
+    # Its gradient counts once, and that of a gather once for each rank.
+    Case("cross_entropy, divided", loss, has_backward=False, sizes=[2, 8]),
     *(_gemm(name, make) for name, make in _MATMULS.items()),
     *(
         _gemm(name, make, sizes=[8], tokens=[8192], models=[model])

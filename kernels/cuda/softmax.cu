@@ -99,9 +99,9 @@ INLINE void write_slopes(const Stored* row, Stored* out, u32 width, Wide peak, W
 
 // A block for each row.
 KERNEL(softmax_terms, const Stored* logits; const i64* target, *widths; Wide * terms; int* columns;
-       u64 rank, ranks; i64 ignored;) {
+       u64 width, rank, ranks; i64 ignored;) {
   __shared__ Wide peaks[32], totals[32];
-  const u32 width = args.widths[args.rank];
+  const u32 width = args.width;
   const Stored* const row = args.logits + u64(blockIdx.x) * width;
   const i64 id = args.target[blockIdx.x];
   Exponentials own;
@@ -124,12 +124,14 @@ KERNEL(softmax_terms, const Stored* logits; const i64* target, *widths; Wide * t
   if (threadIdx.x > 0) return;
 
   i64 own_id = id, vocabulary = 0;
+  bool has_failed = false;  // then a gather gives -1, and the loss will be NaN
   for (u32 p = 0; p < args.ranks; ++p) {
+    has_failed |= args.widths[p] < 0;
     vocabulary += args.widths[p];
     if (p < args.rank) own_id -= args.widths[p];
   }
   const bool target_is_in_the_vocabulary = id == args.ignored || (0 <= id && id < vocabulary);
-  assert(target_is_in_the_vocabulary);
+  assert(target_is_in_the_vocabulary || has_failed);
   const int column = id == args.ignored ? kIgnored : u64(own_id) < width ? own_id : kElsewhere;
   args.columns[blockIdx.x] = column;
   args.terms[blockIdx.x] = all.peak;

@@ -10,13 +10,15 @@ pytestmark = pytest.mark.gpu
 
 BODY = """
     import os, torch, unicomm_cuda._topology
+    from unicomm_torch.nn import vocab_parallel_cross_entropy
     group = uc.init()
     rank, found = group.rank, {}
     small, large = (torch.ones(rows, 256, device="cuda") for rows in (2, 4096))
+    target = torch.tensor([3, 500], device="cuda")
     unicomm_cuda._topology.Topology.is_worth_hiding = lambda *_: True  # as between GPUs
 
     def calls():
-        results = []
+        results = [vocab_parallel_cross_entropy(small, target)]
         for x in (small, large):
             results += uc.all_reduce(x), uc.all_gather(x), uc.reduce_scatter(x)
             results += uc.all_reduce_rmsnorm(x, x, small[0])

@@ -5,15 +5,16 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._contracts.backend import Call
 from .._contracts.compiler import Operators
 from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
-from .._contracts.op import Gradients, Tensors
+from .._contracts.op import Gradients, Op, Tensors
 from .._contracts.spec import FLOAT32, FLOATS, Spec, Tensor
-from .._system.interrupts import ignoring
+from .._system.interrupts import reraise_interrupt
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -23,6 +24,23 @@ def record(plan: Plan, state: Any, inputs: Tensors, outputs: Tensors | None = No
     """Puts a call that has been entered into the framework's graph. Without outputs it runs it."""
     node = Node(plan, state, outputs)
     return plan.op.result(plan.call, plan.framework.differentiate(node, inputs))
+
+
+class OutputRoles(NamedTuple):
+    """By index. An output that is only saved has neither role."""
+
+    with_gradient: dict[int, Spec]
+    constant: list[int]
+
+    @staticmethod
+    def of(op: Op, call: Call, specs: Iterable[Spec]) -> OutputRoles:
+        roles = OutputRoles({}, [])
+        for index, spec in enumerate(specs):
+            if op.has_gradient(call, index, spec):
+                roles.with_gradient[index] = spec
+            elif not op._is_saved_only(call, index):
+                roles.constant.append(index)
+        return roles
 
 
 class Node:
@@ -35,8 +53,7 @@ class Node:
     #: Whether autograd records the backward pass, for a second derivative.
     is_recorded = False
     needs: Sequence[bool] = ()
-    #: The spec of each output that has a gradient, else None.
-    _outputs: Sequence[Spec | None] = ()
+    _roles = OutputRoles({}, [])
 
     def __init__(self, plan: Plan, state: Any, made: Tensors | None) -> None:
         self._plan, self._op, self.state, self._made = plan, plan.op, state, made
@@ -49,21 +66,15 @@ class Node:
         self._made = None
         # The framework may raise from here on: torch's checkpoint ends a recomputation that way.
         self.group._owner.queue.turn.settle()
-        if (moving := plan.moving_outputs) is None:
-            specs = enumerate(self.call.outputs or map(self.call.framework.spec, outputs))
-            moving = [spec if op.has_gradient(self.call, at, spec) else None for at, spec in specs]
-            plan.moving_outputs = moving if self.call.outputs else None
-        self._outputs = moving
+        if (roles := plan.output_roles) is None:
+            specs = self.call.outputs or map(self.call.framework.spec, outputs)
+            roles = OutputRoles.of(op, self.call, specs)
+            plan.output_roles = roles if self.call.outputs else None
+        self._roles = roles
         return outputs, op.saved(self.call, inputs, outputs)
 
     def constants(self, outputs: Tensors) -> list[Tensor]:
-        if all(self._outputs):
-            return []
-        return [
-            output
-            for index, (output, spec) in enumerate(zip(outputs, self._outputs, strict=True))
-            if spec is None and not self._op._is_saved_only(self.call, index)
-        ]
+        return [*map(outputs.__getitem__, self._roles.constant)]
 
     def recorded_with(self, recording: Callable[[Framework], Any]) -> Node | None:
         """The node for a backward pass that autograd records, if the op allows one.
@@ -80,10 +91,12 @@ class Node:
     def backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
         """A tool may watch the backward pass, whether or not it has seen the forward one."""
         framework = self.call.framework
-        tensors: Tensors = [*saved, *(grad for grad in grads if grad is not None)]
-        operators = None
-        with ignoring(UnsupportedError):  # the gradient's first call meets it again, and counts
+        tensors: Tensors = [*saved, *[grad for grad in grads if grad is not None]]
+        try:
             tensors, operators = framework.intercept(tensors)
+        except UnsupportedError as refusal:  # the gradient's first call meets it again, and counts
+            reraise_interrupt(refusal)
+            operators = None
         if operators is None:
             return self._backward(saved, grads, needs)
         if not framework.needs_grad(tensors):
@@ -126,14 +139,13 @@ class Node:
         ]
 
     def _backward(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:
-        framework = self.call.framework
-        # An output that this rank's loss ignores may count in another's: its zeros must travel.
         whole = [*grads]
-        for index, spec in enumerate(self._outputs):
-            if spec is None and not self._op._is_saved_only(self.call, index):
-                whole[index] = None
-            elif spec is not None and whole[index] is None:
-                whole[index] = framework.zeros(spec)
+        for index in self._roles.constant:
+            whole[index] = None
+        # An output that this rank's loss ignores may count in another's: its zeros must travel.
+        for index, spec in self._roles.with_gradient.items():
+            if whole[index] is None:
+                whole[index] = self.call.framework.zeros(spec)
         return self._propagate(saved, whole, needs)
 
     def _propagate(self, saved: Tensors, grads: Gradients, needs: Sequence[bool]) -> Gradients:

@@ -16,7 +16,7 @@ from .._groups.group import Group
 from .._health.history import signature
 from .._queue.operands import leaves
 from .checks import describe
-from .node import record
+from .node import OutputRoles, record
 
 if TYPE_CHECKING:
     from .request import Request
@@ -76,8 +76,7 @@ class Plan:
         self.nbytes = self.op._bytes(self.input_bytes)
         #: By index of an output: its spec and bytes, and the key of a tensor that has passed as it.
         self.known_outs: dict[int, tuple[Spec, int, Hashable]] = {}
-        #: For autograd, by output: its spec if it has a gradient.
-        self.moving_outputs: list[Spec | None] | None = None
+        self.output_roles: OutputRoles | None = None
 
     def allocators(self) -> tuple[Callable[[], Tensor], ...]:
         """Made when first needed, as a call with `out` has no use for them."""

@@ -101,13 +101,14 @@ def _gather_terms(call: Call) -> Runner:
     kernels, ignored, (rows,) = call.kernels, call.params["ignore_index"], call.outputs[1].shape
     own, everyone = (call.outputs[1].like([ranks, 3, rows]) for ranks in (1, call.size))
     gather = call.step("all_gather", [own], [everyone])
-    allocators = [*map(call.framework.allocator, (own, everyone))]
+    new_terms, new_all_terms = map(call.framework.allocator, (own, everyone))
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
         (logits, target, widths), (loss, peaks, totals, columns) = inputs, outputs
-        terms, all_terms = (allocate() for allocate in allocators)
+        all_terms = terms = new_terms()
         kernels.softmax_terms(logits, target, widths, call.rank, ignored, terms, columns)
-        gather([terms], [all_terms])
+        if call.size > 1:
+            gather([terms], [all_terms := new_all_terms()])
         kernels.merge_softmax_terms(all_terms, columns, loss, peaks, totals)
 
     return run

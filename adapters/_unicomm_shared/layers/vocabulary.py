@@ -115,7 +115,8 @@ def cross_entropy(
         refuse(group, name, f"target must hold integers, not {target.dtype}")
     # The widths stay on the device, so that the host never waits for it.
     width = xp.full([1], logits.shape[-1], dtype=xp.int64, device=logits.device)
-    widths, target = uc.all_gather(width, group=group), kit.cast(target, xp.int64)
+    widths = uc.all_gather(width, group=group) if group.size > 1 else width
+    target = kit.cast(target, xp.int64)
     if kit.is_free_to_read(target):
         counted = xp.where(target != ignore_index, target, xp.zeros_like(target))
         if problem := _stray_id(kit, "target", counted, widths.sum()):

@@ -211,8 +211,9 @@ class CudaKernels(Kernels):
         columns: Tensor,
     ) -> None:
         spec, tensors = self.framework.spec(logits), (logits, target, widths, terms, columns)
-        words = rank, widths.shape[0], ignore_index
-        self._launch("softmax_terms", spec.dtype, spec.matrix[0], tensors, words)
+        rows, width = spec.matrix
+        words = width, rank, widths.shape[0], ignore_index
+        self._launch("softmax_terms", spec.dtype, rows, tensors, words)
 
     def merge_softmax_terms(
         self, terms: Tensor, columns: Tensor, loss: Tensor, peaks: Tensor, totals: Tensor

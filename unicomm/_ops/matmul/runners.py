@@ -40,22 +40,13 @@ def _gather_then_multiply(call: Call) -> Runner:
         return lambda inputs, outputs: multiply(
             inputs, [outputs[0], *_shard(call, form.split(inputs)[0])]
         )
-    product, *gathered = call.outputs
+    gathered = call.outputs[1:]
     shards = [spec.resized(0, spec.shape[0] // call.size) for spec in gathered]
     gather = call.step("all_gather", shards, gathered, format=form.format_a and form.format_a.name)
-    is_flat, whole_matrix, product_matrix = (
-        len(product.shape) == 2,
-        gathered[0].matrix,
-        product.matrix,
-    )
 
     def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
-        out, a = outputs
-        gather([framework.dense(inputs[0])], [a])
-        if not is_flat:
-            a, out = framework.reshape(a, whole_matrix), framework.reshape(out, product_matrix)
-        b = framework.transpose(inputs[1]) if form.trans_b else inputs[1]
-        framework.matmul(a, b, out, *inputs[2:])
+        gather([framework.dense(inputs[0])], outputs[1:])
+        multiply(inputs, outputs)
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
         gather(_shard(call, form.split(inputs)[0]), outputs[1:])
@@ -87,7 +78,14 @@ def _gather_once_for_several(call: Call) -> Runner:
 def _multiply_gathered(call: Call) -> Runner:
     """Fills the product from the other outputs."""
     framework, form, in_fp8 = call.framework, call.params["form"], _fp8_gemm(call)
-    matmul = _matmul(call)
+    matmul, is_flat = _matmul(call), len(call.outputs[0].shape) == 2
+    product_matrix, whole_matrix = call.outputs[0].matrix, call.outputs[1].matrix
+
+    def run_plain(inputs: Tensors, outputs: list[Tensor]) -> None:
+        out, a = outputs
+        if not is_flat:
+            a, out = framework.reshape(a, whole_matrix), framework.reshape(out, product_matrix)
+        matmul(a, framework.transpose(inputs[1]) if form.trans_b else inputs[1], out, *inputs[2:])
 
     def run(inputs: Tensors, outputs: list[Tensor]) -> None:
         _, b, bias = form.split(inputs)
@@ -101,7 +99,7 @@ def _multiply_gathered(call: Call) -> Runner:
         else:
             matmul(gathered_values(call, outputs[1:]), _right(call, b), out, bias)
 
-    return run
+    return run_plain if _is_plain(call) else run
 
 
 def _multiply_as_rows_arrive(calls: Sequence[Call]) -> Callable[..., None] | None:
