@@ -64,7 +64,8 @@ void rmsnorm_row_backward(const char* h, const char* grad_normed, const char* gr
     const Value<E> unit = load<E>(h, first + at, count) * scale;
     const Value<E> given = load<E>(grad_normed, first + at, count);
     const Value<E> across = given * (weight(at, count) + offset) - unit * along_unit;
-    store<E>(grad, first + at, count, load<E>(grad_h, first + at, count) + scale * across);
+    const Value<E> direct = grad_h ? load<E>(grad_h, first + at, count) : Value<E>{};
+    store<E>(grad, first + at, count, direct + scale * across);
     const Value<E> so_far = load<Plain<Wide>>(grad_weight, at, count);
     store<Plain<Wide>>(grad_weight, at, count, so_far + given * unit);
   });

@@ -40,7 +40,7 @@ INLINE void norm_gradients(const Args& args, Wide (&tables)[2][2][32]) {
     for (int v = 0; v < VECTORS; ++v) {
       h[v] = row_of(args.h).load(place(v));
       grad_normed[v] = row_of(args.grad_normed).load(place(v));
-      grad_h[v] = row_of(args.grad_h).load(place(v));
+      grad_h[v] = args.grad_h ? row_of(args.grad_h).load(place(v)) : Vec{};
     }
     Wide squares = 0, dot = 0;
 #pragma unroll

@@ -129,16 +129,17 @@ def test_rmsnorm(me, shape):
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("shape", [(1, 1), (2, 3, 4099), (1500, 72)])
-def test_rmsnorms_gradients(me, shape, dtype):
+@pytest.mark.parametrize("used", [1, 2])
+def test_rmsnorms_gradients(me, shape, dtype, used):
     import torch
 
     leaves = [me.mine(me.each(dims, dtype), grad=True) for dims in (shape, shape, shape[-1:])]
     results = uc.all_reduce_rmsnorm(*leaves, eps=0.1, weight_offset=1, group=me.group)
-    grads = [me.mine(me.each(shape, dtype), "offset") for _ in results]
-    found = torch.autograd.grad(results, leaves, grads)
+    grads = [me.mine(me.each(shape, dtype), "offset") for _ in range(used)]
+    found = torch.autograd.grad(results[:used], leaves, grads)
     h, weight = (tensor.detach().double().requires_grad_() for tensor in (results[1], leaves[2]))
     normed = torch.nn.functional.rms_norm(h, shape[-1:], weight + 1, 0.1)
-    expected = torch.autograd.grad([normed, h + 0], [h, weight], [g.double() for g in grads])
+    expected = torch.autograd.grad([normed, h + 0][:used], [h, weight], [g.double() for g in grads])
     expected = uc.all_reduce(expected[0], group=me.group), *expected
     for tensor, wanted in zip(found, expected, strict=True):
         me.assert_close(tensor, me.numpy(wanted), dtype, scale=max(wanted.abs().max().item(), 1))

@@ -27,18 +27,20 @@ def record(plan: Plan, state: Any, inputs: Tensors, outputs: Tensors | None = No
 
 
 class OutputRoles(NamedTuple):
-    """By index. An output that is only saved has neither role."""
+    """By index: the outputs whose missing gradient becomes zeros, and those that have none."""
 
-    with_gradient: dict[int, Spec]
+    zero_filled: dict[int, Spec]
     constant: list[int]
 
     @staticmethod
     def of(op: Op, call: Call, specs: Iterable[Spec]) -> OutputRoles:
         roles = OutputRoles({}, [])
         for index, spec in enumerate(specs):
+            if op._takes_none(call, index):
+                continue
             if op.has_gradient(call, index, spec):
-                roles.with_gradient[index] = spec
-            elif not op._is_saved_only(call, index):
+                roles.zero_filled[index] = spec
+            else:
                 roles.constant.append(index)
         return roles
 
@@ -143,7 +145,7 @@ class Node:
         for index in self._roles.constant:
             whole[index] = None
         # An output that this rank's loss ignores may count in another's: its zeros must travel.
-        for index, spec in self._roles.with_gradient.items():
+        for index, spec in self._roles.zero_filled.items():
             if whole[index] is None:
                 whole[index] = self.call.framework.zeros(spec)
         return self._propagate(saved, whole, needs)

@@ -159,14 +159,14 @@ class Kernels(ABC):
         self,
         h: Tensor,
         grad_normed: Tensor,
-        grad_h: Tensor,
+        grad_h: Tensor | None,
         weight: Tensor,
         weight_offset: float,
         eps: float,
     ) -> tuple[Tensor, Tensor] | None:
         """The whole gradient of a non-empty `h`, and that of `weight`, of its or the widened type.
 
-        With None, the op computes them in the framework's operations.
+        A `grad_h` of None is zeros. If this gives None, the op computes them in the framework's operations.
         """
         return None
 

@@ -140,10 +140,10 @@ class Op:
         """Whether autograd follows this output. By default its dtype decides."""
         return carries_gradient(output)
 
-    def _is_saved_only(self, call: Call, index: int) -> bool:
-        """Whether the output is hidden from the caller, but a second derivative passes through it.
+    def _takes_none(self, call: Call, index: int) -> bool:
+        """Whether `backward` takes None, and not zeros, for an output that has had no gradient.
 
-        `backward` gets None for its gradient in any other pass.
+        Autograd then follows that output, even if only a second derivative can reach it.
         """
         return False
 

@@ -134,6 +134,9 @@ class _AllReduceRMSNorm(Op):
     def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
         return call.params["quant"] is None or index == 2
 
+    def _takes_none(self, call: Call, index: int) -> bool:
+        return index == 1 and not call.params["quant"]  # a model's last `h` is unused
+
     def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
         return () if call.params["quant"] else (outputs[1], inputs[2])
 
@@ -142,7 +145,8 @@ class _AllReduceRMSNorm(Op):
         if node.call.params["quant"]:
             grad_x = all_reduce(grads[2], group=node.group) if node.needs[0] else None
             return grad_x, grads[2], None
-        tensors = saved[0], *grads, saved[1]
+        # `h`, the weight, the gradient of `normed`, and that of `h` if it has one.
+        tensors = [*saved, *(grad for grad in grads if grad is not None)]
         grad_h, grad_weight = _in_one_pass(node, tensors) or _by_formula(node.call, tensors)
         grad_x = None
         if node.needs[0]:
@@ -158,7 +162,8 @@ def _in_one_pass(node: Node, tensors: Tensors) -> Tensors | None:
     tensors, watching = framework.intercept(tensors)
     if watching:
         return None
-    h, grad_normed, grad_h, weight = map(framework.dense, tensors)
+    h, weight, grad_normed, *rest = map(framework.dense, tensors)
+    grad_h = rest[0] if rest else None
     if node.call.inputs[2].dtype != x.dtype:
         weight = framework.cast(weight, widened(x.dtype))
     offset, eps = node.call.params["weight_offset"], node.call.params["eps"]
@@ -168,18 +173,18 @@ def _in_one_pass(node: Node, tensors: Tensors) -> Tensors | None:
 def _by_formula(call: Call, tensors: Tensors) -> Tensors:
     framework, x, xp = call.framework, call.inputs[0], call.framework.namespace
     # As matrices, since Paddle computes on fewer dims than a tensor can have.
-    h, grad_normed, grad_h = (
+    h, grad_normed, *grad_h = (
         framework.reshape(framework.cast(framework.dense(tensor), widened(x.dtype)), x.matrix)
-        for tensor in tensors[:3]
+        for tensor in (tensors[0], *tensors[2:])
     )
 
     def mean(tensor: Tensor) -> Tensor:
         return xp.sum(tensor, -1)[..., None] / max(x.shape[-1], 1)
 
     scale = (mean(h * h) + call.params["eps"]) ** -0.5
-    unit, grad_unit = h * scale, grad_normed * _with_offset(call, tensors[3])
-    grad_h = grad_h + scale * (grad_unit - unit * mean(grad_unit * unit))
-    return framework.reshape(grad_h, x.shape), xp.sum(grad_normed * unit, 0)
+    unit, grad_unit = h * scale, grad_normed * _with_offset(call, tensors[1])
+    total = sum(grad_h, scale * (grad_unit - unit * mean(grad_unit * unit)))
+    return framework.reshape(total, x.shape), xp.sum(grad_normed * unit, 0)
 
 
 @portable(

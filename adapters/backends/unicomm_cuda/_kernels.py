@@ -154,7 +154,7 @@ class CudaKernels(Kernels):
         self,
         h: Tensor,
         grad_normed: Tensor,
-        grad_h: Tensor,
+        grad_h: Tensor | None,
         weight: Tensor,
         weight_offset: float,
         eps: float,

@@ -27,7 +27,8 @@ class NormBackward:
         per_thread = ceil_div(vectors, THREADS)
         threads = 32 * ceil_div(vectors, 32 * per_thread)
         resident = min(2 * THREADS // threads, _MOST_BLOCKS_PER_PROCESSOR) if per_thread == 1 else 1
-        blocks = min(rows, resident * int(device.processors))
+        # Each block writes a float32 row of sums, so it takes two rows once half the SMs have work.
+        blocks = min(rows, max(rows, device.processors) // 2, resident * device.processors)
 
         parts = h.like([blocks, vectors * lanes], wide)
         grad_weight = h.like([width], wide if wide_weight else h.dtype)
@@ -41,9 +42,10 @@ class NormBackward:
         self._rows = Launch(device, blocks, threads, [*[0] * 6, *words])
         self._columns = Launch(device, ceil_div(width, 32), THREADS, [0, 0, blocks, *words[1:3]])
 
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
         grad, _, grad_weight = outputs = [allocate() for allocate in self._allocators]
-        addresses = [*map(self._framework.pointer, (*inputs, *outputs))]
+        pointer = self._framework.pointer
+        addresses = [0 if tensor is None else pointer(tensor) for tensor in (*inputs, *outputs)]
         self._rows.words[:6], self._columns.words[:2] = addresses[:6], addresses[5:]
         stream = self._framework.stream(self._device)
         self._rows(self._by_rows, stream)

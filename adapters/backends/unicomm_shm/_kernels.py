@@ -159,7 +159,7 @@ class CpuKernels(Kernels):
         self,
         h: Tensor,
         grad_normed: Tensor,
-        grad_h: Tensor,
+        grad_h: Tensor | None,
         weight: Tensor,
         weight_offset: float,
         eps: float,

@@ -247,7 +247,8 @@ class _AllGatherMatmul(_Matmul):
         form = call.params["form"]
         return index == 0 or (form.return_gathered and not form.quantized_a)
 
-    def _is_saved_only(self, call: Call, index: int) -> bool:
+    def _takes_none(self, call: Call, index: int) -> bool:
+        # A returned one's gradient costs a collective, which all ranks must make.
         form = call.params["form"]
         return index == 1 and not (form.return_gathered or form.quantized_a)
 
@@ -324,8 +325,8 @@ class _AllGatherMatmulOfSeveral(Op):
     def has_gradient(self, call: Call, index: int, output: Spec) -> bool:
         return _GATHER.has_gradient(call, _as_for_one_weight(call, index), output)
 
-    def _is_saved_only(self, call: Call, index: int) -> bool:
-        return _GATHER._is_saved_only(call, _as_for_one_weight(call, index))
+    def _takes_none(self, call: Call, index: int) -> bool:
+        return _GATHER._takes_none(call, _as_for_one_weight(call, index))
 
     def saved(self, call: Call, inputs: Tensors, outputs: Tensors) -> Tensors:
         forms = call.params["forms"]
