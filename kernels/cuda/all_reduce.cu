@@ -263,8 +263,8 @@ struct AllReduce {
         }
     } while ((end -= kUnroll * stride) > 0);
     if (kTwoShot) __syncthreads(), block_team.announce(true, {});
+    block_team.close();  // a store after the wait would delay the kernel's end
     if (RARELY(!block_team.hear<false>(words, [] {}))) return kUnfinished;
-    block_team.close();
     return kDone;
   }
 

@@ -29,8 +29,9 @@ _LIMITS: Limits = {
 }
 #: Lower ones for ranks that share a GPU, where reading a peer is as cheap as a local read.
 _LIMITS_ON_ONE_GPU: Limits = {
-    "push": (768 * KIB, 128 * KIB, 40 * KIB),
+    "push": (1024 * KIB, 128 * KIB, 40 * KIB),
     "two_shot_push": (0, 0, 128 * KIB),
+    "one_shot": (2048 * KIB, 384 * KIB, 128 * KIB),
 }
 
 
