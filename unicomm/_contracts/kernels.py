@@ -166,7 +166,7 @@ class Kernels(ABC):
     ) -> tuple[Tensor, Tensor] | None:
         """The whole gradient of a non-empty `h`, and that of `weight`, of its or the widened type.
 
-        A `grad_h` of None is zeros. If this gives None, the op computes them in the framework's operations.
+        A `grad_h` of None is zeros. If this gives None, the op uses the framework's operations.
         """
         return None
 
