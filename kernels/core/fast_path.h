@@ -35,8 +35,8 @@ class FastPath {
     uint64_t fingerprint;
     nb::bytes text;
     bool in_place;
-    // `needs_grad(inputs)` gives None to leave the call to Python. It, `result` and `mark_written`
-    // are None where they would do what their base classes' do.
+    // `needs_grad`, `result` and `mark_written` are None where they would do what their base
+    // classes' do.
     nb::object run, needs_grad, allocators, result, mark_written;
     nb::object profiler_flags, profiler_key;
     nb::tuple idle_probes;
@@ -51,6 +51,8 @@ class FastPath {
     nb::object device;
     // Of a family, else None: see unicomm._contracts.op.Op._refit.
     nb::object refit;
+    // Of an op that follows autocast: gives the cast inputs, or None to leave the call to Python.
+    nb::object autocast;
 
     // Whether one of the framework's tools may be watching. Python then shows it the call.
     bool may_be_watched() const {
@@ -131,10 +133,9 @@ class FastPath {
     bool is_recorded = false;
     if (out.is_none()) {
       inputs = operands.input_tuple();
-      const nb::object needs_grad =
-          entry->needs_grad.is_none() ? nb::bool_(false) : entry->needs_grad(inputs);
-      if (needs_grad.is_none()) return {};
-      is_recorded = !entry->record.is_none() && nb::bool_(needs_grad);
+      if (!entry->autocast.is_none() && (inputs = entry->autocast(inputs)).is_none()) return {};
+      is_recorded = !entry->record.is_none() && !entry->needs_grad.is_none() &&
+                    nb::bool_(entry->needs_grad(inputs));
       if (is_recorded && (started_on || !entry->refit.is_none())) return {};
       if (is_recorded && entry->takes_tensors) {  // autograd must not see the runner's own ops
         enter(*entry);

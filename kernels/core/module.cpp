@@ -74,7 +74,7 @@ NB_MODULE(_native, module) {
                       nb::cast<bool>(entry[2]), entry[3], entry[4], entry[5], entry[6], entry[7],
                       entry[8], entry[9], nb::cast<nb::tuple>(entry[10]), nb::cast<bool>(entry[11]),
                       entry[12], reinterpret_cast<uint64_t*>(nb::cast<uintptr_t>(entry[13])),
-                      nb::cast<uint64_t>(entry[14]), entry[15], entry[16]});
+                      nb::cast<uint64_t>(entry[14]), entry[15], entry[16], entry[17]});
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("knows", &FastPath::knows, nb::arg(), nb::arg(), nb::arg().none())

@@ -63,6 +63,23 @@ def test_a_repeated_call_still_follows_autocast_and_autograd(me):
         assert op(me.mine(a), me.mine(b, grad=True), group=me.group).requires_grad
 
 
+def test_a_repeated_call_under_autocast_casts_on_the_way_to_its_runner(me):
+    import torch
+
+    a, b, factors = me.each([2, 9]), me.each([9, 7]), me.each([4, 7])
+    # The first mode is the one that the quick way learns.
+    for repeat, dtype in enumerate([*["bfloat16"] * 4, "float16", "float32", "bfloat16"]):
+        x, weight = me.mine(a, grad=True), torch.nn.Parameter(me.mine(b))
+        with torch.autocast(me.device, getattr(torch, dtype), enabled=dtype != "float32"):
+            (found, _), calls = python_calls(uc.all_gather_matmul, x, (weight,) * 2, group=me.group)
+        assert ("bind" in calls) == (dtype != "bfloat16") or repeat < 2, (repeat, calls)
+        me.assert_close(found, np.concatenate(a) @ b[me.rank], dtype)
+        (found * me.mine(factors)).sum().backward()
+        exact = np.concatenate(a).T @ factors[me.rank]
+        assert weight.grad.dtype == x.grad.dtype == torch.float32
+        me.assert_close(weight.grad.to(found.dtype), exact, dtype)
+
+
 def scaled_mm(a, b, a_scales, b_scales, out_dtype, out):
     """`torch._scaled_mm` with 1 x 128 blocks, and what torch and cuBLAS require of it on Hopper."""
     import torch

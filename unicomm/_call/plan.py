@@ -100,24 +100,27 @@ class Plan:
         elif is_repeated and fast_path.lacks_entry:
             if type(runner) is PointerRunner and not op._autocasts:
                 self._add_entry(request, runner.function)
-            # After a cast, the plan is not that of the arguments.
-            elif op._repeats_any_runner and all(
-                map(operator.is_, request.tensors, leaves(request.args))
-            ):
+            elif op._repeats_any_runner and self._takes_arguments_plainly(request):
                 self._add_entry(request, runner)
         if fast_path.lacks_family and self._refit and op._family(*request.values):
             self._add_entry(request, None, self._refit)
 
+    def _takes_arguments_plainly(self, request: Request) -> bool:
+        """Whether its tensors are the arguments, or only their casts."""
+        given = _given_tensors(request)
+        if all(map(operator.is_, request.tensors, given)):
+            return True
+        return self.op._autocasts and self.framework.intercept(given)[0] is given
+
     def _add_entry(self, request: Request, run: object, refit: object = None) -> None:
         """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
         op, call, framework = self.op, self.call, self.framework
-        needs_grad = _own(framework.needs_grad, Framework)
         entry = (
             self.fingerprint,
             self.text,
             op.in_place,
             run,
-            partial(_uncast_needs_grad, framework) if op._autocasts else needs_grad,
+            _own(framework.needs_grad, Framework),
             self.allocators(),
             _own(op.result, Op) and partial(op.result, call),
             _own(framework.mark_written, Framework),
@@ -129,6 +132,7 @@ class Plan:
             self.nbytes,
             (framework, call.device),
             refit,
+            _autocast_like(request, framework) if op._autocasts else None,
         )
         if call.outputs:
             fast_path = self.group._owner.fast_path
@@ -145,8 +149,21 @@ class Plan:
         return outputs
 
 
-def _uncast_needs_grad(framework: Framework, tensors: Tensors) -> bool | None:
-    return framework.needs_grad(tensors) if framework.autocast(tensors) is tensors else None
+def _given_tensors(request: Request) -> Tensors:
+    return leaves(request.args)[: len(request.tensors)]
+
+
+def _autocast_like(request: Request, framework: Framework) -> Callable[[Tensors], Tensors | None]:
+    """Casts a later call's tensors, or gives None if autocast now treats them otherwise."""
+    was_cast = not all(map(operator.is_, request.tensors, _given_tensors(request)))
+    planned = [tensor.dtype for tensor in request.tensors] if was_cast else None
+
+    def autocast(tensors: Tensors) -> Tensors | None:
+        cast = framework.autocast(tensors)
+        found = None if cast is tensors else [tensor.dtype for tensor in cast]
+        return cast if found == planned else None
+
+    return autocast
 
 
 def _own(method: Any, base: type) -> Any:

@@ -83,8 +83,8 @@ def _cast(tensor: Any, dtype: Any) -> Any:
 def _autocast(operand: Any) -> Any:
     if torch.is_tensor(operand) and operand.is_floating_point() and operand.dtype != torch.float64:
         device = operand.device.type
-        if torch.is_autocast_enabled(device):
-            return operand.to(torch.get_autocast_dtype(device))
+        if torch.is_autocast_enabled(device):  # with a keyword, `to` tries fewer signatures
+            return operand.to(dtype=torch.get_autocast_dtype(device))
     return operand
 
 
