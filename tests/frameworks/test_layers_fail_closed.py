@@ -314,7 +314,7 @@ def test_unicomms_own_ops_take_no_part_for_a_copy(me):
 
 
 def test_nor_do_repeated_or_started_calls(me):
-    weight = layers(me).ColumnParallelLinear(4, 8, group=me.group).weight
+    weight = layers(me).ColumnParallelLinear(4, 8, group=me.group, device=me.device).weight
     layers(me).local(weight).sum().backward()
     ones = np.ones(weight.shape, np.float32)
     with me.group.split(0) as group:

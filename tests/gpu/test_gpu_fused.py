@@ -150,8 +150,8 @@ def test_rmsnorms_gradients(me, shape, dtype, used):
 def test_rmsnorm_in_two_shots(me, shape):
     test_rmsnorm(me, shape)
     x = me.mine(me.each(shape))
-    normed, _ = uc.all_reduce_rmsnorm(x, x, x[0], group=me.group)
-    few, _ = uc.all_reduce_rmsnorm(x[:2], x[:2], x[0], group=me.group)
+    normed, _ = uc.all_reduce_rmsnorm(x, x, x[0], group=me.exact)
+    few, _ = uc.all_reduce_rmsnorm(x[:2], x[:2], x[0], group=me.exact)
     me.assert_same(normed[:2], me.numpy(few))
 
 
