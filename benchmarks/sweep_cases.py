@@ -86,10 +86,10 @@ def all_reduce(ranks: OneGpu, tokens: int, model: Model) -> Work:
         yield from (
             ("TensorRT-LLM", form) for form in _libraries(ranks.size, blocks).trtllm(x, out)
         )
-        # Its last kernel overwrites the input. Its first can hang in back-to-back calls of long
-        # tensors, where it is the slowest. Part `all_reduce` of gpu.py has both.
-        first = int(ranks.size * x[0].nbytes > 1 << 20)
-        yield from (("SGLang", form) for form in all_reduce_sglang.forms(blocks, x, out)[first:-1])
+        # Back-to-back calls of it hang at these sizes, and its last kernel overwrites the input.
+        # Part `all_reduce` of gpu.py has both, with another kernel between the calls.
+        if not (ranks.size == 8 and 128 << 10 < x[0].nbytes <= 256 << 10):
+            yield from (("SGLang", form) for form in all_reduce_sglang.forms(blocks, x, out)[:-1])
 
     def in_two_calls(group: uc.Group, x: Any) -> Any:
         share = uc.reduce_scatter(x.view(-1), group=group)

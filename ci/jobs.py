@@ -197,7 +197,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
 def gpu(session: nox.Session) -> None:
     """On a machine with a CUDA build of torch, and Python 3.12 or later for Megatron-Core."""
-    tools = "cloudpickle", "gfloat", "hypothesis", "megatron-core==0.21.0", "pytest-xdist"
+    tools = "cloudpickle", "gfloat", "hypothesis", "megatron-core==0.21.0", "pytest"
     session.install(f"{wheel(session)}[cuda]", DEEP_EP, *tools)
     session.run(ROOT / "ci" / "gpu", external=True)
 
