@@ -80,6 +80,18 @@ def test_a_repeated_call_under_autocast_casts_on_the_way_to_its_runner(me):
         me.assert_close(weight.grad.to(found.dtype), exact, dtype)
 
 
+def test_autocast_casts_a_weight_once_beside_a_quantised_operand(me):
+    import torch
+
+    x, b = uc.fp8_quantize(me.mine(me.each([2, 128]))), me.each([128, 6])
+    expected = me.numpy(uc.all_gather(uc.fp8_dequantize(x), group=me.group)) @ b[me.rank]
+    for _ in range(4):
+        with torch.autocast(me.device, torch.bfloat16):
+            found, calls = python_calls(uc.all_gather_matmul, x, me.mine(b), group=me.group)
+        assert calls.count("_autocast") == 3, calls
+        me.assert_close(found, expected, "bfloat16", scale=10)
+
+
 def scaled_mm(a, b, a_scales, b_scales, out_dtype, out):
     """`torch._scaled_mm` with 1 x 128 blocks, and what torch and cuBLAS require of it on Hopper."""
     import torch

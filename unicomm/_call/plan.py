@@ -110,7 +110,9 @@ class Plan:
         given = _given_tensors(request)
         if all(map(operator.is_, request.tensors, given)):
             return True
-        return self.op._autocasts and self.framework.intercept(given)[0] is given
+        if not self.op._autocasts or len({spec.dtype for spec in self.call.inputs}) > 1:
+            return False  # scales keep their type, which only `bind` knows
+        return self.framework.intercept(given)[0] is given
 
     def _add_entry(self, request: Request, run: object, refit: object = None) -> None:
         """Lets calls like this one run natively. The fields are those of FastPath::Entry."""
