@@ -86,8 +86,9 @@ def test_fused_kernels(simd_pool, dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_gradient_kernels(simd_pool, dtype):
     norm = test_norm_backward.test_at_every_tail_and_in_several_parts
-    for body in (norm, test_softmax.check_kernels):
-        simd_pool.run(body, Team("numpy", 1), {"dtype": dtype})
+    for uses_h in (True, False):
+        simd_pool.run(norm, Team("numpy", 1), {"dtype": dtype, "uses_h": uses_h})
+    simd_pool.run(test_softmax.check_kernels, Team("numpy", 1), {"dtype": dtype})
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3])
