@@ -109,7 +109,7 @@ def test_each_host_sends_an_all_reduce_once(jobs, hosts, network):
     """
     assert run(jobs, hosts, network, body) == [True] * 4
     for host in range(2):
-        assert 1 <= hosts.bytes_sent(host) / (16 << 20) < 1.1
+        assert 16 << 20 <= hosts.bytes_sent(host) < 1.05 * (16 << 20) + hosts.bytes_resent(host)
 
 
 @pytest.mark.frameworks("torch")

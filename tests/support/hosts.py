@@ -13,6 +13,7 @@ from unicomm._tools import mpiexec
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 INTERFACE = "wire0"
+SEGMENT_BYTES = 1448
 PORT = 29500  # each test has the namespaces to itself
 
 
@@ -62,6 +63,12 @@ class Hosts:
     def bytes_sent(self, host):
         table = Path(f"/proc/{self._holders[host].pid}/net/dev").read_text()
         return int(table.partition(f"{INTERFACE}:")[2].split()[8])
+
+    def bytes_resent(self, host):
+        """At most. On a busy machine, TCP takes late segments for lost ones."""
+        lines = Path(f"/proc/{self._holders[host].pid}/net/snmp").read_text().splitlines()
+        names, counts = (line.split() for line in lines if line.startswith("Tcp:"))
+        return int(counts[names.index("RetransSegs")]) * SEGMENT_BYTES
 
     def variables(self, store, rank, size):
         """What a launcher of that framework gives a rank. Rank 0 must be on host 0."""
