@@ -101,6 +101,21 @@ def test_init_and_adopt_under_each_launcher(jobs, hosts, launcher):
         }
 
 
+@pytest.mark.frameworks("paddle")
+def test_paddles_store_opens_where_most_ports_are_held_on_another_address(jobs, hosts):
+    script = jobs.script(f"""
+        import socket
+        from unicomm_paddle._gloo import _store
+        host = {ADDRESSES[0]!r}
+        Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40199")
+        held = [socket.create_server((host, port)) for port in range(40000, 40170)]
+        stores = {{port: _store(host, port, holds=True) for port in range(30000, 30005)}}
+        report(0, [_store(host, port).add("visits", 1) for port in stores])
+    """)
+    jobs.run(*hosts.on(0), sys.executable, script)
+    assert jobs.read(0) == [1] * 5
+
+
 @pytest.mark.parametrize("network", [needs("torch"), "mpi"])
 def test_each_host_sends_an_all_reduce_once(jobs, hosts, network):
     body = """

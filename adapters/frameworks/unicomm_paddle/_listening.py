@@ -22,7 +22,8 @@ def at_address(host: str, port: int, open_store: Callable[[str, int], Any]) -> A
     """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, port), family=family) as wanted:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.socket(family) as probe:
+            probe.bind(("", 0))  # the store needs a port that is free on every address
             unknown = probe.getsockname()[1]
         usual = paddle.get_flags(_LIBUV)
         paddle.set_flags({_LIBUV: False})
