@@ -14,7 +14,7 @@ from .._contracts.errors import UnsupportedError
 from .._contracts.framework import Framework
 from .._contracts.op import Gradients, Op, Tensors
 from .._contracts.spec import FLOAT32, FLOATS, Spec, Tensor
-from .._system.interrupts import reraise_interrupt
+from .._system.interrupts import ignoring
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -94,11 +94,9 @@ class Node:
         """A tool may watch the backward pass, whether or not it has seen the forward one."""
         framework = self.call.framework
         tensors: Tensors = [*saved, *[grad for grad in grads if grad is not None]]
-        try:
+        operators = None
+        with ignoring(UnsupportedError):  # the gradient's first call meets it again, and counts
             tensors, operators = framework.intercept(tensors)
-        except UnsupportedError as refusal:  # the gradient's first call meets it again, and counts
-            reraise_interrupt(refusal)
-            operators = None
         if operators is None:
             return self._backward(saved, grads, needs)
         if not framework.needs_grad(tensors):

@@ -107,11 +107,11 @@ class Plan:
 
     def _takes_arguments_plainly(self, request: Request) -> bool:
         """Whether its tensors are the arguments, or only their casts."""
-        given = _given_tensors(request)
-        if all(map(operator.is_, request.tensors, given)):
+        if _has_arguments_as_given(request):
             return True
         if not self.op._autocasts or len({spec.dtype for spec in self.call.inputs}) > 1:
             return False  # scales keep their type, which only `bind` knows
+        given = leaves(request.args)[: len(request.tensors)]
         return self.framework.intercept(given)[0] is given
 
     def _add_entry(self, request: Request, run: object, refit: object = None) -> None:
@@ -151,14 +151,13 @@ class Plan:
         return outputs
 
 
-def _given_tensors(request: Request) -> Tensors:
-    return leaves(request.args)[: len(request.tensors)]
+def _has_arguments_as_given(request: Request) -> bool:
+    return all(map(operator.is_, request.tensors, leaves(request.args)))
 
 
 def _autocast_like(request: Request, framework: Framework) -> Callable[[Tensors], Tensors | None]:
     """Casts a later call's tensors, or gives None if autocast now treats them otherwise."""
-    was_cast = not all(map(operator.is_, request.tensors, _given_tensors(request)))
-    planned = [tensor.dtype for tensor in request.tensors] if was_cast else None
+    planned = None if _has_arguments_as_given(request) else [t.dtype for t in request.tensors]
 
     def autocast(tensors: Tensors) -> Tensors | None:
         cast = framework.autocast(tensors)
