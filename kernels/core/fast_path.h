@@ -90,10 +90,13 @@ class FastPath {
     std::exchange(entries_, {});  // freeing an entry may run Python code, which may come here
   }
 
-  // Whether a call with these arguments has passed its checks before. It needs no turn.
+  // Whether a call with these arguments has passed its checks before. It needs no turn. One that
+  // follows autocast may have passed only as its casts.
   bool knows(nb::handle op, nb::tuple args, nb::handle out) {
     Operands operands;
-    return describe(op, args, out, operands) && entries_.count(operands.key.view());
+    if (!describe(op, args, out, operands)) return false;
+    const auto found = entries_.find(operands.key.view());
+    return found != entries_.end() && found->second->autocast.is_none();
   }
 
   // Takes the group's turn. A call without an entry goes to `in_python`, with the other arguments.

@@ -80,6 +80,18 @@ def test_a_repeated_call_under_autocast_casts_on_the_way_to_its_runner(me):
         me.assert_close(weight.grad.to(found.dtype), exact, dtype)
 
 
+@pytest.mark.cpu_only
+def test_operands_that_only_autocast_made_alike_are_refused_at_start(me):
+    import torch
+
+    a, b = me.mine(me.each([2, 5])).bfloat16(), me.mine(me.each([5, 3]))
+    with torch.autocast("cpu", torch.bfloat16):
+        for _ in range(4):
+            uc.all_gather_matmul(a, b, group=me.group)
+    with pytest.raises(TypeError, match="bfloat16"):
+        uc.start(uc.all_gather_matmul, a, b, group=me.group)
+
+
 def test_autocast_casts_a_weight_once_beside_a_quantised_operand(me):
     import torch
 
