@@ -61,7 +61,7 @@ class CudaKernels(Kernels):
         self._functions: dict[tuple[str, DType | None], Any] = {}
         # Preparing one takes longer than using it.
         self._norm_backward = functools.lru_cache(64)(
-            lambda thread, *kind: NormBackward(framework, *kind)
+            lambda thread, *kind: NormBackward(self, *kind)
         )
 
     def preload(self, dtype: DType, with_spares: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from _unicomm_shared.gpu.driver import gpu
-from unicomm.plugin import Framework, Spec, Tensor, widened
+from unicomm.plugin import Kernels, Spec, Tensor, widened
 
 from ._compile import element_macros
 from ._launch import Launch, float_word
@@ -19,9 +19,9 @@ class NormBackward:
     """`Kernels.rmsnorm_backward` for one kind of call, and one thread at a time."""
 
     def __init__(
-        self, framework: Framework, h: Spec, wide_weight: bool, weight_offset: float, eps: float
+        self, kernels: Kernels, h: Spec, wide_weight: bool, weight_offset: float, eps: float
     ) -> None:
-        self._framework, self._device, device = framework, h.device, gpu(h.device.ordinal)
+        self._kernels, device = kernels, gpu(h.device.ordinal)
         (rows, width), lanes, wide = h.matrix, VECTOR_BYTES // h.dtype.itemsize, widened(h.dtype)
         vectors = ceil_div(width, lanes)
         per_thread = ceil_div(vectors, THREADS)
@@ -32,7 +32,7 @@ class NormBackward:
 
         parts = h.like([blocks, vectors * lanes], wide)
         grad_weight = h.like([width], wide if wide_weight else h.dtype)
-        self._allocators = [*map(framework.allocator, (h, parts, grad_weight))]
+        self._allocators = [*map(kernels.framework.allocator, (h, parts, grad_weight))]
         macros = {**element_macros(h.dtype), "VECTORS": per_thread, "THREADS": THREADS}
         self._by_rows, self._by_columns = (
             kernel(device, "rmsnorm_backward", macros, name)
@@ -44,10 +44,9 @@ class NormBackward:
 
     def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
         grad, _, grad_weight = outputs = [allocate() for allocate in self._allocators]
-        pointer = self._framework.pointer
-        addresses = [0 if tensor is None else pointer(tensor) for tensor in (*inputs, *outputs)]
+        addresses = self._kernels.pointers(*inputs, *outputs)
         self._rows.words[:6], self._columns.words[:2] = addresses[:6], addresses[5:]
-        stream = self._framework.stream(self._device)
+        stream = self._kernels.framework.stream(self._kernels.device)
         self._rows(self._by_rows, stream)
         self._columns(self._by_columns, stream)
         return grad, grad_weight
