@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from hosts import Hosts
-from jobs import Jobs
+from jobs import Jobs, on_nccl
 from ranks import WORLD, Pool, Team, modules_of
 
 STARTUP = Path(__file__).parent / "support" / "startup"
@@ -24,6 +24,7 @@ MARKERS = (
     "cpu_only: deselected with --device cuda",
     "one_host: deselected with --hosts",
     "gpu: deselected with --device cpu",
+    "not_on_nccl: deselected with UNICOMM_BACKENDS=nccl, as it needs cuda or chooses its backends",
 )
 
 
@@ -79,6 +80,8 @@ def pytest_collection_modifyitems(config, items):
         named = isinstance(params.get("framework", ""), str)
         alone = getattr(params.get("me"), "size", 1) == 1 or item.get_closest_marker("one_host")
         if config.getoption("hosts") and alone:
+            return False
+        if on_nccl() and item.get_closest_marker("not_on_nccl"):
             return False
         marker = item.get_closest_marker("frameworks")
         if marker and not set(marker.args) & set(chosen_frameworks(config)):

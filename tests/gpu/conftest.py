@@ -3,8 +3,9 @@ import threading
 
 import pytest
 
-# Ranks that are threads need a queue for each stream, and CUDA reads this when it starts.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+# Ranks that are threads need a queue for each stream, and CUDA reads this when it starts. It stays
+# out of `os.environ`, so that ranks that are processes have the default, as users' ranks do.
+os.putenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 @pytest.fixture(scope="module")

@@ -1,16 +1,13 @@
 """`Group.capturing` between processes, which have to map each other's tensors."""
 
 import json
-import os
 import sys
 
 import pytest
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.one_host,
-    pytest.mark.skipif("nccl" in os.environ.get("UNICOMM_BACKENDS", ""), reason="not for NCCL"),
-]
+from jobs import new_job
+
+pytestmark = [pytest.mark.gpu, pytest.mark.one_host, pytest.mark.not_on_nccl]
 
 CAPTURES = """
     import logging, torch
@@ -80,8 +77,7 @@ def test_the_benchmark_for_several_gpus_verifies_both_libraries(jobs):
 
     Settings([*COLLECTIVES], [4096], [], [], "bfloat16", 1).save(jobs.folder)
     command = sys.executable, "-m", "unicomm._tools.bench.gpus_rank", jobs.folder
-    job = {"UNICOMM_JOB": os.urandom(8).hex(), "UNICOMM_SIZE": 2, "NCCL_SOCKET_IFNAME": "lo"}
-    ranks = [jobs.start(*command, UNICOMM_RANK=r, NCCL_HOSTID=f"host{r}", **job) for r in range(2)]
+    ranks = [jobs.start(*command, **variables) for variables in new_job(2)]
     first, _ = map(jobs.finish, ranks)
     assert "all_gather 4 KiB runs on cuda" in first.err
     cases = json.loads((jobs.folder / "results.json").read_text())["cases"]

@@ -1,6 +1,5 @@
 """`deep_ep` with real streams. tests/frameworks has its results in every mode."""
 
-import os
 import time
 
 import numpy as np
@@ -68,9 +67,7 @@ def test_a_graph_replays_hooks_events_and_the_handles_tensors(me):
         _ = handle.psum_num_recv_tokens_per_expert
 
 
-@pytest.mark.skipif(
-    "nccl" in os.environ.get("UNICOMM_BACKENDS", ""), reason="only `cuda` can capture these"
-)
+@pytest.mark.not_on_nccl
 def test_each_replay_adds_its_waits(me):
     torch, buffer = me.kit.module, module_for(me).Buffer(me.group)
     batch = Batch(me, routing=routing_without_repeats)

@@ -7,7 +7,7 @@ import pytest
 
 from jobs import UNICOMM, free_port
 
-pytestmark = [pytest.mark.gpu, pytest.mark.one_host]
+pytestmark = [pytest.mark.gpu, pytest.mark.one_host, pytest.mark.not_on_nccl]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

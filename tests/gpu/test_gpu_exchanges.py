@@ -6,7 +6,7 @@ import pytest
 
 import unicomm as uc
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.not_on_nccl]
 
 #: Each rank's share: empty, ragged, whole vectors, around the longest push, and many rounds.
 SHARES = [(0, 3), (1, 1), (3, 7), (4, 64), (5, 1001), (16, 512), (17, 4096), (700, 4096)]

@@ -1,11 +1,10 @@
 """A rank fails while the others' kernels wait for it, on either backend."""
 
-import os
 import signal
 
 import pytest
 
-from jobs import KILL, Jobs, blame
+from jobs import KILL, blame, chosen_backends
 
 pytestmark = pytest.mark.gpu
 
@@ -24,25 +23,14 @@ CONNECTED = """
 """
 
 
-@pytest.fixture
-def start(tmp_path):
-    def start(size, body, before="", **variables):
-        # NCCL lets ranks share a GPU only if they seem to be hosts.
-        return jobs, jobs.start_ranks(
-            size,
-            before + CONNECTED + body,
-            each=lambda rank: {"NCCL_HOSTID": f"{os.getpid()}-{rank}"},
-            NCCL_SOCKET_IFNAME="lo",
-            MALLOC_PERTURB_=165,  # so that a use of NCCL's freed memory shows
-            **{"UNICOMM_BACKENDS": os.environ.get("UNICOMM_BACKENDS"), **variables},
-        )
-
-    with Jobs(tmp_path) as jobs:
-        yield start
+def start(jobs, size, body, before="", **variables):
+    # Perturbed, so that a use of NCCL's freed memory shows.
+    defaults = {"UNICOMM_BACKENDS": chosen_backends(), "MALLOC_PERTURB_": 165}
+    return jobs.start_ranks(size, before + CONNECTED + body, **defaults | variables)
 
 
 @pytest.mark.parametrize("absence", ["late", "stopped"])
-def test_an_absent_rank_is_named_and_the_device_stays_usable(start, absence):
+def test_an_absent_rank_is_named_and_the_device_stays_usable(jobs, absence):
     body = f"""
     uc.init(timeout=2)
     if group.rank == 1:
@@ -53,7 +41,7 @@ def test_an_absent_rank_is_named_and_the_device_stays_usable(start, absence):
     report(group.rank, [error, x.sum().item()])
     group.close()
     """
-    jobs, (first, second) = start(2, body)
+    (first, second) = start(jobs, 2, body)
     try:
         jobs.finish(first)
     finally:
@@ -67,7 +55,7 @@ def test_an_absent_rank_is_named_and_the_device_stays_usable(start, absence):
 
 
 @pytest.mark.parametrize("then", ["waits", "goes on calling", "loads a kernel"])
-def test_a_collective_that_is_stuck_on_a_peers_device_times_out(start, then):
+def test_a_collective_that_is_stuck_on_a_peers_device_times_out(jobs, then):
     body = f"""
     def stuck():
         uc.all_reduce(x)
@@ -83,13 +71,13 @@ def test_a_collective_that_is_stuck_on_a_peers_device_times_out(start, then):
         torch.cuda._sleep(16_000_000_000)  # 8 s or more, after which the call would succeed
     report(group.rank, caught(stuck))
     """
-    jobs, processes = start(2, body)
+    processes = start(jobs, 2, body)
     for process in processes:
         jobs.finish(process)
     assert [blame(jobs.read(rank)) for rank in range(2)] == [("CommTimeoutError", [1])] * 2
 
 
-def test_a_message_arrives_although_its_sender_has_closed(start):
+def test_a_message_arrives_although_its_sender_has_closed(jobs):
     body = """
     y = x[:1000].clone()
     later = y + 1
@@ -102,14 +90,15 @@ def test_a_message_arrives_although_its_sender_has_closed(start):
         report(1, uc.recv(y, 0).unique().tolist())
         group.check()
     """
-    jobs, processes = start(2, body)
+    processes = start(jobs, 2, body)
     for process in processes:
         jobs.finish(process)
     assert jobs.read(1) == [2]
 
 
+@pytest.mark.not_on_nccl
 @pytest.mark.parametrize("blocks", [0, 1])
-def test_a_kill_ends_the_calls_that_have_filled_the_devices_queue(start, blocks):
+def test_a_kill_ends_the_calls_that_have_filled_the_devices_queue(jobs, blocks):
     body = f"""
     if group.rank == 1:
         time.sleep(2)
@@ -117,14 +106,14 @@ def test_a_kill_ends_the_calls_that_have_filled_the_devices_queue(start, blocks)
     error = caught(lambda: [uc.all_reduce(x) for _ in range(5000)])
     report(0, [error, x.sum().item()])
     """
-    jobs, (first, _) = start(2, body, UNICOMM_BACKENDS="nccl,shm", NCCL_COMM_BLOCKING=blocks)
+    (first, _) = start(jobs, 2, body, UNICOMM_BACKENDS="nccl,shm", NCCL_COMM_BLOCKING=blocks)
     jobs.finish(first)
     error, total = jobs.read(0)
     assert (blame(error), total) == (("PeerLostError", [1]), 100_000)
 
 
-@pytest.mark.skipif("nccl" in os.environ.get("UNICOMM_BACKENDS", ""), reason="it needs both")
-def test_a_gpu_that_is_newer_than_nvrtc_uses_nccl(start):
+@pytest.mark.not_on_nccl
+def test_a_gpu_that_is_newer_than_nvrtc_uses_nccl(jobs):
     before = """
     import _unicomm_shared.gpu.driver
     _unicomm_shared.gpu.driver._capability = lambda device: 990
@@ -136,7 +125,7 @@ def test_a_gpu_that_is_newer_than_nvrtc_uses_nccl(start):
     values = [normed.mean().item(), h.unique().tolist()]
     report(group.rank, [uc.explain("all_reduce", x).backends, Cuda().unavailable(), values])
     """
-    jobs, processes = start(2, body, before)
+    processes = start(jobs, 2, body, before)
     for process in processes:
         jobs.finish(process)
     backends, reason, values = jobs.read(0)
@@ -144,8 +133,42 @@ def test_a_gpu_that_is_newer_than_nvrtc_uses_nccl(start):
     assert "NVRTC cannot compile empty.cu for sm_990" in reason
 
 
+@pytest.mark.not_on_nccl
+def test_a_failed_self_test_on_one_rank_moves_all_to_nccl(jobs):
+    before = """
+    import torch
+    if uc.init().rank == 1:  # its kernels then add other numbers than rank 0 expects
+        from unicomm_cuda import _connect
+        _connect.np = type("Skewed", (), {**vars(np), "arange": np.ones})
+    """
+    body = """
+    report(group.rank, [uc.all_reduce(x).unique().tolist(), str(uc.explain("all_reduce", x))])
+    """
+    for process in start(jobs, 2, body, before):
+        jobs.finish(process)
+    total, explanation = jobs.read(0)
+    assert total == [3]
+    assert explanation.startswith("all_reduce: nccl.all_reduce")
+    assert "self-test over peer memory failed" in explanation
+
+
+def test_a_killed_peer_ends_the_kernels_and_leaves_the_device_usable(jobs):
+    body = f"""
+    if group.rank == 1:
+        time.sleep(0.3)
+        {KILL}
+    error = caught(reduce_and_wait)
+    group.close()
+    report(0, [error, x.sum().item()])
+    """
+    first, _ = start(jobs, 2, body)
+    jobs.finish(first)
+    error, total = jobs.read(0)
+    assert (blame(error), total) == (("PeerLostError", [1]), 100_000)
+
+
 @pytest.mark.parametrize(("op", "connected"), [("send", True), ("recv", True), ("recv", False)])
-def test_a_message_without_a_partner_times_out_and_a_finished_one_does_not(start, op, connected):
+def test_a_message_without_a_partner_times_out_and_a_finished_one_does_not(jobs, op, connected):
     body = f"""
     y = x.repeat(100)  # more than NCCL buffers
     for src in range(1 + {connected}):  # NCCL connects each direction on first use
@@ -159,13 +182,13 @@ def test_a_message_without_a_partner_times_out_and_a_finished_one_does_not(start
         report(0, caught(lambda: (uc.{op}(y, 1), torch.cuda.synchronize(), group.check())))
     wait_for(0)
     """
-    jobs, processes = start(2, body)
+    processes = start(jobs, 2, body)
     for process in processes:
         jobs.finish(process)
     assert blame(jobs.read(0)) == ("CommTimeoutError", [1])
 
 
-def test_the_survivors_of_a_kill_shrink_and_go_on(start):
+def test_the_survivors_of_a_kill_shrink_and_go_on(jobs):
     body = """
     if group.rank == 1:
         time.sleep(0.3)
@@ -177,7 +200,7 @@ def test_the_survivors_of_a_kill_shrink_and_go_on(start):
     report(group.rank, [error, new.rank, new.size, torch.cat(totals).unique().tolist()])
     new.barrier()
     """
-    jobs, processes = start(3, body)
+    processes = start(jobs, 3, body)
     for process, status in zip(processes, (0, -signal.SIGKILL, 0), strict=True):
         jobs.finish(process, status)
     for new_rank, rank in enumerate((0, 2)):

@@ -220,6 +220,7 @@ def every_kernel(me):
     assert me.group._owner.planner.connections["cuda"][0].blocks == 64
 
 
+@pytest.mark.not_on_nccl
 def test_three_to_eight_ranks():
     with Pool("cuda", size=8, env={"UNICOMM_BACKENDS": "cuda"}) as pool:
         for size in range(3, 9):

@@ -7,7 +7,7 @@ import pytest
 from hosts import PretendedHosts
 from jobs import KILL, blame
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.not_on_nccl]
 
 START = """
     import torch

@@ -3,9 +3,8 @@
 import pytest
 
 import unicomm as uc
-from jobs import Jobs
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.not_on_nccl]
 
 #: A dispatch gives each rank about 24 MiB, and expert e multiplies by e + 1.
 LAYER = """
@@ -61,9 +60,8 @@ LAYER = """
 
 
 @pytest.fixture
-def run(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        yield lambda body, **more: jobs.ranks(2, LAYER + body, UNICOMM_BACKENDS="cuda", **more)
+def run(jobs):
+    return lambda body, **more: jobs.ranks(2, LAYER + body, UNICOMM_BACKENDS="cuda", **more)
 
 
 @pytest.mark.parametrize("expandable", [False, True])
@@ -158,7 +156,7 @@ def test_a_late_peer_writes_nothing_after_a_dispatch_has_given_up(run):
         assert is_untouched
 
 
-def test_a_rank_that_is_killed_between_calls_in_flight_is_named(tmp_path):
+def test_a_rank_that_is_killed_between_calls_in_flight_is_named(jobs):
     body = """
     inputs = tokens(0, group.rank)
     def layers():
@@ -172,10 +170,9 @@ def test_a_rank_that_is_killed_between_calls_in_flight_is_named(tmp_path):
     torch.cuda.synchronize()
     report(0, [error, torch.ones(4, device="cuda").sum().item()])
     """
-    with Jobs(tmp_path) as jobs:
-        first, _ = jobs.start_ranks(2, LAYER + body, UNICOMM_BACKENDS="cuda")
-        jobs.finish(first)
-        error, total = jobs.read(0)
+    first, _ = jobs.start_ranks(2, LAYER + body, UNICOMM_BACKENDS="cuda")
+    jobs.finish(first)
+    error, total = jobs.read(0)
     assert (error["type"], error["ranks"], total) == ("PeerLostError", [1], 4), error
 
 

@@ -1,15 +1,12 @@
 """What is particular to CUDA tensors, with ranks as processes, on either backend."""
 
-import os
-import secrets
-import subprocess
-import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import unicomm as uc
+from jobs import on_nccl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch")]
 
@@ -19,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch")]
 def test_the_chosen_backend_really_runs(me):
     x = me.tensor(np.ones(8, np.float32))
     me.assert_same(uc.all_reduce(x, group=me.group), np.full(8, 2, np.float32))
-    wanted = "nccl" if "nccl" in os.environ.get("UNICOMM_BACKENDS", "") else "cuda"
+    wanted = "nccl" if on_nccl() else "cuda"
     assert uc.explain("all_reduce", x, group=me.group).backends == [wanted]
 
 
@@ -156,84 +153,6 @@ def test_a_stray_id_under_max_tokens_fails_the_group(me):
         dispatch()
 
 
-KILLED_PEER = """
-import os, signal, time, torch, unicomm as uc
-group = uc.init(timeout=60)
-x = torch.ones(100_000, device="cuda")
-uc.all_reduce(x)
-group.check()
-group.barrier()
-if group.rank == 1:
-    time.sleep(0.3)
-    os.kill(os.getpid(), signal.SIGKILL)
-try:
-    uc.all_reduce(x)
-    torch.cuda.synchronize()
-    group.check()
-except uc.PeerLostError as error:
-    group.close()
-    print("lost", error.ranks, x.sum().item())
-"""
-
-CAPTURE_THEN_CLOSE = """
-import os
-os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-import torch, unicomm as uc
-x = torch.ones(1000, device="cuda")
-uc.all_reduce(x)
-graph = torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
-    total = uc.all_reduce(x)
-graph.replay()
-uc.init().close()
-print("closed", total.unique().tolist())
-"""
-
-
-def first_rank_prints(script):
-    job = secrets.token_hex(8)
-    shared = {**os.environ, "UNICOMM_JOB": job, "UNICOMM_SIZE": "2", "NCCL_SOCKET_IFNAME": "lo"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-c", script],
-            env={**shared, "UNICOMM_RANK": str(rank), "NCCL_HOSTID": f"{job}-{rank}"},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        first, _ = (process.communicate(timeout=50)[0] for process in processes)
-        return first
-    finally:
-        for process in processes:
-            process.kill()
-
-
-def test_a_killed_peer_ends_the_kernels_and_leaves_the_device_usable():
-    assert "lost [1] 100000.0" in first_rank_prints(KILLED_PEER)
-
-
-def test_capture_with_expandable_segments_and_close_with_the_graph_alive():
-    assert "closed [2.0]" in first_rank_prints(CAPTURE_THEN_CLOSE)
-
-
-def test_a_failed_self_test_on_one_rank_moves_all_to_nccl():
-    script = """
-import os, torch, unicomm as uc
-os.environ.pop("UNICOMM_BACKENDS", None)
-if uc.init().rank == 1:  # its kernels then add other numbers than rank 0 expects
-    import numpy
-    from unicomm_cuda import _connect
-    _connect.np = type("Skewed", (), {**vars(numpy), "arange": numpy.ones})
-x = torch.ones(8, device="cuda")
-print(uc.all_reduce(x).tolist()[0], uc.explain("all_reduce", x))
-"""
-    output = first_rank_prints(script)
-    assert "2.0 all_reduce: nccl.all_reduce" in output
-    assert "self-test over peer memory failed" in output
-
-
 @pytest.mark.sizes(2)
 def test_every_op_with_fixed_shapes_replays_in_a_graph(me):
     import torch
@@ -282,7 +201,7 @@ def test_every_op_with_fixed_shapes_replays_in_a_graph(me):
         torch.testing.assert_close(replayed, ops(), rtol=0, atol=0)
 
 
-@pytest.mark.skipif("nccl" in os.environ.get("UNICOMM_BACKENDS", ""), reason="it needs both")
+@pytest.mark.not_on_nccl
 @pytest.mark.sizes(3)
 @pytest.mark.one_host
 def test_calls_go_to_nccl_on_a_described_topology(me):

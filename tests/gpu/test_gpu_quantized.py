@@ -47,6 +47,7 @@ def test_reduce_scatter_of_rows_that_end_within_a_block(me, quant, dtype):
         me.assert_same(found, dense.reduce(mine, "avg").astype(dtype))
 
 
+@pytest.mark.not_on_nccl
 @pytest.mark.parametrize("op", [uc.all_reduce, uc.reduce_scatter], ids=lambda op: op.__name__)
 @pytest.mark.parametrize("rows", [3, 900, 30_000], ids=["to all", "to owners", "staged"])
 def test_a_replay_that_a_rank_misses_gives_nan_and_names_it(torch, op, rows, monkeypatch):

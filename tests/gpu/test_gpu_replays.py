@@ -1,10 +1,8 @@
 """A graph's replay runs no Python. Its waits and failures must show all the same."""
 
-import os
-
 import pytest
 
-from jobs import blame
+from jobs import blame, chosen_backends
 
 pytestmark = pytest.mark.gpu
 
@@ -58,13 +56,7 @@ BODY = """
 
 
 def test_a_replay_counts_its_waits_times_out_and_then_gives_nan(jobs):
-    first, second = jobs.ranks(
-        2,
-        BODY,
-        each=lambda rank: {"NCCL_HOSTID": f"{os.getpid()}-{rank}"},
-        NCCL_SOCKET_IFNAME="lo",
-        UNICOMM_BACKENDS=os.environ.get("UNICOMM_BACKENDS"),
-    )
+    first, second = jobs.ranks(2, BODY, UNICOMM_BACKENDS=chosen_backends())
     for found in (first, second):
         assert (found["right"], found["usable"]) == (True, True), found
         assert blame(found["error"]) == ("CommTimeoutError", [1]), found
@@ -72,3 +64,18 @@ def test_a_replay_counts_its_waits_times_out_and_then_gives_nan(jobs):
     assert all(first["spoiled"][0]), first
     for name in ("replay", "eager"):
         assert first[name][1] > max(0.5, second[name][0]), (first, second)
+
+
+def test_capture_with_expandable_segments_and_close_with_the_graph_alive(jobs):
+    body = """
+    import torch
+    group, x = uc.init(), torch.ones(1000, device="cuda")
+    uc.all_reduce(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        total = uc.all_reduce(x)
+    graph.replay()
+    group.close()
+    report(group.rank, total.unique().tolist())
+    """
+    variables = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    assert jobs.ranks(2, body, UNICOMM_BACKENDS=chosen_backends(), **variables) == [[2], [2]]

@@ -149,10 +149,9 @@ class Jobs:
     def start_ranks(self, size, body, each=lambda rank: {}, **variables):
         """Ranks with no launcher above them, so that one's death leaves the others alone."""
         script = self.script(body)
-        job = {"UNICOMM_JOB": secrets.token_hex(8), "UNICOMM_SIZE": size, **variables}
         return [
-            self.start(sys.executable, script, UNICOMM_RANK=rank, **job | each(rank))
-            for rank in range(size)
+            self.start(sys.executable, script, **own | variables | each(rank))
+            for rank, own in enumerate(new_job(size))
         ]
 
     def ranks(self, size, body, killed=(), **options):
@@ -173,6 +172,22 @@ class Jobs:
         path = self.folder / f"{name}.json"
         wait_until(path.exists)
         return json.loads(path.read_text())
+
+
+def new_job(size):
+    """Each rank's variables. NCCL lets ranks share a GPU only if each seems to be a host."""
+    job = secrets.token_hex(8)
+    shared = {"UNICOMM_JOB": job, "UNICOMM_SIZE": str(size), "NCCL_SOCKET_IFNAME": "lo"}
+    return [shared | {"UNICOMM_RANK": str(r), "NCCL_HOSTID": f"{job}-{r}"} for r in range(size)]
+
+
+def chosen_backends():
+    """The run's own choice, which a job does not inherit."""
+    return os.environ.get("UNICOMM_BACKENDS")
+
+
+def on_nccl():
+    return "nccl" in (chosen_backends() or "")
 
 
 def blame(report):

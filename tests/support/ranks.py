@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import gc
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -20,6 +19,7 @@ import pytest
 
 import unicomm as uc
 from hosts import Hosts, PretendedHosts
+from jobs import new_job
 from unicomm._conformance.rank import Rank, Team
 from unicomm._conformance.rank import modules_of as modules_of
 
@@ -102,7 +102,6 @@ class Pool:
         self._has_started = True
 
     def _commands(self, folder):
-        job = secrets.token_hex(8)
         hosts = self._network and (
             self._resources.enter_context(Hosts())
             if self.device == "cpu"
@@ -111,14 +110,9 @@ class Pool:
         if self._network == "mpi":
             yield hosts.mpiexec(LAYOUT[: self._size], folder), {}
             return
-        for rank in range(self._size):
-            # NCCL lets ranks share a GPU only if each seems to be a host.
-            variables = {"NCCL_HOSTID": f"{job}-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+        for rank, variables in enumerate(new_job(self._size)):
             if hosts:
-                variables |= hosts.variables(self._network, rank, self._size)
-            else:
-                variables |= {"UNICOMM_JOB": job, "UNICOMM_RANK": str(rank)}
-                variables["UNICOMM_SIZE"] = str(self._size)
+                variables = hosts.variables(self._network, rank, self._size)
             yield [*(hosts.on(LAYOUT[rank]) if hosts else ()), sys.executable], variables
 
     def _ask(self, request):
