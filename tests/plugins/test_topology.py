@@ -1,5 +1,6 @@
 """Which calls `cuda` leaves to NCCL, on described machines with a stand-in for NVML."""
 
+import inspect
 import sys
 import uuid
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from unittest import mock
 import pytest
 
 import unicomm as uc
-from unicomm.plugin import Device, DType, Spec
+from unicomm.plugin import Connection, Device, DType, Spec
 from unicomm_cuda._topology import agree_on_topology, describe_links
 from vendor_source import VENDOR
 
@@ -169,6 +170,20 @@ def test_peers_are_not_mapped_until_a_call_needs_them(me):
         build.assert_called_with("a call", map_peers.return_value)
     connection.close()
     assert map_peers.mock_calls == [mock.call(), mock.call().close()]
+
+
+def test_peers_that_were_mapped_late_get_all_that_a_connection_is_asked():
+    from unicomm_cuda._unmapped import Unmapped
+
+    arena = mock.create_autospec(Connection, instance=True)
+    connection = Unmapped("a reason", lambda: arena)
+    connection.arena()
+    for name, method in inspect.getmembers(arena, callable):
+        if not name.startswith(("_", "defers")) and name in vars(Connection):
+            arguments = range(len(inspect.signature(method).parameters))
+            getattr(connection, name)(*arguments)
+            method.assert_called_once_with(*arguments)
+    assert arena.copy_waits.called
 
 
 @pytest.mark.parametrize(("version", "is_old"), [(11080, True), (12030, True), (12040, False)])

@@ -27,6 +27,9 @@ class Unmapped(Connection):
     def defers_call(self, call: Call) -> str | None:
         return self._reason
 
+    def copy_waits(self, address: int, stream: int) -> bool:
+        return self._arena.copy_waits(address, stream)
+
     def shared_memory(self) -> AbstractContextManager[object]:
         return self._arena.shared_memory()
 
