@@ -217,7 +217,8 @@ def every_kernel(me):
     for layout in ("expert", "rank"):
         check_layer(me, x, ids, weights, 3 * me.size, layout)
     test_matmuls_that_overlap(me, 520)
-    assert me.group._owner.planner.connections["cuda"][0].blocks == 64
+    # NVML finds no links between those GPUs, so the first call had to map the peers.
+    assert me.group._owner.planner.connections["cuda"][0].arena().blocks == 64
 
 
 @pytest.mark.not_on_nccl

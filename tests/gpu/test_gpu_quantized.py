@@ -5,6 +5,7 @@ import pytest
 
 import dense
 import unicomm as uc
+from jobs import on_nccl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch"), pytest.mark.sizes(3)]
 
@@ -25,7 +26,7 @@ def test_all_reduce_in_place_with_mixed_alignment(me, quant, dtype):
         parts = over_the_whole_range(me, [elements], dtype)
         x = me.mine(parts, "offset" if me.rank == 1 else "dense")
         explanation = uc.explain("all_reduce", x, quant=quant, group=me.exact)
-        assert explanation.implementation == "cuda.quantized"
+        assert explanation.implementation == ("portable" if on_nccl() else "cuda.quantized")
         uc.all_reduce(x, quant=quant, out=x, group=me.exact)
         total = dense.reduce([dense.through_reduction(quant, part) for part in parts])
         me.assert_same(x, dense.through_reduction(quant, total).astype(dtype))
