@@ -57,10 +57,13 @@ def test_init_without_a_launcher(jobs):
     assert jobs.read(0) == [0, 1, [7]]
 
 
-def test_init_under_a_process_manager_that_gives_no_size(jobs):
+@pytest.mark.parametrize("around", [[], command("unicomm", 1)[0]], ids=["alone", "nested"])
+def test_init_under_a_process_manager_that_gives_no_size(jobs, around):
     (mpiexec, *words), variables = command("mpiexec", 2)
+    if around:
+        around = [*around, jobs.script("os.execv(sys.argv[1], sys.argv[1:])", "exec.py")]
     script = jobs.script('report(os.environ["PMI_ID"], members(None, int(os.environ["PMI_ID"])))')
-    jobs.run(mpiexec, "-pmi-port", *words, script, **variables)
+    jobs.run(*around, mpiexec, "-pmi-port", *words, script, **variables)
     assert jobs.read(0) == jobs.read(1) == [0, 1]
 
 
@@ -69,6 +72,12 @@ def test_init_under_a_process_manager_that_gives_no_size(jobs):
     [
         ("PMI_ID=0 PMI_PORT=here:1 MPI_LOCALNRANKS=2", "MPI_LOCALNRANKS=2"),
         ("PMI_ID=1 MPI_LOCALNRANKS=1", "PMI_ID=1"),
+        ("PMI_ID=0 MPI_LOCALNRANKS=1", "PMI_ID=0"),
+        ("PMI_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", "PMI_ID=0"),
+        ("PMI_RANK=0 PMI_LOCAL_SIZE=1", "PMI_RANK=0"),
+        ("PMIX_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=1", "PMIX_RANK=0"),
+        ("PALS_RANKID=0 PALS_LOCAL_SIZE=1", "PALS_RANKID=0"),
+        ("PMI_RANK=0 PMI_SIZE=1 MPI_LOCALNRANKS=1", None),
         ("PMIX_RANK=0 PMIX_NAMESPACE=job", "PMIX_RANK=0"),
         ("PMI_SIZE=4", "PMI_SIZE=4"),
         ("RANK=1 LOCAL_WORLD_SIZE=2", "RANK=1"),

@@ -77,10 +77,8 @@ SRUN = Launcher(
 LAUNCHERS = (UNICOMM, PADDLE, TORCHRUN, OPEN_MPI, MPICH, SRUN)
 
 #: What process managers set: counts of ranks, in all or on this host, and this rank's number.
-_COUNTS = (
-    *(OPEN_MPI.size, OPEN_MPI.local_size, MPICH.size, MPICH.local_size, SRUN.size),
-    *("PMI_LOCAL_SIZE", "PMIX_SIZE", "MV2_COMM_WORLD_SIZE", "PALS_LOCAL_SIZE"),
-)
+_TOTALS = (OPEN_MPI.size, MPICH.size, SRUN.size, "PMIX_SIZE", "MV2_COMM_WORLD_SIZE")
+_COUNTS = (*_TOTALS, OPEN_MPI.local_size, MPICH.local_size, "PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE")
 _NUMBERS = (
     *(OPEN_MPI.rank, MPICH.rank, SRUN.rank),
     *("PMI_ID", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID"),
@@ -115,6 +113,8 @@ def signs_of_other_ranks() -> list[str]:
     steps = [step for step in ("SLURM_STEP_ID", "SLURM_STEPID") if text(step)]
     if steps and not above(steps[0], _LAST_SLURM_STEP) and not text(SRUN.size):
         names += (name for name in ("SLURM_NTASKS", "SLURM_NPROCS") if above(name, 1))
-    if not any(map(text, _COUNTS)):  # a rank 0 that is not told how many there are
-        names += (name for name in ("PMI_RANK", "PMI_ID", "PMIX_RANK") if text(name) == "0")
+    if not names:  # a rank 0 that is not told how many there are in all
+        untold = [] if any(map(text, _TOTALS)) else ["PMI_RANK", "PMIX_RANK", "PALS_RANKID"]
+        untold += [] if text(MPICH.size) else ["PMI_ID"]  # any other total is an outer launcher's
+        names += (name for name in untold if text(name) == "0")
     return [f"{name}={text(name)}" for name in names]
