@@ -95,14 +95,48 @@ def test_every_rank_joins_the_inner_launchers_job(job_of, outer, inner):
 
 
 @pytest.mark.parametrize(("one", "several"), PAIRS)
-def test_a_launcher_of_one_rank_yields_in_either_order(job_of, one, several):
+def test_a_launcher_of_one_rank_yields_to_a_job_inside_it(job_of, one, several):
     alone, job = variables(one, 0, 1, OUTER_JOB), variables(several, 1, 2, INNER_JOB)
-    processes = [*nested(one, several, alone, job), (alone | job, alone | job)]
-    if (one, several) != ("unicomm", "torchrun"):  # which leaves nothing of torchrun's job
-        processes += nested(several, one, job, alone)
+    for process in nested(one, several, alone, job):
+        assert is_job(job_of(*process), several, INNER_JOB, 1, 2), process
+
+
+@pytest.mark.parametrize(("several", "one"), [pair for pair in PAIRS if pair[1] != "paddle spawn"])
+def test_a_launcher_of_one_rank_inside_a_job_begins_its_own(job_of, several, one):
+    alone = variables(one, 0, 1, INNER_JOB)
+    for rank in range(2):
+        for process in nested(several, one, variables(several, rank, 2, OUTER_JOB), alone):
+            assert is_job(job_of(*process), one, INNER_JOB, 0, 1), process
+
+
+@pytest.mark.parametrize(("one", "several"), PAIRS)
+@pytest.mark.parametrize("ancestors", [[], [("python", {})]])
+def test_a_launcher_of_one_rank_in_an_unknown_order_is_named(job_of, one, several, ancestors):
+    both = variables(one, 0, 1, OUTER_JOB) | variables(several, 1, 2, INNER_JOB)
+    if one in ("srun", "paddle spawn") or (one, several) == ("torchrun", "unicomm"):
+        assert is_job(job_of(both, both, *ancestors), several, INNER_JOB, 1, 2)
+    else:
+        with pytest.raises(uc.UnsupportedError, match="describe different jobs"):
+            job_of(both, both, *ancestors)
+
+
+@pytest.mark.parametrize(
+    ("names", "several"),
+    [
+        (names, several)
+        for names in ("RANK WORLD_SIZE", "PADDLE_TRAINER_ID PADDLE_TRAINERS_NUM")
+        for several in VARIABLES
+        if not VARIABLES[several].startswith(names.split()[0])
+    ],
+)
+def test_a_size_of_one_that_no_launcher_set_yields(job_of, names, several):
+    job, default = variables(several, 1, 2, INNER_JOB), dict(zip(names.split(), "01", strict=True))
+    both, top = job | default, (DAEMONS.get(several, "python"), {"PATH": "/bin"})
+    processes = [(both, job, top), *nested("platform", several, default, job)]
+    if several != "unicomm":  # which leaves no room for a default
+        processes += [(both, both, top), (both, both, ("sh", job), top), (both, both)]
     for process in processes:
-        found = job_of(*process)
-        assert (found.rank, found.size) == (1, 2), process
+        assert is_job(job_of(*process), several, INNER_JOB, 1, 2), process
 
 
 @pytest.mark.parametrize(
@@ -172,6 +206,45 @@ def test_real_launchers_inside_each_other(jobs, outer, inner):
     jobs.run(*words, script, **variables)
     for job, rank in itertools.product(range(2), range(2)):
         assert jobs.read(f"{job}-{rank}") == [job, job]
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        ("mpiexec", "unicomm"),
+        ("unicomm", "mpiexec"),
+        needs("torch", "srun", "torchrun"),
+        ("mpiexec -pmi-port", "unicomm"),
+    ],
+)
+def test_a_sweep_of_real_launchers_of_one_rank(jobs, outer, inner):
+    jobs.script(
+        """
+        try:
+            report(sys.argv[1], uc.init(timeout=20).size)
+        except uc.UnsupportedError as error:
+            report(sys.argv[1], str(error))
+        """,
+        "in.py",
+    )
+    script = jobs.script(f"""
+        import subprocess
+        names = ("RANK", "PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+        rank = next(os.environ[name] for name in names if name in os.environ)
+        words, variables = {[command(inner, 1) for _ in range(2)]}[int(rank)]
+        words = [*map(str, words), HERE / "in.py", rank]
+        subprocess.run(words, env=os.environ | variables, check=True)
+    """)
+    launcher, *options = outer.split()
+    if launcher == "srun":
+        step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_JOB_ID": free_port(), "SLURM_STEP_ID": 0}
+        for task in [jobs.start(sys.executable, script, SLURM_PROCID=r, **step) for r in (0, 1)]:
+            jobs.finish(task)
+    else:
+        (program, *words), variables = command(launcher, 2)
+        jobs.run(program, *options, *words, script, **variables)
+    for found in (jobs.read(0), jobs.read(1)):
+        assert "one of several" in str(found) if options else found == 1
 
 
 def test_variables_that_were_set_together_and_disagree_are_named(jobs):

@@ -8,6 +8,7 @@ import time
 
 from .._contracts.errors import UnsupportedError
 from .._discovery.launchers import find_job
+from .._discovery.nesting import names_several, outer_settings
 from .._discovery.variables import signs_of_other_ranks
 from .._registry.plugins import registry
 from .._system.log import log
@@ -93,9 +94,14 @@ def _has_world_appeared() -> bool:
 
 def _join(timeout: float | None, deterministic: bool) -> Group:
     job = find_job()
-    if job.size == 1 and (natives := _framework_worlds()):
+    signs = signs_of_other_ranks() if job.size == 1 else []
+    outer = outer_settings() if signs else set()
+    if names_several():  # that job is known to be around this one, and explains its own signs
+        signs = [sign for sign in signs if sign not in outer]
+    # Any other job around this one may be MPI's world.
+    if job.size == 1 and outer.isdisjoint(signs) and (natives := _framework_worlds()):
         return adopt_native(_only_world(natives), timeout, deterministic)
-    if job.size == 1 and (signs := signs_of_other_ranks()):
+    if signs:
         raise UnsupportedError(
             f"init: this process seems to be one of several ({', '.join(signs)}), but no variables "
             "give both its rank and their number. Install unicomm's `mpi` extra on the launcher's "
