@@ -207,6 +207,14 @@ def test_an_address_of_another_host_is_refused_on_rank_0(jobs, hosts):
     assert "0.0.0.0" in error["text"]
 
 
+@pytest.mark.frameworks("paddle")
+def test_paddles_store_refuses_ipv6_on_every_rank(jobs, hosts):
+    body = "\n    report(ME, caught(uc.connect, ADDRESS, ME, 2, timeout=5))"
+    for found in run(jobs, hosts, f"tcp://[::1]:{PORT}?store=paddle", (0, 0), body):
+        assert found["type"] == "UnsupportedError"
+        assert "only IPv4" in found["text"]
+
+
 @pytest.mark.parametrize("missing", [("torch", "paddle"), ("paddle", "torch")])
 @pytest.mark.frameworks("mixed")
 def test_ranks_with_different_stores_time_out(jobs, hosts, missing):

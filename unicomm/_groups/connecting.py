@@ -72,7 +72,9 @@ def connect(
         MismatchError: Two processes claim one rank, or their sizes differ. A process that comes
             after the group has formed waits for the next one instead.
         CommError: On rank 0, if the port is taken or HOST is not its own.
-        CommTimeoutError: A rank never came. The error names it.
+        UnsupportedError: The store is not installed, or is Paddle's and HOST has no IPv4 address.
+        CommTimeoutError: A rank never came. It is in `ranks`, but not in `job_ranks`, as only that
+            process knows its number in its own job.
 
     Examples:
         >>> with uc.connect("local://weights", rank, size=2) as link:

@@ -22,7 +22,7 @@ import paddle
 from paddle.base import core
 
 from _unicomm_shared.abandoned import may_be_abandoned
-from unicomm import CommError, PeerLostError
+from unicomm import CommError, PeerLostError, UnsupportedError
 from unicomm.plugin import Channel, Message, Network, Rendezvous, Worker
 
 from ._listening import at_address
@@ -46,6 +46,12 @@ def launched(rank: int) -> Network:
 
 
 def standalone(where: Rendezvous) -> Network:
+    with contextlib.suppress(socket.gaierror):  # rank 0's name may not exist yet
+        if all(found[0] != socket.AF_INET for found in socket.getaddrinfo(where.host, None)):
+            raise UnsupportedError(
+                f"connect: Paddle's store speaks only IPv4, and {where.host} is an IPv6 address. "
+                "Give an IPv4 address, or use torch's store."
+            )
     if "PADDLE_TRAINER_ID" not in os.environ:
         # Paddle's C++ makes no group without it. `os.environ`, which names the job, stays as it is.
         os.putenv("PADDLE_TRAINER_ID", "0")

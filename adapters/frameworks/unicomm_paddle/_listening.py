@@ -20,9 +20,8 @@ def at_address(host: str, port: int, open_store: Callable[[str, int], Any]) -> A
 
     Without libuv, the store's thread knows its listener only by the descriptor's number.
     """
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, port), family=family) as wanted:
-        with socket.socket(family) as probe:
+    with socket.create_server((host, port)) as wanted:
+        with socket.socket() as probe:
             probe.bind(("", 0))  # the store needs a port that is free on every address
             unknown = probe.getsockname()[1]
         usual = paddle.get_flags(_LIBUV)
