@@ -142,13 +142,71 @@ def test_a_group_holds_as_few_descriptors_on_rank_0_as_elsewhere(jobs):
     assert others == [first] * 3
 
 
+def test_no_use_of_a_group_leaves_it_more_descriptors(jobs):
+    body = """
+        world, x = uc.init(), np.ones(4)
+        group, after, before = world.split(0), (world.rank + 1) % 4, (world.rank - 1) % 4
+        peers = group._owner.planner.peers
+        def capture(register):
+            group._owner.planner.connections["shm"][0].register_graphs = register
+            with group.capturing():
+                pass
+        def refuse():
+            peers.share_memory(1).close(), peers.agree("no")
+        uses = [
+            lambda: uc.all_reduce(x, group=group),
+            lambda: uc.start(uc.all_gather, x, group=group).wait(),
+            lambda: (uc.send(x, after, group=group), uc.recv(x.copy(), before, group=group)),
+            lambda: group.configure(backends="shm"),
+            lambda: group.split(0).close(),
+            lambda: peers.gather("long" * 100_000),
+            lambda: peers.share_memory(1).close(),
+            lambda: os.close(peers.share_descriptor(1, 2 if world.rank == 1 else None)),
+            lambda: capture(lambda: peers.share_memory(1).close()),
+            lambda: caught(capture, refuse),
+            group.barrier,
+        ]
+        counts = [len(os.listdir("/proc/self/fd"))]
+        for use in uses:
+            use()
+            counts.append(len(os.listdir("/proc/self/fd")))
+        report(world.rank, [count - counts[0] for count in counts[1:]])
+    """
+    assert jobs.ranks(4, body) == [[0] * 11] * 4
+
+
+def test_a_gather_opens_the_sockets_only_for_a_long_value(jobs):
+    body = """
+        world, openings = uc.init(), []
+        peers, sockets = world._owner.planner.peers, world._owner._sockets[0]
+        for length in (0, 1000, 200_000, 1):
+            values, before = [None, "x" * length, [length]], sockets._releases
+            assert all(peers.gather(values[world.rank]) == values for _ in range(5))
+            openings.append(sockets._releases - before)
+        report(world.rank, openings)
+    """
+    assert jobs.ranks(3, body) == [[0, 0, 5, 0]] * 3
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_rank_that_dies_in_a_gather_is_named(jobs, victim):
+    body = f"""
+        world = uc.init()
+        if world.rank == {victim}:
+            world._owner.planner.peers.gather = lambda value: {KILL}
+        report(world.rank, caught(world.split, 0))
+    """
+    others = [*filter(None, jobs.ranks(3, body, killed=[victim]))]
+    assert [*map(blame, others)] == [("PeerLostError", [victim])] * 2
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_rank_that_dies_before_it_has_opened_its_socket_again_is_named(jobs, victim):
     body = f"""
         world = uc.init()
         if world.rank == {victim}:
             world._owner._sockets[0]._join = lambda: {KILL}
-        report(world.rank, caught(world.split, 0))
+        report(world.rank, caught(world._owner.planner.peers.share_memory, 1))
     """
     others = [*filter(None, jobs.ranks(3, body, killed=[victim]))]
     assert [*map(blame, others)] == [("PeerLostError", [victim])] * 2

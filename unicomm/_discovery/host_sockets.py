@@ -56,6 +56,8 @@ class HostSockets:
         self.key, self.rank, self.size = key, rank, len(names)
         self.timeout, self.poll = timeout, poll
         self.names = names
+        #: Whether they stay open from one use to the next.
+        self.are_kept = True
         self._families = families
         self._sockets: dict[int, socket.socket] = {}
         #: The peers that may have been sent part of a message, and would misread another.
@@ -137,9 +139,10 @@ class HostSockets:
     def release(self) -> None:
         """Collective: closes the sockets until they are needed again. It does not wait.
 
-        Rank 0 would otherwise hold one for every other rank of every group.
+        Rank 0 would otherwise hold one for every other rank of every group. Two ranks keep theirs.
         """
-        if self.size > 2 and self._sockets:
+        self.are_kept = self.size <= 2
+        if self._sockets and not self.are_kept:
             self._releases += 1
             self.close()
 

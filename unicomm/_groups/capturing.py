@@ -19,9 +19,10 @@ def capturing(owner: CallOwner) -> Iterator[None]:
     def register() -> None:
         owner.planner.peers._barrier()  # it names a rank that is late or in another call
         try:
-            for planner in planners:
-                for connection, _ in planner.connections.values():
-                    connection.register_graphs()
+            with owner.planner.peers._setting_up():  # a backend may pass many descriptors
+                for planner in planners:
+                    for connection, _ in planner.connections.values():
+                        connection.register_graphs()
         except UnsupportedError as error:  # which all ranks have agreed on
             reraise_interrupt(error)
             owner.settle()

@@ -91,7 +91,6 @@ class Group:
         def work() -> Group | None:
             owner.planner.peers._barrier()
             wishes, mine = owner.planner.peers.gather(wish), wish[0]
-            owner.planner.peers._release()
             if mine is None:
                 return None
             members = sorted((k, rank) for rank, (c, k) in enumerate(wishes) if c == mine)

@@ -26,6 +26,7 @@ class Slot(enum.IntEnum):
     WAIT = 0
     DELAY = 1
     LEDGER = 2
+    GATHER = 3
 
 
 class SharedFile:

@@ -275,14 +275,13 @@ class Planner:
         if name not in self.connections:
             backend = registry().backends[name]
             try:
-                self.peers.agree(backend.unavailable())
-                connection = backend.connect(self.peers, device)
+                with self.peers._setting_up():
+                    self.peers.agree(backend.unavailable())
+                    connection = backend.connect(self.peers, device)
             except UnsupportedError as error:
                 reraise_interrupt(error)
                 log.info("%s: backend %s is unavailable: %s", self._who(), name, error)
                 return self._unconnectable.setdefault(name, str(error))
-            if device.type != "cpu":  # those connect within the group's own set-up
-                self.peers._release()
             self.connections[name] = connection, device
             if connection.asynchronous:
                 self.monitor.supervise(connection.fault, connection.abort)

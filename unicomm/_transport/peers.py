@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import mmap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,12 +15,15 @@ from .._discovery.host_sockets import HostSockets
 from .._discovery.placement import first_alike
 from .._health.history import signature
 from .._health.monitor import Monitor
+from .._health.shared_file import Slot
 from .._health.stats import Counters
 from .._system.descriptors import fill_standard_streams
 from .wire import Wire
 
 #: While a started `recv` is queued on a device: whether anyone has waited for it yet.
 IS_AWAITED: ContextVar[Callable[[], bool]] = ContextVar("is_awaited", default=lambda: True)
+#: Of a gathered value in its slot of the host's shared file.
+_MAX_POSTED_BYTES = 64 << 10
 
 
 class Peers:
@@ -72,7 +76,7 @@ class Peers:
     def gather(self, value: Any) -> list[Any]:
         """Collective: every rank's JSON value."""
         sockets, wire = self._sockets, self.wire
-        near = sockets.gather(value) if sockets else [json.loads(json.dumps(value))]
+        near = self._gather_near(sockets, value) if sockets else [json.loads(json.dumps(value))]
         if wire is None or not any(self.hosts):
             return near
         far = wire._swap(self._partners, json.dumps(near).encode(), in_call=sockets is not None)
@@ -80,7 +84,7 @@ class Peers:
             [self.names.index(name), json.loads(text)] for name, text in far.items()
         ]
         if sockets:
-            by_host = sockets.gather(by_host)[0]
+            by_host = self._gather_near(sockets, by_host)[0]
         values = {host: iter(part) for host, part in by_host} | {self.hosts[self.rank]: iter(near)}
         return [next(values[host]) for host in self.hosts]
 
@@ -101,11 +105,13 @@ class Peers:
 
     def share_memory(self, nbytes: int) -> mmap.mmap:
         """Collective: zeroed memory that all ranks map and that outlives none of them."""
-        return self._on_one_host().share_memory(nbytes)
+        with self._setting_up():
+            return self._on_one_host().share_memory(nbytes)
 
     def share_descriptor(self, owner: int, descriptor: int | None) -> int:
         """Collective: a copy of the file descriptor that rank `owner` passes. Others pass None."""
-        return self._on_one_host().share_descriptor(owner, descriptor)
+        with self._setting_up():
+            return self._on_one_host().share_descriptor(owner, descriptor)
 
     def watch(
         self, missing: list[int], waited: float, previous: list[int], *, is_counted: bool = False
@@ -155,10 +161,37 @@ class Peers:
         """The error to raise when a wait for these ranks has timed out."""
         return self._monitor.timeout_error([self.names[rank] for rank in waiting_for])
 
-    def _release(self) -> None:
-        """Collective: ends a spell of set-up."""
-        if self._sockets:
-            self._sockets.release()
+    @contextlib.contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """Collective. Sockets that open inside it stay open until the outermost one ends.
+
+        An error other than a refusal fails the group, and leaves them open: the peers would
+        otherwise take this rank to have exited.
+        """
+        if (sockets := self._sockets) is None or sockets.are_kept:
+            yield
+            return
+        sockets.are_kept = True
+        try:
+            yield
+        except UnsupportedError:
+            sockets.release()
+            raise
+        sockets.release()
+
+    def _gather_near(self, sockets: HostSockets, value: Any) -> list[Any]:
+        """Through the host's shared file, unless the sockets are kept: opening them takes long."""
+        if sockets.are_kept:
+            return sockets.gather(value)
+        monitor, fits = self._monitor, len(json.dumps(value)) <= _MAX_POSTED_BYTES
+        monitor.shared_file.post(Slot.GATHER, [value] if fits else None)
+        monitor.barrier()
+        posts = [monitor.shared_file.read(rank, Slot.GATHER) for rank in sockets.names]
+        monitor.barrier()  # before any rank posts its next value
+        if all(posts):
+            return [value for (value,) in posts]
+        with self._setting_up():
+            return sockets.gather(value)
 
     def _on_one_host(self) -> HostSockets:
         if self._sockets is None or any(self.hosts):
