@@ -102,3 +102,24 @@ def test_smollm2_on_three_ranks_gives_the_tokens_of_one_process(jobs):
     assert lines["unicomm"] == lines["gloo"] == lines["one process"]
     assert "Paris" in out
     assert "times as fast" in out
+
+
+def test_a_groups_messages_cost_the_stores_holder_no_descriptors(jobs):
+    body = """
+    import torch, torch.distributed as dist, unicomm_torch.c10d
+
+    dist.init_process_group("unicomm")
+    rank, counts = dist.get_rank(), []
+    for turn in range(4):
+        group, x = dist.new_group(), torch.tensor([turn])
+        sent = dist.isend(x + rank, 1 - rank, group)
+        dist.recv(x, group=group), sent.wait()  # from any source, so through the store
+        assert x == turn + 1 - rank
+        dist.barrier()
+        counts.append(len(os.listdir("/proc/self/fd")))
+    report(rank, counts[3] - counts[1])
+    dist.barrier()
+    """
+    for process in start_two(jobs, body):
+        jobs.finish(process)
+    assert jobs.read(0) == jobs.read(1) == 2 * 5

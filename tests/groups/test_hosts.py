@@ -451,6 +451,43 @@ def test_groups_across_hosts_leak_nothing_and_init_can_repeat(jobs, hosts, netwo
         assert late == early
 
 
+@pytest.mark.frameworks("torch")
+@pytest.mark.parametrize("kind", ["split", "new_group"])
+def test_a_used_group_holds_seven_descriptors_more_than_it_has_ranks(jobs, hosts, kind):
+    """Rank 0 too, which holds the store and leads the others of its host."""
+    body = f"""
+        import torch, torch.distributed as dist, unicomm_torch.c10d
+        dist.init_process_group("unicomm")
+        world, groups, counts = uc.init(), [], []
+        for _ in range(4):
+            if "{kind}" == "split":
+                groups.append(world.split(0)), uc.all_reduce(np.ones(1), group=groups[-1])
+            else:
+                groups.append(dist.new_group()), dist.all_reduce(torch.ones(1), group=groups[-1])
+            counts.append(len(os.listdir("/proc/self/fd")))
+            world.barrier()
+        report(world.rank, counts[3] - counts[1])
+    """
+    hosts_of_ranks = (0, 0, 0, 1)
+    assert run(jobs, hosts, "torch", body, hosts_of_ranks) == [2 * (4 + 7)] * 4
+
+
+@pytest.mark.frameworks("torch")
+def test_a_group_that_cannot_fit_names_the_limit_before_gloo_can_abort(jobs, hosts):
+    body = """
+        import resource
+        world, groups = uc.init(), []
+        if world.rank == 1:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        report(world.rank, caught(lambda: [groups.append(world.split(0)) for _ in range(20)]))
+        [wait_for(rank) for rank in range(4)]
+    """
+    errors = run(jobs, hosts, "torch", body)
+    assert all("of the limit of 100 are in use" in error["text"] for error in errors)
+    assert errors.pop(1)["type"] == "OSError"
+    assert [*map(blame, errors)] == [("PeerLostError", [1])] * 3
+
+
 @pytest.mark.parametrize("engine", [needs("torch", "gloo"), "mpi"])
 def test_either_backend_can_be_asked_for_on_one_host(jobs, engine):
     script = jobs.script("""

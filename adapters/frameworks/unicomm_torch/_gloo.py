@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import resource
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,10 +19,13 @@ from _unicomm_shared.abandoned import may_be_abandoned
 from unicomm import CommError, PeerLostError
 from unicomm.plugin import Channel, Message, Network, Rendezvous, reraise_interrupt
 
+from ._connections import connections_to
 from ._sockets import withheld_from_children
 
 _FOR_EVER = timedelta(days=3650)  # unicomm bounds each wait itself
 _UNUSED_TAG = 1 << 20
+#: Beside a socket for each peer: Gloo's listener, poller and pipe, and some for the rest of set-up.
+_OTHER_DESCRIPTORS = 12
 
 
 def launched(where: Rendezvous) -> Network:
@@ -83,9 +87,17 @@ def _starting_patient_threads() -> Iterator[None]:
 
 
 def adopted(group: Any) -> Network:
-    # Not torch's own Python object, whose end is the sign that the group has been destroyed.
-    store = dist.PrefixStore("unicomm", dist.distributed_c10d._get_process_group_store(group))
-    return _TorchNetwork(group.rank(), _holds_store(dist.get_rank()), store.clone)
+    store = dist.distributed_c10d._get_process_group_store(group)
+    return beside(store, group.rank(), dist.get_rank())
+
+
+def beside(store: Any, rank: int, job_rank: int) -> Network:
+    """On the store of a process group. It keeps only what lies beneath the prefixes.
+
+    The end of torch's own Python object is the sign that the group has been destroyed.
+    """
+    connections = connections_to(store)
+    return _TorchNetwork(rank, _holds_store(job_rank), connections.shared, idle=connections.idle)
 
 
 def _holds_store(rank: int) -> bool:
@@ -102,8 +114,11 @@ class _TorchNetwork(Network):
         holds_store: bool,
         connect: Callable[[], Any],
         toward: Rendezvous | None = None,
+        idle: list[Any] | None = None,
     ) -> None:
         self._toward = toward
+        #: Gloo's waits block a connection. It keeps that for ever, but has no more use for it.
+        self._idle = [] if idle is None else idle
         self._rank, self.holds_store, self._connect = rank, holds_store, connect
         self._store: Any = None
         self._is_closed = False
@@ -120,21 +135,27 @@ class _TorchNetwork(Network):
     @may_be_abandoned()
     def channel(self, key: str, ranks: Sequence[int]) -> Channel:
         rank = ranks.index(self._rank)
+        _require_descriptors(len(ranks))
         try:
             with self._connected() as store:
-                own = dist.PrefixStore(key, store.clone())  # Gloo's waits block a connection
+                try:
+                    own = self._idle.pop()
+                except IndexError:
+                    own = store.clone()
             with withheld_from_children(), _starting_patient_threads():
                 options = _gloo_options(self._toward)
-                return _GlooChannel(dist.ProcessGroupGloo(own, rank, len(ranks), options))
+                group = dist.ProcessGroupGloo(dist.PrefixStore(key, own), rank, len(ranks), options)
         except (RuntimeError, ConnectionError) as error:
             _raise_if_out_of_descriptors(error)
             raise CommError(
                 f"Gloo could not connect rank {rank}: {error}. "
                 "GLOO_SOCKET_IFNAME chooses the network interface."
             ) from None
+        self._idle.append(own)
+        return _GlooChannel(group)
 
     def close(self) -> None:
-        self._is_closed, self._store = True, None
+        self._is_closed, self._store, self._idle = True, None, []
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Any]:
@@ -150,6 +171,20 @@ class _TorchNetwork(Network):
         except dist.DistError as error:
             _raise_if_out_of_descriptors(error)
             raise ConnectionError(str(error).partition("\n")[0]) from None
+
+
+def _require_descriptors(size: int) -> None:
+    """Gloo aborts the process if it cannot accept a peer."""
+    interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1
+    needed = interfaces * (size + _OTHER_DESCRIPTORS)
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if (used := len(os.listdir("/proc/self/fd"))) + needed > limit:
+        raise OSError(
+            errno.EMFILE,
+            f"{os.strerror(errno.EMFILE)}: a group of {size} ranks across hosts needs {needed} "
+            f"descriptors, and {used} of the limit of {limit} are in use. Close other groups, or "
+            "raise the hard limit (ulimit -Hn)",
+        )
 
 
 def _raise_if_out_of_descriptors(error: Exception) -> None:

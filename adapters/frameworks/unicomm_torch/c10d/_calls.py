@@ -103,7 +103,7 @@ class Calls:
             raise ValueError(f"global_ranks must hold {size} ranks, not {self._global_ranks}")
         meeting = Meeting(rank, self._global_ranks, world_around(rank, global_ranks), timeout)
         group = meeting.join(own := meeting.unused_part(store))
-        toolkit, tally = TorchToolkit(Torch()), Tally(own, rank, size)
+        toolkit, tally = TorchToolkit(Torch()), Tally(own, meeting.name, rank, size)
         self._communicator = Communicator(group, toolkit, seconds(timeout), tally)
         self._timeout = timeout
         #: The number of collectives so far, which TORCH_DISTRIBUTED_DEBUG=DETAIL compares.

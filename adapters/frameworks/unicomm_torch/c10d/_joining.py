@@ -14,7 +14,7 @@ import torch.distributed as dist
 import unicomm as uc
 from unicomm.plugin import NativeGroup, await_ranks
 
-from .._gloo import _holds_store, _TorchNetwork
+from .._gloo import beside
 from .._groups import Described, communicator_of
 
 _MAX_SECONDS = 1e9
@@ -40,6 +40,8 @@ class Meeting:
     ) -> None:
         self._rank, self._global_ranks = rank, global_ranks
         self._world, self._seconds = world, seconds(timeout)
+        #: Of the unused part. No other group has it.
+        self.name = ""
 
     def unused_part(self, store: Any) -> Any:
         """Collective. Keys that no earlier group has used.
@@ -53,8 +55,9 @@ class Meeting:
 
         def absent() -> Iterator[int]:
             nonlocal part
-            name = hashlib.sha256(b"".join(store.multi_get(tokens))).hexdigest()[:32]
-            part = dist.PrefixStore(f"unicomm/{name}", store)
+            digest = hashlib.sha256(b"".join(store.multi_get(tokens))).hexdigest()[:32]
+            self.name = f"unicomm/{digest}"
+            part = dist.PrefixStore(self.name, store)
             part.set(arrivals[self._rank], "1")
             return _without_key(part, arrivals, self._global_ranks)
 
@@ -69,7 +72,7 @@ class Meeting:
             return self._joined(store, cards)
 
         rank, size, number = self._rank, len(self._global_ranks), self._global_ranks[self._rank]
-        network = functools.partial(_TorchNetwork, rank, _holds_store(number), store.clone)
+        network = functools.partial(beside, store, rank, number)
         native = Described(NativeGroup(object(), rank, size, all_gather, network, job_rank=number))
         try:
             return uc.adopt(native, timeout=self._seconds)

@@ -9,7 +9,11 @@ import threading
 from collections import Counter
 from typing import Any
 
+import torch.distributed as dist
+
 from unicomm.plugin import Worker
+
+from .._connections import connections_to
 
 # Between a rank's posts, until some rank has received from any source. It spares the store.
 _PAUSE_SECONDS = 0.5
@@ -17,7 +21,9 @@ _CLOSE_SECONDS = 1.0
 
 
 class Tally:
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(self, store: Any, name: str, rank: int, size: int) -> None:
+        """No other group has the `name`."""
+        self._name, self._connections = name, connections_to(store)
         self._store, self._rank, self._size = store, rank, size
         self._sent: Counter[int] = Counter()
         self._lock = threading.Lock()
@@ -56,7 +62,8 @@ class Tally:
     def _connection(self) -> Any:
         if self._own is None:
             self._store.check(["asked"])  # raises if the store has gone; `clone` would keep trying
-            self._own = self._store.clone()  # the program's waits block the first
+            shared = self._connections.shared()  # the program's waits block the first
+            self._own = dist.PrefixStore(self._name, shared)
         return self._own
 
     def _post(self) -> None:
