@@ -45,6 +45,7 @@ NB_MODULE(_native, module) {
   nb::class_<Turn>(module, "Turn")
       .def(nb::init<nb::object, nb::object, nb::object, nb::bytes>())
       .def_prop_ro("is_mine", &Turn::is_mine)
+      .def_prop_ro("is_wanted", &Turn::is_wanted)
       .def("take", [](Turn& self, nb::handle op, nb::handle step,
                       nb::args args) { return self.take(op, calling(self, step, args)); })
       .def("take_settled",

@@ -27,6 +27,7 @@ class Turn {
 
   PythonCallLog& log() const { return *nb::inst_ptr<PythonCallLog>(log_); }
   bool is_mine() const { return depth_ > 0 && thread_ == PyThread_get_thread_ident(); }
+  bool is_wanted() const { return waiters_ > 0; }
 
   // Runs `step` as the call `op`, after the calls that were started before it. A step that only
   // makes other calls is not `in_flight` itself.
@@ -104,14 +105,16 @@ class Turn {
     const bool acquired_;
   };
 
-  // The GIL guards `thread_` and `depth_`.
+  // The GIL guards `thread_`, `depth_` and `waiters_`.
   bool acquire(double seconds) {
     if (is_mine()) return ++depth_;
     PyLockStatus status = PyThread_acquire_lock_timed(lock_, 0, 0);
     while (status != PY_LOCK_ACQUIRED && seconds != 0) {
+      ++waiters_;
       PyThreadState* const state = PyEval_SaveThread();
       status = PyThread_acquire_lock_timed(lock_, seconds < 0 ? -1 : seconds * 1e6, 1);
       PyEval_RestoreThread(state);
+      --waiters_;
       if (status == PY_LOCK_FAILURE) break;
       if (status == PY_LOCK_INTR && PyErr_CheckSignals() != 0) throw nb::python_error();
     }
@@ -196,7 +199,7 @@ class Turn {
   nb::object waiting_, errors_, catch_up_, ended_kind_, ended_reason_;
   PyThread_type_lock lock_ = PyThread_allocate_lock();
   unsigned long thread_ = 0;
-  int depth_ = 0;
+  int depth_ = 0, waiters_ = 0;
   Call* current_ = nullptr;
 };
 

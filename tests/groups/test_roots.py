@@ -399,3 +399,162 @@ def test_a_frameworks_new_group_names_a_late_or_dead_rank_in_the_jobs_numbers(jo
     jobs.start_ranks(3, body, PYTHONPATH=support, **paddle_world.variables())
     assert jobs.read("late") == ["CommTimeoutError", [2], [2]]
     assert jobs.read("dead") == ["PeerLostError", [2], [2]]
+
+
+# Rank 0 waits for rank 1, which has something under way with rank 2, which never comes.
+BEHIND_RANK_1 = """
+    world = uc.init()
+    pair, side = world.split(world.rank // 2), world.split(0 if world.rank else None)
+    x = np.ones(1 << 22)
+    world.barrier()
+    def in_a_thread(call):
+        (thread := threading.Thread(target=call, daemon=True)).start()
+        return thread
+    def poll(work):
+        while not work.done():
+            time.sleep(0.05)
+    def under_way(work):
+        wait_for("waiting")
+        return work
+    if world.rank == 0:
+        wait_for("waiting"), uc.adopt(pair, timeout=2)
+        try:
+            pair.barrier()
+        except uc.CommTimeoutError as error:
+            report(0, error.job_ranks)
+    if world.rank == 1:
+        once_waiting(side, lambda: report("waiting"))
+        {}
+    time.sleep(100)
+"""
+STARTED = "under_way(uc.start(uc.all_reduce, x, group=side))"
+
+
+@pytest.mark.parametrize(
+    ("doing", "root"),
+    [
+        (STARTED, 1),
+        ("uc.start(uc.send, x, 1, group=side)", 1),
+        (f"uc.adopt(side, timeout=0.5), {STARTED}", 1),
+        ("in_a_thread(side.barrier)", 1),
+        (f"{STARTED}.wait()", 2),
+        (f"{STARTED}.wait(90)", 2),
+        (f"poll({STARTED})", 2),
+        (f"{STARTED}, side.barrier()", 2),
+        (f"{STARTED}, side.close()", 2),
+        (f"uc.adopt(side, timeout=0.5); work = {STARTED}; time.sleep(1); caught(work.wait)", 2),
+        ("in_a_thread(side.barrier).join()", 2),
+    ],
+)
+def test_only_a_wait_that_holds_up_the_program_passes_the_blame_on(jobs, doing, root):
+    jobs.start_ranks(3, BEHIND_RANK_1.format(doing))
+    assert jobs.read(0) == [root]
+
+
+def test_a_hung_rank_does_not_deadlock_through_its_started_call(jobs):
+    body = """
+    world = uc.init()
+    side = world.split(0)
+    world.barrier()
+    if world.rank == 1:
+        uc.adopt(side, timeout=2)
+        error = uc.start(uc.all_reduce, np.ones(1), group=side).outcome.exception()
+        report(1, error.job_ranks)
+    else:
+        world.barrier()
+    time.sleep(100)
+    """
+    jobs.start_ranks(2, body)
+    assert jobs.read(1) == [1]
+
+
+def test_a_rank_that_aborts_as_an_error_unwinds_names_that_ones_root(jobs):
+    body = f"""
+    world = uc.init()
+    pair = world.split(0 if world.rank else None)
+    world.barrier()
+    if world.rank == 2:
+        {KILL}
+    try:
+        try:
+            pair.barrier() if world.rank else uc.recv(np.ones(1), 1)
+        finally:
+            world.abort()
+    except uc.PeerLostError as error:
+        report(world.rank, error.job_ranks)
+    """
+    assert jobs.ranks(3, body, killed=[2]) == [[2], [2], None]
+
+
+def test_a_shrink_over_a_timeout_elsewhere_is_a_loss_and_does_not_wait_for_its_root(jobs):
+    body = """
+    world = uc.init(timeout=1000)
+    pair = world.split(0 if world.rank else None)
+    world.barrier()
+    if world.rank == 2:
+        wait_for(0), sys.exit()
+    try:
+        uc.adopt(pair, timeout=0.5).barrier() if world.rank else world.barrier()
+    except (uc.PeerLostError, uc.CommTimeoutError) as error:
+        report(world.rank, [error.job_ranks, members(world.shrink(), world.rank)])
+    """
+    assert jobs.ranks(3, body) == [[[2], [0, 1]]] * 2 + [None]
+
+
+def test_shrink_waits_for_ranks_whose_deadlock_has_ended(jobs):
+    body = """
+    world = uc.init()
+    pair = world.split(world.rank // 2)
+    world.barrier()
+    if world.rank == 0:
+        wait_for("waiting")
+        caught(uc.adopt(pair, timeout=2).barrier)
+        report("ended"), wait_for("failed2"), time.sleep(0.5)
+    else:
+        def time_out():
+            report("waiting"), wait_for("ended"), uc.init(timeout=0.5)
+        world.rank == 2 and once_waiting(world, time_out)
+        report(f"failed{world.rank}", caught(world.barrier))
+    uc.init(timeout=60)
+    report(world.rank, members(world.shrink(), world.rank))
+    """
+    assert jobs.ranks(3, body) == [[0, 1, 2]] * 3
+    assert "which wait for each other" in jobs.read("failed2")["text"]
+
+
+def test_shrink_keeps_a_rank_of_another_job_with_the_stuck_ones_number(jobs):
+    body = """
+    place, job = int(os.environ["UNICOMM_RANK"]), os.environ["UNICOMM_JOB"]
+    os.environ.update(UNICOMM_RANK=str(place % 2), UNICOMM_SIZE="2")
+    link = uc.connect(f"local://{job}", place, 4)
+    pair = link.split(0 if place % 2 == 0 else None)
+    link.barrier()
+    if place == 2:
+        wait_for(0), sys.exit()
+    if place == 0:
+        once_waiting(pair, lambda: report("waiting"))
+        caught(uc.adopt(pair, timeout=4).barrier)
+    wait_for("waiting")
+    caught(uc.adopt(link, timeout=2).barrier)
+    report(place, members(link.shrink(), place))
+    """
+    assert jobs.ranks(4, body) == [[0, 1, 3], [0, 1, 3], None, [0, 1, 3]]
+
+
+def test_a_receive_counts_as_a_wait_only_once_it_is_awaited(jobs):
+    body = """
+    world, x = uc.init(), np.ones(1)
+    uc.recv(x, 1) if world.rank == 0 else uc.send(x, 0)
+    world.stats(reset=True)
+    if world.rank == 1:
+        wait_for("awaited"), time.sleep(0.5), uc.send(x, 0)
+    else:
+        once_waiting(world, lambda: report("open"))
+        work = uc.start(uc.recv, x, 1)
+        wait_for("open"), time.sleep(2)
+        start = time.monotonic()
+        report("awaited"), work.wait()
+        report(0, [world.stats().waited_for[1], time.monotonic() - start])
+    """
+    (counted, blocked), _ = jobs.ranks(2, body)
+    assert 0.25 < counted < blocked + 0.5

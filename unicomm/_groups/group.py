@@ -209,9 +209,9 @@ class Group:
     def shrink(self) -> Group:
         """Forms a new group of the survivors of a failure. Every survivor must call it.
 
-        It closes this group, and the new one takes its place. The ranks at the root of a
-        `CommTimeoutError` are not waited for. Any other has the timeout to call, from the end of
-        whatever it is waiting for in another group.
+        It closes this group, and the new one takes its place. The ranks at the root of a timeout
+        are not waited for. Any other has the timeout to call, from the end of whatever it is
+        waiting for in another group. One that has not failed yet gets a `PeerLostError`.
 
         Returns:
             The survivors, in their old order.
@@ -237,8 +237,8 @@ class Group:
         def find_survivors() -> Group:
             with ignoring(CommError):
                 monitor.check_peers()  # so that a lost rank, and not this call, is the cause
-            failure = monitor.fail(CommError(f"rank {self.rank} has called shrink", [self.rank]))
-            return regroup(monitor, failure, self._form)
+            leaving = PeerLostError(f"rank {self.rank} has called shrink", [self.rank])
+            return regroup(monitor, monitor.fail(leaving), self._form)
 
         owner.require_open()
         if any(monitor.hosts):

@@ -18,6 +18,7 @@ from .._contracts.errors import (
     name_ranks,
 )
 from .._health.monitor import Monitor
+from .._health.roots import roots_of
 from .._system.clock import awake_since, wait_until
 from .._system.interrupts import ignoring
 
@@ -63,11 +64,9 @@ def regroup(
 
 
 def _stuck(monitor: Monitor, failure: CommError) -> list[int]:
-    """The ranks that have had their time already. Those in a deadlock come once it has ended."""
-    if not isinstance(failure, CommTimeoutError) or None in (call for _, call in failure._roots):
-        return []
-    processes = monitor.chain.processes
-    return [rank for rank in failure.ranks if processes[rank].job_rank in failure.job_ranks]
+    """The ranks that have had their time already, in this group or another."""
+    late = {root.process.token for root in roots_of(failure) if root.state == "late"}
+    return [rank for rank, process in enumerate(monitor.chain.processes) if process.token in late]
 
 
 class _Attempt:

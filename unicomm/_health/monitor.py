@@ -13,11 +13,12 @@ from .._contracts import errors
 from .._contracts.errors import CommError, PeerLostError
 from .._discovery.host_sockets import HostSockets, Poll
 from .._discovery.placement import Placement
-from .._system.clock import awake_seconds, is_unawaited, wait_until
+from .._system.clock import awake_seconds, wait_until
 from . import diagnosis
+from .bystanders import is_unawaited
 from .heartbeats import Heartbeats
 from .history import History
-from .roots import Chain, Process
+from .roots import Chain, Process, roots_of
 from .shared_file import SharedFile, Slot
 from .stats import Waits
 from .watchdog import Watchdog
@@ -100,7 +101,7 @@ class Monitor:
 
     def pass_on_blame(self, error: CommError) -> None:
         """Other ranks' errors will name its roots for what this process now leaves undone."""
-        self.chain.note_failure(self.blame(error)._roots)
+        self.chain.note_failure(roots_of(self.blame(error)))
 
     def fail_if_open(self, error: CommError) -> CommError:
         """For a thread that does not have the group's turn, and so could meet `close`."""

@@ -17,10 +17,10 @@ import socket
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._contracts.errors import CommError, CommTimeoutError, MismatchError
-from .._system.clock import is_unawaited
+from .bystanders import is_side_thread, is_unawaited
 from .history import NO_RECORD, History, Note
 from .shared_file import SharedFile, Slot
 
@@ -50,23 +50,33 @@ def _token(pid: int) -> str:
     return secrets.token_hex(6)
 
 
+#: A late rank has let a timeout pass. Those in a deadlock go on once it has ended.
+State = Literal["late", "deadlocked", "failed"]
+
+
 class Path(NamedTuple):
     """Each process waits for the next."""
 
     hops: list[Process]
     #: The latest call of the last, in the group in which it is awaited.
     call: str
+    state: State
 
 
 class Root(NamedTuple):
     process: Process
-    #: None for one of several that wait for each other.
-    call: str | None
+    call: str
+    state: State
+
+
+def roots_of(error: CommError) -> list[Root]:
+    """Those of an error that has come from another rank are plain lists."""
+    return [Root(Process(*process), *rest) for process, *rest in error._roots]
 
 
 #: The chains of this process's open groups.
 _open: dict[Chain, None] = {}
-#: By thread: when it last left a note, and the paths.
+#: By thread: when it last left a note, and the paths that hold up the program.
 _waits: dict[int, tuple[float, list[Path]]] = {}
 
 
@@ -111,38 +121,39 @@ class Chain:
 
     def note_wait(self, ranks: Sequence[int], waited: float, timeout: float) -> None:
         """For each tick of a wait."""
-        if waited < _NOTE_SECONDS:
+        if waited < _NOTE_SECONDS or is_unawaited():
             return
         thread, now = threading.get_ident(), time.monotonic()
         if now - _waits.get(thread, (0, []))[0] < _NOTE_SECONDS:
             return
-        _waits[thread] = now, self._paths(ranks, timeout)
-        paths = []
+        paths, is_shared = self._paths(ranks, timeout), self._speaks_for_process()
+        _waits[thread] = now, paths * is_shared
         for other, (then, found) in [*_waits.items()]:
             if now - then > 3 * _NOTE_SECONDS:
                 _waits.pop(other, None)
-            elif other == thread or self in _open:
+            elif is_shared and other != thread:
                 paths += found
         self._post(paths, is_final=False)
 
     def note_failure(self, roots: Iterable[Root]) -> None:
         """Whatever this process does or leaves undone next is these ranks' fault, not its own."""
-        if self.processes:  # or else the parent group knows the roots
-            self._post([Path([process], call or "") for process, call in roots], is_final=True)
+        if self.processes and not is_unawaited():  # until they meet, the parent knows the roots
+            self._post([Path([process], *rest) for process, *rest in roots], is_final=True)
 
     def is_waiting(self, rank: int, timeout: float) -> bool:
         return _is_live(self._history.note(rank), timeout)
 
     def roots(self, ranks: Sequence[int], timeout: float, with_waits: bool = True) -> list[Root]:
         """Of the failures of these ranks, and with `with_waits` of their present waits."""
-        me, found, cycles = self.processes[self._history.rank], dict[Process, str](), set[Process]()
-        for hops, call in self._paths(ranks, timeout, with_waits):
-            if hops[-1] in (earlier := [me, *hops[:-1]]) and len(hops) > 1:
+        # A program that does not await this call is in no cycle: whoever waits for it is right to.
+        waiter = [] if is_unawaited() else [self.processes[self._history.rank]]
+        roots, cycles = list[Root](), set[Process]()
+        for hops, call, state in self._paths(ranks, timeout, with_waits):
+            if hops[-1] in (earlier := [*waiter, *hops[:-1]]) and len(hops) > 1:
                 cycles.update(earlier[earlier.index(hops[-1]) :])
             else:
-                found[hops[-1]] = call
-        roots = [Root(*item) for item in found.items()]
-        return sorted(roots or (Root(process, None) for process in cycles))
+                roots.append(Root(hops[-1], call, state))
+        return sorted(roots or (Root(process, "", "deadlocked") for process in cycles))
 
     def blame(self, error: CommError, timeout: float, cause: CommError | None = None) -> None:
         """Gives an error its `job_ranks`, or those of its cause, and says where those are."""
@@ -150,9 +161,9 @@ class Chain:
         if error._roots or not ranks:
             return
         if cause and cause._roots:
-            roots = cause._roots
+            roots = roots_of(cause)
         elif isinstance(error, MismatchError):
-            roots = [Root(self.processes[rank], "") for rank in ranks]
+            roots = [Root(self.processes[rank], "", "failed") for rank in ranks]
         elif isinstance(error, CommTimeoutError):
             others = [rank for rank in ranks if rank != self._history.rank]
             roots = self.roots(others or ranks, timeout)
@@ -168,15 +179,15 @@ class Chain:
         for rank in ranks:
             process, note = self.processes[rank], history.note(rank)
             paths = note.paths if note else []
-            told = [Path([*map(self._as_known_here, hops)], call) for hops, call in paths]
+            told = [Path([*map(self._as_known_here, hops)], *rest) for hops, *rest in paths]
             if told and with_waits and _is_live(note, timeout):
-                paths = [Path(_up_to(me, [process, *hops]), call) for hops, call in told]
+                paths = [path._replace(hops=_up_to(me, [process, *path.hops])) for path in told]
             elif note and note.is_final and note.age < 2 * timeout:
                 paths = told
             else:
                 paths = []
             call = history.entry(rank, history.calls(rank))[:_MAX_CALL_CHARACTERS]
-            for path in paths or [Path([process], call)]:
+            for path in paths or [Path([process], call, "late" if with_waits else "failed")]:
                 found.setdefault(path.hops[-1], path)
         return [*found.values()]
 
@@ -184,13 +195,17 @@ class Chain:
         process = Process(*fields)
         return self._by_token.get(process.token, process)
 
+    def _speaks_for_process(self) -> bool:
+        """Whether this thread's notes belong in the other groups too."""
+        return self in _open and not is_side_thread()
+
     def _post(self, paths: list[Path], is_final: bool) -> None:
         kept, room = [], _MAX_HOPS
-        for hops, call in paths:
+        for path in paths:
             if room > 0:
-                kept.append((hops[-room:], call))
-                room -= len(hops)
-        for chain in [*_open] if self in _open else [self]:
+                kept.append(path._replace(hops=path.hops[-room:]))
+                room -= len(path.hops)
+        for chain in [*_open] if self._speaks_for_process() else [self]:
             calls = chain._file.own_calls() if is_final else None
             chain._shows_failure = is_final
             chain._file.post(Slot.WAIT, [time.monotonic(), calls, kept])
@@ -215,7 +230,8 @@ def _naming(roots: list[Root], message: str) -> str:
     names = ", ".join(map(describe, roots[:_MAX_ROOTS_SHOWN]))
     if more := roots[_MAX_ROOTS_SHOWN:]:
         names += f" and {len(more)} more"
-    sentence = f"At the root: {names}{', which wait for each other' * (roots[0].call is None)}."
+    is_deadlock = all(root.state == "deadlocked" for root in roots)
+    sentence = f"At the root: {names}{', which wait for each other' * is_deadlock}."
     headline, newline, rest = message.partition("\n")
     if headline.endswith(":"):
         return f"{message}\n{sentence}"

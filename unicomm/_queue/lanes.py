@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from .._contracts.errors import CommError
+from .._health.bystanders import in_background, is_unawaited
 from .._health.history import MESSAGE_OPS
 from .._health.monitor import Monitor
 from .._system.clock import counting_at_most, wait_until
@@ -37,8 +38,8 @@ class Lane(Queue):
         self.peers = [peer]
         #: The messages so far. A refused one counts, or the next would take its place.
         self.count = 0
-        #: Since when each waiter has waited.
-        self._expected: dict[object, float] = {}
+        #: When someone began to wait for the receive that stands open.
+        self._first_expected = math.inf
 
     def message(self, step: Callable[..., T], *args: Any) -> T:
         """Takes the turn for a direct call."""
@@ -62,8 +63,8 @@ class Lane(Queue):
         self.monitor.chain.get_over_failure()
 
     def expect(self) -> Callable[[], object]:
-        self._expected[waiter := object()] = time.monotonic()
-        return partial(self._expected.pop, waiter, None)
+        self._first_expected = min(self._first_expected, time.monotonic())
+        return super().expect()
 
     def finish(self, work: Work[Any]) -> None:
         """After an interrupt the caller may never look at a receive's tensor, and ask again."""
@@ -77,16 +78,33 @@ class Lane(Queue):
     def _logged(self, step: Callable[..., T], args: tuple[Any, ...]) -> T:
         self._call_log.begin_message(self._direction, self.peer)
         try:
+            if self.op == "recv" and is_unawaited():
+                return self._standing_open(step, args)
             return step(*args)
         finally:
             self._call_log.end_message(self._direction, self.peer)
 
+    def _standing_open(self, step: Callable[..., T], args: tuple[Any, ...]) -> T:
+        """Takes the time before anyone waits out of the statistics, as backends count it all."""
+        waits, start = self.monitor.waits, time.monotonic()
+        self._first_expected, before = math.inf, waits.totals()[self.peer]
+        if self._expected:  # since this thread last looked
+            return step(*args)
+        try:
+            return step(*args)
+        finally:
+            unawaited = min(self._first_expected, time.monotonic()) - start
+            waits.add(self.peer, -min(unawaited, waits.totals()[self.peer] - before))
+
     def _attend(self, work: Work[Any]) -> None:
         """A receive that nobody waits for yet has no late sender."""
         if self.op == "recv":
-            with counting_at_most(self._seconds_expected):
+            with counting_at_most(self._seconds_expected), in_background(self._is_expected):
                 self.finish(work)
         super()._attend(work)
+
+    def _is_expected(self) -> bool:
+        return bool(self._expected)
 
     def _seconds_expected(self) -> float:
         now = time.monotonic()

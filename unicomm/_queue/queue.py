@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from .._contracts.errors import CommError
 from .._contracts.framework import Framework
 from .._contracts.overlap import StreamCalls, ThreadState
 from .._contracts.spec import CPU, Device, Tensor
+from .._health import bystanders
 from .._health.history import refusal_signature
 from .._health.monitor import Monitor
 from .._system.interrupts import is_interrupt, reraise_interrupt
@@ -34,6 +36,8 @@ SideStreams = dict[tuple[Framework, Device], SideStream]
 
 _RETRY_SECONDS = 0.002
 _THREAD_EXIT_SECONDS = 1.0
+#: A program that has asked so recently whether a call is done counts as waiting for it.
+_POLLING_SECONDS = 1.0
 #: They take the turn, but peers make no such call.
 _UNCOUNTED = ("adopt", "check", "shrink")
 
@@ -105,6 +109,9 @@ class Queue:
         self._worker: Worker | None = None
         self._bell: SimpleQueue[bool] = SimpleQueue()
         self._has_rung = False
+        #: Since when each waiter has waited.
+        self._expected: dict[object, float] = {}
+        self._polled_at = -math.inf
 
     # The steps of a call, for the thread that has the turn.
 
@@ -125,6 +132,7 @@ class Queue:
 
     def enter(self, fingerprint: int, text: bytes, subject: int = 0) -> None:
         """Counts the call and compares it with the peers'. Nothing may be sent before this."""
+        bystanders.note_call()
         if not self._call_log.enter(fingerprint, text, subject):
             raise self.monitor.rejection()
 
@@ -220,7 +228,11 @@ class Queue:
 
     def expect(self) -> Callable[[], object]:
         """Says that someone now waits for the backlog. Returns the function that takes it back."""
-        return type(None)
+        self._expected[waiter := object()] = time.monotonic()
+        return partial(self._expected.pop, waiter, None)
+
+    def note_poll(self) -> None:
+        self._polled_at = time.monotonic()
 
     def finish(self, work: Work[Any]) -> None:
         """Returns when the work has ended, and runs the backlog so far if no other thread does."""
@@ -237,7 +249,9 @@ class Queue:
 
     def finish_all(self) -> None:
         for work in tuple(self.backlog)[-1:]:
+            stop_expecting = self.expect()
             self.finish(work)
+            stop_expecting()
 
     # Ending.
 
@@ -299,5 +313,10 @@ class Queue:
                 self._attend(self._unannounced.popleft())
 
     def _attend(self, work: Work[Any]) -> None:
-        self.finish(work)
+        with bystanders.in_background(self._is_awaited):
+            self.finish(work)
         work._announce()
+
+    def _is_awaited(self) -> bool:
+        is_polled = time.monotonic() - self._polled_at < _POLLING_SECONDS
+        return bool(self._expected) or is_polled or self.turn.is_wanted

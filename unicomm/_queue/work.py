@@ -83,6 +83,8 @@ class Work(Generic[T]):
             self._place.join(result)
         if error is not None:
             queue.unseen.note_seen(self._number)
+            if not queue.ended:  # now that the program hears of it, it may pass the blame on
+                queue.monitor.look_if_open(queue.monitor.failure)
             raise error
         if queue.unseen.works and (earlier := queue.unseen.take(before=self)):
             raise earlier
@@ -92,7 +94,10 @@ class Work(Generic[T]):
 
     def done(self) -> bool:
         """Whether the call has ended, on its device too. It never blocks."""
-        return self._ending is not None and (not self._place or self._place.is_reached())
+        if self._ending is None:
+            self._queue.note_poll()
+            return False
+        return not self._place or self._place.is_reached()
 
     @property
     def outcome(self) -> Outcome[T]:
@@ -104,7 +109,7 @@ class Work(Generic[T]):
         return self._outcome  # type: ignore[return-value]
 
     def expect(self) -> Callable[[], object]:
-        """Starts the timeout of a started `recv`, as `wait` does. Returns what stops it."""
+        """Says that the program waits, so that a `recv` can time out. Returns what undoes it."""
         if self._awaited is not None:  # a stream that waits cannot stop doing so
             self._awaited.add(True)
         return self._queue.expect()

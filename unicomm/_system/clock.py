@@ -53,11 +53,6 @@ def counting_at_most(limit: Callable[[], float]) -> Iterator[None]:
         _thread.limit = None
 
 
-def is_unawaited() -> bool:
-    """Whether this thread's time does not count, as in a receive that nobody waits for yet."""
-    return _thread.limit is not None and not _thread.limit()
-
-
 def awake_seconds(waited: float) -> float:
     """Of the last `waited` seconds, those in which this process was not suspended.
 
