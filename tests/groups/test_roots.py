@@ -558,3 +558,36 @@ def test_a_receive_counts_as_a_wait_only_once_it_is_awaited(jobs):
     """
     (counted, blocked), _ = jobs.ranks(2, body)
     assert 0.25 < counted < blocked + 0.5
+
+
+@pytest.mark.frameworks("torch")
+@pytest.mark.parametrize(
+    ("doing", "root"),
+    [
+        ("work = dist.isend(x, 2)", 1),
+        ("work = dist.all_reduce(x, group=side, async_op=True)", 1),
+        ("dist.send(x, 2)", 2),
+        ("dist.barrier(side)", 2),
+        ("dist.all_reduce(x, group=side, async_op=True).get_future().wait()", 2),
+    ],
+)
+def test_a_call_of_torch_distributed_passes_the_blame_on_once_it_is_awaited(jobs, doing, root):
+    body = f"""{NEW_GROUP["torch"]}
+    import torch
+    x, side = torch.ones(1 << 22), dist.new_group([1, 2])
+    pair = dist.new_group([0, 1])
+    pair = rank < 2 and uc.adopt(pair)
+    dist.barrier()
+    if rank == 0:
+        wait_for("ready")
+        try:
+            uc.adopt(pair, timeout=3).barrier()
+        except uc.CommTimeoutError as error:
+            report(0, error.job_ranks)
+    if rank == 1:
+        report("ready")
+        {doing}
+    time.sleep(100)
+    """
+    jobs.start_ranks(3, body)
+    assert jobs.read(0) == [root]

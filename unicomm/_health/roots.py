@@ -138,7 +138,7 @@ class Chain:
     def note_failure(self, roots: Iterable[Root]) -> None:
         """Whatever this process does or leaves undone next is these ranks' fault, not its own."""
         if self.processes and not is_unawaited():  # until they meet, the parent knows the roots
-            self._post([Path([process], *rest) for process, *rest in roots], is_final=True)
+            self._post([Path([root.process], *root[1:]) for root in roots], is_final=True)
 
     def is_waiting(self, rank: int, timeout: float) -> bool:
         return _is_live(self._history.note(rank), timeout)
