@@ -439,6 +439,7 @@ STARTED = "under_way(uc.start(uc.all_reduce, x, group=side))"
         ("in_a_thread(side.barrier)", 1),
         (f"{STARTED}.wait()", 2),
         (f"{STARTED}.wait(90)", 2),
+        (f"{STARTED}.outcome.result()", 2),
         (f"poll({STARTED})", 2),
         (f"{STARTED}, side.barrier()", 2),
         (f"{STARTED}, side.close()", 2),
@@ -458,8 +459,8 @@ def test_a_hung_rank_does_not_deadlock_through_its_started_call(jobs):
     world.barrier()
     if world.rank == 1:
         uc.adopt(side, timeout=2)
-        error = uc.start(uc.all_reduce, np.ones(1), group=side).outcome.exception()
-        report(1, error.job_ranks)
+        outcome = uc.start(uc.all_reduce, np.ones(1), group=side).outcome
+        outcome.add_done_callback(lambda ended: report(1, ended.exception().job_ranks))
     else:
         world.barrier()
     time.sleep(100)

@@ -127,7 +127,7 @@ class Chain:
         if now - _waits.get(thread, (0, []))[0] < _NOTE_SECONDS:
             return
         paths, is_shared = self._paths(ranks, timeout), self._speaks_for_process()
-        _waits[thread] = now, paths * is_shared
+        _waits[thread] = now, [*paths] if is_shared else []
         for other, (then, found) in [*_waits.items()]:
             if now - then > 3 * _NOTE_SECONDS:
                 _waits.pop(other, None)
@@ -145,7 +145,7 @@ class Chain:
 
     def roots(self, ranks: Sequence[int], timeout: float, with_waits: bool = True) -> list[Root]:
         """Of the failures of these ranks, and with `with_waits` of their present waits."""
-        # A program that does not await this call is in no cycle: whoever waits for it is right to.
+        # If the program does not await this call, a path that leads back here ends at its root.
         waiter = [] if is_unawaited() else [self.processes[self._history.rank]]
         roots, cycles = list[Root](), set[Process]()
         for hops, call, state in self._paths(ranks, timeout, with_waits):

@@ -36,7 +36,7 @@ SideStreams = dict[tuple[Framework, Device], SideStream]
 
 _RETRY_SECONDS = 0.002
 _THREAD_EXIT_SECONDS = 1.0
-#: A program that has asked so recently whether a call is done counts as waiting for it.
+#: After a poll, the program counts as waiting for so long.
 _POLLING_SECONDS = 1.0
 #: They take the turn, but peers make no such call.
 _UNCOUNTED = ("adopt", "check", "shrink")
@@ -232,6 +232,7 @@ class Queue:
         return partial(self._expected.pop, waiter, None)
 
     def note_poll(self) -> None:
+        """Someone has asked whether a started call is done, or is waiting for its outcome."""
         self._polled_at = time.monotonic()
 
     def finish(self, work: Work[Any]) -> None:
@@ -249,9 +250,7 @@ class Queue:
 
     def finish_all(self) -> None:
         for work in tuple(self.backlog)[-1:]:
-            stop_expecting = self.expect()
             self.finish(work)
-            stop_expecting()
 
     # Ending.
 

@@ -104,7 +104,9 @@ class Work(Generic[T]):
         """The host's part of the call. On a device it has ended once the work is queued."""
         if self._outcome is None:
             note_seen = partial(self._queue.unseen.note_seen, self._number)
-            vars(self).setdefault("_outcome", Outcome(on_error_read=note_seen))
+            outcome: Outcome[T] = Outcome(on_error_read=note_seen)
+            outcome._on_wait = self._queue.note_poll
+            vars(self).setdefault("_outcome", outcome)
             self._announce()
         return self._outcome  # type: ignore[return-value]
 

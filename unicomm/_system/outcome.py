@@ -24,6 +24,9 @@ class Outcome(futures.Future[T]):
     This one is read without a lock. It cannot be cancelled.
     """
 
+    #: Called on every tick of a wait.
+    _on_wait: Callable[[], object] | None = None
+
     def __init__(self, on_error_read: Callable[[], object] | None = None) -> None:
         super().__init__()
         self._on_error_read = on_error_read
@@ -43,6 +46,8 @@ class Outcome(futures.Future[T]):
         """Whether it is done within that time. Unlike `result`, this raises nothing of its own."""
         deadline = math.inf if seconds is None else time.monotonic() + seconds
         while not self._endings and (left := deadline - time.monotonic()) > 0:
+            if self._on_wait:
+                self._on_wait()
             if self._unfinished.acquire(timeout=min(left, TICK_SECONDS)):
                 self._unfinished.release()
         return self.done()

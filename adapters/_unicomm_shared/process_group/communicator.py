@@ -100,9 +100,7 @@ class Communicator:
 
         def meet(_: Collectives) -> None:
             for work in earlier:
-                stop_expecting = work.expect()
                 work.finish()
-                stop_expecting()
             (self.on_device or order).group.check()
             order.group.barrier()
 
