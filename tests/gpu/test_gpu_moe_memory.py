@@ -116,6 +116,7 @@ def test_a_graph_is_mapped_after_its_capture_and_returned_with_it(run):
     del graph, d, y, out
     torch.cuda.empty_cache()
     group.barrier()
+    pause.set()
     time.sleep(1.5)
     report(group.rank, [mapped, borrowed - len(arena()._lender._borrowed)])
     """
