@@ -46,7 +46,7 @@ def panels_of(rows: list[Row], across: str, title: str, value: Callable[[str], f
 
 
 def draw_all_reduce() -> None:
-    title = "All-reduce of tokens of 5,120 in a graph, on ranks that share one H100"
+    title = "All-reduce of tokens of 5,120 in a graph, on ranks that share one H200"
     figure = panels_of(first_table("### All-reduce"), "Tokens", title, float)
     first = figure.axes[0]
     first.set(ylabel="µs (lower is faster)", yscale="log")
@@ -57,7 +57,7 @@ def draw_all_reduce() -> None:
 
 
 def draw_moe() -> None:
-    title = "MoE dispatch and combine, on ranks that share one H100"
+    title = "MoE dispatch and combine, on ranks that share one H200"
     figure = panels_of(first_table("#### Beside TensorRT-LLM"), "Tokens", title, ratio)
     figure.axes[0].set_ylabel("Times as fast as TensorRT-LLM")
     for axes in figure.axes:
