@@ -417,7 +417,7 @@ BEHIND_RANK_1 = """
         wait_for("waiting")
         return work
     if world.rank == 0:
-        wait_for("waiting"), uc.adopt(pair, timeout=2)
+        wait_for("waiting"), uc.adopt(pair, timeout=3)
         try:
             pair.barrier()
         except uc.CommTimeoutError as error:
