@@ -72,6 +72,7 @@ nav:
       - docs/formats.md
       - docs/backends.md
       - docs/errors.md
+      - docs/observing.md
   - Other chips:
       - docs/ascend.md
       - docs/plugins.md

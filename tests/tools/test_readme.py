@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cpu_only
 ROOT = Path(__file__).parents[2]
 (PROGRAM,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 #: These pages begin with a whole program, and with what its rank 0 prints.
-PAGES = "groups ops moe tensor-parallel layers torch-distributed deep-ep speed formats errors"
+PAGES = "groups ops moe tensor-parallel layers torch-distributed deep-ep speed formats observing"
 
 RUN_PROGRAMS = """
     import contextlib, io
