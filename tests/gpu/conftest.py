@@ -5,6 +5,7 @@ import pytest
 
 # Ranks that are threads need a queue for each stream, and CUDA reads this when it starts. It stays
 # out of `os.environ`, so that ranks that are processes have the default, as users' ranks do.
+# An H200 holds 36 such processes. With 32 queues each, an H100 ran out of contexts at about 16.
 os.putenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
